@@ -1,0 +1,52 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.paths import sample
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """A job's uninterrupted run. It is made once, so tests must leave its folder as it is."""
+    from tests.support import jobs
+
+    runs = {}
+
+    def run(job):
+        if str(job) not in runs:
+            runs[str(job)] = jobs.uninterrupted(job, tmp_path_factory.mktemp("saved"))
+        return runs[str(job)]
+
+    return run
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """A writable copy of a sample's save directory, or of any folder."""
+
+    def make(source, name="saved"):
+        folder = tmp_path / name
+        shutil.copytree(source if isinstance(source, Path) else sample(source), folder, copy_function=shutil.copyfile)
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and returns its exit status, output and errors."""
+    from unickpt.cli.main import main
+
+    def run(*argv):
+        capsys.readouterr()
+        status = main([str(word) for word in argv])
+        return status, *capsys.readouterr()
+
+    return run

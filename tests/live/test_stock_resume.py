@@ -1,0 +1,89 @@
+"""Stock DeepSpeed resumes from what `convert` writes."""
+
+import subprocess
+import sys
+
+import pytest
+
+import unickpt
+from tests.support import jobs
+from tests.support.jobs import DEEPSPEED, Job, assert_goes_on, assert_reads_as, resumed_by_stock
+
+# The stock ZeRO-3 loader is right for one group only.
+ONE = Job(features=("one group",))
+GPT = Job("gpt", tp=2, pp=2, dp=1)
+PAIRS = [
+    (Job(dp=3), Job(dp=2, stage=2)),
+    (Job(dp=3, stage=2, zero={"round_robin_gradients": True}), Job(dp=1)),
+    (Job(dp=3, stage=3, zero={"sub_group_size": 200}), Job(dp=4)),
+    (Job(dp=3, stage=3, dtype="bf16"), Job(dtype="bf16opt")),
+    (Job(dtype="bf16opt"), Job(dp=3, stage=2, dtype="bf16")),
+    (Job(stage=2, dtype="fp16"), Job(dp=1, dtype="fp16")),
+    (Job(stage=3, optimizer="amsgrad"), Job(dp=3, optimizer="amsgrad")),
+    (Job(stage=3, optimizer="sgd"), Job(dp=3, optimizer="sgd")),
+    (ONE, ONE.but(dp=3, stage=3)),
+    (ONE.but(dp=3, stage=3), ONE.but(stage=3)),
+    (ONE.but(dtype="bf16opt"), ONE.but(dp=1, stage=3, dtype="bf16")),
+    (GPT, GPT.but(tp=1, pp=3, dp=2)),
+    (GPT.but(tp=1, pp=1, dp=2), GPT.but(tp=4, pp=1)),
+    (Job("llama", tp=2, dp=1), Job("llama", dp=3, stage=2)),
+    (Job("llama", dp=2), Job("llama", tp=2, dp=1)),
+    (Job("mixtral", dp=4, ep=2, stage=2), Job("mixtral", dp=4, ep=4, stage=2)),
+    (Job("moe", dp=2, ep=2, stage=2), Job("moe", dp=1, stage=2)),
+]
+
+
+@pytest.mark.parametrize(("source", "target"), PAIRS, ids=str)
+def test_goes_on_as_the_uninterrupted_run(source, target, original, tmp_path):
+    run = original(source)
+    unickpt.convert(run.folder, tmp_path / "universal", rules=source.rules)
+    resumed = resumed_by_stock(target, tmp_path)
+    assert_goes_on(resumed, run)
+    assert set(resumed.results) == {jobs.CLIENT_STATE["epoch"]}
+
+
+def test_the_oracle_notices_a_lost_optimizer_state(original):
+    run = original(Job(dp=3))
+    resumed = jobs.resumed(
+        run.job, lambda engine: engine.load_checkpoint(str(run.folder), load_optimizer_states=False)[0]
+    )
+    assert jobs.drift(resumed, run) > 0.3
+
+
+@pytest.mark.old_deepspeed
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_installed_release_reads_what_is_written_for_it(stage, original, tmp_path):
+    run = original(ONE.but(dp=3, stage=3))
+    version = jobs.deepspeed.__version__ if stage == 3 else None
+    result = unickpt.convert(run.folder, tmp_path / "universal", for_deepspeed=version)
+    assert any("--for-deepspeed" in note for note in result.notes) == (DEEPSPEED < (0, 19))
+    assert_reads_as(unickpt.open(result), run.before)
+
+    def load(engine):
+        if DEEPSPEED < (0, 20):  # which restores no buffers
+            engine.module.order.copy_(jobs.torch.from_numpy(run.before.tensors["order", "value"]))
+        engine.load_checkpoint(str(tmp_path))
+
+    assert_goes_on(jobs.resumed(ONE.but(stage=stage), load, checkpoint={"load_universal": True}), run)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [Job(dp=3, stage=2, features=("frozen", "extra")), Job(stage=3, features=("frozen",)), Job("llama", tp=2, dp=1)],
+    ids=str,
+)
+def test_a_folder_from_ds_to_universal_is_read(job, original, tmp_path):
+    run = original(job)
+    command = [
+        sys.executable,
+        "-m",
+        "deepspeed.checkpoint.ds_to_universal",
+        "--num_extract_workers",
+        "1",
+        "--num_merge_workers",
+        "1",
+    ]
+    folders = ["--input_folder", run.folder / "global_step3", "--output_folder", tmp_path / "theirs"]
+    subprocess.run([*command, *folders], check=True, capture_output=True)
+    assert_reads_as(unickpt.open(tmp_path / "theirs"), run.before)
+    assert unickpt.diff(run.folder, tmp_path).differences == []

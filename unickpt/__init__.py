@@ -1,0 +1,37 @@
+"""Resume a training run on any layout, exactly. The names here are public; everything below them is internal."""
+
+from unickpt.api.checkpoint import Checkpoint, open
+from unickpt.api.convert import convert
+from unickpt.api.diff import diff
+from unickpt.api.verify import verify
+from unickpt.errors import (
+    AmbiguousCheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    OutputError,
+    PlacementError,
+    UnickptError,
+    UnknownTensorError,
+    UnsafeCheckpointError,
+    UnsupportedCheckpointError,
+    UsageError,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "AmbiguousCheckpointError",
+    "Checkpoint",
+    "CheckpointNotFoundError",
+    "DamagedCheckpointError",
+    "OutputError",
+    "PlacementError",
+    "UnickptError",
+    "UnknownTensorError",
+    "UnsafeCheckpointError",
+    "UnsupportedCheckpointError",
+    "UsageError",
+    "convert",
+    "diff",
+    "open",
+    "verify",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from unickpt.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,218 @@
+"""`unickpt.open`: a checkpoint of any layout, as whole tensors."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from unickpt.api import opening
+from unickpt.api.opening import PathLike
+from unickpt.errors import UnknownTensorError, UsageError, listed
+from unickpt.model.dtypes import Array
+from unickpt.model.geometry import Box, Shape
+from unickpt.model.index import Index, Layout, Tensor
+from unickpt.model.objects import number
+from unickpt.model.placement import MASTER, VALUE
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import Reader
+from unickpt.transfer.values import to_python
+
+Axis = slice | SupportsIndex | EllipsisType
+Region = Axis | Sequence[Axis]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    role: str  # "trained", "frozen" or "buffer"
+    shape: Shape  # without vocabulary padding
+    dtype: str  # as the model holds it
+    states: tuple[str, ...]
+    placement: str
+
+
+class Checkpoint:
+    """Iterating gives the tensors' names. It keeps no file open, so `with` is optional."""
+
+    def __init__(self, index: Index, verify: bool, strict: bool) -> None:
+        self._index = index
+        self._verify = verify
+        self._strict = strict
+        self._verified: set[tuple[str, int]] = set()
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path}: {len(self)} tensors, {self.layout}>"
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.tensors)
+
+    def __len__(self) -> int:
+        return len(self._index.tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._index.find(name) is not None
+
+    def read(self, name: str, state: str | None = None, region: Region | None = None, *, padded: bool = False) -> Array:
+        """The whole weight (its fp32 master, or the stored value where there is none), or one of its states.
+
+        `region` indexes as numpy does, with slices and integers; only that part is read. `padded` includes the
+        rows that pad a vocabulary.
+        """
+        tensor = self._tensor(name)
+        if state is None or (state in (MASTER, VALUE) and tensor.role != "trained"):
+            state = tensor.weight_state
+        if state not in tensor.states:
+            if state in tensor.scalars and region is None:
+                return np.asarray(self._plain(tensor.scalars[state]))
+            known = listed([*tensor.states, *tensor.scalars], 20)
+            raise UnknownTensorError(f"{self.path}: {name} has no state {state!r}. It has {known}.")
+        view = tensor.states[state] if padded else tensor.unpadded(state)
+        box, rest = _resolve(region, view.shape)
+        widen = tensor.role == "trained" and view.dtype != "float64"
+        with Reader(self._verify) as reader:
+            values = reader.read(view.crop(box), dtype="float32" if widen else None)
+            self._check(reader)
+        return np.asarray(values[rest])
+
+    def info(self, name: str) -> TensorInfo:
+        tensor = self._tensor(name)
+        return TensorInfo(
+            tensor.name, tensor.role, tensor.shape, tensor.dtype, tuple(tensor.states), str(tensor.placement)
+        )
+
+    @property
+    def path(self) -> str:
+        return self._index.path
+
+    @property
+    def layout(self) -> Layout:
+        """Of the job that saved it: `tp`, `pp`, `dp`, `ep` and `zero_stage`."""
+        return self._index.layout
+
+    @property
+    def names(self) -> list[str]:
+        return list(self)
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Other names of tied tensors. `read` takes them too."""
+        return dict(self._index.aliases)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._index.warnings)
+
+    @property
+    def global_steps(self) -> int | None:
+        return self._counter("global_steps")
+
+    @property
+    def global_samples(self) -> int | None:
+        return self._counter("global_samples")
+
+    @property
+    def skipped_steps(self) -> int | None:
+        return self._counter("skipped_steps")
+
+    @property
+    def optimizer_step(self) -> int | None:
+        """The optimizer's own count, which leaves out skipped steps."""
+        return self._index.optimizer_step
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each group's hyperparameters, with the names of its parameters under "params"."""
+        return [self._plain(group.options) | {"params": group.names} for group in self._index.groups]
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._plain(self._index.engine_value("lr_scheduler"))
+
+    @property
+    def loss_scaler(self) -> dict[str, Any] | None:
+        """The scaler's fields, such as "cur_scale"."""
+        return self._plain(self._index.loss_scaler) or None
+
+    @property
+    def client_state(self) -> dict[Any, Any]:
+        """Rank 0's. Tensors are numpy arrays, and objects of classes that unickpt does not know are `Inert`."""
+        state: dict[Any, Any] = self._plain(self._index.client_state)
+        return state
+
+    @property
+    def extra_state(self) -> dict[str, Any]:
+        """What modules returned from `get_extra_state`, by state-dict key."""
+        return {name: self._plain(values[0]) for name, values in self._index.extra_state.items()}
+
+    def _counter(self, key: str) -> int | None:
+        value = number(self._index.engine_value(key))
+        return value if isinstance(value, int) else None
+
+    def _tensor(self, name: str) -> Tensor:
+        if tensor := self._index.find(name):
+            return tensor
+        if name in self._index.extra_state:
+            raise UnknownTensorError(f"{self.path}: {name} is no tensor. It is in .extra_state.")
+        if name in self._index.absent:
+            raise UnknownTensorError(f"{self.path}: {name} is part of the model, but was saved without its data.")
+        raise UnknownTensorError(f"{self.path}: has no tensor {name!r}. It has {listed(self.names)}.")
+
+    def _plain(self, value: Any) -> Any:
+        with Reader(self._verify) as reader:
+            plain = to_python(value, reader)
+            self._check(reader)
+        return plain
+
+    def _check(self, reader: Reader) -> None:
+        """A checksum covers a whole record, so the first read from each one reads the rest of it too."""
+        entries = [
+            entry for entry in reader.ledger.entries() if (entry.record.path, entry.record.offset) not in self._verified
+        ]
+        if entries:
+            pool = Pool()
+            pool.ledger.add(entries)
+            pool.check()
+            self._verified.update((entry.record.path, entry.record.offset) for entry in entries)
+        opening.judge_doubts(self._index, list(reader.doubts.values()), self._strict)
+
+
+def _resolve(region: Region | None, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+    """The box that holds a region, and the index that takes the region from that box."""
+    axes: list[Any] = [] if region is None else list(region) if isinstance(region, Sequence) else [region]
+    at = next((at for at, axis in enumerate(axes) if axis is Ellipsis), len(axes))
+    axes[at : at + 1] = [slice(None)] * (len(shape) - len(axes) + (at < len(axes)))
+    origin, sizes, rest = [], [], []
+    try:
+        for axis, size in zip(axes, shape, strict=True):
+            chosen = range(size)[axis if isinstance(axis, slice) else operator.index(axis)]
+            span = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
+            origin.append(min(span[0], span[-1]) if span else 0)
+            sizes.append(abs(span[-1] - span[0]) + 1 if span else 0)
+            rest.append(slice(None, None, span.step) if isinstance(chosen, range) else 0)
+    except (IndexError, TypeError, ValueError):
+        raise UsageError(
+            f"The region {region!r} does not index a tensor of shape {shape} by slices and integers."
+        ) from None
+    return Box(tuple(origin), tuple(sizes)), tuple(rest)
+
+
+def open(
+    path: PathLike,
+    tag: str | None = None,
+    *,
+    rules: PathLike | None = None,
+    verify: bool = True,
+    strict: bool = True,
+    weights_only: bool = False,
+) -> Checkpoint:
+    """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
+    return Checkpoint(opening.open_index(path, tag, rules, strict, weights_only), verify, strict)

@@ -1,0 +1,148 @@
+"""`unickpt.diff`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from unickpt.api import opening, training_state
+from unickpt.api.opening import PathLike
+from unickpt.errors import UsageError
+from unickpt.model.dtypes import Array
+from unickpt.model.geometry import Box, flat_boxes, with_dim
+from unickpt.model.index import Index, Tensor
+from unickpt.model.view import View
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import Reader
+
+_CHUNK_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str  # a tensor, or a part of the training state
+    state: str | None
+    detail: str
+    max_abs: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}{f' [{self.state}]' if self.state else ''}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: str
+    b: str
+    tensors: int
+    differences: list[Difference]
+    notes: list[str]  # differences that come with a change of layout or launch, and do not count
+
+    @property
+    def same(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        raise TypeError("Ask for .same or .differences: a comparison is neither true nor false.")
+
+
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    atol: float = 0.0,
+    rules: PathLike | None = None,
+    strict: bool = True,
+    weights_only: bool = False,
+    workers: int | None = None,
+    progress: bool = False,
+) -> Comparison:
+    """Compare two checkpoints of any layouts, tensor by tensor and in their training state."""
+    if not atol >= 0:
+        raise UsageError(f"atol must be 0 or more, not {atol}.")
+    first, second = (opening.open_index(path, None, rules, strict, weights_only, workers) for path in (a, b))
+    pool = Pool(workers, "Comparing" if progress else None)
+    differences: list[Difference] = []
+    pairs: list[tuple[str, View, View]] = []
+    padding: list[tuple[str, View, View]] = []
+    seen = set()
+    for name in dict.fromkeys([*first.tensors, *second.tensors]):
+        one, other = first.find(name), second.find(name)
+        if one is None or other is None:
+            differences.append(Difference(name, None, f"only in {'A' if other is None else 'B'}"))
+        elif one.shape != other.shape:
+            differences.append(Difference(name, None, f"shape {one.shape} in A, {other.shape} in B"))
+        elif (one.name, other.name) not in seen:
+            seen.add((one.name, other.name))
+            differences += _pair_states(one, other, pairs, padding)
+    found: dict[int, Difference] = {}
+
+    def compare(number: int, reader: Reader) -> None:
+        state, one, other = jobs[number]
+        if difference := _compare(state, one, other, atol, reader, pool):
+            found[number] = difference
+
+    jobs = pairs + padding
+    pool.run(range(len(jobs)), compare, sum(view.numel * 4 for _, view, _ in jobs))
+    differences += [found[number] for number in sorted(found) if number < len(pairs)]
+    notes = [f"Vocabulary padding differs: {found[number]}" for number in sorted(found) if number >= len(pairs)]
+    if not weights_only:
+        differences += _compare_training_state(first, second, pool, notes)
+    pool.check()
+    opening.judge_doubts(first, list(pool.doubts.values()), strict)
+    opening.warn(first, opening.without_checksums(pool.ledger.unchecked_files()))
+    return Comparison(first.path, second.path, len(seen), differences, notes)
+
+
+def _compare_training_state(first: Index, second: Index, pool: Pool, notes: list[str]) -> Iterator[Difference]:
+    with Reader() as reader:
+        for name, detail, counts in training_state.differences(first, second, reader):
+            if counts:
+                yield Difference(name, None, detail)
+            else:
+                notes.append(f"{name}: {detail}")
+    pool.ledger.merge(reader.ledger)
+
+
+def _pair_states(
+    one: Tensor, other: Tensor, pairs: list[tuple[str, View, View]], padding: list[tuple[str, View, View]]
+) -> Iterator[Difference]:
+    states = {one.weight_state: other.weight_state}
+    for state in dict.fromkeys([*one.states, *other.states]):
+        if state not in (one.weight_state, other.weight_state):
+            if state in one.states and state in other.states:
+                states[state] = state
+            else:
+                yield Difference(one.name, state, f"only in {'A' if state in one.states else 'B'}")
+    for state, other_state in states.items():
+        pairs.append((state, replace(one.unpadded(state), name=one.name), other.unpadded(other_state)))
+    if one.placement.vocab_size and (rows := min(one.weight.shape[0], other.weight.shape[0]) - one.shape[0]):
+        box = Box(with_dim(Box.whole(one.shape).origin, 0, one.shape[0]), with_dim(one.shape, 0, rows))
+        padding.append((one.weight_state, one.weight.crop(box), other.weight.crop(box)))
+
+
+def _compare(state: str, one: View, other: View, atol: float, reader: Reader, pool: Pool) -> Difference | None:
+    count, largest, start = 0, 0.0, 0
+    for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS):
+        elements = range(start, start := start + box.numel)
+        left, right = reader.read(one, elements), reader.read(other, elements)
+        pool.advance(4 * box.numel)
+        if left.dtype != right.dtype or left.tobytes() != right.tobytes():
+            distances = _distances(left, right)
+            count += int((distances > atol).sum())
+            largest = max(largest, float(distances.max()))
+    if not count:
+        return None
+    return Difference(one.name, state, f"{count:,} of {one.numel:,} elements differ, by up to {largest:.3g}", largest)
+
+
+def _distances(left: Array, right: Array) -> Array:
+    """NaN equals NaN, and is infinitely far from any number."""
+    if left.dtype.kind in "iu" and right.dtype.kind in "iu":  # float64 cannot tell large integers apart
+        return np.asarray(np.maximum(np.abs(left.astype(np.float64) - right), left != right))
+    wide = np.complex128 if "c" in (left.dtype.kind, right.dtype.kind) else np.float64
+    with np.errstate(invalid="ignore", over="ignore"):
+        left, right = left.astype(wide), right.astype(wide)
+        distances: Array = np.abs(left - right)
+    distances[np.isnan(distances)] = np.inf
+    distances[(left == right) | (np.isnan(left) & np.isnan(right))] = 0
+    return distances

@@ -1,0 +1,100 @@
+"""From a path to an index that can be trusted."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+
+from unickpt.errors import DamagedCheckpointError, listed
+from unickpt.files import trust
+from unickpt.model.index import Audit, Index
+from unickpt.placement.rules import load_rules
+from unickpt.readers.locate import locate
+from unickpt.readers.options import ReadOptions
+from unickpt.terminal import printable_lines
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import Reader
+
+PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("unickpt")
+
+
+def read_index(
+    path: PathLike, tag: str | None, rules: PathLike | None, weights_only: bool = False, peek: bool = True
+) -> Index:
+    options = ReadOptions(load_rules(rules), weights_only, peek)
+    located = locate(path, tag)
+    return located.format.read(located.path, options)
+
+
+def open_index(
+    path: PathLike,
+    tag: str | None,
+    rules: PathLike | None,
+    strict: bool,
+    weights_only: bool,
+    workers: int | None = None,
+) -> Index:
+    """Opens every file, and reads no more than samples of tensor data."""
+    index = read_index(path, tag, rules, weights_only)
+    index.require_usable()
+    doubts, damage = run_audits(index.audits.values(), workers)
+    if damage:
+        raise DamagedCheckpointError(*damage)
+    for warning in index.warnings:
+        log.warning(printable_lines(warning))
+    judge_doubts(index, [*index.doubts, *doubts], strict)
+    return index
+
+
+def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[list[str], list[str]]:
+    """The doubts, and the outright damage."""
+    doubts: list[str] = []
+    damage: list[str] = []
+
+    def run(audit: Audit, _: Reader) -> None:
+        try:
+            doubts.extend(audit())
+        except DamagedCheckpointError as error:
+            damage.extend(error.problems)
+
+    Pool(workers).run(list(audits), run)
+    return sorted(set(doubts)), sorted(set(damage))
+
+
+def judge_doubts(index: Index, doubts: Sequence[str], strict: bool) -> None:
+    doubts = list(dict.fromkeys(doubts))
+    if doubts and strict:
+        raise DamagedCheckpointError(
+            *doubts[:-1], f"{doubts[-1]}\nIf you know that the files are right, --no-strict (strict=False) goes on."
+        )
+    warn(index, doubts)
+
+
+def warn(index: Index, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        index.warnings.append(warning)
+        log.warning(printable_lines(warning))
+
+
+def unknown_classes(index: Index) -> list[str]:
+    carried = (
+        [(rank.engine, rank.client) for rank in index.ranks],
+        [[group.options for group in groups] for groups in index.stage_groups],
+        [tensor.scalars for tensor in index.tensors.values()],
+        index.optimizer_state,
+        index.extra_state,
+    )
+    names = trust.unknown_names(carried)
+    if not names:
+        return []
+    return [
+        f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
+        "torch.load and DeepSpeed's own loader will import and run them."
+    ]
+
+
+def without_checksums(paths: Sequence[str]) -> list[str]:
+    if not paths:
+        return []
+    return [f"No checksums in {listed(paths, 3)}, so corruption of the tensor data there cannot be detected."]

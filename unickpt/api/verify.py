@@ -1,0 +1,146 @@
+"""`unickpt.verify`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from unickpt.api import opening
+from unickpt.api.opening import PathLike
+from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
+from unickpt.files import torch_load
+from unickpt.model.dtypes import FLOATS
+from unickpt.model.geometry import Box
+from unickpt.model.index import Index, Tensor
+from unickpt.placement.rules import load_rules
+from unickpt.readers.deepspeed.folder import misnamed
+from unickpt.readers.locate import Located, locate
+from unickpt.readers.options import ReadOptions
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import Reader
+from unickpt.transfer.tasks import TASK_BYTES, share_of
+
+_FINDINGS = (DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if there are no problems."""
+
+    path: str
+    problems: list[str]
+    warnings: list[str]
+    files: int
+    bytes_read: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    path: PathLike,
+    tag: str | None = None,
+    *,
+    rules: PathLike | None = None,
+    strict: bool = True,
+    workers: int | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Check that a checkpoint is complete, that its files belong together, every checksum, and that it is finite.
+
+    It lists every problem, and raises only if it cannot tell which checkpoint is meant.
+    """
+    pool = Pool(workers, "Verifying" if progress else None)
+    team = pool.team
+    survey = team.lead(lambda: _Survey(locate(path, tag), ReadOptions(load_rules(rules)), pool))
+    problems = survey.problems
+    if survey.index is not None and not problems:
+        found = team.together(lambda: _scan_tensors(survey.index, pool))
+        problems += sorted({problem for part in team.gather(found) for problem in part})
+    problems = pool.checksum_problems() + problems
+    doubts = sorted({*survey.doubts, *pool.doubts.values()})
+    warnings = survey.warnings + opening.without_checksums(team.lead(pool.ledger.unchecked_files))
+    (problems if strict else warnings).extend(doubts)
+    return Verification(
+        survey.path, list(dict.fromkeys(problems)), warnings, survey.files, sum(team.gather(pool.bytes_read))
+    )
+
+
+class _Survey:
+    """Everything that can be told without reading tensor data. It goes on past each problem."""
+
+    def __init__(self, located: Located, options: ReadOptions, pool: Pool) -> None:
+        self.path = located.path
+        self.problems: list[str] = []
+        self.doubts: list[str] = []
+        self.warnings: list[str] = []
+        self.index: Index | None = None
+        paths = []
+        try:
+            paths = located.format.torch_files(located.path)
+            self.index = index = located.format.read(located.path, options)
+            paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(".pt")]
+            doubts, self.problems = opening.run_audits(index.audits.values(), pool.workers)
+            self.doubts = index.doubts + doubts
+            self.warnings = index.warnings + opening.unknown_classes(index)
+            self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.obstacles]
+        except _FINDINGS as error:
+            self.problems += error.problems
+        self.files = len(paths)
+        opened: dict[str, torch_load.TorchFile | UnickptError] = {}
+
+        def open_file(path: str, _: Reader) -> None:
+            try:
+                opened[path] = file = torch_load.load(path)
+                file.root = None
+            except _FINDINGS as error:
+                opened[path] = error
+
+        Pool(pool.workers).run(paths, open_file)
+        for _, file in sorted(opened.items()):
+            if isinstance(file, UnickptError):
+                self.problems += file.problems
+                continue
+            self.doubts += misnamed(file)
+            for record in file.records.values():
+                if record.data is None:
+                    pool.ledger.require(record)
+
+
+def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
+    """Reading each tensor compares its replicas, and leaves little for the checksums to read."""
+    assert index is not None
+    jobs = [
+        (tensor, state, range(start, min(start + TASK_BYTES // 4, view.numel)))
+        for tensor in index.tensors.values()
+        for state, view in tensor.states.items()
+        for start in range(0, view.numel, TASK_BYTES // 4)
+    ]
+    sizes = [
+        len(elements) * tensor.states[state].nbytes // tensor.states[state].numel for tensor, state, elements in jobs
+    ]
+    problems = []
+
+    def scan(job: tuple[Tensor, str, range], reader: Reader) -> None:
+        tensor, state, elements = job
+        view, position, is_reported = tensor.states[state], elements.start, False
+        for chunk in reader.chunks(view, elements):
+            pool.advance(chunk.nbytes)
+            # A buffer may be a mask, which is minus infinity by design.
+            if view.dtype in FLOATS and not is_reported:
+                wrong = np.isnan(chunk) if tensor.role == "buffer" else ~np.isfinite(chunk)
+                if is_reported := bool(wrong.any()):
+                    where = np.unravel_index(position + int(np.argmax(wrong)), view.shape)
+                    piece = next(view.within(Box(tuple(map(int, where)), (1,) * len(where))))
+                    problems.append(
+                        f"{next(piece.copies[0].runs()).record.path}: {state} of {tensor.name} holds NaN or infinity. "
+                        "The run had diverged, unless the file is corrupt; resume from an earlier checkpoint."
+                    )
+            position += chunk.size
+
+    team = pool.team
+    pool.run([jobs[at] for at in share_of(sizes, team.rank, team.size)], scan, sum(sizes), shared=True)
+    return problems

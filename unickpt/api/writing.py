@@ -1,0 +1,85 @@
+"""What the commands that write have in common."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from unickpt.api import opening
+from unickpt.api.destination import check_destination
+from unickpt.files import source
+from unickpt.model.index import Index, Layout
+from unickpt.transfer.output import Order, Plan, write_output
+from unickpt.transfer.pool import Pool
+
+
+@dataclass(frozen=True)
+class Result:
+    """What was written, or would be in a dry run. It can be used as the path of the output."""
+
+    source: str
+    destination: str
+    producer: str
+    layout: Layout  # of the source
+    tensors: int
+    files: dict[str, int]  # the size of each
+    bytes_read: int
+    bytes_reused: int  # from a run that was interrupted
+    files_read: int
+    seconds: float
+    dry_run: bool
+    rules_used: list[str]
+    warnings: list[str]
+    notes: list[str]
+
+    @property
+    def bytes_written(self) -> int:
+        return 0 if self.dry_run else sum(self.files.values()) - self.bytes_reused
+
+    def __fspath__(self) -> str:
+        return self.destination
+
+
+class Writing:
+    """Made when a command starts, so that the source's files are watched from before they are planned."""
+
+    def __init__(self, pool: Pool, open_index: Callable[[], Index], force: bool, strict: bool, dry_run: bool) -> None:
+        self._started = time.monotonic()
+        self._pool, self._force, self._strict, self._dry_run = pool, force, strict, dry_run
+
+        def open_and_stamp() -> tuple[Index, dict[str, tuple[int, int]]]:
+            index = open_index()
+            opening.warn(index, opening.unknown_classes(index))
+            return index, {path: source.stamp(path) for path in index.files}
+
+        self.index, self._stamps = pool.team.lead(open_and_stamp)
+
+    def run(self, plan: Plan, destination: str, options: object, is_earlier_output: Callable[[str], bool]) -> Result:
+        index, pool = self.index, self._pool
+        check = partial(check_destination, destination, index, self._force, is_earlier_output)
+        reused = 0
+        if self._dry_run:
+            pool.team.lead(check)
+        else:
+            recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
+            judge = partial(opening.judge_doubts, index, strict=self._strict)
+            reused = write_output(plan, Order(destination, self._stamps, recipe, check, judge), pool)
+            opening.warn(index, opening.without_checksums(pool.ledger.unchecked_files()))
+        counts = pool.team.gather((pool.bytes_read, pool.files_read))
+        return Result(
+            index.path,
+            destination,
+            index.producer,
+            index.layout,
+            len(index.tensors),
+            {os.path.normpath(path): file.size for path, file in plan.files.items()},
+            sum(bytes_read for bytes_read, _ in counts),
+            reused,
+            len(set().union(*(paths for _, paths in counts))),
+            time.monotonic() - self._started,
+            self._dry_run,
+            list(index.rules_used),
+            list(index.warnings),
+            plan.notes,
+        )

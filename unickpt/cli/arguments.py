@@ -1,0 +1,119 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Sequence
+
+from unickpt import __version__
+
+_CHECKPOINT = "a tag folder, or a folder above one: a save directory, checkpoint-N, an accelerate or Lightning folder"
+_STOCK_PATHS = ("--input_folder", "--output_folder")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="unickpt", description="Resume a training run on any layout, exactly.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"unickpt {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+
+    convert = command("convert", "write a checkpoint in DeepSpeed's universal format")
+    _add_convert(convert)
+    _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
+    _add_verify(command("verify", "check that a checkpoint is complete, and every checksum (exit status 1 if not)"))
+    _add_diff(command("diff", "compare two checkpoints of any layouts (exit status 0 same, 1 different, 2 error)"))
+
+    # A script written for ds_to_universal names no command.
+    if argv and argv[0].startswith("--") and any(word.partition("=")[0] in _STOCK_PATHS for word in argv):
+        argv = ["convert", *argv]
+    if argv and argv[0] in commands.choices:
+        args = commands.choices[argv[0]].parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    else:
+        args = parser.parse_args(argv)
+    if args.command == "convert":
+        _resolve_stock_flags(convert, args)
+    return args
+
+
+def _add_source(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
+    if with_tag:
+        parser.add_argument("--tag", help="which checkpoint of a save directory (default: the one that `latest` names)")
+    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-strict",
+        "--no_strict",
+        dest="strict",
+        action="store_false",
+        help="only warn where files do not seem to belong together; missing files and wrong checksums stay errors",
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one for each core, from 2 to 8)")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+
+
+def _add_writing(parser: argparse.ArgumentParser) -> None:
+    _add_source(parser)
+    _add_reading(parser)
+    parser.add_argument("--force", action="store_true", help="replace an earlier output, once the new one is complete")
+    parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
+
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", nargs="?", metavar="SRC", help=_CHECKPOINT)
+    parser.add_argument(
+        "dst", nargs="?", metavar="DST", help="the new tag folder (default: <tag>_universal beside the source)"
+    )
+    _add_writing(parser)
+    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
+    parser.add_argument(
+        "--for-deepspeed", metavar="VERSION", help="write for that release's ZeRO-3 loader (needed before 0.19.3)"
+    )
+    stock = parser.add_argument_group("flags of DeepSpeed's ds_to_universal")
+    stock.add_argument("--input_folder", metavar="SRC")
+    stock.add_argument("--output_folder", metavar="DST")
+    stock.add_argument("--num_extract_workers", type=int, metavar="N", help="as --workers")
+    stock.add_argument("--num_merge_workers", type=int, metavar="N", help="as --workers")
+    stock.add_argument("--keep_temp_folder", action="store_true", help="ignored: there is no temporary copy")
+    stock.add_argument("--inject_missing_state", action="store_true", help="ignored: never needed")
+
+
+def _resolve_stock_flags(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if (args.src and args.input_folder) or (args.dst and args.output_folder):
+        parser.error("give SRC and DST once: by position, or as --input_folder and --output_folder")
+    args.src, args.dst = args.src or args.input_folder, args.dst or args.output_folder
+    if not args.src:
+        parser.error("the following arguments are required: SRC")
+    if args.workers is None:
+        args.workers = max(args.num_extract_workers or 0, args.num_merge_workers or 0) or None
+
+
+def _add_inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT)
+    _add_source(parser)
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT)
+    _add_source(parser)
+    _add_reading(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _add_diff(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=_CHECKPOINT)
+    parser.add_argument("b", metavar="B", help="another")
+    _add_source(parser, with_tag=False)
+    _add_reading(parser)
+    parser.add_argument(
+        "--atol", type=float, default=0.0, metavar="X", help="how far tensors' elements may differ (default: 0)"
+    )
+    parser.add_argument("--weights-only", action="store_true", help="compare no optimizer or training state")
+    parser.add_argument("--json", action="store_true", help="print JSON")

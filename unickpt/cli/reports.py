@@ -1,0 +1,132 @@
+"""The commands' reports, as lines of text."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.api.diff import Comparison
+from unickpt.api.verify import Verification
+from unickpt.api.writing import Result
+from unickpt.errors import listed
+from unickpt.model.index import Layout
+from unickpt.terminal import printable, printable_lines, size
+
+_SHOWN_DIFFERENCES = 40
+
+
+def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
+    """Cells are never wrapped or cut, so that names can be copied and searched."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def written(result: Result) -> Iterator[str]:
+    total = sum(result.files.values())
+    rows = [["Source", result.source], ["", f"{result.producer}, {result.layout}"]]
+    rows += [["Placement", "; ".join(result.rules_used)]] if result.rules_used else []
+    rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
+    rows += [["", f"{result.tensors:,} tensors in {len(result.files):,} files, {size(total)}"]]
+    if not result.dry_run:
+        reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
+        rows += [
+            ["Read", f"{size(result.bytes_read)} from {result.files_read:,} files in {result.seconds:.1f} s{reused}"]
+        ]
+    yield from table(rows)
+
+
+def converted(result: Result) -> Iterator[str]:
+    yield from written(result)
+    parent = os.path.dirname(result.destination)
+    if result.producer.startswith("Megatron"):
+        way = f"launch with --load {shlex.quote(parent)} --universal-checkpoint"
+    else:
+        way = 'put "checkpoint": {"load_universal": true} in the DeepSpeed config'
+        way += f", and call engine.load_checkpoint({parent!r})"
+    yield f"\nTo resume, {printable(way)}."
+    yield "Take that out again after the job's first save, or a restart goes back to this step."
+    if result.notes:
+        yield "\nMind these limits of DeepSpeed's own universal loader:"
+        yield from (f"  - {printable(note)}" for note in result.notes)
+
+
+def verified(result: Verification) -> Iterator[str]:
+    for problem in result.problems:
+        yield f"problem: {printable_lines(problem)}"
+    count = len(result.problems)
+    verdict = "OK" if result.ok else f"{count} problem{'s' * (count > 1)}"
+    yield f"{printable(result.path)}: {verdict} ({result.files:,} files, {size(result.bytes_read)} read)"
+
+
+def compared(result: Comparison) -> Iterator[str]:
+    count = len(result.differences)
+    yield from (printable(str(difference)) for difference in result.differences[:_SHOWN_DIFFERENCES])
+    if count > _SHOWN_DIFFERENCES:
+        yield f"... and {count - _SHOWN_DIFFERENCES} more, which --json lists."
+    if result.notes:
+        names = [note.partition(":")[0] for note in result.notes]
+        yield printable(f"Not counted, since they come with the layout or the launch: {listed(names)}.")
+    yield f"Different: {count} differences." if count else f"Same: {result.tensors:,} tensors."
+
+
+def inspected(found: dict[str, Any]) -> Iterator[str]:
+    steps, optimizer, sizes = found["steps"], found["optimizer"], found["sizes"]
+    counters = {**steps, "optimizer step": optimizer["step"], "loss scale": optimizer["loss_scale"]}
+    absent = listed(found["absent"]) or (
+        "frozen parameters (exclude_frozen_parameters)" if found["frozen_excluded"] else ""
+    )
+    rows = [
+        ["Checkpoint", found["path"]],
+        ["Producer", f"{found['producer']} ({found['format']} format)"],
+        ["Layout", f"{Layout(**found['layout'])}, {found['precision']}"],
+        ["Steps", ", ".join(f"{name} {value}" for name, value in counters.items() if value is not None)],
+        [
+            "Size",
+            f"{sizes['trained_parameters']:,} trained and {sizes['frozen_parameters']:,} frozen parameters; "
+            f"{sizes['tensors']:,} tensors; {sizes['files']:,} files, {size(sizes['bytes'])}",
+        ],
+        [
+            "Optimizer",
+            optimizer["wrapper"] and f"{optimizer['wrapper']}; states: {listed(optimizer['states']) or 'none'}",
+        ],
+        *([f"  group {number}", _group(group)] for number, group in enumerate(optimizer["groups"])),
+        ["Frozen", listed(found["frozen"])],
+        ["Buffers", listed(found["buffers"])],
+        ["Tied", listed([f"{alias} = {name}" for alias, name in found["tied"].items()])],
+        ["Absent", absent],
+        ["Extra state", listed(found["extra_state"])],
+        ["Client state", listed(found["client_state"], 10)],
+        ["Placement", "; ".join(found["rules_used"])],
+    ]
+    yield from table([row for row in rows if row[1]])
+    yield ""
+    yield from table(
+        [
+            ["Stage", "MP ranks", "DP ranks", "Parameters", "Layers"],
+            *(_stage(found, stage) for stage in found["stages"]),
+        ]
+    )
+    if "tensors" in found:
+        yield ""
+        rows = [
+            [name, str(entry["shape"]), entry["dtype"], entry["role"], entry["placement"], " ".join(entry["states"])]
+            for name, entry in found["tensors"].items()
+        ]
+        yield from table([["Tensor", "Shape", "Type", "Role", "Placement", "States"], *rows])
+    yield from (f"\nproblem: {printable_lines(problem)}" for problem in found["problems"])
+
+
+def _group(group: dict[str, Any]) -> str:
+    shown = {key: value for key, value in group["options"].items() if value is not None and value is not False}
+    return f"{group['tensors']} tensors; " + ", ".join(
+        f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown.items()
+    )
+
+
+def _stage(found: dict[str, Any], stage: dict[str, Any]) -> list[str]:
+    ranks = [
+        f"{low}-{high}" if high > low else str(low) for low, high in (stage["mp_ranks"], (0, found["layout"]["dp"] - 1))
+    ]
+    return [str(stage["stage"]), *ranks, f"{stage['parameters']:,}", listed(stage["layers"], 8)]

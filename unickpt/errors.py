@@ -1,0 +1,82 @@
+"""Every error that unickpt raises on purpose. A message gives the file, the cause and what to do."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from unickpt.terminal import printable_lines
+
+RESTORE = "Copy the file again from where it was saved, or use an earlier checkpoint."
+_LISTED = 12
+
+
+class UnickptError(Exception):
+    """The base class. `problems` holds one message for each thing that is wrong."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    @property
+    def shown(self) -> list[str]:
+        hidden = len(self.problems) - _LISTED
+        return [
+            *self.problems[:_LISTED],
+            *([f"... and {hidden} more; `unickpt verify` lists all."] if hidden > 0 else []),
+        ]
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable_lines, self.shown))
+
+
+class CheckpointNotFoundError(UnickptError):
+    """The path holds no checkpoint."""
+
+
+class AmbiguousCheckpointError(UnickptError):
+    """The path holds several checkpoints and nothing says which is meant."""
+
+
+class DamagedCheckpointError(UnickptError):
+    """Files are missing, corrupt, or do not belong together."""
+
+
+class UnsupportedCheckpointError(UnickptError):
+    """The checkpoint is intact, but cannot be read rightly."""
+
+
+class UnsafeCheckpointError(UnickptError):
+    """A file refers to code that is not trusted, or exceeds a limit."""
+
+
+class PlacementError(UnickptError):
+    """A rules file is wrong, or nothing says how a tensor is cut across ranks."""
+
+
+class OutputError(UnickptError):
+    """The output cannot be written."""
+
+
+class UsageError(UnickptError, ValueError):
+    """An argument is wrong."""
+
+
+class UnknownTensorError(UnickptError, KeyError):
+    """The checkpoint has no tensor or state of that name."""
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """Join the first few items for a message."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+@contextmanager
+def expecting(path: str, what: str) -> Iterator[None]:
+    """Report a file whose contents have the wrong structure as damage, not as a traceback."""
+    try:
+        yield
+    except UnickptError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise DamagedCheckpointError(f"{path}: is not laid out as {what} ({cause}). {RESTORE}") from error

@@ -1,0 +1,1 @@
+"""File access, torch.save containers, the inert pickle, staging and commit."""

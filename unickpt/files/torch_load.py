@@ -1,0 +1,179 @@
+"""Opens what `torch.save` wrote, zip or legacy, and reads no tensor data."""
+
+import io
+import struct
+import zipfile
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from zlib_ng import zlib_ng
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting
+from unickpt.files import rebuild, source
+from unickpt.files.unpickler import Unpickler
+from unickpt.model import limits
+from unickpt.model.dtypes import itemsize
+from unickpt.model.objects import Global, Storage
+from unickpt.model.storage import Record
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_SMALL_RECORD = 8  # steps and other scalars are state, not tensor data, and are read at once
+_DEEPEST_NESTED_FILE = 4
+PICKLE_RECORD = "data.pkl"
+
+
+@dataclass
+class TorchFile:
+    path: str
+    root: Any
+    records: dict[str, Record]
+    inner_name: str | None  # torch names the zip's one folder after the file, as it was saved
+
+    @property
+    def has_checksums(self) -> bool:
+        return PICKLE_RECORD in self.records and self.records[PICKLE_RECORD].crc is not None
+
+
+def checksum_error(record: Record) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"{record.path}: record {record.name} fails its CRC-32 checksum, so the file is corrupt. {RESTORE}"
+    )
+
+
+def load(path: str) -> TorchFile:
+    with source.open_binary(path) as file:
+        return _Loader(path, file).load()
+
+
+def load_bytes(data: bytes, path: str, depth: int = 0) -> Any:
+    """The object in a file that lies inside the file at `path`. Its tensors are held in memory."""
+    limits.check(path, "the nesting of files in it", depth, _DEEPEST_NESTED_FILE)
+    return _Loader(path, io.BytesIO(data), depth + 1).load().root
+
+
+class _Loader:
+    def __init__(self, path: str, file: BinaryIO, depth: int = 0) -> None:
+        self._path = path
+        self._file = file
+        self._depth = depth
+        self._size = file.seek(0, io.SEEK_END)
+        self._records: dict[str, Record] = {}
+        self._storages: dict[str, Storage] = {}
+
+    def _damaged(self, cause: str, remedy: str = RESTORE) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self._path}: {cause}. {remedy}")
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if not 0 <= offset <= self._size - size:
+            raise self._damaged("is truncated: it ends before the data that it lists")
+        self._file.seek(offset)
+        data = self._file.read(size)
+        while len(data) < size:
+            if not (more := self._file.read(size - len(data))):
+                raise self._damaged("became shorter while it was being read")
+            data += more
+        return data
+
+    def _contents(self, record: Record) -> bytes:
+        data = self._read(record.offset, record.size)
+        if record.crc is not None and zlib_ng.crc32(data) != record.crc:
+            raise checksum_error(record)
+        return data
+
+    def load(self) -> TorchFile:
+        head = self._read(0, min(self._size, 48))
+        if not head:
+            raise self._damaged("is empty, as after a save that was cut short")
+        if head.startswith(b"version https://git-lfs"):
+            raise self._damaged("is a Git LFS pointer, not the data", "Run `git lfs pull`.")
+        if not head.startswith((b"PK", b"\x80")):
+            raise self._damaged("does not begin as a file from torch.save does")
+        with expecting(self._path, "a file from torch.save"):
+            loaded = self._load_zip() if head.startswith(b"PK") else self._load_legacy()
+        for storage in self._storages.values():
+            if self._depth or storage.record.size <= _SMALL_RECORD:
+                storage.record.data = self._contents(storage.record)
+        return loaded
+
+    def _unpickle(self, file: BinaryIO, size: int) -> Any:
+        return Unpickler(self._path, self._call, self._storage).load(file, size)
+
+    def _call(self, maker: Any, args: tuple[Any, ...]) -> Any:
+        if maker == _NESTED_STORAGE and isinstance(args[0], bytes):
+            return load_bytes(args[0], self._path, self._depth)
+        return rebuild.call(maker, args)
+
+    def _storage(self, reference: Any) -> Storage:
+        kind, storage_class, key, _device, count, *view = reference
+        if kind != "storage" or not isinstance(key, str) or any(view):
+            raise ValueError("a reference is not to a whole storage")
+        if key not in self._storages:
+            limits.check(self._path, "the number of its tensors", len(self._storages), limits.TENSORS)
+            dtype = rebuild.storage_dtype(storage_class)
+            size = rebuild.as_shape([count])[0] * itemsize(dtype)
+            name = f"data/{key}"
+            if PICKLE_RECORD not in self._records:  # legacy: its place is known once the pickle has ended
+                self._records[name] = Record(self._path, name, -1, size)
+            if name not in self._records or self._records[name].size != size:
+                raise self._damaged(f"record {name} is absent or does not have the {size} bytes that its tensor needs")
+            self._storages[key] = Storage(self._records[name], dtype)
+        return self._storages[key]
+
+    def _load_zip(self) -> TorchFile:
+        try:
+            with zipfile.ZipFile(self._file) as archive:
+                entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
+        except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
+            raise self._damaged("is truncated or corrupt: the zip directory at its end is missing or broken") from error
+        limits.check(self._path, "the number of its records", len(entries), limits.TENSORS)
+        has_checksums = any(entry.CRC for entry in entries)
+        for entry in entries:
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise UnsupportedCheckpointError(
+                    f"{self._path}: has compressed records, which torch.save never writes. If it was zipped anew on "
+                    "purpose, load it and save it again with torch; otherwise it is corrupt."
+                )
+            signature, *lengths = _LOCAL_HEADER.unpack(self._read(entry.header_offset, _LOCAL_HEADER.size))
+            offset = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
+            name = entry.filename.partition("/")[2]
+            if signature != b"PK\x03\x04" or offset + entry.file_size > self._size or name in self._records:
+                raise self._damaged(f"the header of record {name} is corrupt")
+            self._records[name] = Record(
+                self._path, name, offset, entry.file_size, entry.CRC if has_checksums else None
+            )
+        if "byteorder" in self._records and self._contents(self._records["byteorder"]) != b"little":
+            raise self._big_endian()
+        pickled = self._records[PICKLE_RECORD]
+        limits.check(self._path, "the size of its pickle", pickled.size, limits.PICKLE_BYTES)
+        root = self._unpickle(io.BytesIO(self._contents(pickled)), pickled.size)
+        return TorchFile(self._path, root, self._records, entries[0].filename.partition("/")[0])
+
+    def _load_legacy(self) -> TorchFile:
+        self._file.seek(0)
+        buffered: Any = io.BufferedReader(self._file)
+        try:
+            if self._unpickle(buffered, self._size) != _LEGACY_MAGIC:
+                raise self._damaged("is a plain pickle, not a file from torch.save")
+            _protocol, system, root, keys = (self._unpickle(buffered, self._size - buffered.tell()) for _ in range(4))
+            offset = buffered.tell()
+        finally:
+            buffered.detach()
+        if not system["little_endian"]:
+            raise self._big_endian()
+        for key in keys:
+            storage = self._storages[key]
+            count = int.from_bytes(self._read(offset, 8), "little")
+            storage.record.offset = offset + 8
+            offset += 8 + storage.record.size
+            if count * itemsize(storage.dtype) != storage.record.size or offset > self._size:
+                raise self._damaged(f"is truncated or corrupt: storage {key} does not have its stated size")
+        if any(record.offset < 0 for record in self._records.values()):
+            raise self._damaged("is corrupt: it does not list all its storages")
+        return TorchFile(self._path, root, self._records, None)
+
+    def _big_endian(self) -> UnsupportedCheckpointError:
+        return UnsupportedCheckpointError(
+            f"{self._path}: was saved on a big-endian machine. Load it and save it again with torch on this one."
+        )

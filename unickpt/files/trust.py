@@ -1,0 +1,59 @@
+"""Which classes and functions a checkpoint may name."""
+
+import re
+from typing import Any
+
+from unickpt.errors import UnsafeCheckpointError
+from unickpt.model.objects import Global, walk
+
+_DANGEROUS_MODULES = frozenset(
+    """os posix nt subprocess _posixsubprocess commands popen2 sys socket _socket shutil runpy importlib imp zipimport
+    pkgutil pty ctypes _ctypes pickle _pickle cPickle marshal shelve code codeop pdb bdb timeit profile cProfile
+    trace webbrowser pip pydoc urllib urllib2 http httplib requests ftplib smtplib telnetlib""".split()
+)
+_DANGEROUS_NAMES = re.compile(
+    r"builtins\.(eval|exec|execfile|compile|open|file|apply|input|breakpoint|__import__|globals|locals|vars)(\..*)?"
+    r"|_?io\.(open|FileIO)|torch\.(load|serialization\.load|hub\..*|utils\.collect_env\..*)|numpy\.load"
+    r"|numpy\..*\.runstring|dill\.(_dill\.)?loads?|.*\.__(globals|builtins|subclasses)__(\..*)?"
+)
+# Each of these builds data, and none runs code that the file supplies.
+_KNOWN = re.compile(
+    r"builtins\.(set|frozenset|dict|list|tuple|int|float|complex|bool|str|bytes|bytearray|slice|range|object)"
+    r"|collections\.(OrderedDict|defaultdict|Counter|deque)|argparse\.Namespace|types\.SimpleNamespace"
+    r"|copyreg\.(_reconstructor|__newobj__|__newobj_ex__)|_codecs\.encode|_?io\.BytesIO|random\.Random"
+    r"|pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path|datetime\.(date|time|datetime|timedelta|timezone)"
+    r"|decimal\.Decimal|fractions\.Fraction|uuid\.(UUID|SafeUUID)"
+    r"|numpy\.(ndarray|dtype|dtypes\.\w+DType|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
+    r"|numpy\.(bool_?|u?int\d+|float\d+)"
+    r"|numpy\.random\.(_pickle\.__(randomstate|generator|bit_generator)_ctor|_(pcg64\.PCG64|mt19937\.MT19937)"
+    r"|bit_generator\.(SeedSequence|__pyx_unpickle_SeedSequence))"
+    r"|torch\.(Size|device|Tensor|Generator|_C\.Generator|strided|(b?float|u?int|complex|bool)(\d\w*)?"
+    r"|serialization\._get_layout|torch_version\.TorchVersion|nn\.init\.\w+_"
+    r"|nn\.functional\.(gelu|silu|relu)|_C\._nn\.gelu)"
+    r"|deepspeed\.(runtime\.(fp16\.loss_scaler\.(Dynamic)?LossScaler|zero\.config\.ZeroStageEnum)"
+    r"|utils\.tensor_fragment\.fragment_address|checkpoint\.universal_checkpoint\.SubparamShape)"
+    r"|megatron\.((core|model|legacy\.model|core\.transformer)\.)?enums\.[A-Z]\w+"
+    r"|transformers\.(trainer_utils\.\w+(Strategy|Type)|training_args\.(TrainingArguments|OptimizerNames)"
+    r"|trainer_callback\.Trainer(State|Control)|trainer_pt_utils\.AcceleratorConfig|debug_utils\.DebugOption)"
+    r"|accelerate\.utils\.dataclasses\.DistributedType"
+    r"|(lightning\.(pytorch|fabric)|pytorch_lightning|lightning_fabric)\."
+    r"(utilities\.(data|parsing)\.AttributeDict|trainer\.states\.(TrainerFn|RunningStage|TrainerStatus))"
+)
+
+
+def refuse_dangerous(path: str, name: Global) -> None:
+    # A dotted name can reach a module through another one that imports it.
+    modules = [name.module.split(".")[0], *name.name.split(".")[:-1]]
+    if _DANGEROUS_MODULES.intersection(modules) or _DANGEROUS_NAMES.fullmatch(str(name)):
+        raise UnsafeCheckpointError(
+            f"{path}: refers to {name}, which can run commands or reach files when the checkpoint is loaded. "
+            "Nothing was run. Do not open this file with torch.load; get it again from a source that you trust."
+        )
+
+
+def is_known(name: Global) -> bool:
+    return _KNOWN.fullmatch(str(name)) is not None
+
+
+def unknown_names(root: Any) -> list[str]:
+    return sorted({str(value) for value, _ in walk(root) if isinstance(value, Global) and not is_known(value)})

@@ -1,0 +1,193 @@
+"""Reads a pickle into inert data. Nothing that it names is imported or called.
+
+The standard unpickler cannot serve: it allocates what a file claims, and offers no way to bound its work.
+"""
+
+import struct
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from unickpt.files import trust
+from unickpt.model import limits
+from unickpt.model.objects import Global, Inert, walk
+
+Call = Callable[[Any, tuple[Any, ...]], Any]
+
+_KEY_WEIGHT = 10_000  # hashing a nested tuple visits every element, shared or not
+_PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_PYTHON2_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
+
+_U8, _U16, _U32, _U64 = (struct.Struct(f"<{code}") for code in "BHIQ")
+_NUMBERS = {b"K": _U8, b"M": _U16, b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
+_CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
+_CONTAINERS: dict[bytes, Callable[[], Any]] = {b"}": dict, b"]": list, b"\x8f": set}
+_PUTS = {b"q": _U8, b"r": _U32}
+_GETS = {b"h": _U8, b"j": _U32}
+_SMALL_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _integer(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+_SIZED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
+    b"X": (_U32, _text),
+    b"\x8c": (_U8, _text),
+    b"\x8d": (_U64, _text),
+    b"U": (_U8, _text),
+    b"T": (_U32, _text),
+    b"C": (_U8, bytes),
+    b"B": (_U32, bytes),
+    b"\x8e": (_U64, bytes),
+    b"\x96": (_U64, bytearray),
+    b"\x8a": (_U8, _integer),
+    b"\x8b": (_U32, _integer),
+}
+
+
+def hashable(key: Any) -> Any:
+    """Return `key`, once it is clear that hashing it is cheap."""
+    if isinstance(key, (tuple, frozenset)):
+        pending, weight = [key], 0
+        while pending:
+            parts = pending.pop()
+            weight += 1 + len(parts) + 50 * (parts is not key)
+            if weight > _KEY_WEIGHT:
+                raise ValueError("a key is too large")
+            pending.extend(part for part in parts if isinstance(part, (tuple, frozenset)))
+    return key
+
+
+class Unpickler:
+    """`call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages."""
+
+    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any]) -> None:
+        self._path = path
+        self._call = call
+        self._persistent = persistent
+        self._containers = 0
+
+    def load(self, file: BinaryIO, size: int) -> Any:
+        """Read one pickle of at most `size` bytes. Raises ValueError and its like on a malformed one."""
+        try:
+            root = self._run(file, file.tell() + min(size, limits.PICKLE_BYTES))
+        except struct.error:
+            raise ValueError("the pickle ends early") from None
+        for _, depth in walk(root):
+            if depth > limits.NESTING:
+                limits.check(self._path, "the nesting of its pickle", depth, limits.NESTING)
+        return root
+
+    def _run(self, file: BinaryIO, end: int) -> Any:
+        read = file.read
+        stack: list[Any] = []
+        marks: list[int] = []
+        memo: dict[int, Any] = {}
+        for _ in range(limits.PICKLE_OPERATIONS):
+            code = read(1)
+            if layout := _PUTS.get(code):
+                memo[layout.unpack(read(layout.size))[0]] = stack[-1]
+            elif layout := _GETS.get(code):
+                stack.append(memo[layout.unpack(read(layout.size))[0]])
+            elif layout := _NUMBERS.get(code):
+                stack.append(layout.unpack(read(layout.size))[0])
+            elif code in _SIZED:
+                layout, decode = _SIZED[code]
+                length = layout.unpack(read(layout.size))[0]
+                if length > end - file.tell():
+                    raise ValueError("a value claims more bytes than the pickle has")
+                stack.append(decode(read(length)))
+            elif code in _CONSTANTS:
+                stack.append(_CONSTANTS[code])
+            elif code == b"\x94":
+                memo[len(memo)] = stack[-1]
+            elif code == b"(":
+                marks.append(len(stack))
+            elif code == b".":
+                return stack.pop()
+            elif code in b"teu1\x90\x91" and code:
+                start = marks.pop()
+                values = stack[start:]
+                del stack[start:]
+                self._use_marked(code, stack, values)
+            else:
+                self._step(code, stack, file)
+        limits.check(self._path, "the length of its pickle", limits.PICKLE_OPERATIONS + 1, limits.PICKLE_OPERATIONS)
+
+    def _push(self, stack: list[Any], container: Any) -> None:
+        self._containers += 1
+        if self._containers > limits.PICKLE_CONTAINERS:
+            limits.check(self._path, "the number of its objects", self._containers, limits.PICKLE_CONTAINERS)
+        stack.append(container)
+
+    def _use_marked(self, code: bytes, stack: list[Any], values: list[Any]) -> None:
+        if code == b"t":
+            self._push(stack, tuple(values))
+        elif code == b"e":
+            target = stack[-1]
+            list.extend(target.items if isinstance(target, Inert) else target, values)
+        elif code == b"u":
+            target = stack[-1].entries if isinstance(stack[-1], Inert) else stack[-1]
+            if not isinstance(target, dict):
+                raise ValueError("entries are added to what is no dict")
+            target.update(zip(map(hashable, values[::2]), values[1::2], strict=True))
+        elif code == b"\x90":
+            set.update(stack[-1], map(hashable, values))
+        elif code == b"\x91":
+            self._push(stack, frozenset(map(hashable, values)))
+
+    def _step(self, code: bytes, stack: list[Any], file: BinaryIO) -> None:
+        if code in _SMALL_TUPLES:
+            self._push(stack, tuple(reversed([stack.pop() for _ in range(_SMALL_TUPLES[code])])))
+        elif code in _CONTAINERS:
+            self._push(stack, _CONTAINERS[code]())
+        elif code in (b"R", b"\x81"):
+            args, maker = stack.pop(), stack.pop()
+            if not isinstance(args, tuple):
+                raise ValueError("a call's arguments are no tuple")
+            self._push(stack, self._call(maker, args) if code == b"R" else Inert(maker, args, new=True))
+        elif code == b"\x92":
+            keywords, args, maker = stack.pop(), stack.pop(), stack.pop()
+            self._push(stack, Inert(Global("copyreg", "__newobj_ex__"), (maker, args, keywords)))
+        elif code == b"b":
+            state = stack.pop()
+            if isinstance(stack[-1], Inert):
+                stack[-1].state = state
+            elif isinstance(stack[-1], OrderedDict) and not any(hasattr(OrderedDict, key) for key in state):
+                vars(stack[-1]).update(state)  # such as a state dict's _metadata; it must not shadow methods
+            else:
+                raise ValueError("state is given to what is no object")
+        elif code == b"Q":
+            self._push(stack, self._persistent(stack.pop()))
+        elif code == b"a":
+            self._use_marked(b"e", stack, [stack.pop()])
+        elif code == b"s":
+            self._use_marked(b"u", stack, [stack.pop(), stack.pop()][::-1])
+        elif code == b"c":
+            module, name = (_text(file.readline(4096)).removesuffix("\n") for _ in range(2))
+            self._push(stack, self._global(module, name))
+        elif code == b"\x93":
+            name, module = stack.pop(), stack.pop()
+            self._push(stack, self._global(module, name))
+        elif code == b"0":
+            stack.pop()
+        elif code == b"2":
+            stack.append(stack[-1])
+        elif code in (b"\x80", b"\x95"):
+            file.read(1 if code == b"\x80" else 8)  # the protocol, or a frame's length
+        else:
+            raise ValueError(f"unknown pickle operation {code!r}" if code else "the pickle ends early")
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if not (isinstance(module, str) and isinstance(name, str)) or "\n" in module + name:
+            raise ValueError("a class has no proper name")
+        if module == "__builtin__":
+            name = _PYTHON2_BUILTINS.get(name, name)
+        found = Global(_PYTHON2_MODULES.get(module, module), name)
+        trust.refuse_dangerous(self._path, found)
+        return found

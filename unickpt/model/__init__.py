@@ -1,0 +1,1 @@
+"""The index and its arithmetic. No I/O."""

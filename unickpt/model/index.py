@@ -1,0 +1,154 @@
+"""A checkpoint as an index: where every tensor's bytes lie, and the training state as plain data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from unickpt.errors import UnickptError
+from unickpt.model.geometry import Box, Shape
+from unickpt.model.objects import fields, fingerprint, number
+from unickpt.model.placement import MASTER, VALUE, Placement
+from unickpt.model.view import View
+
+Role = Literal["trained", "frozen", "buffer"]
+STEP = "step"
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: int = 1
+    zero_stage: int = 0
+
+    def __str__(self) -> str:
+        experts = f" (EP{self.ep})" if self.ep > 1 else ""
+        return f"TP{self.tp} x PP{self.pp} x DP{self.dp}{experts}, ZeRO-{self.zero_stage}"
+
+
+@dataclass
+class Tensor:
+    name: str
+    role: Role
+    states: dict[str, View]  # the master and the optimizer's states if trained, else the value
+    placement: Placement
+    dtype: str  # as the model holds it
+    scalars: dict[str, Any] = field(default_factory=dict)  # optimizer state that is not element-wise, such as the step
+    stages: tuple[int, ...] = (0,)
+
+    @property
+    def weight_state(self) -> str:
+        return MASTER if self.role == "trained" else VALUE
+
+    @property
+    def weight(self) -> View:
+        return self.states[self.weight_state]
+
+    @property
+    def shape(self) -> Shape:
+        """Without vocabulary padding."""
+        padded, rows = self.weight.shape, self.placement.vocab_size
+        return padded if rows is None else (rows, *padded[1:])
+
+    def unpadded(self, state: str) -> View:
+        return self.states[state].crop(Box.whole(self.shape))
+
+
+@dataclass
+class Group:
+    options: dict[str, Any]
+    names: list[str]
+
+
+@dataclass
+class RankState:
+    """What one model-parallel rank saved beside its tensors."""
+
+    engine: dict[str, Any]  # DeepSpeed's own: counters, scheduler, configuration
+    client: dict[Any, Any]
+
+
+# Opens one file and yields what makes it implausible. Raises if it is unusable.
+Audit = Callable[[], Iterable[str]]
+
+
+@dataclass
+class Index:
+    path: str
+    format: str
+    producer: str = ""
+    deepspeed_version: str | None = None
+    layout: Layout = field(default_factory=Layout)
+    precision: str = "float32"
+    optimizer: str = ""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # in the model's order
+    aliases: dict[str, str] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)  # named, but saved without data
+    frozen_excluded: bool = False
+    extra_state: dict[str, list[Any]] = field(default_factory=dict)  # one value for each TP rank
+
+    stage_groups: list[list[Group]] = field(default_factory=list)  # for each pipeline stage, as saved
+    optimizer_state: dict[str, Any] = field(default_factory=dict)  # loss scaler, clipping
+    ranks: list[RankState] = field(default_factory=list)
+    dp_clients: dict[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)  # by (mp, dp > 0)
+
+    rules_used: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # signs of damage that --no-strict may overrule
+    obstacles: list[UnickptError] = field(default_factory=list)  # it can be described and verified, but not used
+    files: list[str] = field(default_factory=list)
+    audits: dict[str, Audit] = field(default_factory=dict)
+
+    def require_usable(self) -> None:
+        if self.obstacles:
+            raise type(self.obstacles[0])(*(problem for error in self.obstacles for problem in error.problems))
+
+    def find(self, name: str) -> Tensor | None:
+        return self.tensors.get(self.aliases.get(name, name))
+
+    def with_role(self, role: Role) -> list[Tensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.role == role]
+
+    def engine_value(self, key: str) -> Any:
+        return self.ranks[0].engine.get(key) if self.ranks else None
+
+    @property
+    def client_state(self) -> dict[Any, Any]:
+        return self.ranks[0].client if self.ranks else {}
+
+    @property
+    def state_names(self) -> list[str]:
+        """The optimizer's element-wise states."""
+        names = (state for tensor in self.with_role("trained") for state in tensor.states if state != MASTER)
+        return list(dict.fromkeys(names))
+
+    @property
+    def optimizer_step(self) -> int | None:
+        """Optimizers keep it in each state, or in the groups (Apex), or not at all."""
+        steps = [tensor.scalars[STEP] for tensor in self.tensors.values() if STEP in tensor.scalars]
+        steps = steps or [group.options[STEP] for group in self.groups if STEP in group.options]
+        numbers = [step for step in map(number, steps) if isinstance(step, (int, float)) and abs(step) < 2**63]
+        return int(max(numbers)) if numbers else None
+
+    @property
+    def loss_scaler(self) -> dict[str, Any]:
+        return fields(self.optimizer_state.get("loss_scaler"))
+
+    @property
+    def groups(self) -> list[Group]:
+        """The groups of all stages as one list. A stage drops its empty groups, so positions do not identify them."""
+        merged: list[Group] = []
+        for groups in self.stage_groups:
+            position = 0
+            for group in groups:
+                wanted = fingerprint(group.options)
+                same = [at for at in range(position, len(merged)) if fingerprint(merged[at].options) == wanted]
+                if same:
+                    position = same[0]
+                    merged[position].names = list(dict.fromkeys(merged[position].names + group.names))
+                else:
+                    merged.insert(position, Group(group.options, list(group.names)))
+                position += 1
+        return merged

@@ -1,0 +1,20 @@
+"""Bounds on what a checkpoint may claim, far above real use."""
+
+from unickpt.errors import UnsafeCheckpointError
+
+PICKLE_BYTES = 1 << 30
+PICKLE_OPERATIONS = 12_000_000
+PICKLE_CONTAINERS = 2_000_000
+NESTING = 200
+TENSORS = 500_000
+RANKS = 131_072
+DIMENSIONS = 32
+TEXT_BYTES = 256 << 20
+
+
+def check(path: str, what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise UnsafeCheckpointError(
+            f"{path}: {what} is past unickpt's limit of {limit:,}. No real checkpoint comes close, so the file is "
+            "corrupt or crafted; get it again from a source that you trust."
+        )

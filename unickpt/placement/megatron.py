@@ -1,0 +1,54 @@
+"""Megatron-DeepSpeed's placements, from the `args` that it saves. Its own patterns leave too much out."""
+
+from typing import Any
+
+from unickpt.model.objects import Inert
+from unickpt.model.placement import Placement
+from unickpt.placement.patterns import Pattern
+from unickpt.placement.rules import Rule, Rules, ratios
+
+_ATTENTION = r"(self_|inter_)?attention"
+_REPLICATED = (
+    rf"\w*norm\w*\.(weight|bias)|(position|tokentype)_embeddings\.weight|({_ATTENTION}\.dense|dense_4h_to_h)\.bias"
+    r"|deepspeed_moe\.gate\.wg\.weight|(mlp\.(coefficient|router)|(pooler|lm_head)\.dense|binary_head)\.(weight|bias)"
+    r"|inv_freq"
+)
+
+
+def saved_args(client_state: dict[Any, Any]) -> dict[str, Any] | None:
+    """The launch arguments, if Megatron saved this client state."""
+    args = client_state.get("args")
+    if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
+        return args.attributes
+    return None
+
+
+def has_qkv_blocks(args: dict[str, Any]) -> bool:
+    """The commit that added this argument also made each rank hold [Q|K|V], not rows interleaved by head."""
+    return "ds_sequence_parallel_fpdt" in args
+
+
+def is_trained_on_first_stage_only(name: str) -> bool:
+    return name.endswith(("position_embeddings.weight", "tokentype_embeddings.weight"))
+
+
+def preset(args: dict[str, Any], vocab_size: int | None) -> Rules:
+    heads = args["num_attention_heads"]
+    kv_heads = args.get("num_key_value_heads") or heads
+    qkv = ratios([heads, kv_heads, kv_heads]) if has_qkv_blocks(args) else (1,)
+    multiple = args.get("make_vocab_size_divisible_by") if vocab_size else None
+    by_suffix = {
+        r"(word_embeddings|lm_head|output_layer)\.weight|lm_head\.bias": Placement(
+            "split", vocab_size=int(vocab_size or args["padded_vocab_size"]), vocab_multiple=multiple and int(multiple)
+        ),
+        r"query_key_value\.(weight|bias)": Placement("split", blocks=qkv),
+        rf"{_ATTENTION}\.(query|key_value)\.(weight|bias)": Placement("split"),
+        r"dense_h_to_4h\.(weight|bias)": Placement("split", blocks=(1, 1) if args.get("swiglu") else (1,)),
+        rf"({_ATTENTION}\.dense|dense_4h_to_h)\.weight": Placement("split", dim=1),
+        _REPLICATED: Placement("replicated"),
+    }
+    layout = "[Q|K|V] on each rank" if has_qkv_blocks(args) else "QKV interleaved by head"
+    origin = f"the Megatron-DeepSpeed preset ({layout})"
+    rules = [Rule(Pattern(rf"(.*\.)?({suffix})", origin), placement) for suffix, placement in by_suffix.items()]
+    final_norm = Rule(Pattern(r"\d+\.(weight|bias)", origin), Placement("replicated"))
+    return Rules(origin, (*rules, final_norm))

@@ -1,0 +1,1 @@
+"""Readers build the index of a checkpoint, and move no tensor data."""

@@ -1,0 +1,1 @@
+"""Reads what DeepSpeed saves, and what its own converter makes of that."""

@@ -1,0 +1,162 @@
+"""The optimizer's flat buffers, cut back into parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError, UnsupportedCheckpointError, listed
+from unickpt.model.dtypes import itemsize
+from unickpt.model.geometry import Shape
+from unickpt.model.index import Group
+from unickpt.model.placement import MASTER
+from unickpt.model.storage import Span
+from unickpt.model.view import Shard
+from unickpt.model.zero import Flat
+from unickpt.readers.deepspeed import experts
+from unickpt.readers.deepspeed.census import Save
+from unickpt.readers.deepspeed.held import Held
+from unickpt.readers.deepspeed.zero_shard import Partition, ZeroShard
+
+
+@dataclass
+class FlatBuffer:
+    """One flat buffer, and the shards that hold its partitions."""
+
+    number: int
+    flat: Flat
+    shards: list[ZeroShard]
+    dtypes: dict[str, str]
+    model_path: str
+    parameters: list[tuple[str, int, Shard]] = field(default_factory=list)  # name, TP rank, master
+
+    def span(self, state: str, rank: int) -> Span:
+        shard = self.shards[rank]
+        partitions = shard.contents.partitions
+        partition = partitions[self.number] if self.number < len(partitions) else None
+        tensor = partition.states.get(state) if partition else None
+        if partition is None or tensor is None or tensor.dtype != self.dtypes[state]:
+            cause = f"lacks the {self.dtypes[state]} state {state} that {self.shards[0].path} has"
+        elif partition.ranks != self.flat.ranks:
+            cause = f"is one of {partition.ranks} partitions, but {self.model_path} has {self.flat.ranks}"
+        elif not self.flat.unpadded_width(rank) <= prod(tensor.shape) <= self.flat.width:
+            cause = (
+                f"has {prod(tensor.shape)} elements of {state} in group {self.number}, but the parameters in "
+                f"{self.model_path} give this rank {self.flat.unpadded_width(rank)}"
+            )
+        else:
+            return tensor.span
+        raise DamagedCheckpointError(f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}")
+
+
+@dataclass(frozen=True)
+class _Partitions:
+    buffer: FlatBuffer
+    state: str
+
+    def __getitem__(self, rank: int) -> Span:
+        return self.buffer.span(self.state, rank)
+
+
+class FlatReader:
+    """Opens one shard for each model-parallel rank. The rest is arithmetic."""
+
+    def __init__(self, save: Save, expert_counts: dict[str, int], weights_only: bool) -> None:
+        self._save = save
+        self._expert_counts = expert_counts
+        self._weights_only = weights_only
+        self._autoep = experts.autoep_layers(save)
+        self.buffers: list[FlatBuffer] = []
+        self.obstacles: list[UnickptError] = []
+        self.ep = 1
+
+    def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, Held], list[Group]]:
+        """`flats` lists each TP rank's flat buffers."""
+        held: dict[str, Held] = {}
+        shards = [self._save.shards[mp] for mp in self._save.mp_ranks(stage)]
+        groups = [Group(options, []) for options in shards[0][0].contents.group_options]
+        for tp, mp in enumerate(self._save.mp_ranks(stage)):
+            contents, model_path = shards[tp][0].contents, self._save.models[mp].path
+            if len(contents.partitions) != len(flats[tp]):
+                raise DamagedCheckpointError(
+                    f"{shards[tp][0].path}: has {len(contents.partitions)} flat buffers, but {model_path} lists "
+                    f"{len(flats[tp])}. One of them is from another run. {RESTORE}"
+                )
+            for number, (shapes, partition) in enumerate(zip(flats[tp], contents.partitions, strict=True)):
+                ep = self._ep_size(shapes, partition, contents.group_options[partition.group])
+                for tp_rank, ep_rank, owners in self._holders(shards, tp, ep, partition.ranks):
+                    buffer = self._buffer(number, shapes, partition, owners, model_path, contents.stage == 3)
+                    for at, (local_name, shape) in enumerate(shapes.items()):
+                        name = self._global_name(local_name, ep_rank, ep or 1)
+                        if name not in held:
+                            held[name] = Held("trained", stage, is_whole=tp_rank is None)
+                            held[name].scalars = {} if self._weights_only else partition.scalars
+                            groups[partition.group].names.append(name)
+                        rank = tp * (ep or 1) + ep_rank if name in self._autoep else tp
+                        held[name].shards[rank] = _shards_of(buffer, at, shape)
+                        buffer.parameters.append((name, tp, held[name].shards[rank][MASTER]))
+        for name in held.keys() & self._autoep.keys():
+            shapes_by_rank = [states[MASTER].shape for states in held[name].shards.values()]
+            held[name].expert_tiling = self._autoep[name].tiling(shapes_by_rank)
+        return held, groups
+
+    def _global_name(self, name: str, ep_rank: int, ep: int) -> str:
+        parsed = experts.parse_expert_name(name)
+        return experts.global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
+
+    def _ep_size(self, shapes: dict[str, Shape], partition: Partition, options: dict[str, object]) -> int | None:
+        """None for a buffer without experts."""
+        name = next(iter(shapes), "")
+        if name in self._autoep:
+            return len(self._autoep[name].experts_by_rank)
+        if experts.parse_expert_name(name):
+            return experts.group_ep_size(options) or self._ep_from_files(partition)
+        return None
+
+    def _ep_from_files(self, partition: Partition) -> int:
+        layout = self._save.layout
+        writers = {
+            mp for mp, layer, expert in self._save.folder.experts if (layer, expert) == (0, 0) and mp < layout.tp
+        }
+        return layout.dp * (1 if len(writers) == layout.tp else layout.tp) // partition.ranks
+
+    def _holders(
+        self, shards: list[list[ZeroShard]], tp: int, ep: int | None, replicas: int
+    ) -> Iterator[tuple[int | None, int, list[ZeroShard]]]:
+        if ep is None:
+            yield tp, 0, shards[tp]
+            return
+        self.ep = max(self.ep, ep)
+        for tp_rank, ep_rank, ranks in experts.expert_holders(self._save, ep, replicas):
+            if (tp_rank or 0) == tp:
+                yield tp_rank, ep_rank, [shards[owner_tp][dp] for owner_tp, dp in ranks]
+
+    def _buffer(
+        self, number: int, shapes: dict[str, Shape], partition: Partition, owners: list[ZeroShard], model: str, z3: bool
+    ) -> FlatBuffer:
+        numels = [prod(shape) for shape in shapes.values()]
+        flat = Flat.stage3(numels, len(owners)) if z3 else Flat.stage2(numels, len(owners), partition.paddings)
+        master = prod(partition.states[MASTER].shape)
+        fitting = {
+            name: tensor for name, tensor in partition.states.items() if prod(tensor.shape) in (master, flat.width)
+        }
+        unusable = partition.unusable + [name for name in partition.states if name not in fitting]
+        if unusable and not self._weights_only and not self.obstacles:
+            self.obstacles.append(unusable_states(owners[0].path, unusable))
+        states = [MASTER] if self._weights_only else fitting
+        self.buffers.append(FlatBuffer(number, flat, owners, {name: fitting[name].dtype for name in states}, model))
+        return self.buffers[-1]
+
+
+def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Shard]:
+    return {
+        state: Shard.dense(buffer.flat.stream(parameter, _Partitions(buffer, state), itemsize(dtype)), dtype, shape)
+        for state, dtype in buffer.dtypes.items()
+    }
+
+
+def unusable_states(path: str, names: list[str]) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{path}: the optimizer state {listed(names)} is not one float for each element of a parameter (it is "
+        "factored or quantised), so it cannot be cut for another layout. Resume on the same layout, or pass "
+        "--weights-only to keep the fp32 weights and start the optimizer afresh."
+    )

@@ -1,0 +1,180 @@
+"""Builds the index of an ordinary DeepSpeed checkpoint."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from math import prod
+
+from unickpt.errors import UnsupportedCheckpointError, expecting
+from unickpt.model import limits
+from unickpt.model.geometry import Shape
+from unickpt.model.index import Group, Index
+from unickpt.model.objects import StoredTensor, fields
+from unickpt.model.placement import MASTER
+from unickpt.placement.placer import Placer
+from unickpt.readers.deepspeed import audits, experts, samples, stage0
+from unickpt.readers.deepspeed.assemble import Assembler
+from unickpt.readers.deepspeed.census import Save, take_census
+from unickpt.readers.deepspeed.description import describe, model_dtype
+from unickpt.readers.deepspeed.flats import FlatBuffer, FlatReader
+from unickpt.readers.deepspeed.folder import Folder
+from unickpt.readers.deepspeed.held import Held
+from unickpt.readers.deepspeed.stored import TIED, Stored
+from unickpt.readers.deepspeed.untrained import sort_untrained
+from unickpt.readers.options import ReadOptions
+from unickpt.transfer.reader import Reader
+
+
+def read(path: str, options: ReadOptions) -> Index:
+    with expecting(path, "a DeepSpeed checkpoint"), Reader(checksums=False) as reader:
+        save = take_census(Folder.scan(path), with_shards=not options.weights_only)
+        return _Builder(save, options, reader if options.peek else None).build()
+
+
+class _Builder:
+    def __init__(self, save: Save, options: ReadOptions, reader: Reader | None) -> None:
+        self._save = save
+        self._options = options
+        self._reader = reader
+        self._stored = Stored.read(save)
+        self._index = describe(save, self._stored, "deepspeed")
+        self._trained: dict[str, list[Held]] = defaultdict(list)  # one copy for each stage that has it
+        self._buffers: list[FlatBuffer] = []
+
+    def build(self) -> Index:
+        save, index, stored = self._save, self._index, self._stored
+        if _is_on_nvme(save):
+            index.obstacles.append(_nvme_error(save))
+        elif save.shards:
+            self._read_shards()
+        elif save.models[0].optimizer is not None or save.engine_value("num_experts"):
+            self._read_without_zero()
+        self._fill_empty_shards()
+        stages = {name: copies[0].stage for name, copies in self._trained.items()}
+        stages |= {name: mp // save.layout.tp for mp, model in enumerate(save.models) for name in model.buffer_names}
+        stored.place_layers(stages)
+        numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
+        stored.tie_layers(stored.tied_candidates(numels), self._layer_holds)
+        untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
+
+        copies = {name: [held] for name, held in untrained.items()} | self._trained
+        limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
+        info = fields(save.engine_value("universal_checkpoint_info"))
+        assembler = Assembler(index, Placer(self._options.rules, info, index.client_state, index.path), self._reader)
+        for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
+            assembler.add(name, copies[name], model_dtype(index, stored, name))
+        assembler.finish()
+
+        # Only its tied weights are the same in a tied module's copies, and the file may be any stage's.
+        comparable = {
+            name: values
+            for name, values in stored.values.items()
+            if not save.rank_models and not (name.startswith(TIED) and not self._all_copies_match(name))
+        }
+        index.audits = audits.plan_audits(save, self._buffers, comparable)
+        index.doubts += [
+            *audits.compare_model_parallel_ranks(save),
+            *audits.compare_step_with_tag(index, save.models[0]),
+        ]
+        return index
+
+    def _add_stage(self, held: dict[str, Held], groups: list[Group]) -> None:
+        for name, copy in held.items():
+            self._trained[name].append(copy)
+        self._index.stage_groups.append(groups)
+
+    def _read_shards(self) -> None:
+        save, index = self._save, self._index
+        reader = FlatReader(save, experts.count_experts(list(self._stored.values)), self._options.weights_only)
+        for stage in range(save.layout.pp):
+            self._add_stage(*reader.read_stage(stage, [self._flats_of(mp) for mp in save.mp_ranks(stage)]))
+        self._buffers = reader.buffers
+        first = save.shards[0][0].contents
+        index.obstacles += reader.obstacles
+        index.optimizer_state = first.optimizer_state
+        index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
+        stage = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
+        index.layout = replace(index.layout, ep=reader.ep, zero_stage=stage)
+
+    def _flats_of(self, mp: int) -> list[dict[str, Shape]]:
+        """A bf16 pipeline without ZeRO records no `param_shapes`. It never shuffles, so its mappings are right."""
+        save, model = self._save, self._save.models[mp]
+        if model.flats is not None:
+            return model.flats
+        sizes: list[Counter[str]] = [Counter() for _ in save.shards[mp][0].contents.partitions]
+        for shard in save.shards[mp]:
+            if not (mapped := shard.mapped_sizes()):
+                raise stage0.unnamed_optimizer(save)
+            for total, part in zip(sizes, mapped, strict=True):
+                total.update(part)
+        candidates = self._stored.tied_candidates({name: size for flat in sizes for name, size in flat.items()})
+        tp = mp % save.layout.tp
+        return [{name: self._stored.shape_of(name, tp, candidates, model.path) for name in flat} for flat in sizes]
+
+    def _read_without_zero(self) -> None:
+        save, index, live = self._save, self._index, self._options.live_groups
+        index.optimizer = "no ZeRO"
+        if live is None or len(live) != save.layout.pp or save.models[0].optimizer is None:
+            if not self._options.weights_only:
+                index.obstacles.append(stage0.unnamed_optimizer(save))
+            return
+        values = self._stored.values
+        weights = values | {name: values[at] for at, name in self._options.live_aliases.items() if at in values}
+        for stage, groups in enumerate(live):
+            self._add_stage(*stage0.read_stage(index, save, stage, groups, weights))
+        index.optimizer_state = stage0.optimizer_state(save.models[0].optimizer)
+        for name, copies in self._trained.items():
+            master, weight = copies[0].shards[0][MASTER], weights[name][0]
+            if self._reader and audits.is_mismatch([samples.count_mismatches(self._reader, master, weight.shard)]):
+                index.doubts.append(audits.mismatch(save.models[0].path, name, weight.record.path))
+
+    def _fill_empty_shards(self) -> None:
+        """A rank whose shard has no elements leaves it out of its optimizer."""
+        for name, copies in self._trained.items():
+            for held in copies:
+                if held.is_whole or held.expert_tiling or len(held.shards) == self._save.layout.tp:
+                    continue
+                like = next(iter(held.shards.values()))
+                for tp, mp in enumerate(self._save.mp_ranks(held.stage)):
+                    value = self._stored.values.get(name, {}).get(tp)
+                    shape = (self._save.models[mp].frozen_shapes or {}).get(name, getattr(value, "shape", ()))
+                    if 0 in shape:
+                        held.shards.setdefault(
+                            tp, {state: replace(shard, shape=shape) for state, shard in like.items()}
+                        )
+                held.shards = dict(sorted(held.shards.items()))
+
+    def _matching_copies(self, name: str, value: StoredTensor) -> list[bool]:
+        reader = self._reader
+        masters = [copy.shards[0][MASTER] for copy in self._trained.get(name, ())]
+        return [
+            master.shape == value.shape
+            and not (reader and audits.is_mismatch([samples.count_mismatches(reader, master, value.shard)]))
+            for master in masters
+        ]
+
+    def _layer_holds(self, layer: int, module: str) -> bool:
+        """A frozen layer can have a tied module's shapes, but not its values."""
+        names = [name for name in self._trained if name.startswith(module)]
+        values = self._stored.values
+        return all(any(self._matching_copies(name, values[f"{layer}.{name[len(module) :]}"][0])) for name in names)
+
+    def _all_copies_match(self, name: str) -> bool:
+        value = self._stored.values[name].get(0)
+        return isinstance(value, StoredTensor) and all(self._matching_copies(name, value))
+
+
+def _is_on_nvme(save: Save) -> bool:
+    if not save.rank_models or not save.shards:
+        return False
+    device = fields(save.models[0].zero_config.get("offload_optimizer")).get("device")
+    return save.folder.has_offloaded_tensors or (
+        device == "nvme" and any(part.states[MASTER].shape == (0,) for part in save.shards[0][0].contents.partitions)
+    )
+
+
+def _nvme_error(save: Save) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{save.folder.path}: was saved with NVMe offload, which keeps the state in swap files (offloaded_tensors/) "
+        "that do not say what they hold. Resume on the same layout and write the weights with save_16bit_model(), "
+        'or train with "device": "cpu", whose checkpoints can be read.'
+    )

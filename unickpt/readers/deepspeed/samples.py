@@ -1,0 +1,48 @@
+"""Small reads of tensor data, for what names and shapes cannot tell."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from unickpt.model.dtypes import FLOATS
+from unickpt.model.view import Shard, View
+from unickpt.transfer.reader import Reader
+
+_SAMPLE = 256
+
+
+def sample_range(elements: range) -> range:
+    middle = max(len(elements) - _SAMPLE, 0) // 2
+    return elements[middle : middle + _SAMPLE]
+
+
+def count_mismatches(reader: Reader, master: Shard, weight: Shard, elements: range | None = None) -> tuple[int, int]:
+    """In a sample, how many 16-bit weights are not their rounded masters, and of how many. Pruned ones do not count."""
+    if master.shape != weight.shape or weight.dtype not in FLOATS:
+        return 0, 0
+    elements = sample_range(range(prod(master.shape)) if elements is None else elements)
+    expected = reader.read(View.of("", master), elements, weight.dtype).astype(np.float64)
+    found = reader.read(View.of("", weight), elements, "float64")
+    counted = (found != 0) & ~np.isnan(found)
+    return int((counted & (found != expected)).sum()), int(counted.sum())
+
+
+def are_close(reader: Reader, first: Shard, second: Shard) -> bool:
+    """Close enough for copies whose gradients were reduced in a different order."""
+    elements = sample_range(range(prod(first.shape)))
+    a, b = (reader.read(View.of("", shard), elements, "float32") for shard in (first, second))
+    return bool(np.abs(a - b).sum() <= 1e-3 * np.abs(a).sum()) or a.tobytes() == b.tobytes()
+
+
+def are_identical_and_varied(reader: Reader, shards: list[Shard]) -> bool:
+    """Independent shards are never the same, unless they are constant."""
+    if len({shard.shape for shard in shards}) > 1:
+        return False
+    elements = sample_range(range(prod(shards[0].shape)))
+    first, *others = (reader.read(View.of("", shard), elements, "float64") for shard in shards)
+    return len(np.unique(first)) > 2 and all(np.array_equal(first, other) for other in others)
+
+
+def any_nonzero(reader: Reader, shards: Iterable[Shard]) -> bool:
+    return any(chunk.any() for shard in shards for chunk in reader.chunks(View.of("", shard), dtype="float32"))

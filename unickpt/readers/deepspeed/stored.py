@@ -1,0 +1,131 @@
+"""The module's own values, from model, layer and expert files, under the model's names."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from unickpt.errors import UnsupportedCheckpointError, expecting
+from unickpt.files import torch_load
+from unickpt.model.geometry import Shape
+from unickpt.model.objects import StoredTensor
+from unickpt.readers.deepspeed.census import Save, layer_of
+from unickpt.readers.deepspeed.experts import parse_expert_name
+from unickpt.readers.deepspeed.folder import misnamed
+from unickpt.readers.deepspeed.model_file import flatten
+
+TIED = "tied_modules."
+
+
+@dataclass
+class Stored:
+    values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))  # by name, then TP rank
+    stages: dict[str, int] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    layers: dict[int, list[str]] = field(default_factory=dict)  # the keys in each layer's file
+    whole_experts: set[str] = field(default_factory=set)
+    files: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, save: Save, with_weight_files: bool = True) -> "Stored":
+        stored, tp = cls(), save.layout.tp
+        for mp, model in enumerate(save.models):
+            for name, value in model.values.items():
+                # Megatron leaves rank 0's experts in the model file, under mangled names.
+                if not parse_expert_name(name):
+                    stored.values[name].setdefault(mp % tp, value)
+                    stored.stages.setdefault(name, mp // tp)
+        if with_weight_files:
+            stored._read_layers(save)
+            stored._read_experts(save)
+        stored.values = dict(stored.values)
+        return stored
+
+    def _open(self, path: str) -> dict[str, Any]:
+        file = torch_load.load(path)
+        self.files.append(path)
+        self.doubts += misnamed(file)
+        with expecting(path, "a state dict"):
+            return flatten({key: value for key, value in file.root.items() if key != "folding"}, path)
+
+    def _read_layers(self, save: Save) -> None:
+        for (layer, tp), path in sorted(save.folder.layers.items()):
+            if tp < save.layout.tp:
+                values = self._open(path)
+                self.layers.setdefault(layer, list(values))
+                for key, value in values.items():
+                    self.values[f"{layer}.{key}"][tp] = value
+
+    def _read_experts(self, save: Save) -> None:
+        tp, writers = save.layout.tp, defaultdict(list)
+        for (mp, layer, expert), path in sorted(save.folder.experts.items()):
+            if mp < len(save.models):
+                writers[mp // tp, layer, expert].append(path)
+        for (stage, _, _), paths in writers.items():
+            for rank, path in enumerate(paths):
+                for name, value in self._open(path).items():
+                    self.values[name][rank] = value
+                    self.stages[name] = stage
+                    if len(paths) < tp:
+                        self.whole_experts.add(name)
+
+    def place_layers(self, stage_of_name: dict[str, int]) -> None:
+        """Layer files do not record their stage. One with nothing to train is put with its predecessor."""
+        known = {layer: stage for name, stage in stage_of_name.items() if (layer := layer_of(name)) is not None}
+        starts = sorted(known)
+        for layer, keys in self.layers.items():
+            position = bisect_right(starts, layer)
+            self.stages |= {f"{layer}.{key}": known[starts[position - 1]] if position else 0 for key in keys}
+
+    def tied_candidates(self, numels: dict[str, int]) -> dict[int, list[str]]:
+        """For each layer file that no parameter is named after, the tied modules whose parameters it could hold."""
+        modules: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, numel in numels.items():
+            if name.startswith(TIED):
+                module, _, key = name.removeprefix(TIED).partition(".")
+                modules[f"{TIED}{module}."][key] = numel
+        named = set(map(layer_of, numels))
+        return {
+            layer: [
+                module
+                for module, keys in modules.items()
+                if all(self._numel(f"{layer}.{key}") == numel for key, numel in keys.items())
+            ]
+            for layer in self.layers
+            if layer not in named
+        }
+
+    def _numel(self, name: str) -> int | None:
+        value = self.values.get(name, {}).get(0)
+        return prod(value.shape) if isinstance(value, StoredTensor) else None
+
+    def tie_layers(self, candidates: dict[int, list[str]], holds: Callable[[int, str], bool]) -> None:
+        """Give a tied layer's values the names that the optimizer uses, and keep the layer's as aliases."""
+        for layer, modules in candidates.items():
+            if module := next((module for module in modules if holds(layer, module)), None):
+                self.aliases |= {f"{layer}.{key}": module + key for key in self.layers[layer]}
+        values: dict[str, dict[int, Any]] = {}
+        for name, by_rank in self.values.items():
+            values.setdefault(self.aliases.get(name, name), by_rank)
+            self.stages.setdefault(self.aliases.get(name, name), self.stages[name])
+        self.values = values
+
+    def shape_of(self, name: str, tp: int, candidates: dict[int, list[str]], path: str) -> Shape:
+        """For a save that names its parameters but does not record their shapes."""
+        names = [name] + [
+            f"{layer}.{name.removeprefix(module)}"
+            for layer, modules in candidates.items()
+            for module in modules
+            if name.startswith(module)
+        ]
+        shapes = {self.values[found][tp].shape for found in names if found in self.values}
+        if len(shapes) != 1:
+            raise UnsupportedCheckpointError(
+                f"{path}: no file gives the one shape of {name}. If a layer file is missing, restore it; otherwise "
+                "resume on the same layout with ZeRO stage 1, which records shapes, and save again."
+            )
+        shape: Shape = shapes.pop()
+        return shape

@@ -1,0 +1,141 @@
+"""Sorts the module's values that no optimizer holds: aliases, extra state, buffers and frozen parameters."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError
+from unickpt.model.dtypes import FLOATS, itemsize
+from unickpt.model.geometry import Shape, ceil_div, is_contiguous
+from unickpt.model.index import Index, Role
+from unickpt.model.objects import StoredTensor
+from unickpt.model.placement import MASTER, VALUE
+from unickpt.model.storage import Span, Stream
+from unickpt.model.view import Shard
+from unickpt.readers.deepspeed import experts
+from unickpt.readers.deepspeed.census import Save
+from unickpt.readers.deepspeed.held import Held
+from unickpt.readers.deepspeed.model_file import EXTRA_STATE, RankModelFile
+from unickpt.readers.deepspeed.stored import Stored
+
+
+@dataclass(frozen=True)
+class _FrozenFragments:
+    models: list[RankModelFile]
+    name: str
+    dtype: str
+    size: int
+
+    def __getitem__(self, rank: int) -> Span:
+        fragment = self.models[rank].frozen_fragments.get(self.name)
+        if not isinstance(fragment, StoredTensor) or (fragment.dtype, fragment.span.size) != (self.dtype, self.size):
+            raise DamagedCheckpointError(
+                f"{self.models[rank].path}: lacks its part of the frozen parameter {self.name}. {RESTORE}"
+            )
+        return fragment.span
+
+
+def sort_untrained(
+    index: Index, save: Save, stored: Stored, trained: dict[str, list[Held]], has_optimizer: bool
+) -> dict[str, Held]:
+    """Fills in the index's aliases, extra state and absent names, and returns the tensors.
+
+    Without an optimizer to tell by, every float parameter counts as trained, with its value as the master.
+    """
+    buffers = {name for model in save.models for name in model.buffer_names}
+    frozen = {name: mp for mp, model in enumerate(save.models) for name in model.frozen_shapes or ()}
+    index.aliases = stored.aliases | _find_aliases(save, stored, trained, buffers)
+    held = _stacked_experts(save, stored, trained)
+    stacked = experts.autoep_layers(save)
+    for name in dict.fromkeys([*stored.values, *frozen]):
+        if name in trained or name in index.aliases or name in stacked or name.rpartition(".")[0] in stacked:
+            continue
+        if experts.parse_expert_name(name) and name not in stored.values:
+            continue
+        stage = stored.stages.get(name, frozen.get(name, 0) // save.layout.tp)
+        values = stored.values.get(name, {})
+        if name.endswith(EXTRA_STATE) or not all(isinstance(value, StoredTensor) for value in values.values()):
+            index.extra_state[name] = list(values.values())
+            continue
+        role: Role = "buffer" if _is_buffer(name, buffers) else "frozen"
+        if name in frozen and (save.rank_models or not values):
+            shards = {mp % save.layout.tp: _frozen_shard(index, save, mp, name) for mp in save.mp_ranks(stage)}
+        elif save.rank_models and role != "buffer" and values[0].shape == (0,):
+            index.absent.append(name)  # a placeholder of stage 3
+            continue
+        else:
+            shards = {rank: value.shard for rank, value in values.items()}
+        state = VALUE
+        if not has_optimizer and role == "frozen" and name not in frozen and shards[0].dtype in FLOATS:
+            role, state = "trained", MASTER
+        by_rank = {rank: {state: shard} for rank, shard in shards.items()}
+        held[name] = Held(role, stage, by_rank, is_whole=name in stored.whole_experts)
+    known = held.keys() | trained.keys() | index.extra_state.keys()
+    orphans = [alias for alias, name in index.aliases.items() if name not in known]
+    index.absent = list(dict.fromkeys([*index.absent, *(index.aliases.pop(alias) for alias in orphans), *orphans]))
+    index.absent += sorted(name for name in buffers - known - index.aliases.keys() if not _is_expert(name))
+    return held
+
+
+def _is_expert(name: str) -> bool:
+    return experts.parse_expert_name(name) is not None
+
+
+def _is_buffer(name: str, buffers: set[str]) -> bool:
+    """The list has experts under their local numbers."""
+    parsed = experts.parse_expert_name(name)
+    return (f"{parsed[0]}0{parsed[2]}" if parsed else name) in buffers
+
+
+def _find_aliases(save: Save, stored: Stored, trained: dict[str, list[Held]], buffers: set[str]) -> dict[str, str]:
+    """Only rank 0 records them, by address, which confuses empty tensors. Shared storage shows the rest."""
+    aliases = {}
+    for alias, name in save.models[0].shared.items():
+        value = stored.values.get(alias, {}).get(0)
+        is_empty = isinstance(value, StoredTensor) and 0 in value.shape and not save.rank_models
+        if alias not in trained and not is_empty and not _is_expert(alias):
+            aliases[alias] = name
+    owners: dict[Any, str] = {}
+    for name in sorted(stored.values, key=lambda name: name not in trained):
+        value = stored.values[name].get(0)
+        if isinstance(value, StoredTensor) and value.span.size and name not in buffers and name not in aliases:
+            owner = owners.setdefault((value.span, value.dtype, value.shape, value.strides), name)
+            if owner != name and name not in trained and not name.endswith(EXTRA_STATE):
+                aliases[name] = owner
+    return {alias: aliases.get(name, name) for alias, name in aliases.items()}
+
+
+def _frozen_shard(index: Index, save: Save, mp: int, name: str) -> Shard:
+    model = save.models[mp]
+    shape: Shape = (model.frozen_shapes or {})[name]
+    fragment = model.frozen_fragments[name]
+    if fragment.shape == shape:
+        shard: Shard = fragment.shard
+        return shard
+    placeholder = model.values.get(name)
+    if fragment.dtype == "int8" and getattr(placeholder, "dtype", None) != "int8":
+        index.obstacles.append(
+            UnsupportedCheckpointError(
+                f"{model.path}: the frozen parameter {name} is saved as int8 codes without their scales. Load the "
+                "base model again and save with exclude_frozen_parameters=True."
+            )
+        )
+    width = ceil_div(prod(shape), save.layout.dp)
+    if prod(fragment.shape) != width or not is_contiguous(fragment.shape, fragment.strides):
+        raise ValueError(f"the fragment of {name} does not fit its shape")
+    size = width * itemsize(fragment.dtype)
+    stream = Stream(_FrozenFragments(save.rank_models[mp], name, fragment.dtype, size), size)
+    return Shard.dense(stream, fragment.dtype, shape)
+
+
+def _stacked_experts(save: Save, stored: Stored, trained: dict[str, list[Held]]) -> dict[str, Held]:
+    """AutoEP's frozen experts, from the files of one expert each."""
+    held = {}
+    for name, layer in experts.autoep_layers(save).items():
+        if name not in trained and f"{name}.0" in stored.values:
+            parts = [stored.values[f"{name}.{expert}"][0].shard for expert in range(layer.count)]
+            shards = [replace(part, shape=(1, *part.shape), strides=(0, *part.strides)) for part in parts]
+            singly = experts.AutoEPLayer([[expert] for expert in range(layer.count)], layer.count)
+            held[name] = Held("frozen", stored.stages[f"{name}.0"], {at: {VALUE: s} for at, s in enumerate(shards)})
+            held[name].expert_tiling = singly.tiling([shard.shape for shard in shards])
+    return held

@@ -1,0 +1,50 @@
+"""The formats that can be read. The first that recognises a path reads it."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from unickpt.files import source
+from unickpt.files.source import Listing
+from unickpt.model.index import Index
+from unickpt.readers import manifest, universal
+from unickpt.readers.deepspeed import converted, folder, native
+from unickpt.readers.options import ReadOptions
+
+
+class Format(NamedTuple):
+    recognises: Callable[[Listing], bool]
+    read: Callable[[str, ReadOptions], Index]
+    torch_files: Callable[[str], list[str]]  # what `verify` can check one by one, even if `read` fails
+    is_universal: bool = False
+
+
+def _deepspeed_files(path: str) -> list[str]:
+    return [os.path.join(path, name) for name in source.list_folder(path).files if folder.is_checkpoint_file(name)]
+
+
+def _has_zero_folder(listing: Listing) -> bool:
+    return (
+        "zero" in listing.folders
+        and any(map(folder.is_checkpoint_file, listing.files))
+        and not any(map(folder.is_shard_file, listing.files))
+    )
+
+
+FORMATS = (
+    Format(
+        lambda listing: manifest.NAME in listing.files or manifest.STATE_FILE in listing.files,
+        universal.read,
+        universal.listed_files,
+        is_universal=True,
+    ),
+    Format(_has_zero_folder, converted.read, _deepspeed_files, is_universal=True),
+    Format(lambda listing: any(map(folder.is_checkpoint_file, listing.files)), native.read, _deepspeed_files),
+)
+
+
+def recognise(path: str) -> Format | None:
+    if not source.is_folder(path):
+        return None
+    listing = source.list_folder(path)
+    return next((candidate for candidate in FORMATS if candidate.recognises(listing)), None)

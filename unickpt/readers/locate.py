@@ -1,0 +1,111 @@
+"""Finds the checkpoint that a user means by a path."""
+
+import os
+from typing import NamedTuple
+
+from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
+from unickpt.files import source
+from unickpt.readers.formats import Format, recognise
+
+POINTERS = ("latest", "latest_universal")
+_DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
+_LONGEST_POINTER = 4096
+
+
+class Located(NamedTuple):
+    path: str
+    format: Format
+
+
+def clean_tag(tag: str) -> str | None:
+    """None if it leads out of its folder."""
+    tag = tag.removeprefix("./").rstrip("/")
+    return tag if source.stays_inside(tag) else None
+
+
+def follow_pointer(folder: str, pointer: str) -> Located | None:
+    """None if there is no such pointer."""
+    path = os.path.join(folder, pointer)
+    if not source.exists(path) or source.is_folder(path):
+        return None
+    text = source.read_text(path, _LONGEST_POINTER).strip()
+    if (tag := clean_tag(text)) is None:
+        cause = f"names {text!r}, which leads out of its folder" if text else "is empty"
+    elif found := recognise(os.path.join(folder, tag)):
+        return Located(os.path.join(folder, tag), found)
+    else:
+        cause = f"names {tag!r}, but there is no checkpoint in that folder"
+    tags = [os.path.basename(path) for path in _subfolders(folder) if _recognise_quietly(path)]
+    choice = f"Choose a tag with --tag: {listed(tags, 20)}." if tags else "Restore the folder that it should name."
+    raise DamagedCheckpointError(f"{path}: {cause}. {choice}")
+
+
+def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
+    path = absolute(path)
+    if not source.exists(path):
+        raise CheckpointNotFoundError(f"{path}: does not exist.")
+    source.stamp(path)
+    if tag is not None and (tag := clean_tag(original := str(tag))) is None:
+        raise UsageError(f"The tag {original!r} leads out of its folder. Give a folder's name.")
+    if (found := recognise(path)) and tag in (None, os.path.basename(path)):
+        return Located(path, found)
+    if not source.is_folder(path):
+        raise CheckpointNotFoundError(f"{path}: is a file, not a checkpoint. Give the folder that holds it.")
+    candidates = _search(path, tag)
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        names = [os.path.relpath(candidate.path, path) for candidate in candidates]
+        raise AmbiguousCheckpointError(
+            f"{path}: holds several checkpoints and no `latest` file: {listed(names, 50)}. Give the path of one, or "
+            "choose with --tag."
+        )
+    if tag is not None:
+        tags = [os.path.basename(child) for child in _subfolders(path) if _recognise_quietly(child)]
+        raise CheckpointNotFoundError(
+            f"{path}: has no checkpoint with the tag {tag!r}. It has: {listed(tags, 50) or 'none'}."
+        )
+    raise CheckpointNotFoundError(
+        f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt."
+    )
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Links keep their names, unless `..` follows one, where only the file system knows the way."""
+    path = os.fspath(path)
+    if "\0" in path:
+        raise UsageError(f"The path {path!r} contains a null character.")
+    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+
+
+def _subfolders(path: str) -> list[str]:
+    return [os.path.join(path, name) for name in source.list_folder(path).folders if not name.startswith(".")]
+
+
+def _recognise_quietly(path: str) -> Format | None:
+    """A folder that we may not list, such as lost+found, is not the one that is meant."""
+    return recognise(path) if os.access(path, os.R_OK | os.X_OK) else None
+
+
+def _search(path: str, tag: str | None) -> list[Located]:
+    """The shallowest checkpoints under `path`."""
+    level = [path]
+    for _ in range(_DEPTH):
+        if found := [located for folder in level for located in _in_save_folder(folder, tag)]:
+            return found
+        level = [child for folder in level for child in _subfolders(folder) if os.access(child, os.R_OK | os.X_OK)]
+    return []
+
+
+def _in_save_folder(folder: str, tag: str | None) -> list[Located]:
+    if tag is not None:
+        found = recognise(os.path.join(folder, tag))
+        return [Located(os.path.join(folder, tag), found)] if found else []
+    if latest := follow_pointer(folder, "latest"):
+        return [latest]
+    tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
+    # A converted copy does not make its original ambiguous.
+    if originals := [located for located in tags if not located.format.is_universal]:
+        return originals
+    latest = follow_pointer(folder, "latest_universal")
+    return [latest] if latest else tags

@@ -1,0 +1,161 @@
+"""Builds the index of a universal folder that unickpt wrote. Its manifest says all, so tensor files open on demand."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, expecting
+from unickpt.files import source, torch_load
+from unickpt.files.rebuild import as_shape
+from unickpt.model import limits
+from unickpt.model.dtypes import itemsize
+from unickpt.model.index import Group, Index, Layout, Tensor
+from unickpt.model.placement import MASTER, VALUE, Placement
+from unickpt.model.storage import Span, Stream
+from unickpt.model.view import Shard, View
+from unickpt.readers import manifest
+from unickpt.readers.deepspeed.model_file import rank_state
+from unickpt.readers.options import ReadOptions
+
+DATA_RECORD = "data/0"
+_KINDS = ("unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts")
+
+
+class _Listed:
+    """A file that the manifest lists. As `Spans`, it gives its tensor's bytes."""
+
+    def __init__(self, path: str, entry: dict[str, Any]) -> None:
+        self.path = path
+        self.size = entry["bytes"]
+        self.crcs = dict(entry["crc32"])
+        self.data_size = 0
+
+    def open(self) -> torch_load.TorchFile:
+        file = torch_load.load(self.path)
+        if {name: record.crc for name, record in file.records.items()} != self.crcs:
+            raise DamagedCheckpointError(
+                f"{self.path}: does not have the checksums that {manifest.NAME} lists for it, so it is corrupt, or was "
+                f"swapped or replaced. {RESTORE}"
+            )
+        return file
+
+    def read_root(self) -> Any:
+        return self.open().root
+
+    @cached_property
+    def _span(self) -> Span:
+        record = self.open().records.get(DATA_RECORD)
+        if record is None or record.size != self.data_size:
+            raise DamagedCheckpointError(f"{self.path}: does not hold the tensor that {manifest.NAME} lists. {RESTORE}")
+        return Span(record, 0, record.size)
+
+    def __getitem__(self, rank: int) -> Span:
+        return self._span
+
+    def audit(self) -> Iterator[str]:
+        _ = self._span if self.data_size else self.open()
+        return iter(())
+
+
+def listed_files(path: str) -> list[str]:
+    return [os.path.join(path, name) for name in manifest.load(path)["files"]]
+
+
+def read(path: str, options: ReadOptions) -> Index:
+    saved = manifest.load(path)
+    with expecting(os.path.join(path, manifest.NAME), "a manifest"):
+        limits.check(path, "the number of its tensors", len(saved["tensors"]), limits.TENSORS)
+        files = {name: _Listed(os.path.join(path, name), entry) for name, entry in saved["files"].items()}
+        if missing := [
+            f"{file.path}: is missing. {RESTORE}" for file in files.values() if not source.exists(file.path)
+        ]:
+            raise DamagedCheckpointError(*missing)
+        origin, state = saved["source"], files[manifest.STATE_FILE].read_root()
+        layout = Layout(**{key: int(value) for key, value in origin["layout"].items()})
+        limits.check(
+            path, "its number of ranks", max(layout.tp * layout.pp, layout.tp, layout.pp, layout.dp), limits.RANKS
+        )
+        index = Index(
+            path,
+            "universal",
+            str(origin["producer"]),
+            origin["deepspeed_version"] and str(origin["deepspeed_version"]),
+            layout,
+            str(origin["precision"]),
+            str(origin["optimizer"]),
+            aliases={str(alias): str(name) for alias, name in saved["aliases"].items()},
+            absent=[str(name) for name in saved["absent"]],
+            frozen_excluded=bool(saved["frozen_excluded"]),
+            extra_state={str(name): list(values) for name, values in state["extra_state"].items()},
+            optimizer_state=dict(state["optimizer_state"]),
+            ranks=[rank_state(files[manifest.model_file(mp)].read_root()) for mp in range(saved["model_files"])],
+            rules_used=[str(origin) for origin in saved["rules_used"]],
+            files=[os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
+            audits={file.path: file.audit for file in files.values()},
+        )
+        for rank, saved_keys in zip(index.ranks, state["engine_keys"], strict=True):
+            rank.engine = {key: value for key, value in rank.engine.items() if key in saved_keys}
+        for mp, dp in saved["dp_clients"]:
+            index.dp_clients[mp, dp] = partial(_Listed.read_root, files[manifest.client_file(mp, dp)])
+        for name, entry in saved["tensors"].items():
+            index.tensors[name] = _tensor(
+                name, entry, files, dict(state["scalars"].get(name, {})), options.weights_only
+            )
+        for names_by_group, options_by_group in zip(saved["groups"], state["group_options"], strict=True):
+            pairs = zip(options_by_group, names_by_group, strict=True)
+            index.stage_groups.append([Group(dict(group), [str(name) for name in names]) for group, names in pairs])
+        _apply_rules(index, options)
+    return index
+
+
+def _placement(saved: dict[str, Any], shape: tuple[int, ...]) -> Placement:
+    placement = Placement(**saved)
+    placement = replace(placement, blocks=as_shape(placement.blocks[:1]) + tuple(map(int, placement.blocks[1:])))
+    if placement.kind not in _KINDS or not _fits(placement, shape):
+        raise ValueError("a placement does not fit its tensor")
+    return placement
+
+
+def _fits(placement: Placement, shape: tuple[int, ...]) -> bool:
+    if placement.kind != "split":
+        return placement.vocab_size is None
+    sizes = (*placement.blocks, placement.vocab_size or 1, placement.vocab_multiple or 1)
+    return (
+        placement.dim in range(len(shape))
+        and all(type(size) is int and 0 < size < 2**40 for size in sizes)
+        and shape[placement.dim] % sum(placement.blocks) == 0
+        and (placement.vocab_size or 0) <= shape[0]
+    )
+
+
+def _tensor(name: str, entry: dict[str, Any], files: dict[str, _Listed], scalars: dict[str, Any], bare: bool) -> Tensor:
+    shape = as_shape(entry["shape"])
+    weight = {"trained": MASTER, "frozen": VALUE, "buffer": VALUE}[entry["role"]]
+    states = {}
+    for state in [weight] if bare else dict.fromkeys([weight, *entry["states"]]):
+        file, dtype = files[manifest.tensor_file(name, state)], entry["states"][state]
+        file.data_size = prod(shape) * itemsize(dtype)
+        if prod(size or 1 for size in shape) > max(source.stamp(file.path)[0], 0 if file.data_size else 1 << 31):
+            file.open()
+            raise ValueError(f"{name} claims more bytes than its file has")
+        states[state] = View.of(name, Shard.dense(Stream(file, file.data_size), dtype, shape))
+    itemsize(entry["dtype"])
+    placement, stages = _placement(entry["placement"], shape), tuple(map(int, entry["stages"]))
+    return Tensor(name, entry["role"], states, placement, entry["dtype"], {} if bare else scalars, stages)
+
+
+def _apply_rules(index: Index, options: ReadOptions) -> None:
+    """The tensors are whole, so rules only say how they are to be cut."""
+    rules = options.rules
+    for name, tensor in index.tensors.items():
+        placement = rules.find(name)
+        if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
+            if _fits(placement, tensor.weight.shape):
+                tensor.placement = placement
+            else:
+                index.warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
+            index.rules_used = list(dict.fromkeys([rules.origin, *index.rules_used]))
+    index.warnings += rules.unmatched([*index.tensors, *index.aliases])

@@ -1,0 +1,1 @@
+"""Regions to bytes: buffers, checksums, threads and progress."""

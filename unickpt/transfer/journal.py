@@ -1,0 +1,109 @@
+"""Notes each finished task once its bytes are on the disk, so that a rerun can skip it."""
+
+import json
+import os
+import queue
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unickpt.files import sink, source
+from unickpt.model.storage import Record
+from unickpt.transfer.ledger import Entry
+from unickpt.transfer.tasks import Task
+
+_PAUSE_SECONDS = 0.25  # the files that finish meanwhile share one flush of the file system's own journal
+
+
+class Done(NamedTuple):
+    task: Task
+    crcs: list[int]  # of the task's parts
+    entries: list[Entry]  # the source is checked as a whole, so what was read of it has to be kept
+    doubts: dict[str, str]
+
+
+class Journal:
+    """Flushes and notes in a thread of its own, so that the workers never wait for the disk."""
+
+    def __init__(self, folder: str, output: str) -> None:
+        self._path = os.path.join(folder, f"journal.{uuid.uuid4().hex}")
+        self._output = output
+        self._size = 0
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._queue: queue.SimpleQueue[Done] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._is_abandoned = False
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> "Journal":
+        self._thread.start()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._is_abandoned = error_type is not None
+        self._closing.set()
+        self._thread.join()
+        if self._failure and error_type is None:
+            raise self._failure
+
+    def add(self, done: Done) -> None:
+        if self._failure:
+            raise self._failure
+        self._queue.put(done)
+
+    def _run(self) -> None:
+        try:
+            is_last = False
+            while not is_last:
+                is_last = self._closing.wait(_PAUSE_SECONDS)
+                lines = []
+                for _ in range(self._queue.qsize()):
+                    if not self._is_abandoned:
+                        lines.append(self._flush(self._queue.get()))
+                if data := "".join(lines).encode():
+                    with sink.Sink(self._path) as file:
+                        file.write(self._size, data)
+                    self._size += len(data)
+        except Exception as error:
+            self._failure = error
+
+    def _flush(self, done: Done) -> str:
+        path = os.path.join(self._output, done.task.path)
+        sink.flush(path)
+        records, ranges = [], []
+        for record, *rest in done.entries:
+            if (record.path, record.offset) not in self._numbers:
+                self._numbers[record.path, record.offset] = len(self._numbers)
+                records.append([record.path, record.name, record.offset, record.size, record.crc])
+            ranges.append([self._numbers[record.path, record.offset], *rest])
+        return json.dumps([done.task, source.stamp(path), done.crcs, records, ranges, done.doubts]) + "\n"
+
+
+def read_journals(folder: str, output: str) -> Iterator[Done]:
+    """The tasks of earlier runs whose files are as those runs left them."""
+    for name in source.list_folder(folder).files:
+        if name.startswith("journal."):
+            yield from _read_journal(os.path.join(folder, name), output)
+
+
+def _read_journal(path: str, output: str) -> Iterator[Done]:
+    records: list[Record] = []
+    with source.reading(path), open(path, "rb") as file:
+        for line in file:
+            try:
+                fields, stamp, crcs, new_records, ranges, doubts = json.loads(line)
+                records += [Record(*record) for record in new_records]
+                done = Done(Task(*fields), crcs, [Entry(records[number], *rest) for number, *rest in ranges], doubts)
+            except (ValueError, TypeError, LookupError):  # the line that the kill cut short
+                return
+            if _is_untouched(os.path.join(output, done.task.path), done.task, stamp):
+                yield done
+
+
+def _is_untouched(path: str, task: Task, stamp: list[int]) -> bool:
+    if not source.exists(path):
+        return False
+    size, modified = source.stamp(path)
+    return [size, modified] == stamp if task.is_whole_file else size >= stamp[0]

@@ -1,0 +1,205 @@
+"""Writes a planned output: staged, checked against the source's checksums, flushed, then moved into place."""
+
+import hashlib
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from zlib_ng import zlib_ng
+
+from unickpt.errors import DamagedCheckpointError, OutputError
+from unickpt.files import sink, source
+from unickpt.files.output_file import OutputFile
+from unickpt.files.staging import Staging
+from unickpt.transfer.journal import Done, Journal, read_journals
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import Reader
+from unickpt.transfer.tasks import Task, plan_tasks, share_of
+
+Crcs = dict[str, list[int]]  # for each file, of each of its sources
+
+_BLOCK_BYTES = 4096
+
+
+@dataclass
+class Plan:
+    """Paths are relative to the output folder."""
+
+    files: dict[str, OutputFile]
+    last_files: Callable[[Crcs], dict[str, bytes]] = lambda crcs: {}
+    single_file: str | None = None  # the output is this one file, not a folder
+    pointers: dict[str, str] = field(default_factory=dict)  # written last, in the output's parent
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+@dataclass
+class Order:
+    destination: str
+    stamps: dict[str, tuple[int, int]]  # of the source's files, from when they were indexed
+    options: str  # whatever else decides the output's bytes
+    check_destination: Callable[[], bool]  # raises unless it may be written; says whether to replace something
+    judge_doubts: Callable[[Sequence[str]], None]
+
+
+def write_output(plan: Plan, order: Order, pool: Pool) -> int:
+    """Returns how many bytes an interrupted run had already written."""
+    team = pool.team
+    staging = Staging(order.destination, plan.single_file)
+    job = _Job(plan, order, pool, staging)
+    try:
+        reused = job.run()
+    except Exception as error:
+        if team.rank == 0 and not job.is_worth_keeping(error):
+            staging.remove()
+        raise
+    else:
+        staging.remove()
+        return reused
+    finally:
+        staging.release()
+
+
+class _Job:
+    def __init__(self, plan: Plan, order: Order, pool: Pool, staging: Staging) -> None:
+        self._plan = plan
+        self._order = order
+        self._pool = pool
+        self._staging = staging
+        self._crcs: dict[Task, list[int]] = {}
+        self._is_in_place = False
+
+    def is_worth_keeping(self, error: Exception) -> bool:
+        """Work on a damaged source is useless, and work on a full disk is in the way."""
+        return self._is_in_place or not isinstance(error, (DamagedCheckpointError, OutputError))
+
+    def run(self) -> int:
+        team, tasks = self._pool.team, plan_tasks(self._plan.files)
+        self._staging.folder, finished = team.lead(lambda: self._start(tasks))
+        if finished is not None:
+            team.together(self._check_shared)
+            pending = [task for task in tasks if task not in finished]
+            mine = [pending[at] for at in share_of([task.size for task in pending], team.rank, team.size)]
+            written = team.together(lambda: self._write_tasks(mine, sum(task.size for task in pending)))
+            for crcs in team.gather(written):
+                self._crcs |= crcs
+            self._pool.check()
+            self._order.judge_doubts(list(self._pool.doubts.values()))
+            team.lead(self._commit)
+        team.lead(self._write_pointers)
+        return sum(task.size for task in (tasks if finished is None else finished))
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256(ascii((sorted(self._order.stamps.items()), self._order.options)).encode())
+        for path, file in self._plan.files.items():
+            digest.update(os.fsencode(path))
+            for _, data in file.frame([0] * len(file.sources)):
+                digest.update(data)
+        return digest.hexdigest()
+
+    def _start(self, tasks: list[Task]) -> tuple[str, set[Task] | None]:
+        """The staging folder, and the tasks that are done; None if the output is even in place already."""
+        staging, digest = self._staging, self._digest()
+        if not source.exists(staging.folder):
+            self._order.check_destination()
+        staging.acquire()
+        if staging.was_committed(digest):
+            return staging.folder, None
+        self._order.check_destination()
+        staging.prepare(digest)
+        wanted = set(tasks)
+        for done in read_journals(staging.folder, staging.new):
+            if done.task in wanted and done.task not in self._crcs:
+                self._crcs[done.task] = done.crcs
+                self._pool.ledger.add(done.entries)
+                self._pool.doubts |= done.doubts
+        needed = sum(task.size + _BLOCK_BYTES for task in tasks if task not in self._crcs)
+        begun = {
+            os.path.join(staging.new, task.path) for task in tasks if task not in self._crcs and task.is_whole_file
+        }
+        usage = shutil.disk_usage(staging.new)
+        free = usage.free + sum(source.stamp(path)[0] for path in begun if source.exists(path))
+        if usage.total and needed > free:  # some network file systems report no sizes at all
+            raise OutputError(
+                f"{self._order.destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some "
+                "space, or choose another disk."
+            )
+        return staging.folder, set(self._crcs)
+
+    def _check_shared(self) -> None:
+        plan_file = os.path.join(self._staging.folder, "plan")
+        if self._pool.team.rank and not (source.exists(plan_file) and source.read_text(plan_file) == self._digest()):
+            raise OutputError(
+                f"{self._order.destination}: worker {self._pool.team.rank} does not see what worker 0 wrote beside "
+                "it. Choose an output on a file system that all nodes share."
+            )
+
+    def _write_tasks(self, tasks: list[Task], total: int) -> dict[Task, list[int]]:
+        written = {}
+
+        def write(task: Task, reader: Reader) -> None:
+            written[task] = self._write_task(task, reader)
+            journal.add(Done(task, written[task], list(reader.ledger.entries()), dict(reader.doubts)))
+
+        with Journal(self._staging.folder, self._staging.new) as journal:
+            self._pool.run(tasks, write, total, shared=True)
+        return written
+
+    def _write_task(self, task: Task, reader: Reader) -> list[int]:
+        file, crcs, copied = self._plan.files[task.path], [], 0
+        with sink.Sink(os.path.join(self._staging.new, task.path), truncate=task.is_whole_file) as out:
+            for part in task.parts(file):
+                crc, offset = 0, part.offset + part.start
+                for chunk in reader.fetch(part.source, part.start, part.stop):
+                    crc = zlib_ng.crc32(chunk, crc)
+                    out.write(offset, chunk)
+                    offset += len(chunk)
+                    self._pool.advance(len(chunk))
+                assert offset == part.offset + part.stop
+                crcs.append(crc)
+                copied += part.stop - part.start
+            if task.is_whole_file:
+                out.write_parts(file.frame(_source_crcs(file, {task: crcs})))
+        self._pool.advance(task.size - copied)
+        return crcs
+
+    def _commit(self) -> None:
+        by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
+        for task, part_crcs in sorted(self._crcs.items()):
+            by_file[task.path][task] = part_crcs
+        crcs = {path: _source_crcs(file, by_file[path]) for path, file in self._plan.files.items()}
+        frames = {path: self._plan.files[path].frame(crcs[path]) for path, done in by_file.items() if len(done) > 1}
+        frames |= {path: [(0, data)] for path, data in self._plan.last_files(crcs).items()}
+        for path, parts in frames.items():
+            with sink.Sink(os.path.join(self._staging.new, path), truncate=path not in by_file) as out:
+                out.write_parts(parts)
+        for path in frames:
+            sink.flush(os.path.join(self._staging.new, path))
+        for path, stamp in self._order.stamps.items():
+            if source.stamp(path) != stamp:
+                raise DamagedCheckpointError(
+                    f"{path}: changed while it was being read. Wait until the job has finished saving, and try again."
+                )
+        self._staging.commit(replace=self._order.check_destination())
+
+    def _write_pointers(self) -> None:
+        self._is_in_place = True
+        parent, name = os.path.split(self._order.destination)
+        for pointer, text in self._plan.pointers.items():
+            temporary = os.path.join(self._staging.folder, "pointer")
+            if os.path.realpath(parent) != os.path.dirname(self._staging.folder):  # the output is a link to elsewhere
+                temporary = os.path.join(parent, f".{pointer}.{name[:100]}.tmp")
+            sink.replace_text(os.path.join(parent, pointer), text, temporary)
+
+
+def _source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
+    crcs = [0] * len(file.sources)
+    for task, part_crcs in done.items():
+        for part, crc in zip(task.parts(file), part_crcs, strict=True):
+            crcs[part.number] = zlib_ng.crc32_combine(crcs[part.number], crc, part.stop - part.start)
+    return crcs

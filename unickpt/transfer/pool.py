@@ -1,0 +1,149 @@
+"""Threads that each own a reader. File I/O, checksums and numpy's copies all release the interpreter's lock."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from unickpt.errors import DamagedCheckpointError, UsageError
+from unickpt.files.torch_load import checksum_error
+from unickpt.model.storage import Span
+from unickpt.transfer.ledger import Ledger
+from unickpt.transfer.reader import Reader
+from unickpt.transfer.tasks import TASK_BYTES, share_of
+from unickpt.transfer.team import Team
+
+Job = TypeVar("Job")
+
+_OPEN_FILES = 256  # in all, well under the usual limit of 1,024
+_MOST_WORKERS = 32  # each holds about 4 MiB
+_PULSE_SECONDS = 0.2
+
+
+class _Stopped(Exception):
+    pass
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores, 2), 8)
+
+
+class Pool:
+    """Runs jobs, and gathers what their readers noted into one ledger and one list of doubts.
+
+    `progress` labels a progress bar.
+    """
+
+    def __init__(
+        self, workers: int | None = None, progress: str | None = None, team: Team | None = None, checksums: bool = True
+    ) -> None:
+        if workers is not None and workers < 1:
+            raise UsageError(f"workers must be at least 1, not {workers}.")
+        self.workers = min(workers or default_workers(), _MOST_WORKERS)
+        self.team = team or Team()
+        self.ledger = Ledger()
+        self.doubts: dict[str, str] = {}
+        self.bytes_read = 0
+        self.files_read: set[str] = set()
+        self._label = progress if self.team.rank == 0 else None
+        self._checksums = checksums
+        self._advanced = 0
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+
+    def advance(self, size: int) -> None:
+        """Jobs call this for every chunk: it moves the bar, and ends them soon after a failure or a signal."""
+        if self._stop.is_set():
+            raise _Stopped
+        with self._lock:
+            self._advanced += size
+
+    def run(
+        self, jobs: Sequence[Job], work: Callable[[Job, Reader], None], total: int = 0, shared: bool = False
+    ) -> None:
+        """`total` is the bar's length in bytes. If `shared`, the whole team calls this, and stops when one fails."""
+        pending = iter(jobs)
+
+        def worker() -> None:
+            with Reader(self._checksums, _OPEN_FILES // self.workers) as reader:
+                for job in pending:  # a list's iterator hands each item to one thread
+                    self.advance(0)
+                    work(job, reader)
+                    with self._lock:
+                        self.ledger.add(reader.ledger.entries())
+                        self.doubts |= reader.doubts
+                    reader.ledger, reader.doubts = Ledger(), {}
+                with self._lock:
+                    self.bytes_read += reader.files.bytes_read
+                    self.files_read |= reader.files.paths
+
+        self._stop.clear()
+        self._advanced = 0
+        with ThreadPoolExecutor(self.workers) as executor:
+            try:
+                futures = [executor.submit(worker) for _ in range(min(self.workers, len(jobs)))]
+                self._watch(futures, total, self.team if shared else Team())
+            finally:
+                self._stop.set()
+        for future in futures:
+            if not isinstance(future.exception(), _Stopped):
+                future.result()
+
+    def _watch(self, futures: list[Future[None]], total: int, team: Team) -> None:
+        bar: Any = None
+        if self._label and total:
+            bar = tqdm(desc=self._label, total=total, unit="B", unit_scale=True, unit_divisor=1024)
+        try:
+            while True:
+                done, running = wait(futures, _PULSE_SECONDS, FIRST_EXCEPTION)
+                pulses = team.gather((self._advanced, bool(running), any(future.exception() for future in done)))
+                if bar is not None:
+                    bar.update(sum(advanced for advanced, _, _ in pulses) - bar.n)
+                if any(failed for _, _, failed in pulses) or not any(running for _, running, _ in pulses):
+                    return
+        finally:
+            if bar is not None:
+                bar.close()
+
+    def checksum_problems(self) -> list[str]:
+        """Read what is left of every record that was touched, and name those that fail. The whole team calls this."""
+        team = self.team
+        gaps = self._pooled(lambda: _cut(self.ledger.gaps()))
+        mine = [gaps[at] for at in share_of([gap.size for gap in gaps], team.rank, team.size)]
+
+        def read(span: Span, reader: Reader) -> None:
+            for chunk in reader.fetch(span):
+                self.advance(len(chunk))
+
+        total = sum(gap.size for gap in gaps)
+        team.together(lambda: self.run(mine, read, total if total > TASK_BYTES else 0, shared=True))
+        return self._pooled(lambda: sorted(str(checksum_error(record)) for record in self.ledger.failures()))
+
+    def check(self) -> None:
+        if problems := self.checksum_problems():
+            raise DamagedCheckpointError(*problems)
+
+    def _pooled(self, step: Callable[[], list[Any]]) -> list[Any]:
+        """Hand every member's ledger to rank 0, and run a step there."""
+        team = self.team
+        if team.size > 1:
+            mine = (self.ledger, self.doubts) if team.rank else (Ledger(), {})
+            for ledger, doubts in team.collect(mine):
+                self.ledger.merge(ledger)
+                self.doubts |= doubts
+            if team.rank:
+                self.ledger = Ledger()
+            self.doubts = team.broadcast(self.doubts)
+        return team.lead(step)
+
+
+def _cut(spans: list[Span]) -> list[Span]:
+    return [
+        Span(record, start + offset, min(TASK_BYTES, size - offset))
+        for record, start, size in spans
+        for offset in range(0, size, TASK_BYTES)
+    ]

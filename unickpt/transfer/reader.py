@@ -1,0 +1,153 @@
+"""Reads regions of views through a few fixed buffers."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from unickpt.files.source import OpenFiles
+from unickpt.model.dtypes import FLOATS, NUMPY, Array, itemsize, raw_bytes
+from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
+from unickpt.model.payload import Payload
+from unickpt.model.storage import Span
+from unickpt.model.view import Piece, Shard, View
+from unickpt.transfer.ledger import Entry, Ledger
+
+CHUNK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the checksum and the write
+
+
+class Reader:
+    """For one thread. It notes in `ledger` the checksum of all that it reads, and in `doubts` replicas that differ."""
+
+    def __init__(self, checksums: bool = True, open_files: int = 32) -> None:
+        self.files = OpenFiles(open_files)
+        self.ledger = Ledger()
+        self.doubts: dict[str, str] = {}
+        self._checksums = checksums
+        self._chunk = np.empty(CHUNK_BYTES, np.uint8)
+        self._scratch = np.empty(CHUNK_BYTES, np.uint8)
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.files.close()
+
+    def read(self, view: View, elements: range | None = None, dtype: str | None = None) -> Array:
+        """The whole view, or some elements of it, flat."""
+        out = np.empty(view.numel if elements is None else len(elements), NUMPY[dtype or view.dtype])
+        self.read_into(view, elements.start if elements else 0, out)
+        return out.reshape(view.shape) if elements is None else out
+
+    def read_into(self, view: View, start: int, out: Array) -> None:
+        """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
+        position = 0
+        for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
+            self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
+            position += box.numel
+
+    def chunks(self, view: View, elements: range | None = None, dtype: str | None = None) -> Iterator[Array]:
+        """The view's elements in flat pieces. Each is valid until the next is asked for."""
+        elements = range(view.numel) if elements is None else elements
+        buffer = self._chunk.view(NUMPY[dtype or view.dtype])
+        for box in flat_boxes(view.shape, elements.start, elements.stop, buffer.size):
+            out = buffer[: box.numel]
+            self._read_box(view, box, out.reshape(box.shape))
+            yield out
+
+    def fetch(self, source: Payload | Span, first: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """A range of the source's bytes, in pieces. Each is valid until the next is asked for."""
+        stop = source.size if stop is None else stop
+        if isinstance(source, Span):
+            for start in range(first, stop, CHUNK_BYTES):
+                out = self._chunk.data[: min(CHUNK_BYTES, stop - start)]
+                self._read_runs([Span(source.record, source.start + start, len(out))], out)
+                yield out
+            return
+        size = itemsize(source.dtype)
+        position, end = first // size, stop // size
+        for view, elements, start in source.fragments():
+            if wanted := elements[max(position - start, 0) : max(end - start, 0)]:
+                yield from self._zeros((start - position) * size)
+                yield from map(raw_bytes, self.chunks(view, wanted, source.dtype))
+                position = max(start, position) + len(wanted)
+        yield from self._zeros((end - position) * size)
+
+    def _zeros(self, size: int) -> Iterator[memoryview]:
+        for start in range(0, size, CHUNK_BYTES):
+            yield memoryview(bytes(min(CHUNK_BYTES, size - start)))
+
+    def _read_box(self, view: View, box: Box, out: Array) -> None:
+        pieces = list(view.within(box))
+        if sum(piece.box.numel for piece in pieces) < box.numel:
+            out[...] = 0
+        for piece in pieces:
+            target = out[piece.box.moved(box.origin).slices] if box.shape else out
+            if view.summed or view.divisor != 1:
+                target[...] = self._combine(view, piece)
+            elif len(piece.copies) > 1:
+                target[...] = self._compare(view, piece)
+            else:
+                self._read_shard(piece.copies[0], target)
+
+    def _load(self, shard: Shard, dtype: str | None = None) -> Array:
+        out = np.empty(shard.shape, NUMPY[dtype or shard.dtype])
+        self._read_shard(shard, out)
+        return out
+
+    def _combine(self, view: View, piece: Piece) -> Array:
+        wide = "float32" if view.dtype in FLOATS - {"float64"} else "float64"
+        total = self._load(piece.copies[0], wide)
+        for copy in piece.copies[1:] if view.summed else ():
+            total += self._load(copy, wide)
+        total /= view.divisor
+        return total
+
+    def _compare(self, view: View, piece: Piece) -> Array:
+        first = self._load(piece.copies[0])
+        for copy in piece.copies[1:]:
+            other = self._load(copy, piece.copies[0].dtype)
+            if view.name not in self.doubts and first.tobytes() != other.tobytes():
+                at = int(np.argmax(np.asarray(raw_bytes(first)) != np.asarray(raw_bytes(other)))) // first.itemsize
+                self.doubts[view.name] = (
+                    f"{_file_of(copy, at)}: its replica of {view.name} differs from the one in "
+                    f"{_file_of(piece.copies[0], at)}. If the ranks really differ, give the tensor a rule with "
+                    'placement = "average", "sum", "first" or "split" (--rules).'
+                )
+        return first
+
+    def _read_shard(self, shard: Shard, out: Array) -> None:
+        dtype = NUMPY[shard.dtype]
+        if out.dtype == dtype and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
+            self._read_runs(shard.runs(), raw_bytes(out))
+        elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
+            # One read of the whole span beats a short read for each row.
+            self._read_runs(shard.runs(), self._scratch.data[:size])
+            strides = tuple(stride * dtype.itemsize for stride in shard.strides)
+            with np.errstate(over="ignore", invalid="ignore"):
+                out[...] = np.ndarray(shard.shape, dtype, self._scratch, 0, strides)
+        else:
+            for part in _halves(shard.shape, shard.strides):
+                self._read_shard(shard.narrow(part), out[part.slices])
+
+    def _read_runs(self, runs: Iterable[Span], out: memoryview) -> None:
+        for record, start, size in runs:
+            part, out = out[:size], out[size:]
+            if record.data is not None:
+                part[:] = memoryview(record.data)[start : start + size]
+                continue
+            self.files.read_into(record.path, record.offset + start, part)
+            if self._checksums:
+                self.ledger.add([Entry(record, start, start + size, zlib_ng.crc32(part))])
+
+
+def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:
+    dim = max((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: strides[dim])
+    half = shape[dim] // 2
+    return Box.whole(shape).along(dim, 0, half), Box.whole(shape).along(dim, half, shape[dim] - half)
+
+
+def _file_of(shard: Shard, element: int) -> str:
+    box = next(flat_boxes(shard.shape, element, prod(shard.shape), 1))
+    return next(shard.narrow(box).runs()).record.path

@@ -1,0 +1,84 @@
+"""Inert data as ordinary Python values, with numpy arrays for tensors. Still nothing from the file runs."""
+
+import argparse
+import io
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from unickpt.model.objects import Global, Inert, Size, StoredTensor
+from unickpt.model.view import View
+from unickpt.transfer.reader import Reader
+
+
+def to_python(root: Any, reader: Reader) -> Any:
+    """Objects of other classes stay `Inert`, with their contents converted."""
+    made: dict[int, Any] = {}
+
+    def convert(value: Any) -> Any:
+        if id(value) in made:
+            return made[id(value)]
+        if isinstance(value, dict):
+            entries = made[id(value)] = OrderedDict() if isinstance(value, OrderedDict) else {}
+            entries.update((key, convert(item)) for key, item in value.items())
+        elif isinstance(value, list):
+            made[id(value)] = []
+            made[id(value)].extend(convert(item) for item in value)
+        elif isinstance(value, tuple):
+            made[id(value)] = tuple(value) if isinstance(value, Size) else tuple(convert(item) for item in value)
+        elif isinstance(value, StoredTensor):
+            made[id(value)] = reader.read(View.of("", value.shard))
+        elif isinstance(value, Inert):
+            convert_object(value)
+        return made.get(id(value), value)
+
+    def convert_object(value: Inert) -> None:
+        if value.kind == "argparse.Namespace":
+            made[id(value)] = argparse.Namespace()
+            vars(made[id(value)]).update((key, convert(item)) for key, item in value.attributes.items())
+        elif (plain := _standard_value(value)) is not None:
+            made[id(value)] = plain
+        else:
+            copy = made[id(value)] = Inert(value.maker, new=value.new)
+            copy.args, copy.state, copy.items, copy.entries = map(
+                convert, (value.args, value.state, value.items, value.entries)
+            )
+
+    return convert(root)
+
+
+def _standard_value(value: Inert) -> Any:
+    if (
+        value.kind == "_io.BytesIO"
+        and isinstance(value.state, tuple)
+        and value.state
+        and isinstance(value.state[0], bytes)
+    ):
+        return io.BytesIO(value.state[0])
+    return numpy_value(value)
+
+
+def numpy_value(value: Inert) -> Any:
+    """A pickled numpy array or scalar of plain numbers or text. None for anything else."""
+    if not isinstance(value.maker, Global) or not value.maker.module.startswith("numpy"):
+        return None
+    try:
+        if value.maker.name == "scalar":
+            return np.frombuffer(value.args[1], _dtype(value.args[0]))[0]
+        if value.maker.name == "_reconstruct":
+            _, shape, dtype, is_fortran, data = value.state
+            return np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C").copy()
+        if value.maker.name == "_frombuffer":
+            data, dtype, shape, order = value.args
+            return np.frombuffer(data, _dtype(dtype)).reshape(shape, order=order).copy()
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
+        pass
+    return None
+
+
+def _dtype(saved: Inert) -> np.dtype[Any]:
+    code = saved.args[0]
+    if not (isinstance(code, str) and code[:1] in "biufcSU" and code[1:].isdigit()):
+        raise ValueError("not a plain type")
+    return np.dtype(code).newbyteorder(saved.state[1])

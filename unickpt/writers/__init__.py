@@ -1,0 +1,1 @@
+"""Writers say which regions of an index go where."""
