@@ -1,5 +1,8 @@
 """Real DeepSpeed ranks on CPU, over gloo on loopback. They are forked after the imports, so a launch is quick."""
 
+import contextlib
+import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -32,6 +35,10 @@ def prepare_cpu() -> None:
 
 
 prepare_cpu()
+# Every rank would otherwise spend seconds importing these on first use.
+for _module in ("torch._dynamo", "deepspeed.module_inject.auto_ep_layer", "deepspeed.runtime.zero.muon.muon_optimizer"):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(_module)
 
 
 class RankError(Exception):
@@ -52,6 +59,7 @@ def _serve(
     os.environ.update(LOCAL_WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     # Rank 0 serves the store on the loopback socket that is already bound, and the ranks only connect to it.
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    gc.freeze()  # DeepSpeed collects garbage often, which would copy the parent's memory each time
     warnings.simplefilter("ignore")
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     os.dup2(sys.stdout.fileno(), 1)

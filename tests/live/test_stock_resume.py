@@ -69,7 +69,7 @@ def test_the_installed_release_reads_what_is_written_for_it(stage, original, tmp
 
 @pytest.mark.parametrize(
     "job",
-    [Job(dp=3, stage=2, features=("frozen", "extra")), Job(stage=3, features=("frozen",)), Job("llama", tp=2, dp=1)],
+    [Job(dp=3, stage=2, features=("frozen", "no 0-dim")), Job(stage=3, features=("frozen",)), Job("llama", tp=2, dp=1)],
     ids=str,
 )
 def test_a_folder_from_ds_to_universal_is_read(job, original, tmp_path):

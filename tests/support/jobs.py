@@ -35,7 +35,7 @@ class Job:
     stage: int = 1
     dtype: str = "fp32"  # or bf16, fp16, or bf16opt for BF16_Optimizer
     optimizer: str = "adamw"
-    features: tuple = ()  # frozen, extra, one group, reversed groups
+    features: tuple = ()  # frozen, extra, one group, reversed groups, no 0-dim
     zero: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
 
@@ -154,6 +154,12 @@ def _collect(job, folder, outcomes):
     )
 
 
+def _launch(job, work):
+    if job.model in ("llama", "mixtral"):
+        models.build(job, seed=0)  # imports transformers once, not on every rank
+    return launch(job.world, work)
+
+
 def uninterrupted(job, folder, client_state=lambda: CLIENT_STATE, **save_options):
     def work():
         engine = start(job, seed=1)
@@ -163,7 +169,7 @@ def uninterrupted(job, folder, client_state=lambda: CLIENT_STATE, **save_options
         train(engine, job, FURTHER_STEPS)
         return before, snapshot.take(engine, job), None
 
-    return _collect(job, folder, launch(job.world, work))
+    return _collect(job, folder, _launch(job, work))
 
 
 def resumed(job, load, save_to=None, seed=2, **config):
@@ -178,7 +184,7 @@ def resumed(job, load, save_to=None, seed=2, **config):
         train(engine, job, FURTHER_STEPS)
         return before, snapshot.take(engine, job), result
 
-    return _collect(job, save_to, launch(job.world, work))
+    return _collect(job, save_to, _launch(job, work))
 
 
 def resumed_by_stock(job, folder, universal=True):

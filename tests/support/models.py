@@ -26,7 +26,7 @@ class Counted(nn.Linear):
 class Mlp(nn.Module):
     def __init__(self, job):
         super().__init__()
-        self.scale = nn.Parameter(torch.rand(()) + 0.5)
+        self.scale = nn.Parameter(torch.rand((1,) if "no 0-dim" in job.features else ()) + 0.5)
         self.embed = nn.Embedding(VOCABULARY, 19)
         self.first = Counted(19, 41) if "extra" in job.features else nn.Linear(19, 41)
         self.norm = nn.LayerNorm(41)

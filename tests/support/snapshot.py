@@ -39,7 +39,9 @@ def _gather(value, group):
 
 def _states(optimizer, master):
     state = optimizer.state.get(master, {})
-    tensors = {key: value for key, value in state.items() if key != "step" and torch.is_tensor(value)}
+    tensors = {
+        key: value for key, value in state.items() if key != "step" and getattr(value, "shape", None) == master.shape
+    }
     return {"fp32": master} | tensors, state.get("step")
 
 

@@ -16,6 +16,7 @@ from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Index, Layout, Tensor
 from unickpt.model.objects import number
 from unickpt.model.placement import MASTER, VALUE
+from unickpt.placement.recorded import INFO_KEY, is_from_client
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
 from unickpt.transfer.values import to_python
@@ -146,7 +147,8 @@ class Checkpoint:
     def client_state(self) -> dict[Any, Any]:
         """Rank 0's. Tensors are numpy arrays, and objects of classes that unickpt does not know are `Inert`."""
         state: dict[Any, Any] = self._plain(self._index.client_state)
-        return state
+        info = self._index.engine_value(INFO_KEY)
+        return state | {INFO_KEY: self._plain(info)} if is_from_client(info) else state
 
     @property
     def extra_state(self) -> dict[str, Any]:

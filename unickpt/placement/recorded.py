@@ -11,12 +11,20 @@ from unickpt.placement import affine
 from unickpt.placement.patterns import PatternSet
 from unickpt.placement.rules import ratios
 
+INFO_KEY = "universal_checkpoint_info"
+
 _PLAIN = {
     "tp_replicated_parameter_patterns": Placement("replicated"),
     "parameter_to_average_patterns": Placement("average"),
     "parameter_with_2_sub_params_cat_dim_0": Placement("split", blocks=(1, 1)),
     "parameter_with_row_parallelism_patterns": Placement("split", dim=1),
 }
+
+
+def is_from_client(info: Any) -> bool:
+    """DeepSpeed writes it itself for AutoTP and AutoEP, and otherwise adds a stub with only a version."""
+    own_keys = {"affine_map", "autotp_unsupported_parameter_patterns", "ds_autoep_layers"}
+    return isinstance(info, dict) and len(info) > 1 and not own_keys & info.keys()
 
 
 class Recorded:
@@ -36,6 +44,8 @@ class Recorded:
         self._widths = info.get("sub_param_shard_widths") or {}
         self.vocabulary = patterns(info.get("vocabulary_parameter_patterns"))
         self.tied = patterns(info.get("pipeline_replicated_parameter_patterns"))
+        # AutoTP describes the model before AutoEP replaces its MoE layers, whose routers no rank cuts.
+        self._autoep_modules = tuple(f"{layer['module_path']}." for layer in info.get("ds_autoep_layers") or ())
         self.vocab_size: int | None = int(info.get("original_vocab_size") or 0) or None
         # Whoever lists the exceptions follows the format's convention that the rest is split on dim 0.
         self.lists_exceptions = bool(self._specs) or any(info.get(key) for key in _PLAIN)
@@ -56,7 +66,8 @@ class Recorded:
             if pattern in self._widths and len(spec["shape"]) == len(shard_shapes[0]):
                 return affine.blocked_tiling(shard_shapes, spec["partition_dim"], self._widths[pattern])
             return sub_param_placement(spec["shape"], spec["partition_dim"], shard_shapes)
-        return next((placement for patterns, placement in self._plain if patterns.find(name)), None)
+        default = Placement("replicated") if name.startswith(self._autoep_modules) else None
+        return next((placement for patterns, placement in self._plain if patterns.find(name)), default)
 
 
 def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Shape]) -> Placement:

@@ -1,5 +1,6 @@
 """DeepSpeed's universal format, with a manifest and what that format has no place for."""
 
+from collections import OrderedDict
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +10,7 @@ from unickpt.files.output_file import OutputFile
 from unickpt.files.torch_save import NewTensor, TorchSave
 from unickpt.model.geometry import Box, Shape, row_major, with_dim
 from unickpt.model.index import STEP, Group, Index, Tensor
-from unickpt.model.objects import Global, Inert, fingerprint
+from unickpt.model.objects import fingerprint
 from unickpt.model.payload import Payload
 from unickpt.model.placement import Placement
 from unickpt.readers import manifest
@@ -96,6 +97,8 @@ def _tensor_entry(index: Index, tensor: Tensor, state: str, bare: bool) -> Any:
 
 
 def _cutting_keys(placement: Placement, shape: Shape) -> dict[str, Any]:
+    if not shape:  # the stock loader cannot cut a 0-dim tensor, but can be told to view it as 1-dim
+        return _blocks((1,), 0)
     if placement.kind == "experts":
         return {"is_expert_param": True, "ep_num_experts": shape[0]}
     if placement.kind != "split":
@@ -104,9 +107,14 @@ def _cutting_keys(placement: Placement, shape: Shape) -> dict[str, Any]:
     if len(set(blocks)) == 1:
         return {"cat_dim": dim} | ({"param_n_sub_params": len(blocks)} if len(blocks) > 1 else {})
     sizes = tuple(shape[dim] // sum(blocks) * block for block in blocks)
-    state = {"patterns": [], "shape": (*shape[:dim], sizes, *shape[dim + 1 :]), "partition_dim": dim}
-    sub_shape = Inert(Global("deepspeed.checkpoint.universal_checkpoint", "SubparamShape"), new=True, state=state)
-    return {"cat_dim": dim, "sub_param_shape": sub_shape}
+    return _blocks((*shape[:dim], sizes, *shape[dim + 1 :]), dim)
+
+
+def _blocks(view: tuple[Any, ...], dim: int) -> dict[str, Any]:
+    """The loader reads attributes. An OrderedDict can have them, and unlike DeepSpeed's class needs no trust."""
+    spec: OrderedDict[str, Any] = OrderedDict(shape=view, partition_dim=dim)
+    vars(spec).update(spec)
+    return {"cat_dim": dim, "sub_param_shape": spec}
 
 
 def _portable_options(group: Group) -> dict[str, Any]:

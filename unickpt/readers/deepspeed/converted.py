@@ -13,7 +13,7 @@ from unickpt.model.objects import StoredTensor, fields
 from unickpt.model.placement import MASTER, Placement
 from unickpt.model.view import Shard, View
 from unickpt.placement.placer import Placer
-from unickpt.placement.recorded import sub_param_placement
+from unickpt.placement.recorded import INFO_KEY, sub_param_placement
 from unickpt.readers.deepspeed import audits, experts, samples
 from unickpt.readers.deepspeed.assemble import Assembler
 from unickpt.readers.deepspeed.census import Save, take_census
@@ -35,7 +35,7 @@ def read(path: str, options: ReadOptions) -> Index:
         index = describe(save, stored, "universal")
         index.producer += ", converted by ds_to_universal"
         index.optimizer = "universal"
-        placer = Placer(options.rules, fields(save.engine_value("universal_checkpoint_info")), index.client_state, path)
+        placer = Placer(options.rules, fields(save.engine_value(INFO_KEY)), index.client_state, path)
         trained = _read_trained(index, save, placer, options.weights_only)
         untrained = sort_untrained(index, save, stored, {name: [] for name in trained}, has_optimizer=True)
         assembler = Assembler(index, placer, reader if options.peek else None)

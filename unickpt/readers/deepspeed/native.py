@@ -11,6 +11,7 @@ from unickpt.model.index import Group, Index
 from unickpt.model.objects import StoredTensor, fields
 from unickpt.model.placement import MASTER
 from unickpt.placement.placer import Placer
+from unickpt.placement.recorded import INFO_KEY
 from unickpt.readers.deepspeed import audits, experts, samples, stage0
 from unickpt.readers.deepspeed.assemble import Assembler
 from unickpt.readers.deepspeed.census import Save, take_census
@@ -58,7 +59,7 @@ class _Builder:
 
         copies = {name: [held] for name, held in untrained.items()} | self._trained
         limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
-        info = fields(save.engine_value("universal_checkpoint_info"))
+        info = fields(save.engine_value(INFO_KEY))
         assembler = Assembler(index, Placer(self._options.rules, info, index.client_state, index.path), self._reader)
         for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
             assembler.add(name, copies[name], model_dtype(index, stored, name))

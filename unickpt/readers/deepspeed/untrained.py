@@ -1,5 +1,6 @@
 """Sorts the module's values that no optimizer holds: aliases, extra state, buffers and frozen parameters."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -102,7 +103,27 @@ def _find_aliases(save: Save, stored: Stored, trained: dict[str, list[Held]], bu
             owner = owners.setdefault((value.span, value.dtype, value.shape, value.strides), name)
             if owner != name and name not in trained and not name.endswith(EXTRA_STATE):
                 aliases[name] = owner
+    if save.models[0].frozen_shapes is not None:
+        aliases = _find_cloned_aliases(save, stored, trained, buffers) | aliases
     return {alias: aliases.get(name, name) for alias, name in aliases.items()}
+
+
+def _find_cloned_aliases(
+    save: Save, stored: Stored, trained: dict[str, list[Held]], buffers: set[str]
+) -> dict[str, str]:
+    """A module with two names is not recorded, and a MoE save clones it. Its second name is in no list at all."""
+    frozen = {name for model in save.models for name in model.frozen_shapes or ()}
+    same: dict[Any, list[str]] = defaultdict(list)
+    for name, values in stored.values.items():
+        value = values.get(0)
+        if isinstance(value, StoredTensor) and value.record.crc and value.span.size == value.record.size:
+            if name not in buffers and name not in frozen and not _is_expert(name):
+                same[value.record.crc, value.dtype, value.shape].append(name)
+    aliases = {}
+    for names in same.values():
+        if len(owners := [name for name in names if name in trained]) == 1:
+            aliases |= {name: owners[0] for name in names if name not in trained}
+    return aliases
 
 
 def _frozen_shard(index: Index, save: Save, mp: int, name: str) -> Shard:

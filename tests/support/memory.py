@@ -1,0 +1,19 @@
+"""Arrays in memory as shards, so that the arithmetic can be tested without files."""
+
+import numpy as np
+
+from unickpt.model.objects import StoredTensor
+from unickpt.transfer.reader import Reader
+
+
+def shard(array):
+    return StoredTensor.of(np.array(array, order="C")).shard
+
+
+def read(view, elements=None):
+    with Reader() as reader:
+        return reader.read(view, elements)
+
+
+def counting(shape):
+    return np.arange(1, 1 + int(np.prod(shape)), dtype="float32").reshape(shape)

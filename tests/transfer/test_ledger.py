@@ -1,0 +1,31 @@
+import zlib
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unickpt.model.storage import Record
+from unickpt.transfer.ledger import Entry, Ledger
+
+
+@given(
+    st.binary(min_size=1, max_size=30),
+    st.lists(st.tuples(st.integers(0, 29), st.integers(1, 12))),
+    st.none() | st.integers(0, 239),
+)
+def test_any_ranges_in_any_order_check_a_record(data, reads, flipped_bit):
+    record, found = Record("file", "data/0", 0, len(data), zlib.crc32(data)), bytearray(data)
+    if flipped_bit is not None:
+        found[flipped_bit // 8 % len(data)] ^= 1 << flipped_bit % 8
+    ledger = Ledger()
+    ledger.require(record)
+
+    def read(start, size):
+        if part := found[start : start + size]:
+            ledger.add([Entry(record, start, start + len(part), zlib.crc32(part))])
+
+    for start, size in reads:
+        read(start, size)
+    for gap in ledger.gaps():
+        read(gap.start, gap.size)
+    assert ledger.gaps() == []
+    assert ledger.failures() == ([] if flipped_bit is None else [record])

@@ -1,0 +1,1 @@
+"""Speed and memory against `cp -r` and DeepSpeed's own tools. Run `python -m tools.benchmark --help`."""

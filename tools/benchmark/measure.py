@@ -1,0 +1,70 @@
+"""Times commands until their output is on the disk."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_mib: float  # of the largest process
+
+
+def python(*arguments: str | Path) -> list[str | Path]:
+    return [sys.executable, *arguments]
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def set_page_cache(folder: Path, cold: bool) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(1 << 20):
+                pass
+
+
+def run(command: Command) -> Cost:
+    """A child's peak memory starts from its parent's, so this process must not have imported torch."""
+    with tempfile.TemporaryFile() as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        os.sync()
+        seconds = time.perf_counter() - start
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{command} failed:\n{output.read().decode(errors='replace')[-2000:]}")
+    return Cost(seconds, usage.ru_maxrss / 1024)
+
+
+def compare(title: str, commands: dict[str, Command], source: Path, output: Path, repeats: int, cold: bool) -> None:
+    """Run the commands in turn, several times, and print each one's median beside the first's."""
+    costs: dict[str, list[Cost]] = {name: [] for name in commands}
+    for _ in range(repeats):
+        for name, command in commands.items():
+            output.mkdir()
+            os.sync()
+            set_page_cache(source, cold)
+            costs[name].append(run(command))
+            shutil.rmtree(output)
+    medians = {name: statistics.median(cost.seconds for cost in runs) for name, runs in costs.items()}
+    print(f"\n{title}: {size_of(source) / 1e9:.2f} GB, {'cold' if cold else 'warm'} page cache, median of {repeats}")
+    for name, runs in costs.items():
+        spread = f"{min(cost.seconds for cost in runs):.2f}-{max(cost.seconds for cost in runs):.2f}"
+        ratio, peak = medians[name] / next(iter(medians.values())), max(cost.peak_mib for cost in runs)
+        print(f"  {name:<34}{medians[name]:7.2f} s ({spread}){ratio:7.2f} x{peak:8.0f} MiB", flush=True)
