@@ -217,6 +217,7 @@ def assert_restored(run, original):
 def drift(run, original):
     """How far the run ends from the original, as a share of how far the original moved, for the worst state."""
     shares = []
+    # The K bias is left out: its true gradient is zero, so Adam amplifies noise.
     for state in {state for _, state in original.before.tensors} - {"value"}:
         keys = [key for key in original.before.tensors if key[1] == state and not key[0].endswith("qkv.bias")]
         start, expected, found = (
@@ -228,7 +229,7 @@ def drift(run, original):
 
 
 def assert_goes_on(run, original):
-    """Only the order of sums may differ. The K bias is left out above: its true gradient is zero, so Adam amplifies noise."""
+    """Only the order of sums may differ."""
     assert_restored(run, original)
     dtypes = {run.job.dtype, original.job.dtype}
     assert drift(run, original) < (1e-3 if dtypes == {"fp32"} else 0.04)

@@ -11,7 +11,7 @@ import numpy as np
 from unickpt.api import opening
 from unickpt.api.opening import PathLike
 from unickpt.errors import UnknownTensorError, UsageError, listed
-from unickpt.model.dtypes import Array
+from unickpt.model.dtypes import Array, for_users
 from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Index, Layout, Tensor
 from unickpt.model.objects import number
@@ -82,7 +82,7 @@ class Checkpoint:
         with Reader(self._verify) as reader:
             values = reader.read(view.crop(box), dtype="float32" if widen else None)
             self._check(reader)
-        return np.asarray(values[rest])
+        return np.asarray(for_users(values)[rest])
 
     def info(self, name: str) -> TensorInfo:
         tensor = self._tensor(name)

@@ -8,7 +8,7 @@ import numpy as np
 from unickpt.api import opening, training_state
 from unickpt.api.opening import PathLike
 from unickpt.errors import UsageError
-from unickpt.model.dtypes import Array
+from unickpt.model.dtypes import Array, numeric
 from unickpt.model.geometry import Box, flat_boxes, with_dim
 from unickpt.model.index import Index, Tensor
 from unickpt.model.view import View
@@ -126,8 +126,8 @@ def _compare(state: str, one: View, other: View, atol: float, reader: Reader, po
         elements = range(start, start := start + box.numel)
         left, right = reader.read(one, elements), reader.read(other, elements)
         pool.advance(4 * box.numel)
-        if left.dtype != right.dtype or left.tobytes() != right.tobytes():
-            distances = _distances(left, right)
+        if one.dtype != other.dtype or left.tobytes() != right.tobytes():
+            distances = _distances(numeric(left), numeric(right))
             count += int((distances > atol).sum())
             largest = max(largest, float(distances.max()))
     if not count:

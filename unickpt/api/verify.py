@@ -8,7 +8,7 @@ from unickpt.api import opening
 from unickpt.api.opening import PathLike
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
 from unickpt.files import torch_load
-from unickpt.model.dtypes import FLOATS
+from unickpt.model.dtypes import FLOATS, numeric
 from unickpt.model.geometry import Box
 from unickpt.model.index import Index, Tensor
 from unickpt.placement.rules import load_rules
@@ -131,7 +131,7 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
             pool.advance(chunk.nbytes)
             # A buffer may be a mask, which is minus infinity by design.
             if view.dtype in FLOATS and not is_reported:
-                wrong = np.isnan(chunk) if tensor.role == "buffer" else ~np.isfinite(chunk)
+                wrong = np.isnan(numeric(chunk)) if tensor.role == "buffer" else ~np.isfinite(numeric(chunk))
                 if is_reported := bool(wrong.any()):
                     where = np.unravel_index(position + int(np.argmax(wrong)), view.shape)
                     piece = next(view.within(Box(tuple(map(int, where)), (1,) * len(where))))

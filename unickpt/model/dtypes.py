@@ -1,8 +1,11 @@
-"""Element types, under torch's names."""
+"""Element types, under torch's names.
+
+Types that numpy lacks travel as unsigned integers that are labelled with their name. `ml_dtypes` has the real
+types, but can take two seconds to import, so it is used only for arrays that users get.
+"""
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,11 +25,13 @@ STORAGE_CLASSES = {
     "complex64": "ComplexFloatStorage",
     "complex128": "ComplexDoubleStorage",
 }
-_FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
+_CARRIERS = {"bfloat16": "uint16"} | dict.fromkeys(
+    ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"), "uint8"
+)
 
 NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in (*STORAGE_CLASSES, *_FLOAT8, "uint16", "uint32", "uint64")
+    name: np.dtype(_CARRIERS[name], metadata={"name": name}) if name in _CARRIERS else np.dtype(name)
+    for name in (*STORAGE_CLASSES, *_CARRIERS, "uint16", "uint32", "uint64")
 }
 FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
 
@@ -35,6 +40,51 @@ def itemsize(dtype: str) -> int:
     return NUMPY[dtype].itemsize
 
 
+def name_of(array: Array) -> str:
+    return str(array.dtype.metadata["name"]) if array.dtype.metadata else array.dtype.name
+
+
 def raw_bytes(array: Array) -> memoryview:
-    """A contiguous array's memory. The detour serves bfloat16, which the buffer protocol lacks."""
+    """A contiguous array's memory."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def for_users(array: Array) -> Array:
+    """The same memory under its real type."""
+    if not array.dtype.metadata:
+        return array
+    import ml_dtypes
+
+    typed: Array = array.view(getattr(ml_dtypes, name_of(array)))
+    return typed
+
+
+def numeric(array: Array) -> Array:
+    """The same values in a type that numpy computes with."""
+    if name_of(array) == "bfloat16":
+        bits = array.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return for_users(array).astype(np.float32) if array.dtype.metadata else array
+
+
+def assign(out: Array, values: Array) -> None:
+    """Copy with a cast that rounds as torch's does."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if out.dtype == values.dtype and out.dtype.metadata == values.dtype.metadata:
+            out[...] = values
+        elif name_of(out) == "bfloat16":
+            _round_to_bfloat16(out, numeric(values).astype(np.float32, copy=False))
+        else:
+            for_users(out)[...] = numeric(values)
+
+
+def _round_to_bfloat16(out: Array, values: Array) -> None:
+    bits = values.view(np.uint32)
+    rounded = np.asarray(bits >> np.uint32(16))
+    rounded &= np.uint32(1)  # ties go to even
+    rounded += np.uint32(0x7FFF)
+    rounded += bits
+    np.right_shift(rounded, np.uint32(16), out=out, casting="unsafe")
+    if (is_nan := np.isnan(values)).any():
+        out[is_nan] = 0x7FC0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unickpt.model.dtypes import NUMPY, itemsize
+from unickpt.model.dtypes import NUMPY, itemsize, name_of, numeric
 from unickpt.model.geometry import Shape, extent, row_major
 from unickpt.model.storage import Record, Span, Stream
 from unickpt.model.view import Shard
@@ -72,7 +72,7 @@ class StoredTensor:
     @classmethod
     def of(cls, array: Any) -> "StoredTensor":
         array = np.asarray(array)
-        return cls(Record.of(array.tobytes()), array.dtype.name, array.shape, row_major(array.shape))
+        return cls(Record.of(array.tobytes()), name_of(array), array.shape, row_major(array.shape))
 
     @property
     def span(self) -> Span:
@@ -88,7 +88,7 @@ class StoredTensor:
 def number(value: Any) -> Any:
     """A one-element tensor that is in memory, as a Python number. Anything else as it is."""
     if isinstance(value, StoredTensor) and value.record.data is not None and value.span.size == itemsize(value.dtype):
-        return np.frombuffer(value.record.data, NUMPY[value.dtype], 1, value.span.start)[0].item()
+        return numeric(np.frombuffer(value.record.data, NUMPY[value.dtype], 1, value.span.start))[0].item()
     return value
 
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from unickpt.errors import DamagedCheckpointError, UsageError
 from unickpt.files.torch_load import checksum_error
 from unickpt.model.storage import Span
@@ -29,7 +27,7 @@ class _Stopped(Exception):
 
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores, 2), 8)
+    return min(max(cores, 4), 8)  # threads wait for the disk, so few cores still want several
 
 
 class Pool:
@@ -96,6 +94,8 @@ class Pool:
     def _watch(self, futures: list[Future[None]], total: int, team: Team) -> None:
         bar: Any = None
         if self._label and total:
+            from tqdm import tqdm  # slow to import, and often not wanted
+
             bar = tqdm(desc=self._label, total=total, unit="B", unit_scale=True, unit_divisor=1024)
         try:
             while True:

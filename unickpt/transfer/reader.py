@@ -7,7 +7,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.files.source import OpenFiles
-from unickpt.model.dtypes import FLOATS, NUMPY, Array, itemsize, raw_bytes
+from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes
 from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
 from unickpt.model.payload import Payload
 from unickpt.model.storage import Span
@@ -35,7 +35,7 @@ class Reader:
         self.files.close()
 
     def read(self, view: View, elements: range | None = None, dtype: str | None = None) -> Array:
-        """The whole view, or some elements of it, flat."""
+        """The whole view, or some elements of it, flat. `dtypes.numeric` makes any type fit for arithmetic."""
         out = np.empty(view.numel if elements is None else len(elements), NUMPY[dtype or view.dtype])
         self.read_into(view, elements.start if elements else 0, out)
         return out.reshape(view.shape) if elements is None else out
@@ -85,9 +85,9 @@ class Reader:
         for piece in pieces:
             target = out[piece.box.moved(box.origin).slices] if box.shape else out
             if view.summed or view.divisor != 1:
-                target[...] = self._combine(view, piece)
+                assign(target, self._combine(view, piece))
             elif len(piece.copies) > 1:
-                target[...] = self._compare(view, piece)
+                assign(target, self._compare(view, piece))
             else:
                 self._read_shard(piece.copies[0], target)
 
@@ -119,14 +119,14 @@ class Reader:
 
     def _read_shard(self, shard: Shard, out: Array) -> None:
         dtype = NUMPY[shard.dtype]
-        if out.dtype == dtype and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
+        is_same_type = out.dtype == dtype and out.dtype.metadata == dtype.metadata
+        if is_same_type and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
             self._read_runs(shard.runs(), raw_bytes(out))
         elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
             # One read of the whole span beats a short read for each row.
             self._read_runs(shard.runs(), self._scratch.data[:size])
             strides = tuple(stride * dtype.itemsize for stride in shard.strides)
-            with np.errstate(over="ignore", invalid="ignore"):
-                out[...] = np.ndarray(shard.shape, dtype, self._scratch, 0, strides)
+            assign(out, np.ndarray(shard.shape, dtype, self._scratch, 0, strides))
         else:
             for part in _halves(shard.shape, shard.strides):
                 self._read_shard(shard.narrow(part), out[part.slices])

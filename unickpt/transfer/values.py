@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from unickpt.model.dtypes import for_users
 from unickpt.model.objects import Global, Inert, Size, StoredTensor
 from unickpt.model.view import View
 from unickpt.transfer.reader import Reader
@@ -28,7 +29,7 @@ def to_python(root: Any, reader: Reader) -> Any:
         elif isinstance(value, tuple):
             made[id(value)] = tuple(value) if isinstance(value, Size) else tuple(convert(item) for item in value)
         elif isinstance(value, StoredTensor):
-            made[id(value)] = reader.read(View.of("", value.shard))
+            made[id(value)] = for_users(reader.read(View.of("", value.shard)))
         elif isinstance(value, Inert):
             convert_object(value)
         return made.get(id(value), value)

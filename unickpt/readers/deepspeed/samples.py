@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from unickpt.model.dtypes import FLOATS
+from unickpt.model.dtypes import FLOATS, numeric
 from unickpt.model.view import Shard, View
 from unickpt.transfer.reader import Reader
 
@@ -22,7 +22,7 @@ def count_mismatches(reader: Reader, master: Shard, weight: Shard, elements: ran
     if master.shape != weight.shape or weight.dtype not in FLOATS:
         return 0, 0
     elements = sample_range(range(prod(master.shape)) if elements is None else elements)
-    expected = reader.read(View.of("", master), elements, weight.dtype).astype(np.float64)
+    expected = numeric(reader.read(View.of("", master), elements, weight.dtype))
     found = reader.read(View.of("", weight), elements, "float64")
     counted = (found != 0) & ~np.isnan(found)
     return int((counted & (found != expected)).sum()), int(counted.sum())

@@ -119,7 +119,7 @@ def _find_cloned_aliases(
         if isinstance(value, StoredTensor) and value.record.crc and value.span.size == value.record.size:
             if name not in buffers and name not in frozen and not _is_expert(name):
                 same[value.record.crc, value.dtype, value.shape].append(name)
-    aliases = {}
+    aliases: dict[str, str] = {}
     for names in same.values():
         if len(owners := [name for name in names if name in trained]) == 1:
             aliases |= {name: owners[0] for name in names if name not in trained}
