@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+BIN := $(VENV)/bin
+PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
+OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/python -m tools.demo
+
+test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed
+	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
+	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.demo
+	$(BIN)/python -m tools.benchmark $(CASES)
+
+# torch goes first, so that nothing else pulls in another build of it.
+$(VENV)/.torch: configs/constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -c configs/constraints.txt torch setuptools wheel
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(PIP) -c configs/constraints.txt -e '.[$*]'
+	touch $@
+
+$(OLD_DEEPSPEED)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --no-build-isolation --upgrade --target $(OLD_DEEPSPEED) deepspeed==0.16.9
+	touch $@
