@@ -1,7 +1,7 @@
 """`unickpt.open`: a checkpoint of any layout, as whole tensors."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, SupportsIndex
@@ -22,7 +22,7 @@ from unickpt.transfer.reader import Reader
 from unickpt.transfer.values import to_python
 
 Axis = slice | SupportsIndex | EllipsisType
-Region = Axis | Sequence[Axis]
+Region = Axis | tuple[Axis, ...] | list[slice]
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,10 @@ class Checkpoint:
 
 def _resolve(region: Region | None, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
     """The box that holds a region, and the index that takes the region from that box."""
-    axes: list[Any] = [] if region is None else list(region) if isinstance(region, Sequence) else [region]
+    # To numpy a list of integers picks rows, so taking it for one index per axis would give other values.
+    if isinstance(region, list) and region and all(isinstance(axis, slice) for axis in region):
+        region = tuple(region)
+    axes: list[Any] = [] if region is None else list(region) if isinstance(region, tuple) else [region]
     at = next((at for at, axis in enumerate(axes) if axis is Ellipsis), len(axes))
     axes[at : at + 1] = [slice(None)] * (len(shape) - len(axes) + (at < len(axes)))
     origin, sizes, rest = [], [], []
