@@ -3,7 +3,7 @@
 import os
 
 from unickpt.api import opening
-from unickpt.api.destination import is_universal_output
+from unickpt.api.destination import check_tag_name, is_universal_output
 from unickpt.api.opening import PathLike
 from unickpt.api.writing import Result, Writing
 from unickpt.readers.locate import absolute
@@ -36,5 +36,6 @@ def convert(
         pool, lambda: opening.open_index(src, tag, rules, strict, weights_only, workers), force, strict, dry_run
     )
     destination = f"{writing.index.path}_universal" if dst is None else absolute(dst)
+    check_tag_name(destination)
     plan = universal.plan(writing.index, os.path.basename(destination), version)
     return writing.run(plan, destination, ("universal", version, weights_only), is_universal_output)

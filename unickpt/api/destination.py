@@ -25,6 +25,13 @@ def is_universal_output(path: str) -> bool:
     return is_plain and source.exists(os.path.join(path, manifest.OPTIMIZER_FILE))
 
 
+def check_tag_name(destination: str) -> None:
+    """The pointer needs its own name for itself, and its readers strip the name that it holds."""
+    tag = os.path.basename(destination)
+    if tag == "latest_universal" or tag != tag.strip():
+        raise OutputError(f"{destination}: the file latest_universal cannot point to that name. Choose another.")
+
+
 def check_destination(destination: str, index: Index, force: bool, is_earlier_output: Callable[[str], bool]) -> bool:
     """Raises unless the output may be written. Returns whether it replaces an earlier one."""
     real = os.path.realpath(destination)

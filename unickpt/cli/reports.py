@@ -15,6 +15,10 @@ from unickpt.terminal import printable, printable_lines, size
 _SHOWN_DIFFERENCES = 40
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
     """Cells are never wrapped or cut, so that names can be copied and searched."""
     rows = [[printable(cell) for cell in row] for row in rows]
@@ -28,12 +32,11 @@ def written(result: Result) -> Iterator[str]:
     rows = [["Source", result.source], ["", f"{result.producer}, {result.layout}"]]
     rows += [["Placement", "; ".join(result.rules_used)]] if result.rules_used else []
     rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
-    rows += [["", f"{result.tensors:,} tensors in {len(result.files):,} files, {size(total)}"]]
+    rows += [["", f"{_count(result.tensors, 'tensor')} in {_count(len(result.files), 'file')}, {size(total)}"]]
     if not result.dry_run:
         reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
-        rows += [
-            ["Read", f"{size(result.bytes_read)} from {result.files_read:,} files in {result.seconds:.1f} s{reused}"]
-        ]
+        files = _count(result.files_read, "file")
+        rows += [["Read", f"{size(result.bytes_read)} from {files} in {result.seconds:.1f} s{reused}"]]
     yield from table(rows)
 
 
@@ -55,9 +58,8 @@ def converted(result: Result) -> Iterator[str]:
 def verified(result: Verification) -> Iterator[str]:
     for problem in result.problems:
         yield f"problem: {printable_lines(problem)}"
-    count = len(result.problems)
-    verdict = "OK" if result.ok else f"{count} problem{'s' * (count > 1)}"
-    yield f"{printable(result.path)}: {verdict} ({result.files:,} files, {size(result.bytes_read)} read)"
+    verdict = "OK" if result.ok else _count(len(result.problems), "problem")
+    yield f"{printable(result.path)}: {verdict} ({_count(result.files, 'file')}, {size(result.bytes_read)} read)"
 
 
 def compared(result: Comparison) -> Iterator[str]:
@@ -68,7 +70,7 @@ def compared(result: Comparison) -> Iterator[str]:
     if result.notes:
         names = [note.partition(":")[0] for note in result.notes]
         yield printable(f"Not counted, since they come with the layout or the launch: {listed(names)}.")
-    yield f"Different: {count} differences." if count else f"Same: {result.tensors:,} tensors."
+    yield f"Different: {_count(count, 'difference')}." if count else f"Same: {_count(result.tensors, 'tensor')}."
 
 
 def inspected(found: dict[str, Any]) -> Iterator[str]:
@@ -85,7 +87,7 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
         [
             "Size",
             f"{sizes['trained_parameters']:,} trained and {sizes['frozen_parameters']:,} frozen parameters; "
-            f"{sizes['tensors']:,} tensors; {sizes['files']:,} files, {size(sizes['bytes'])}",
+            f"{_count(sizes['tensors'], 'tensor')}; {_count(sizes['files'], 'file')}, {size(sizes['bytes'])}",
         ],
         [
             "Optimizer",
@@ -120,7 +122,7 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
 
 def _group(group: dict[str, Any]) -> str:
     shown = {key: value for key, value in group["options"].items() if value is not None and value is not False}
-    return f"{group['tensors']} tensors; " + ", ".join(
+    return f"{_count(group['tensors'], 'tensor')}; " + ", ".join(
         f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown.items()
     )
 
