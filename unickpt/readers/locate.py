@@ -61,9 +61,8 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
             "choose with --tag."
         )
     if tag is not None:
-        tags = [os.path.basename(child) for child in _subfolders(path) if _recognise_quietly(child)]
         raise CheckpointNotFoundError(
-            f"{path}: has no checkpoint with the tag {tag!r}. It has: {listed(tags, 50) or 'none'}."
+            f"{path}: has no checkpoint with the tag {tag!r}. It has: {listed(_tags_under(path), 50) or 'none'}."
         )
     raise CheckpointNotFoundError(
         f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt."
@@ -85,6 +84,16 @@ def _subfolders(path: str) -> list[str]:
 def _recognise_quietly(path: str) -> Format | None:
     """A folder that we may not list, such as lost+found, is not the one that is meant."""
     return recognise(path) if os.access(path, os.R_OK | os.X_OK) else None
+
+
+def _tags_under(path: str) -> list[str]:
+    """The shallowest, as --tag takes them."""
+    level = [path]
+    for _ in range(_DEPTH):
+        level = [child for folder in level for child in _subfolders(folder) if os.access(child, os.R_OK | os.X_OK)]
+        if tags := [os.path.relpath(child, path) for child in level if recognise(child)]:
+            return tags
+    return []
 
 
 def _search(path: str, tag: str | None) -> list[Located]:
