@@ -52,7 +52,7 @@ def load_rules(path: str | os.PathLike[str] | None) -> Rules:
     if path is None:
         return Rules()
     path = os.fspath(path)
-    if not source.exists(path):
+    if not source.exists(path) or source.is_folder(path):
         raise PlacementError(f"{path}: there is no such rules file.")
     try:
         text = source.read_text(path, _LARGEST_FILE)
