@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import unickpt
 from tools import gpt
 from tools.ranks import deepspeed, launch, torch
 from unickpt.cli.main import main as unickpt_command
@@ -90,7 +91,11 @@ def main() -> None:
 
     print(f"== Training on {SOURCE}, with a checkpoint at step {SAVED_AT}", flush=True)
     original = train(SOURCE, 1, lambda engine: engine.global_steps == SAVED_AT and engine.save_checkpoint(str(saved)))
-    resumed = {}
+    resumed = {
+        "plugin": resume(
+            "unickpt.load reads the checkpoint as it is", lambda engine: unickpt.load(engine, saved, rules=RULES)
+        )
+    }
 
     print(f"\n== unickpt convert {saved} --rules {RULES}", flush=True)
     if status := unickpt_command(["convert", str(saved), "--rules", str(RULES)]):

@@ -8,14 +8,17 @@ from unickpt.errors import (
     AmbiguousCheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
+    ModelMismatchError,
     OutputError,
     PlacementError,
     UnickptError,
     UnknownTensorError,
     UnsafeCheckpointError,
     UnsupportedCheckpointError,
+    UnsupportedEngineError,
     UsageError,
 )
+from unickpt.plugin import install, load, uninstall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,15 +26,20 @@ __all__ = [
     "Checkpoint",
     "CheckpointNotFoundError",
     "DamagedCheckpointError",
+    "ModelMismatchError",
     "OutputError",
     "PlacementError",
     "UnickptError",
     "UnknownTensorError",
     "UnsafeCheckpointError",
     "UnsupportedCheckpointError",
+    "UnsupportedEngineError",
     "UsageError",
     "convert",
     "diff",
+    "install",
+    "load",
     "open",
+    "uninstall",
     "verify",
 ]

@@ -52,6 +52,14 @@ class PlacementError(UnickptError):
     """A rules file is wrong, or nothing says how a tensor is cut across ranks."""
 
 
+class ModelMismatchError(UnickptError):
+    """The live model or optimizer is not the one that was saved."""
+
+
+class UnsupportedEngineError(UnickptError):
+    """The plugin does not know how this engine keeps its state."""
+
+
 class OutputError(UnickptError):
     """The output cannot be written."""
 

@@ -43,3 +43,13 @@ def digests(folder):
 
 def tag_of(folder):
     return folder / (folder / "latest").read_text().strip()
+
+
+def flip_bit(path, record, at=None):
+    """In a record of a torch zip, by default in its middle."""
+    from unickpt.files import torch_load
+
+    found = torch_load.load(str(path)).records[record]
+    data = bytearray(path.read_bytes())
+    data[found.offset + (found.size // 2 if at is None else at)] ^= 1
+    path.write_bytes(data)

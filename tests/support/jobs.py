@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+import unickpt
 from tests.support import models, snapshot
 from tests.support.paths import CONFIGS
 from tools import gpt
@@ -19,6 +20,7 @@ OPTIMIZERS = {
     "amsgrad": lambda groups: torch.optim.Adam(groups, amsgrad=True),
     "sgd": lambda groups: torch.optim.SGD(groups, momentum=0.9),
     "plain sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
     "nadam": torch.optim.NAdam,
     "rmsprop": lambda groups: torch.optim.RMSprop(groups, centered=True, momentum=0.5),
 }
@@ -54,7 +56,7 @@ class Job:
     def but(self, **changes):
         return replace(self, **changes)
 
-    def ds_config(self):
+    def ds_config(self, seed=1):
         buckets = {
             "reduce_bucket_size": 100_000,
             "allgather_bucket_size": 100_000,
@@ -64,13 +66,15 @@ class Job:
             "train_micro_batch_size_per_gpu": 4,
             "gradient_accumulation_steps": 1,
             "steps_per_print": 10**6,
+            "gradient_clipping": 0.0,  # each stage takes the norm in its own way
             "zero_optimization": {"stage": self.stage} | buckets | self.zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "pipeline": {"pipe_partitioned": False, "grad_partitioned": False},
         }
         if self.dtype == "fp16":
-            config["fp16"] = {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2}
+            # The scale must not grow: ZeRO, unlike stage 0, halves the gradient of such a step.
+            config["fp16"] = {"enabled": True, "initial_scale_power": 7 - seed, "loss_scale_window": 100}
         elif self.dtype != "fp32":
             config["bf16"] = {"enabled": True}
         if self.dtype == "bf16opt":
@@ -121,7 +125,7 @@ def start(job, seed, **config):
         model_parameters=list(model.parameters()),
         optimizer=optimizer,
         lr_scheduler=scheduler,
-        config=job.ds_config() | config,
+        config=job.ds_config(seed) | config,
     )[0]
 
 
@@ -147,7 +151,13 @@ class Run:
     results: list  # of the load, by rank
 
 
-def _collect(job, folder, outcomes):
+def go_on(engine, job, result=None):
+    before = snapshot.take(engine, job)
+    train(engine, job, FURTHER_STEPS)
+    return before, snapshot.take(engine, job), result
+
+
+def collect(job, folder, outcomes):
     before, after, results = zip(*outcomes, strict=True)
     return Run(
         job, folder, reduce(snapshot.Snapshot.merge, before), reduce(snapshot.Snapshot.merge, after), list(results)
@@ -165,11 +175,9 @@ def uninterrupted(job, folder, client_state=lambda: CLIENT_STATE, **save_options
         engine = start(job, seed=1)
         train(engine, job, SAVED_AT)
         engine.save_checkpoint(str(folder), client_state=client_state(), **save_options)
-        before = snapshot.take(engine, job)
-        train(engine, job, FURTHER_STEPS)
-        return before, snapshot.take(engine, job), None
+        return go_on(engine, job)
 
-    return _collect(job, folder, _launch(job, work))
+    return collect(job, folder, _launch(job, work))
 
 
 def resumed(job, load, save_to=None, seed=2, **config):
@@ -180,11 +188,9 @@ def resumed(job, load, save_to=None, seed=2, **config):
         result = load(engine)
         if save_to:
             engine.save_checkpoint(str(save_to), client_state=CLIENT_STATE)
-        before = snapshot.take(engine, job)
-        train(engine, job, FURTHER_STEPS)
-        return before, snapshot.take(engine, job), result
+        return go_on(engine, job, result)
 
-    return _collect(job, save_to, _launch(job, work))
+    return collect(job, save_to, _launch(job, work))
 
 
 def resumed_by_stock(job, folder, universal=True):
@@ -192,6 +198,10 @@ def resumed_by_stock(job, folder, universal=True):
         return engine.load_checkpoint(str(folder))[1]["epoch"]
 
     return resumed(job, load, checkpoint={"load_universal": universal})
+
+
+def resumed_by_plugin(job, folder, save_to=None, seed=2, **options):
+    return resumed(job, lambda engine: unickpt.load(engine, folder, **options), save_to, seed)
 
 
 def assert_restored(run, original):

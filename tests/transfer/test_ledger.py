@@ -1,6 +1,6 @@
 import zlib
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from unickpt.model.storage import Record
@@ -12,6 +12,8 @@ from unickpt.transfer.ledger import Entry, Ledger
     st.lists(st.tuples(st.integers(0, 29), st.integers(1, 12))),
     st.none() | st.integers(0, 239),
 )
+@example(b"abcd", [(0, 2), (1, 1), (1, 2), (2, 1)], None)
+@example(b"abcd", [(0, 2), (1, 1), (2, 2)], None)
 def test_any_ranges_in_any_order_check_a_record(data, reads, flipped_bit):
     record, found = Record("file", "data/0", 0, len(data), zlib.crc32(data)), bytearray(data)
     if flipped_bit is not None:

@@ -51,7 +51,20 @@ def convert(bench: Bench) -> None:
         bench.compare(f"Converting {name}", source, bench.copy(source) | bench.converters(source))
 
 
-CASES: dict[str, Callable[[Bench], None]] = {"convert": convert}
+def load(bench: Bench) -> None:
+    runs = {
+        "load_checkpoint, DP2 into DP2": ("stock", bench.source("124m-dp2")),
+        "unickpt.load, DP4 into DP2": ("unickpt", bench.source("124m-dp4")),
+    }
+    costs: dict[str, list[measure.Cost]] = {name: [] for name in runs}
+    for _ in range(bench.repeats):
+        for name, (loader, source) in runs.items():
+            measure.set_page_cache(source, bench.cold)
+            costs[name].append(measure.run_self_timed(python("-m", "tools.benchmark.resume", loader, source.parent)))
+    measure.report("Loading 124M parameters into two ranks (memory beyond the engine's state)", costs, bench.cold)
+
+
+CASES: dict[str, Callable[[Bench], None]] = {"convert": convert, "load": load}
 
 
 def main() -> None:

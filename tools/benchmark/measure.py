@@ -1,5 +1,6 @@
 """Times commands until their output is on the disk."""
 
+import json
 import os
 import shutil
 import statistics
@@ -62,8 +63,21 @@ def compare(title: str, commands: dict[str, Command], source: Path, output: Path
             set_page_cache(source, cold)
             costs[name].append(run(command))
             shutil.rmtree(output)
+    report(f"{title}: {size_of(source) / 1e9:.2f} GB", costs, cold)
+
+
+def run_self_timed(command: Command) -> Cost:
+    """For a command whose last line gives its own cost."""
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
+    return Cost(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def report(title: str, costs: dict[str, list[Cost]], cold: bool) -> None:
+    repeats = len(next(iter(costs.values())))
     medians = {name: statistics.median(cost.seconds for cost in runs) for name, runs in costs.items()}
-    print(f"\n{title}: {size_of(source) / 1e9:.2f} GB, {'cold' if cold else 'warm'} page cache, median of {repeats}")
+    print(f"\n{title}, {'cold' if cold else 'warm'} page cache, median of {repeats}")
     for name, runs in costs.items():
         spread = f"{min(cost.seconds for cost in runs):.2f}-{max(cost.seconds for cost in runs):.2f}"
         ratio, peak = medians[name] / next(iter(medians.values())), max(cost.peak_mib for cost in runs)

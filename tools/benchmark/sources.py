@@ -48,6 +48,7 @@ def train_124m(folder: Path, tp: int, dp: int) -> None:
 
 
 SOURCES = {
+    "124m-dp2": lambda folder: train_124m(folder, tp=1, dp=2),
     "124m-dp4": lambda folder: train_124m(folder, tp=1, dp=4),
     "124m-tp4-dp2": lambda folder: train_124m(folder, tp=4, dp=2),
 }

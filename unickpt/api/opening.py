@@ -63,12 +63,16 @@ def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[lis
 
 
 def judge_doubts(index: Index, doubts: Sequence[str], strict: bool) -> None:
-    doubts = list(dict.fromkeys(doubts))
-    if doubts and strict:
+    if strict:
+        refuse_doubts(doubts)
+    warn(index, dict.fromkeys(doubts))
+
+
+def refuse_doubts(doubts: Sequence[str]) -> None:
+    if doubts := list(dict.fromkeys(doubts)):
         raise DamagedCheckpointError(
             *doubts[:-1], f"{doubts[-1]}\nIf you know that the files are right, --no-strict (strict=False) goes on."
         )
-    warn(index, doubts)
 
 
 def warn(index: Index, warnings: Iterable[str]) -> None:

@@ -56,6 +56,14 @@ def stamp(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def require_unchanged(stamps: dict[str, tuple[int, int]]) -> None:
+    for path, earlier in stamps.items():
+        if stamp(path) != earlier:
+            raise DamagedCheckpointError(
+                f"{path}: changed while it was being read. Wait until the job has finished saving, and try again."
+            )
+
+
 def stays_inside(relative: str) -> bool:
     """Whether a name that a checkpoint supplies, joined to a folder, leads to something inside that folder."""
     return "\0" not in relative and all(part not in ("", ".", "..") for part in relative.split("/"))

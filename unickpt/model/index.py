@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, Literal
 
 from unickpt.errors import UnickptError
@@ -131,6 +132,17 @@ class Index:
         steps = steps or [group.options[STEP] for group in self.groups if STEP in group.options]
         numbers = [step for step in map(number, steps) if isinstance(step, (int, float)) and abs(step) < 2**63]
         return int(max(numbers)) if numbers else None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The global one, if the configuration was saved and gives it."""
+        config = fields(self.engine_value("ds_config"))
+        factors = [config.get("train_batch_size")]
+        if factors == [None]:
+            keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+            factors = [config.get(keys[0]), config.get(keys[1], 1), self.layout.dp]
+        sizes = [factor for factor in factors if type(factor) is int and 0 < factor < 2**40]
+        return prod(sizes) if sizes == factors else None
 
     @property
     def loss_scaler(self) -> dict[str, Any]:

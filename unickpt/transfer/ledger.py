@@ -46,13 +46,13 @@ class _Ranges:
         self.by_stop[stop] = start
 
     def drop_overlaps(self) -> None:
-        position = 0
-        for start in sorted(self.by_start):
-            if start < position:
-                self._take(start)
-            else:
-                position = self.by_start[start][0]
-        self.by_stop = {stop: start for start, (stop, _) in self.by_start.items()}
+        """Those that remain are added anew, since an overlap can have kept neighbours from merging."""
+        ranges, position = sorted(self.by_start.items()), 0
+        self.by_start, self.by_stop = {}, {}
+        for start, (stop, crc) in ranges:
+            if start >= position:
+                self.add(start, stop, crc)
+                position = stop
 
 
 class Ledger:

@@ -180,11 +180,7 @@ class _Job:
                 out.write_parts(parts)
         for path in frames:
             sink.flush(os.path.join(self._staging.new, path))
-        for path, stamp in self._order.stamps.items():
-            if source.stamp(path) != stamp:
-                raise DamagedCheckpointError(
-                    f"{path}: changed while it was being read. Wait until the job has finished saving, and try again."
-                )
+        source.require_unchanged(self._order.stamps)
         self._staging.commit(replace=self._order.check_destination())
 
     def _write_pointers(self) -> None:

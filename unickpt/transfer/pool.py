@@ -10,7 +10,7 @@ from unickpt.errors import DamagedCheckpointError, UsageError
 from unickpt.files.torch_load import checksum_error
 from unickpt.model.storage import Span
 from unickpt.transfer.ledger import Ledger
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import CHUNK_BYTES, Reader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
 from unickpt.transfer.team import Team
 
@@ -60,6 +60,16 @@ class Pool:
         with self._lock:
             self._advanced += size
 
+    def absorb(self, reader: Reader) -> None:
+        """Take over what the reader has noted so far."""
+        with self._lock:
+            self.ledger.add(reader.ledger.entries())
+            self.doubts |= reader.doubts
+            self.bytes_read += reader.files.bytes_read
+            self.files_read |= reader.files.paths
+        reader.ledger, reader.doubts = Ledger(), {}
+        reader.files.bytes_read, reader.files.paths = 0, set()
+
     def run(
         self, jobs: Sequence[Job], work: Callable[[Job, Reader], None], total: int = 0, shared: bool = False
     ) -> None:
@@ -71,13 +81,7 @@ class Pool:
                 for job in pending:  # a list's iterator hands each item to one thread
                     self.advance(0)
                     work(job, reader)
-                    with self._lock:
-                        self.ledger.add(reader.ledger.entries())
-                        self.doubts |= reader.doubts
-                    reader.ledger, reader.doubts = Ledger(), {}
-                with self._lock:
-                    self.bytes_read += reader.files.bytes_read
-                    self.files_read |= reader.files.paths
+                    self.absorb(reader)
 
         self._stop.clear()
         self._advanced = 0
@@ -112,33 +116,41 @@ class Pool:
     def checksum_problems(self) -> list[str]:
         """Read what is left of every record that was touched, and name those that fail. The whole team calls this."""
         team = self.team
-        gaps = self._pooled(lambda: _cut(self.ledger.gaps()))
-        mine = [gaps[at] for at in share_of([gap.size for gap in gaps], team.rank, team.size)]
+        readers = self._pool_ledgers()
+        gaps = team.lead(lambda: [(gap, readers.get(gap.record.path)) for gap in _cut(self.ledger.gaps())])
+        # Padding goes to a member that has read from its file, so that nobody opens a file just for that.
+        mine = [gap for gap, reader in gaps if gap.size <= CHUNK_BYTES and reader == team.rank]
+        spread = [gap for gap, reader in gaps if gap.size > CHUNK_BYTES or reader is None]
+        mine += [spread[at] for at in share_of([gap.size for gap in spread], team.rank, team.size)]
 
         def read(span: Span, reader: Reader) -> None:
             for chunk in reader.fetch(span):
                 self.advance(len(chunk))
 
-        total = sum(gap.size for gap in gaps)
+        total = sum(gap.size for gap, _ in gaps)
         team.together(lambda: self.run(mine, read, total if total > TASK_BYTES else 0, shared=True))
-        return self._pooled(lambda: sorted(str(checksum_error(record)) for record in self.ledger.failures()))
+        self._pool_ledgers()
+        return team.lead(lambda: sorted(str(checksum_error(record)) for record in self.ledger.failures()))
 
     def check(self) -> None:
         if problems := self.checksum_problems():
             raise DamagedCheckpointError(*problems)
 
-    def _pooled(self, step: Callable[[], list[Any]]) -> list[Any]:
-        """Hand every member's ledger to rank 0, and run a step there."""
+    def _pool_ledgers(self) -> dict[str, int]:
+        """Hand every member's ledger to rank 0, and tell it one member that has read from each file."""
         team = self.team
+        readers: dict[str, int] = {}
         if team.size > 1:
-            mine = (self.ledger, self.doubts) if team.rank else (Ledger(), {})
-            for ledger, doubts in team.collect(mine):
+            for rank, (ledger, doubts) in enumerate(
+                team.collect((self.ledger, self.doubts) if team.rank else (Ledger(), {}))
+            ):
+                readers |= {entry.record.path: rank for entry in (ledger if rank else self.ledger).entries()}
                 self.ledger.merge(ledger)
                 self.doubts |= doubts
             if team.rank:
                 self.ledger = Ledger()
             self.doubts = team.broadcast(self.doubts)
-        return team.lead(step)
+        return readers
 
 
 def _cut(spans: list[Span]) -> list[Span]:

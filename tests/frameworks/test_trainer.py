@@ -1,0 +1,38 @@
+"""The real `transformers` Trainer resumes on another world size, through the launcher."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import unickpt.run
+from tests.support import models
+from tools.ranks import launch
+
+SCRIPT = Path(__file__).parent / "scripts" / "train_with_trainer.py"
+
+
+def train(world, output, *arguments):
+    def work():
+        os.environ.update(ACCELERATE_USE_CPU="false", HF_HUB_OFFLINE="1")
+        unickpt.run.main([str(word) for word in (SCRIPT, output, *arguments)])
+
+    launch(world, work, join=False)
+    return json.loads((output / "losses.json").read_text())
+
+
+@pytest.mark.parametrize(("method", "stages"), [("full", (2, 3)), ("full", (3, 1)), ("lora", (2, 2)), ("lora", (3, 3))])
+def test_it_goes_on_as_the_uninterrupted_run(method, stages, tmp_path):
+    from peft import get_peft_model  # noqa: F401 (imported once, not on every rank)
+    from transformers import Trainer  # noqa: F401
+
+    models.llama().save_pretrained(tmp_path / "base")
+    original = train(2, tmp_path / "original", stages[0], method)
+    resumed = train(3, tmp_path / "resumed", stages[1], method, tmp_path / "original" / "checkpoint-3")
+    assert resumed == pytest.approx(original, abs=2e-4) and len(resumed) == 6
+    assert not (tmp_path / "resumed" / "checkpoint-3").exists()
+    ends = [unickpt.open(tmp_path / run / "checkpoint-6") for run in ("original", "resumed")]
+    assert [end.layout.dp for end in ends] == [2, 3]
+    for name in ends[0].param_groups[0]["params"]:
+        assert ends[1].read(name, "exp_avg") == pytest.approx(ends[0].read(name, "exp_avg"), abs=1e-4)

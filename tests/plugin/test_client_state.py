@@ -1,0 +1,127 @@
+"""Client state is rebuilt from an allow-list."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import io
+import pathlib
+import random
+
+import numpy as np
+import pytest
+
+import unickpt
+from tests.support import jobs
+from tests.support.jobs import Job
+from tests.support.loading import loaded, refused
+from tools.ranks import torch
+from unickpt.files import torch_load
+from unickpt.plugin.objects import Builder
+from unickpt.transfer.reader import Reader
+
+
+@dataclasses.dataclass
+class Progress:
+    class Phase(enum.Enum):
+        WARM = 1
+
+    seen: int
+    phase: Phase
+
+
+class Calls:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe
+
+
+def rebuilt(value, tmp_path, trust=()):
+    torch.save(value, tmp_path / "state.pt")
+    with Reader() as reader:
+        root = torch_load.load(str(tmp_path / "state.pt")).root
+        return Builder("state.pt", frozenset(trust), reader).build(root, "client state")
+
+
+VALUES = [
+    argparse.Namespace(
+        dtype=torch.bfloat16, device=torch.device("cuda", 3), size=torch.Size([2, 3]), init=torch.nn.init.normal_
+    ),
+    collections.OrderedDict(
+        a=collections.Counter("aab"), b=collections.deque([1], 4), c=collections.defaultdict(list, k=[1])
+    ),
+    [
+        pathlib.Path("/a/b"),
+        datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
+        {1, (2, 3)},
+        b"x",
+        range(5),
+        1j,
+    ],
+    random.getstate(),
+    [np.float32(1.5), np.arange(6).reshape(2, 3).T, np.array([{"a": 1}, None]), np.random.RandomState(1).get_state()],
+    [torch.arange(6).view(2, 3).T, torch.nn.Parameter(torch.ones(2).bfloat16()), torch.empty(0), torch.get_rng_state()],
+]
+
+
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
+def test_ordinary_values_come_back_as_torch_load_gives_them(value, tmp_path):
+    assert repr(rebuilt(value, tmp_path)) == repr(torch.load(tmp_path / "state.pt", weights_only=False))
+
+
+def test_generators_and_buffers_go_on_where_they_were(tmp_path):
+    saved = [
+        random.Random(1),
+        np.random.default_rng(1),
+        np.random.RandomState(1),
+        torch.Generator(),
+        io.BytesIO(b"abc"),
+    ]
+    python, modern, legacy, generator, buffer = rebuilt(saved, tmp_path)
+    assert [python.random(), modern.random(), legacy.random()] == [each.random() for each in saved[:3]]
+    assert torch.equal(generator.get_state(), saved[3].get_state()) and buffer.getvalue() == b"abc"
+
+
+def test_trainer_and_lightning_objects_need_no_trust(tmp_path):
+    from lightning.fabric.utilities.data import AttributeDict
+    from transformers import TrainerState, TrainingArguments
+
+    saved = [TrainingArguments(str(tmp_path), use_cpu=True), TrainerState(global_step=3), AttributeDict(lr=1)]
+    assert rebuilt(saved, tmp_path) == saved
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        (np.ndarray, ((1,), np.dtype(object), b"\x41" * 8)),
+        (bytearray, (1 << 40,)),
+        (list, (range(1 << 40),)),
+        (torch.nn.init.normal_, (torch.zeros(1),)),
+        (getattr, (argparse.Namespace, "__init__")),
+        (getattr, (pathlib.PosixPath, "unlink")),
+    ],
+    ids=lambda recipe: recipe[0].__name__,
+)
+def test_known_names_cannot_be_turned_against_the_job(recipe, tmp_path):
+    with pytest.raises(unickpt.UnsafeCheckpointError):
+        rebuilt(Calls(*recipe), tmp_path)
+
+
+def test_another_class_is_named_with_the_ways_to_trust_it(tmp_path):
+    state = {"progress": Progress(5, Progress.Phase.WARM)}
+    jobs.uninterrupted(Job(dp=1), tmp_path, client_state=lambda: state)
+    name = f"{Progress.__module__}.Progress"
+    message = refused(Job(), tmp_path, unickpt.UnsafeCheckpointError)
+    assert all(way in message for way in (f"trust=['{name}']", f"--trust {name}", "add_safe_globals([Progress])"))
+    assert loaded(Job(), tmp_path, trust=[name, f"{name}.Phase"]).result[1]["progress"] == state["progress"]
+    with torch.serialization.safe_globals([Progress, Progress.Phase]):
+        assert loaded(Job(), tmp_path).result[1]["progress"] == state["progress"]
+
+
+def test_each_zero3_rank_gets_its_own_while_dp_stays(tmp_path):
+    jobs.uninterrupted(Job(stage=3), tmp_path, client_state=lambda: {"seed": torch.distributed.get_rank()})
+    assert [client["seed"] for _, client in jobs.resumed_by_plugin(Job(), tmp_path).results] == [0, 1]
+    assert "Per-rank client state (seed)" in loaded(Job(dp=3), tmp_path).log

@@ -1,0 +1,90 @@
+"""A live engine: its place in the layout, its tensors, and its counters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+from deepspeed.utils import bwc, groups
+
+from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.model.index import Layout
+from unickpt.plugin.adapter.module import LiveTensor, survey
+from unickpt.plugin.adapter.partitions import Partition, find_partitions, unoptimized
+
+
+class Engine:
+    def __init__(self, engine: Any) -> None:
+        if not isinstance(engine, deepspeed.DeepSpeedEngine):
+            raise UsageError(f"Expected the engine that deepspeed.initialize returns, not a {type(engine).__name__}.")
+        self._engine = engine
+        self.module = engine.module
+        self.scheduler = engine.lr_scheduler
+        with self._understanding():
+            self.live = survey(engine.module)
+            self.optimized = find_partitions(engine.optimizer, self.live)
+            self.group_members = self.optimized.group_members()
+            mpu = engine.mpu if engine.mp_world_size > 1 else None
+            if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses gives its ranks as model-parallel ones
+                mpu = None
+            tp, pp = bwc.bwc_tensor_model_parallel_world_size(mpu), bwc.bwc_pipeline_parallel_world_size(mpu)
+            ep = max(map(groups._get_expert_parallel_world_size, engine.expert_parallel_group or ()), default=1)
+            self.layout = Layout(tp, pp, engine.seq_dp_world_size, ep, int(engine.zero_optimization_stage()))
+            self.tp_rank: int = bwc.bwc_tensor_model_parallel_rank(mpu)
+            self.stage: int = mpu.get_model_parallel_rank() // tp if mpu and pp > 1 else 0
+            self.dp_rank: int = deepspeed.comm.get_rank(engine.seq_data_parallel_group)
+            self.is_fp16: bool = engine.fp16_enabled()
+            self.batch_size: int = engine.train_batch_size()
+
+    @contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UnsupportedEngineError(
+                f"unickpt cannot load into this engine (DeepSpeed {deepspeed.__version__}, "
+                f"{type(self._engine.optimizer).__name__}): {error}. Nothing was changed. Run `unickpt reshape` and "
+                "resume without the plugin, or use a release from 0.16 to 0.20 without that feature."
+            ) from error
+
+    def partition_of(self, tensor: LiveTensor) -> Partition:
+        """For a tensor that no optimizer holds."""
+        with self._understanding():
+            return unoptimized(tensor)
+
+    def synchronize(self) -> None:
+        deepspeed.get_accelerator().synchronize()
+
+    @property
+    def loss_scaler(self) -> Any:
+        """The object that has `cur_scale`."""
+        wrapper = self.optimized.wrapper
+        return getattr(wrapper, "loss_scaler", None) or getattr(wrapper, "loss_scale_config", wrapper)
+
+    @property
+    def scales_dynamically(self) -> bool:
+        return bool(self.is_fp16 and self._engine.dynamic_loss_scale())
+
+    @property
+    def restores_clipping(self) -> bool:
+        """Whether DeepSpeed's own load takes `clip_grad` from the checkpoint."""
+        wrapper = self.optimized.wrapper
+        has_flats = any(hasattr(wrapper, name) for name in ("real_dp_process_group", "fp32_groups_flat"))
+        return has_flats and hasattr(wrapper, "clip_grad") and getattr(wrapper, "compute_grad_norm", True)
+
+    def data_schedules(self) -> dict[str, Any]:
+        """By their keys in a checkpoint."""
+        engine, schedules = self._engine, {}
+        if getattr(engine, "random_ltd_scheduler", None) is not None:
+            schedules["random_ltd"] = engine.random_ltd_scheduler
+        if getattr(engine.training_dataloader, "curriculum_learning_enabled", False):
+            schedules["data_sampler"] = engine.training_dataloader.data_sampler
+        return schedules
+
+    def set_counters(self, steps: int, skipped_steps: int, samples: int) -> None:
+        self._engine.global_steps, self._engine.skipped_steps = steps, skipped_steps
+        self._engine.global_samples = samples
+
+    def set_origin(self, layout: Layout) -> None:
+        self._engine.loaded_checkpoint_dp_world_size = layout.dp
+        self._engine.loaded_checkpoint_mp_world_size = layout.tp * layout.pp

@@ -1,0 +1,92 @@
+"""Which part of a whole tensor this TP or EP rank holds."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+from unickpt.model.geometry import Box, Shape, with_dim
+from unickpt.model.index import Tensor
+from unickpt.model.placement import Placement
+from unickpt.model.view import Tiling, View
+from unickpt.placement import affine
+from unickpt.placement.rules import Rules
+from unickpt.plugin.adapter.module import LiveTensor
+
+
+class Misshapen(ValueError):
+    pass
+
+
+class Unplaced(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Cut:
+    tensor: Tensor
+    placement: Placement
+    tiling: Tiling
+    rank: int
+
+    def view(self, state: str) -> View:
+        return self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+
+
+def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules) -> Cut:
+    """`shapes` are those of the tensor on every TP rank. The result leaves only a vocabulary's padding unfilled."""
+    try:
+        cut = _choose(live, tensor, shapes, tp_rank, rules.find(live.name), preset.find(live.name))
+    except Unplaced:
+        raise
+    except ValueError as error:
+        raise Misshapen(f"{live.name} ({error})") from None
+    whole, saved = cut.tiling.shape, tensor.weight.shape
+    rows = cut.placement.vocab_size or tensor.placement.vocab_size
+    is_repadded = rows and len(whole) == len(saved) and whole[1:] == saved[1:] and min(whole[0], saved[0]) >= rows
+    if (whole != saved and not is_repadded) or cut.tiling.shard_shapes[cut.rank] != live.shape:
+        raise Misshapen(f"{live.name} (saved as {list(saved)}; the model has {list(whole)})")
+    real = Box.whole(with_dim(saved, 0, min(whole[0], saved[0])) if is_repadded else saved)
+    wanted = sum(part.numel for tile in cut.tiling.tiles[cut.rank] if (part := tile.box.overlap(real)))
+    covered = sum(tile.box.numel for tile in cut.tiling.tiles[cut.rank]) == prod(live.shape)
+    for state, view in tensor.states.items():
+        held = sum(piece.box.numel for piece in cut.view(state).pieces)
+        if not covered or held != wanted or view.shape != saved:
+            raise Misshapen(f"{live.name} (the checkpoint has only {held:,} of this rank's {wanted:,} elements)")
+    return cut
+
+
+def _choose(
+    live: LiveTensor, tensor: Tensor, shapes: list[Shape], rank: int, rule: Placement | None, preset: Placement | None
+) -> Cut:
+    if live.experts:
+        return Cut(tensor, Placement("experts"), live.experts.tiling([live.shape]), 0)
+    if len(shapes) == 1:
+        return Cut(tensor, rule or tensor.placement, Tiling.replicated(live.shape), 0)
+    if live.affine_map and not rule:
+        return Cut(tensor, Placement("mapped"), affine.tiling_of(live.affine_map), rank)
+    placement = rule or _placement(live, tensor, shapes, preset)
+    if placement.kind == "split" and not rule and all(shape == tensor.weight.shape for shape in shapes):
+        placement = Placement("replicated")  # such as experts, which a job may or may not cut
+    return Cut(tensor, placement, placement.tiling(shapes), rank)
+
+
+def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Placement | None) -> Placement:
+    """A parameter's attributes give the dimension, but know nothing of blocks and padding."""
+    declared, saved = live.declared, tensor.placement
+    if live.why_not_placed:
+        raise Unplaced(f"AutoTP cannot describe how it cuts it ({live.why_not_placed})")
+    known = saved if saved.kind not in ("unknown", "mapped", "experts") else preset
+    if declared and declared.kind == "split":
+        if known and known.kind == "split" and known.dim == declared.dim and declared.blocks == (1,):
+            return known
+        return replace(declared, vocab_size=saved.vocab_size if declared.dim == 0 else None)
+    if known and known.kind != "split":
+        return known
+    if declared or all(shape == tensor.weight.shape for shape in shapes):
+        return Placement("replicated")
+    if known:
+        return known
+    if any(
+        sum(shape[dim] for shape in shapes) == size for dim, size in enumerate(tensor.weight.shape[: len(live.shape)])
+    ):
+        raise Unplaced("nothing says how")
+    return Placement("replicated")

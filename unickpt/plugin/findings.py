@@ -1,0 +1,85 @@
+"""Where the model and the checkpoint do not fit, over all ranks."""
+
+from dataclasses import dataclass, field
+
+from unickpt.errors import ModelMismatchError, PlacementError, listed
+from unickpt.model.index import Index
+from unickpt.plugin.adapter.module import LiveModule
+from unickpt.plugin.matching import Matches
+from unickpt.readers.deepspeed.model_file import EXTRA_STATE
+
+_SHOWN_NAMES = 30
+_SHOWN_RULES = 6
+
+
+@dataclass
+class Findings:
+    used: int = 0  # one bit for each name in the checkpoint, which stays small on thousands of ranks
+    missing: list[str] = field(default_factory=list)
+    missing_frozen: list[str] = field(default_factory=list)
+    missing_extra_state: list[str] = field(default_factory=list)
+    thawed: list[str] = field(default_factory=list)
+    untied: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    unplaced: dict[str, str] = field(default_factory=dict)  # by the rule to write
+
+    @classmethod
+    def of_matches(cls, index: Index, live: LiveModule, matches: Matches) -> "Findings":
+        absent = [member for member in live.tensors.values() if member not in matches.tensors and 0 not in member.shape]
+        return cls(
+            sum(1 << at for at, name in enumerate([*index.tensors, *index.extra_state]) if name in matches.used),
+            [member.name for member in absent if member.role != "frozen"]
+            + [key for key in live.custom_keys if key not in matches.saved_as],
+            [member.name for member in absent if member.role == "frozen"],
+            [keys[0] for keys, _ in live.stateful if not any(key in matches.saved_as for key in keys)],
+            [m.name for m, tensor in matches.tensors.items() if m.role == "trained" and tensor.role != "trained"],
+            matches.untied,
+        )
+
+    @classmethod
+    def joined(cls, parts: list["Findings"]) -> "Findings":
+        whole = cls()
+        for part in parts:
+            whole.used |= part.used
+            whole.unplaced |= part.unplaced
+        for key, value in vars(whole).items():
+            if isinstance(value, list):
+                value += dict.fromkeys(name for part in parts for name in getattr(part, key))
+        return whole
+
+    def judge(self, index: Index, strictly: bool, may_match_nothing: bool) -> list[str]:
+        """Raises if the load must not go on. Returns what is worth saying."""
+        unused = [name for at, name in enumerate([*index.tensors, *index.extra_state]) if not self.used >> at & 1]
+        unused_extra_state = [name for name in unused if name.endswith(EXTRA_STATE)]
+        unexpected = [name for name in unused if not name.endswith(EXTRA_STATE)]
+        if self.unplaced:
+            examples = list(self.unplaced.items())[:_SHOWN_RULES]
+            raise PlacementError(
+                *(f"{cause}. Say how in a file for rules= or --rules:\n{rule}" for rule, cause in examples)
+            )
+        tolerable = [
+            *_about("The checkpoint lacks", self.missing, "of the model's tensors"),
+            *_about("The model lacks", unexpected, "of the checkpoint's tensors"),
+            *_about("The model ties", self.untied, "pairs that differ in the checkpoint"),
+        ]
+        fatal = _about("The shapes differ for", self.misshapen, "tensors")
+        trained = {tensor.name for tensor in index.with_role("trained")}
+        matches_nothing = bool(trained) and trained <= set(unexpected) and not may_match_nothing
+        if fatal or (tolerable and (strictly or matches_nothing)):
+            advice = "Build the model that was saved; rename= maps names that have changed."
+            if not fatal and not matches_nothing:
+                advice += " load_module_strict=False loads the rest."
+            raise ModelMismatchError(
+                f"{index.path}: does not fit the model. Nothing was loaded. {advice}", *fatal, *tolerable
+            )
+        return [
+            *tolerable,
+            *_about("The checkpoint lacks", self.missing_frozen, "frozen parameters, which keep their values", 3),
+            *_about("The checkpoint lacks", self.missing_extra_state, "modules' extra state, which starts afresh", 3),
+            *_about("The model has no place for", unused_extra_state, "modules' extra state", 3),
+            *_about("The checkpoint has no optimizer state for", self.thawed, "parameters that were frozen", 3),
+        ]
+
+
+def _about(start: str, names: list[str], end: str, shown: int = _SHOWN_NAMES) -> list[str]:
+    return [f"{start} {len(names)} {end}: {listed(names, shown)}."] if names else []

@@ -1,0 +1,71 @@
+"""What the module restores by its own code: extra state, keys of its own, and whatever `custom_load_fn` wants."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+from unickpt.errors import listed
+from unickpt.model.index import Index
+from unickpt.model.objects import fingerprint
+from unickpt.plugin.adapter.engine import Engine
+from unickpt.plugin.adapter.module import LiveTensor
+from unickpt.plugin.cutting import Cut
+from unickpt.plugin.matching import Matches
+from unickpt.plugin.objects import Builder
+from unickpt.plugin.request import Request
+
+
+class ModuleState:
+    def __init__(
+        self,
+        index: Index,
+        engine: Engine,
+        request: Request,
+        matches: Matches,
+        cuts: dict[LiveTensor, Cut],
+        builder: Builder,
+        notes: list[str],
+    ) -> None:
+        self._index, self._engine, self._builder = index, engine, builder
+        self._load = request.custom_load_fn
+        self._views = {cut.tensor.name: cut.view(cut.tensor.weight_state) for cut in cuts.values() if self._load}
+        self._unmergeable: list[str] = []
+        saved_as, live = matches.saved_as, engine.live
+        keys = saved_as if self._load else [key for key in live.custom_keys if key in saved_as]
+        values = {name: self._value(name) for name in dict.fromkeys(saved_as[key] for key in keys)}
+        self._entries = OrderedDict((key, values[saved_as[key]]) for key in keys)
+        self._extra = [
+            (owner, self._value(names[0]))
+            for keys, owner in (() if self._load else live.stateful)
+            if (names := [saved_as[key] for key in keys if key in saved_as])
+        ]
+        if self._unmergeable:
+            notes.append(
+                f"The TP ranks saved different extra state ({listed(self._unmergeable, 3)}), which cannot be cut anew: "
+                "each rank gets the nearest old rank's."
+            )
+
+    def leaves(self, live: LiveTensor) -> bool:
+        """Whether this tensor is for the plugin to fill. A ZeRO-3 slice always is."""
+        return self._load is None or hasattr(live.tensor, "ds_id")
+
+    def _value(self, name: str) -> Any:
+        index, layout = self._index, self._engine.layout
+        if tensor := index.tensors.get(name):
+            if self._load and layout.zero_stage == 3 and tensor.role != "buffer":
+                return torch.empty(0)  # as in DeepSpeed's own state dict
+            return self._builder.tensor(self._views.get(name, tensor.weight), tensor.dtype)
+        values = index.extra_state[name]
+        if len(values) != layout.tp and len(set(map(fingerprint, values))) > 1:
+            self._unmergeable.append(name)
+        return self._builder.build(values[self._engine.tp_rank * len(values) // layout.tp], name)
+
+    def apply(self) -> None:
+        module = self._engine.module
+        if self._load:
+            self._load(src=self._entries, dst=module)
+        elif self._entries:
+            torch.nn.Module.load_state_dict(module, self._entries, strict=False)
+        for owner, state in self._extra:
+            owner.set_extra_state(state)

@@ -1,0 +1,98 @@
+"""What one rank is going to load. Nothing here changes the engine."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.model.geometry import Shape
+from unickpt.model.index import Group, Index
+from unickpt.model.payload import Fragment
+from unickpt.placement.placer import rule_for
+from unickpt.placement.rules import Rules
+from unickpt.plugin import megatron, optimizer
+from unickpt.plugin.adapter.engine import Engine
+from unickpt.plugin.adapter.module import LiveTensor
+from unickpt.plugin.adapter.partitions import Partition
+from unickpt.plugin.cutting import Cut, Misshapen, Unplaced, cut_for
+from unickpt.plugin.filling import Contents
+from unickpt.plugin.findings import Findings
+from unickpt.plugin.matching import match
+from unickpt.plugin.module_state import ModuleState
+from unickpt.plugin.objects import Builder
+from unickpt.plugin.request import Request
+from unickpt.plugin.training import TrainingState
+from unickpt.transfer.reader import Reader
+
+Shapes = dict[str, Shape]  # by local name
+
+
+class RankPlan:
+    """Making it pairs the tensors. `complete` does the rest, once the ranks know that these fit."""
+
+    def __init__(
+        self, index: Index, engine: Engine, request: Request, rules: Rules, tp_shapes: list[Shapes], reader: Reader
+    ) -> None:
+        self._index, self._engine, self._request = index, engine, request
+        self._builder = Builder(index.path, request.trust, reader)
+        self._matches = match(index, engine.live, request.rename, reader)
+        self.findings = Findings.of_matches(index, engine.live, self._matches)
+        self.notes: list[str] = []
+        self._cuts: dict[LiveTensor, Cut] = {}
+        preset = megatron.live_preset(index)
+        for live, tensor in self._matches.tensors.items():
+            shapes = [shapes.get(live.local_name, live.shape) for shapes in tp_shapes]
+            try:
+                self._cuts[live] = cut = cut_for(live, tensor, shapes, engine.tp_rank, rules, preset)
+            except Misshapen as error:
+                self.findings.misshapen.append(str(error))
+            except Unplaced as error:
+                self.findings.unplaced.setdefault(
+                    rule_for(live.name), f"{live.name} is cut over TP{len(shapes)}, but {error}"
+                )
+            else:
+                if tensor.placement.vocab_size or cut.placement.vocab_size:
+                    rows = tensor.weight.shape[0], cut.tiling.shape[0]
+                    self.notes += filter(None, [megatron.padding_note(index, tensor.name, *rows, engine.layout.tp)])
+
+    def complete(self) -> None:
+        index, engine, request, builder = self._index, self._engine, self._request, self._builder
+        saved = self._matches.tensors
+        groups = [Group({}, [saved[m].name for m in members if m in saved]) for members in engine.group_members]
+        self.training = TrainingState(index, engine, request, groups, builder, self.notes)
+        self.module = ModuleState(index, engine, request, self._matches, self._cuts, builder, self.notes)
+
+        optimized = engine.optimized.partitions
+        held = {member for partition in optimized for member in partition.members}
+        loose = [engine.partition_of(live) for live in self._cuts if live not in held and self.module.leaves(live)]
+        self.loads_masters = request.custom_load_fn is None or not request.module_only or engine.layout.zero_stage == 3
+        partitions = [*optimized, *loose] if self.loads_masters else loose
+        self.weights = [(partition.values, self._contents(partition, None)) for partition in partitions]
+
+        self.options: list[dict[str, Any]] = []
+        self.states: list[tuple[optimizer.PartitionState, dict[str, Contents]]] = []
+        if request.optimizer:
+            self.options = optimizer.group_options(index, groups, builder, self.notes)
+            by_group = dict(zip(map(id, engine.optimized.groups), self.options, strict=True))
+            planner = optimizer.StatePlanner(index, builder, self.notes)
+            for partition in optimized:
+                tensors = [saved[member] for member in partition.members if member in saved]
+                state = planner.plan(partition, tensors, by_group[id(partition.group)])
+                self.states.append((state, {name: self._contents(partition, name) for name in state.names}))
+
+    def _contents(self, partition: Partition, state: str | None) -> Contents:
+        """A parameter that the checkpoint lacks keeps its weight, and its moments start at zero."""
+        contents = Contents()
+        for at in partition.flat.parameters_of(partition.rank):
+            elements, position = partition.flat.fragment(at, partition.rank)
+            cut = self._cuts.get(partition.members[at])
+            if elements and cut and (state is None or state in cut.tensor.states):
+                contents.fragments.append(Fragment(cut.view(state or cut.tensor.weight_state), elements, position))
+            elif elements and state is None:
+                contents.kept.append(range(position, position + len(elements)))
+        return contents
+
+    def files(self) -> Iterator[str]:
+        for _, contents in self.weights:
+            yield from contents.files()
+        for _, by_name in self.states:
+            for contents in by_name.values():
+                yield from contents.files()
