@@ -71,15 +71,15 @@ def pretrain(training, command, with_plugin):
     from megatron import get_args
     from megatron.core import tensor_parallel
 
-    report = {"steps": {}}
+    report = {}
     train_step, save = training.train_step, training.save_checkpoint
 
     def observed(forward, data, model, optimizer, *rest):
         tracker = tensor_parallel.get_cuda_rng_tracker().get_states()["model-parallel-rng"]
-        report.setdefault("random", hashlib.sha256(tracker.numpy().tobytes()).hexdigest())
         facts = {"samples": get_args().consumed_train_samples, "lr": optimizer.param_groups[0]["lr"]}
+        facts["random"] = hashlib.sha256(tracker.numpy().tobytes()).hexdigest()
         result = train_step(forward, data, model, optimizer, *rest)
-        report["steps"][get_args().curr_iteration + 1] = facts | {"loss": float(result[0].get("lm loss", "nan"))}
+        report[get_args().curr_iteration + 1] = facts | {"loss": float(result[0].get("lm loss", "nan"))}
         return result
 
     training.train_step = observed

@@ -59,8 +59,13 @@ def megatron(request, tmp_path_factory):
         yield Megatron(request.param, process, tmp_path_factory)
 
 
+def random_states(reports):
+    """Each rank's, at the first step after the save."""
+    return [report[str(SAVED_AT + 1)]["random"] for report in reports]
+
+
 def assert_goes_on(resumed, original, layout):
-    steps, expected = resumed[-1]["steps"], original[-1]["steps"]
+    steps, expected = resumed[-1], original[-1]
     assert list(map(int, steps)) == list(range(SAVED_AT + 1, STEPS + 1))
     assert all(
         (step["samples"], step["lr"]) == (expected[n]["samples"], expected[n]["lr"]) for n, step in steps.items()
@@ -68,7 +73,7 @@ def assert_goes_on(resumed, original, layout):
     gaps = [abs(step["loss"] - expected[n]["loss"]) for n, step in steps.items()]
     print(f"largest gap: {max(gaps):.1e}")
     assert all(gap < 2e-3 for gap in gaps)
-    assert len({report["random"] for report in resumed[: layout[0]]}) == layout[0]
+    assert len(set(random_states(resumed)[: layout[0]])) == layout[0]
 
 
 @pytest.mark.parametrize("route", ["plugin", "convert"])
@@ -83,9 +88,10 @@ def test_the_universal_flag_resumes_on_another_layout(megatron, model, source, t
 
 
 def test_the_same_tp_and_pp_give_every_rank_its_own_random_state(megatron):
-    dropout = ("--attention-dropout=0.3", "--hidden-dropout=0.3")
-    folder, original = megatron.original("gpt", (2, 2, 1), *dropout)
-    assert_goes_on(megatron.resume("gpt", (2, 2, 1), folder, *dropout, with_plugin=True), original, (2, 2, 1))
+    folder, original = megatron.original("gpt", (2, 2, 1))
+    resumed = megatron.resume("gpt", (2, 2, 1), folder, "--universal-checkpoint", with_plugin=True)
+    assert_goes_on(resumed, original, (2, 2, 1))
+    assert random_states(resumed) == random_states(original)
 
 
 def test_zero_2_without_a_pipeline_resumes_with_more_random_states(megatron):

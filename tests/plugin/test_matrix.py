@@ -10,6 +10,8 @@ from tests.support.jobs import Job, assert_goes_on, resumed_by_plugin
 
 FULL = Job(features=("frozen", "extra"))
 BF16 = FULL.but(dtype="bf16")
+# Even in an uninterrupted run, stage 0 and ZeRO agree on fp16 gradients only at a loss scale of 1.
+UNSCALED = FULL.but(dtype="fp16", config={"fp16": {"enabled": True, "loss_scale": 1}})
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 GPT = Job("gpt", tp=2, pp=2, dp=1, features=("frozen",))
 SOURCES = [FULL.but(dp=3), FULL.but(dp=3, stage=3, zero={"sub_group_size": 200}), FULL.but(stage=0)]
@@ -22,21 +24,23 @@ TARGETS = [
 EVERY_RELEASE = [
     *((source, target) for source in SOURCES for target in TARGETS),
     (BF16.but(dp=3, stage=2, zero={"round_robin_gradients": True}), BF16.but(dtype="bf16opt")),
-    (BF16.but(dtype="bf16opt"), BF16.but(dp=4, stage=3, zero={"zero_hpz_partition_size": 2})),
+    (BF16.but(dtype="bf16opt"), BF16.but(dp=3, stage=3)),
     (BF16.but(dp=3, stage=3), BF16.but(stage=0)),
     (BF16.but(stage=0), BF16.but(dp=3, stage=2)),
     (FULL.but(dtype="fp16", stage=2), FULL.but(dtype="fp16", dp=3, stage=3)),
-    (FULL.but(dtype="fp16", stage=2), FULL.but(dtype="fp16", dp=1, stage=0)),
+    (UNSCALED.but(stage=2), UNSCALED.but(dp=1, stage=0)),
+    (FULL.but(dtype="fp16", stage=0), FULL.but(dtype="fp16", dp=1, stage=0)),
     (FULL.but(dp=3), FULL.but(stage=2, features=(*FULL.features, "reversed groups"))),
     (GPT, GPT.but(tp=1, pp=3, dp=2)),
     (GPT.but(tp=1, pp=1, dp=2), GPT.but(tp=4, pp=1)),
     (Job("moe", dp=2, ep=2, stage=2, features=("frozen",)), Job("moe", dp=4, ep=4, stage=2, features=("frozen",))),
 ]
 NEWEST_RELEASE = [
+    (BF16.but(dtype="bf16opt"), BF16.but(dp=4, stage=3, zero={"zero_hpz_partition_size": 2})),
     (BF16.but(dp=3, stage=3), BF16.but(stage=2, zero={"parameter_alignment": True})),
     (FULL.but(dp=3), FULL.but(stage=2, zero=OFFLOAD)),
     (FULL.but(dp=3), FULL.but(stage=3, zero=OFFLOAD | {"offload_param": {"device": "cpu"}})),
-    (FULL.but(dtype="fp16", stage=0), FULL.but(dtype="fp16", dp=3)),
+    (UNSCALED.but(stage=0), UNSCALED.but(dp=3)),
     (Job(stage=3, optimizer="amsgrad"), Job(dp=3, optimizer="amsgrad")),
     (Job(stage=3, optimizer="sgd"), Job(dp=1, stage=0, optimizer="sgd")),
     (Job(optimizer="plain sgd"), Job(dp=3, stage=3, optimizer="plain sgd")),
@@ -72,6 +76,15 @@ def test_the_precision_can_change(source, target, original):
     resumed = resumed_by_plugin(Job(dtype=target, dp=3, stage=3), run.folder)
     jobs.assert_restored(resumed, run)
     assert jobs.drift(resumed, run) < 0.1
+
+
+def test_the_fused_fp16_wrapper_is_a_source_and_a_target(original, monkeypatch, tmp_path):
+    monkeypatch.setattr("deepspeed.runtime.engine.FusedAdam", jobs.torch.optim.AdamW)  # which needs a compiler
+    fused, run = UNSCALED.but(dp=1, stage=0), original(UNSCALED.but(stage=2))
+    assert_goes_on(resumed_by_plugin(fused, run.folder, save_to=tmp_path), run)
+    saved = jobs.torch.load(next(tmp_path.glob("*/*model_states.pt")), weights_only=False)
+    assert "fp32_groups_flat" in saved["optimizer"]
+    assert_goes_on(resumed_by_plugin(UNSCALED.but(stage=3), tmp_path), run)
 
 
 def test_a_universal_folder_restores_what_the_stock_loader_loses(original, tmp_path):

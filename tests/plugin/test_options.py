@@ -42,7 +42,7 @@ def assert_weights(outcome, run, renamed=lambda name: name):
     ids=str,
 )
 def test_options_mean_what_they_mean_to_deepspeed(stage, options, original):
-    job = SOURCE.but(stage=stage)
+    job = SOURCE.but(stage=stage, features=("frozen",))
     run = original(job)
     ours = loaded(job, run.folder, **options)
     theirs = attempt(job, lambda engine: engine.load_checkpoint(str(run.folder), **options))[0]

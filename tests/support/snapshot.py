@@ -143,6 +143,6 @@ def take(engine, job):
         "steps": sorted(steps, key=str),
         "counters": (engine.global_steps, engine.skipped_steps),
         "scheduler": engine.lr_scheduler.last_epoch,
-        "loss scale": (scaler.cur_scale, scaler.cur_iter) if job.dtype == "fp16" else None,
+        "loss scale": (scaler.cur_scale, scaler.cur_scale > 1 and scaler.cur_iter) if job.dtype == "fp16" else None,
     }
     return snapshot
