@@ -105,29 +105,47 @@ class StatePlanner:
 
     def plan(self, partition: Partition, tensors: list[Tensor], options: dict[str, Any]) -> PartitionState:
         """`tensors` are the saved ones of the partition's members."""
+        names = list(dict.fromkeys(name for tensor in tensors for name in tensor.states if name != tensor.weight_state))
+        expected = self._expected_of(partition, options)
+        if not names:
+            return self._plan_without_states(partition, tensors, expected)
+        scalars = self._scalars(tensors)
+        if STEP not in scalars and self._step is not None:
+            scalars[STEP] = self._step
+        if expected is None:
+            return PartitionState(partition, names, scalars)
+        wanted = _element_wise(expected)
+        if [tensor.weight.shape for tensor in tensors] == [()]:  # its scalars have its shape, and pass for element-wise
+            scalars |= {name: self._builder.tensor(tensors[0].states[name]) for name in names if name not in wanted}
+            names = [name for name in names if name in wanted or name not in expected]
+        lacking = [name for name in expected if name not in wanted and name not in scalars]
+        if set(names) != set(wanted) or lacking:
+            raise self._other_optimizer(partition, names, [*wanted, *lacking])
+        return PartitionState(partition, names, _as_expected(scalars, expected))
+
+    def _plan_without_states(
+        self, partition: Partition, tensors: list[Tensor], expected: dict[str, Any] | None
+    ) -> PartitionState:
+        """Its members are new, were frozen or have never been stepped, or the optimizer keeps nothing."""
+        if expected is None:
+            if not self._saved_names and not self._is_fresh and self._step is None:
+                self._notes.append("The checkpoint has no optimizer state, so the optimizer starts afresh.")
+            return PartitionState(partition, [], self._scalars(tensors))
+        wanted = _element_wise(expected)
+        if not self._is_fresh and not set(wanted) <= set(self._saved_names):
+            raise self._other_optimizer(partition, self._saved_names, wanted)
+        if partition.optimizer.state.get(partition.values):  # some optimizers make it only at the start
+            return PartitionState(partition, wanted, _as_expected({STEP: 0}, expected))
+        return PartitionState(partition, [], {} if wanted else _as_expected(self._scalars(tensors), expected))
+
+    def _expected_of(self, partition: Partition, options: dict[str, Any]) -> dict[str, Any] | None:
         key = id(partition.optimizer), id(partition.group)
         if key not in self._expected:
-            self._expected[key] = _expected_state(
-                partition.optimizer, partition.group | options, partition.values.device
-            )
-        expected = self._expected[key]
-        names = list(dict.fromkeys(name for tensor in tensors for name in tensor.states if name != tensor.weight_state))
-        scalars = self._scalars(tensors, bool(names))
-        if expected is not None:
-            wanted = [name for name, value in expected.items() if getattr(value, "shape", None) == (2,)]
-            if set(names or self._saved_names) != set(wanted) and not self._is_fresh and (names or wanted):
-                if names or not set(wanted) <= set(self._saved_names):
-                    raise self._other_optimizer(partition, names or self._saved_names, wanted)
-            if not names and partition.optimizer.state.get(partition.values):  # some optimizers make it at the start
-                return PartitionState(partition, wanted, {STEP: _as(expected[STEP], 0)} if STEP in expected else {})
-            scalars = {name: _as(expected.get(name), value) for name, value in scalars.items() if name in expected}
-            if names and (lacking := [name for name in expected if name not in wanted and name not in scalars]):
-                raise self._other_optimizer(partition, names, [*wanted, *lacking])
-        elif not self._saved_names and not self._is_fresh and self._step is None:
-            self._notes.append("The checkpoint has no optimizer state, so the optimizer starts afresh.")
-        return PartitionState(partition, names, scalars)
+            settings = partition.group | options
+            self._expected[key] = _expected_state(partition.optimizer, settings, partition.values.device)
+        return self._expected[key]
 
-    def _scalars(self, tensors: list[Tensor], has_states: bool) -> dict[str, Any]:
+    def _scalars(self, tensors: list[Tensor]) -> dict[str, Any]:
         steps = {number(tensor.scalars[STEP]): tensor for tensor in tensors if STEP in tensor.scalars}
         if len(steps) > 1:
             self._notes.append(
@@ -135,8 +153,6 @@ class StatePlanner:
             )
         saved = steps[max(steps)].scalars if steps else next((t.scalars for t in tensors if t.scalars), {})
         scalars: dict[str, Any] = self._builder.build(saved, "optimizer state")
-        if has_states and STEP not in scalars and self._step is not None:
-            scalars[STEP] = self._step
         return scalars
 
     def _other_optimizer(self, partition: Partition, saved: list[str], wanted: list[str]) -> ModelMismatchError:
@@ -145,6 +161,14 @@ class StatePlanner:
             f"this job's {type(partition.optimizer).__name__} keeps {listed(wanted) or 'none'}. Use the optimizer that "
             "saved it, or load with load_optimizer_states=False to start the optimizer afresh."
         )
+
+
+def _element_wise(expected: dict[str, Any]) -> list[str]:
+    return [name for name, value in expected.items() if getattr(value, "shape", None) == (2,)]
+
+
+def _as_expected(scalars: dict[str, Any], expected: dict[str, Any]) -> dict[str, Any]:
+    return {name: _as(expected[name], value) for name, value in scalars.items() if name in expected}
 
 
 def _as(like: Any, value: Any) -> Any:

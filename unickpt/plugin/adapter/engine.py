@@ -24,6 +24,7 @@ class Engine:
             self.live = survey(engine.module)
             self.optimized = find_partitions(engine.optimizer, self.live)
             self.group_members = self.optimized.group_members()
+            self._freeze_what_is_not_stepped()
             mpu = engine.mpu if engine.mp_world_size > 1 else None
             if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses gives its ranks as model-parallel ones
                 mpu = None
@@ -35,6 +36,13 @@ class Engine:
             self.dp_rank: int = deepspeed.comm.get_rank(engine.seq_data_parallel_group)
             self.is_fp16: bool = engine.fp16_enabled()
             self.batch_size: int = engine.train_batch_size()
+
+    def _freeze_what_is_not_stepped(self) -> None:
+        """Leaving a parameter out of the optimizer freezes it too, and ZeRO-3 then does not save it."""
+        if stepped := {member for partition in self.optimized.partitions for member in partition.members}:
+            for tensor in self.live.tensors.values():
+                if tensor.role == "trained" and tensor not in stepped:
+                    tensor.role = "frozen"
 
     @contextmanager
     def _understanding(self) -> Iterator[None]:

@@ -148,6 +148,8 @@ class _Stage2(Optimized):
         _call(self.wrapper, "_wait_for_offload_copies")
 
     def publish(self) -> None:
+        if not self.partitions:  # a bf16 engine without an optimizer still has the wrapper
+            return
         self.wrapper.update_lp_params()
         self.wrapper._hp_optimizer_states_linked = False
         if all(self.base.state.get(partition.values) for partition in self.partitions):
