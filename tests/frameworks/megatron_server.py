@@ -67,6 +67,18 @@ def import_megatron(checkout):
     return training
 
 
+def save_without_patterns(engine):
+    """DeepSpeed 0.20 cannot save experts beside Megatron's `universal_checkpoint_info`."""
+    save = engine.save_checkpoint
+
+    def saving(folder, client_state):
+        engine.module.universal_checkpoint_info = None
+        del client_state["universal_checkpoint_info"]
+        save(folder, client_state=client_state)
+
+    engine.save_checkpoint = saving
+
+
 def pretrain(training, command, with_plugin):
     from megatron import get_args
     from megatron.core import tensor_parallel
@@ -82,8 +94,14 @@ def pretrain(training, command, with_plugin):
         report[get_args().curr_iteration + 1] = facts | {"loss": float(result[0].get("lm loss", "nan"))}
         return result
 
+    def saving(step, model, *rest):
+        if step == SAVED_AT and model[0].has_moe_layers:
+            save_without_patterns(model[0])
+        if step == SAVED_AT:
+            save(step, model, *rest)
+
     training.train_step = observed
-    training.save_checkpoint = lambda step, *rest: save(step, *rest) if step == SAVED_AT else None
+    training.save_checkpoint = saving
     if with_plugin:
         unickpt.run.main(command)
     else:

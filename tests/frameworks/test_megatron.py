@@ -101,3 +101,20 @@ def test_zero_2_without_a_pipeline_resumes_with_more_random_states(megatron):
         "no pipeline", (1, 1, 4), folder, *flags, "--universal-checkpoint", stage=2, with_plugin=True
     )
     assert_goes_on(resumed, original, (1, 1, 4))
+
+
+def test_a_vocabulary_that_fits_on_one_rank_is_still_cut(megatron):
+    """Padded to twice its size, it gives each rank a shard with the shape of the saved tensor."""
+    folder, original = megatron.original("gpt", (1, 1, 2))
+    resumed = megatron.resume("gpt", (2, 1, 1), folder, "--universal-checkpoint", with_plugin=True, multiple=PADDED)
+    first = str(SAVED_AT + 1)
+    # Logits of zero add less to the softmax than a second copy of the vocabulary, which would add log 2.
+    assert 0 < resumed[-1][first]["loss"] - original[-1][first]["loss"] < 0.65
+
+
+@pytest.mark.parametrize(("target", "ep"), [((1, 1, 4), 4), ((1, 1, 1), 1)], ids=str)
+def test_experts_move_to_another_ep(megatron, target, ep):
+    flags = "--num-experts=4 --create-moe-param-group --disable-moe-token-dropping --moe-loss-coeff=0".split()
+    folder, original = megatron.original("no pipeline", (1, 1, 2), *flags, "--moe-expert-parallel-size=2", stage=2)
+    flags += [f"--moe-expert-parallel-size={ep}", "--universal-checkpoint"]
+    assert_goes_on(megatron.resume("no pipeline", target, folder, *flags, stage=2, with_plugin=True), original, target)

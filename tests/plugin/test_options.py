@@ -216,6 +216,28 @@ def test_a_target_without_rules_is_cut_by_its_parameters_attributes(original):
     outcome = loaded(job.but(tp=2), run.folder)
     for name in ("2.up.weight", "2.down.weight", "2.down.bias", "tied_modules.vocabulary.weight"):
         np.testing.assert_array_equal(outcome.after.tensors[name, "exp_avg"], run.before.tensors[name, "exp_avg"])
+    assert "No rule gives the blocks" in outcome.log and "2.qkv.weight" in outcome.log
+    assert "No rule" not in loaded(job.but(tp=2), run.folder, rules=job.rules).log
+
+
+@pytest.mark.old_deepspeed
+@pytest.mark.parametrize(
+    "source", [Job("gpt", tp=2, pp=2, dp=1, features=("frozen",)), Job("llama", tp=2, dp=1)], ids=str
+)
+def test_an_unchanged_tp_needs_no_rules(source, original, monkeypatch):
+    # Before 0.20 AutoTP records nothing, and takes the CPU accelerator's local rank for a device.
+    if jobs.DEEPSPEED < (0, 20) and source.model == "llama":
+        monkeypatch.setattr(type(jobs.deepspeed.get_accelerator()), "current_device", lambda _: "cpu")
+    run = original(source)
+    jobs.assert_goes_on(jobs.resumed_by_plugin(source.but(pp=1, dp=2), run.folder), run)
+
+
+def test_a_shard_with_the_size_of_the_saved_tensor_is_not_taken_for_a_copy(monkeypatch, tmp_path):
+    build = gpt.build
+    monkeypatch.setattr(gpt, "build", lambda sizes, *rest: build(replace(sizes, vocabulary_multiple=64), *rest))
+    source, name = Job("gpt", dp=1), "tied_modules.vocabulary.weight"
+    jobs.uninterrupted(source, tmp_path)
+    assert name in refused(source.but(tp=2), tmp_path, unickpt.ModelMismatchError)
 
 
 def test_a_cut_that_nothing_describes_shows_the_rule_to_write(original, monkeypatch):

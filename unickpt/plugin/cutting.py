@@ -1,5 +1,6 @@
 """Which part of a whole tensor this TP or EP rank holds."""
 
+import re
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -8,8 +9,11 @@ from unickpt.model.index import Tensor
 from unickpt.model.placement import Placement
 from unickpt.model.view import Tiling, View
 from unickpt.placement import affine
-from unickpt.placement.rules import Rules
+from unickpt.placement.patterns import Pattern
+from unickpt.placement.rules import Rule, Rules
 from unickpt.plugin.adapter.module import LiveTensor
+
+_EXPERT = "deepspeed_moe.experts."
 
 
 class Misshapen(ValueError):
@@ -29,6 +33,20 @@ class Cut:
 
     def view(self, state: str) -> View:
         return self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+
+
+def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
+    """At an unchanged TP, any join that the cut undoes gives each rank its own shard back, so none need be known."""
+    origin = rules.origin or "the unchanged TP"
+    placements = {}
+    for name, shards in shapes.items():
+        uneven = [dim for dim, sizes in enumerate(zip(*shards, strict=False)) if len(set(sizes)) > 1]
+        if not shards[0]:
+            placements[re.escape(name)] = Placement("replicated")
+        elif uneven and uneven[0]:
+            placements[re.escape(name)] = Placement("split", uneven[0])
+    placements[".*"] = Placement("split")
+    return Rules(origin, (*rules.rules, *(Rule(Pattern(text, origin), how) for text, how in placements.items())))
 
 
 def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules) -> Cut:
@@ -64,8 +82,10 @@ def _choose(
     if live.affine_map and not rule:
         return Cut(tensor, Placement("mapped"), affine.tiling_of(live.affine_map), rank)
     placement = rule or _placement(live, tensor, shapes, preset)
-    if placement.kind == "split" and not rule and all(shape == tensor.weight.shape for shape in shapes):
-        placement = Placement("replicated")  # such as experts, which a job may or may not cut
+    # Megatron marks its experts as cut even where they are whole. Elsewhere a shard of the saved size is a coincidence.
+    may_be_whole = _EXPERT in live.name or not (placement.vocab_size or live.is_declared_split)
+    if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
+        placement = Placement("replicated")
     return Cut(tensor, placement, placement.tiling(shapes), rank)
 
 

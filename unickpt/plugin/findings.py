@@ -20,6 +20,7 @@ class Findings:
     missing_extra_state: list[str] = field(default_factory=list)
     thawed: list[str] = field(default_factory=list)
     untied: list[str] = field(default_factory=list)
+    unfused: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     unplaced: dict[str, str] = field(default_factory=dict)  # by the rule to write
 
@@ -78,6 +79,10 @@ class Findings:
             *_about("The checkpoint lacks", self.missing_extra_state, "modules' extra state, which starts afresh", 3),
             *_about("The model has no place for", unused_extra_state, "modules' extra state", 3),
             *_about("The checkpoint has no optimizer state for", self.thawed, "parameters that were frozen", 3),
+            *(
+                f"{note} If one holds Q, K and V or gate and up in turn, it is scrambled now: give it a rule."
+                for note in _about("No rule gives the blocks of", self.unfused, "tensors, so each is cut as one")
+            ),
         ]
 
 

@@ -3,18 +3,21 @@
 import logging
 import os
 import time
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from unickpt.api import opening
-from unickpt.errors import DamagedCheckpointError, UnickptError
+from unickpt.errors import DamagedCheckpointError, PlacementError, UnickptError
 from unickpt.files import source
+from unickpt.model.geometry import Shape
 from unickpt.model.index import Index
 from unickpt.placement.rules import Rules, load_rules
 from unickpt.plugin import megatron
 from unickpt.plugin.adapter.engine import Engine
 from unickpt.plugin.choosing import choose
+from unickpt.plugin.cutting import keeping_shards
 from unickpt.plugin.filling import fill
 from unickpt.plugin.findings import Findings
 from unickpt.plugin.optimizer import set_options
@@ -44,11 +47,11 @@ class _Load:
     def run(self) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
         team, request = self._team, self._request
         tp_shapes, options = self._survey(self._rules)
-        index, stamps = team.lead(lambda: self._open(options))
+        index, rules, stamps = team.lead(lambda: self._open(options, tp_shapes))
         if index is None:
             self._log(logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
             return None, None
-        plan, notes = self._plan(index, tp_shapes)
+        plan, notes = self._plan(index, rules, tp_shapes[self._engine.stage])
         notes += self._audit(index, plan)
         try:
             notes += self._restore(index, plan, stamps)
@@ -59,7 +62,7 @@ class _Load:
         return _model_file(index, plan.training.mp), plan.training.client
 
     def _survey(self, rules: Rules) -> tuple[list[Shapes], ReadOptions]:
-        """The shapes on this stage's TP ranks, and the names that an optimizer saved by position needs."""
+        """The shapes on each stage's TP ranks, and the names that an optimizer saved by position needs."""
         engine, live = self._engine, self._engine.live
         shapes = {tensor.local_name: tensor.shape for tensor in live.tensors.values() if engine.layout.tp > 1}
         groups: list[GroupNames] = [
@@ -73,19 +76,26 @@ class _Load:
             live_groups=[places[stage, 0][1] for stage in range(engine.layout.pp)],
             live_aliases={alias: name for _, _, tied in places.values() for alias, name in tied.items()},
         )
-        return [places[engine.stage, tp][0] for tp in range(engine.layout.tp)], options
+        stages = [[places[stage, tp][0] for tp in range(engine.layout.tp)] for stage in range(engine.layout.pp)]
+        return [_by_name(ranks) for ranks in stages], options
 
-    def _open(self, options: ReadOptions) -> tuple[Index | None, dict[str, tuple[int, int]]]:
-        index = choose(self._request.load_dir, self._request.tag, options)
+    def _open(
+        self, options: ReadOptions, tp_shapes: list[Shapes]
+    ) -> tuple[Index | None, Rules, dict[str, tuple[int, int]]]:
+        rules, index = options.rules, choose(self._request.load_dir, self._request.tag, options)
         if index is None:
-            return None, {}
+            return None, rules, {}
+        is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
+        if is_unplaced and index.layout.tp == self._engine.layout.tp > 1:
+            rules = keeping_shards(rules, {name: shapes for stage in tp_shapes for name, shapes in stage.items()})
+            index = choose(index.path, None, replace(options, rules=rules)) or index
         index.require_usable()
-        return index, {path: source.stamp(path) for path in index.files}
+        return index, rules, {path: source.stamp(path) for path in index.files}
 
-    def _plan(self, index: Index, tp_shapes: list[Shapes]) -> tuple[RankPlan, list[str]]:
+    def _plan(self, index: Index, rules: Rules, tp_shapes: Shapes) -> tuple[RankPlan, list[str]]:
         team, request = self._team, self._request
         with Reader(request.verify) as reader:
-            plan = team.together(lambda: RankPlan(index, self._engine, request, self._rules, tp_shapes, reader))
+            plan = team.together(lambda: RankPlan(index, self._engine, request, rules, tp_shapes, reader))
             findings = Findings.joined(team.collect(plan.findings))
             notes = team.lead(lambda: findings.judge(index, request.match_strictly, request.custom_load_fn is not None))
             team.together(plan.complete)
@@ -167,6 +177,10 @@ class _Load:
                 log.setLevel(logging.INFO)
             text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])
             log.log(level if log.hasHandlers() else logging.WARNING, "%s", text)
+
+
+def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
+    return {name: [rank.get(name, shape) for rank in ranks] for own in ranks for name, shape in own.items()}
 
 
 def _model_file(index: Index, mp: int) -> str:

@@ -22,14 +22,14 @@ from unickpt.plugin.request import Request
 from unickpt.plugin.training import TrainingState
 from unickpt.transfer.reader import Reader
 
-Shapes = dict[str, Shape]  # by local name
+Shapes = dict[str, list[Shape]]  # by local name, on each TP rank
 
 
 class RankPlan:
     """Making it pairs the tensors. `complete` does the rest, once the ranks know that these fit."""
 
     def __init__(
-        self, index: Index, engine: Engine, request: Request, rules: Rules, tp_shapes: list[Shapes], reader: Reader
+        self, index: Index, engine: Engine, request: Request, rules: Rules, tp_shapes: Shapes, reader: Reader
     ) -> None:
         self._index, self._engine, self._request = index, engine, request
         self._builder = Builder(index.path, request.trust, reader)
@@ -39,7 +39,7 @@ class RankPlan:
         self._cuts: dict[LiveTensor, Cut] = {}
         preset = megatron.live_preset(index)
         for live, tensor in self._matches.tensors.items():
-            shapes = [shapes.get(live.local_name, live.shape) for shapes in tp_shapes]
+            shapes = tp_shapes.get(live.local_name, [live.shape])
             try:
                 self._cuts[live] = cut = cut_for(live, tensor, shapes, engine.tp_rank, rules, preset)
             except Misshapen as error:
@@ -49,6 +49,9 @@ class RankPlan:
                     rule_for(live.name), f"{live.name} is cut over TP{len(shapes)}, but {error}"
                 )
             else:
+                is_described = tensor.placement.kind == "split" or rules.find(live.name) or preset.find(live.name)
+                if len(shapes) > 1 and live.may_be_fused and not is_described:
+                    self.findings.unfused.append(live.name)
                 if tensor.placement.vocab_size or cut.placement.vocab_size:
                     rows = tensor.weight.shape[0], cut.tiling.shape[0]
                     self.notes += filter(None, [megatron.padding_note(index, tensor.name, *rows, engine.layout.tp)])

@@ -25,6 +25,7 @@ class LiveTensor:
     local_name: str  # the same on every EP rank
     names: list[str] = field(default_factory=list)  # all that it may have in a checkpoint
     declared: Placement | None = None
+    may_be_fused: bool = False  # `declared` gives the dimension, but cannot tell one block from several
     affine_map: dict[str, Any] | None = None
     why_not_placed: str | None = None
     experts: AutoEPLayer | None = None  # those that this rank stacks in it
@@ -36,6 +37,10 @@ class LiveTensor:
     @property
     def shape(self) -> Shape:
         return tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+
+    @property
+    def is_declared_split(self) -> bool:
+        return self.declared is not None and self.declared.kind == "split"
 
 
 @dataclass
@@ -112,4 +117,5 @@ def _describe(live: LiveTensor, owner: Any) -> LiveTensor:
         live.declared = None if dim is None or dim >= len(live.shape) else Placement("split", dim)
     elif getattr(tensor, "tensor_model_parallel", False) and getattr(tensor, "partition_dim", -1) >= 0:
         live.declared = Placement("split", tensor.partition_dim, (1,) * getattr(tensor, "partition_stride", 1))
+        live.may_be_fused = live.declared == Placement("split", 0)
     return live
