@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from unickpt.model import limits
 from unickpt.model.objects import Global, Inert, Size, fingerprint
 
 
@@ -23,7 +24,8 @@ class Reference:
 def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
     """`substitute` gives the `Inert` or `Reference` that stands for a value of any other type."""
     pickler = _Pickler(substitute)
-    pickler.save(root)
+    with limits.bounded_nesting():
+        pickler.save(root)
     return b"".join([pickle.PROTO, b"\x02", *pickler.parts, pickle.STOP])
 
 

@@ -16,6 +16,11 @@ _DANGEROUS_NAMES = re.compile(
     r"|_?io\.(open|FileIO)|torch\.(load|serialization\.load|hub\..*|utils\.collect_env\..*)|numpy\.load"
     r"|numpy\..*\.runstring|dill\.(_dill\.)?loads?|.*\.__(globals|builtins|subclasses)__(\..*)?"
 )
+# Plain records that happen to live in those modules.
+_HARMLESS = re.compile(
+    r"os\.(stat_result|terminal_size)|(posix|nt)\.(uname|times)_result|(urllib\.parse|urlparse)\.(Parse|Split)Result"
+    r"|http\.HTTPStatus|socket\.(AddressFamily|SocketKind)"
+)
 # Each of these builds data, and none runs code that the file supplies.
 _KNOWN = re.compile(
     r"builtins\.(set|frozenset|dict|list|tuple|int|float|complex|bool|str|bytes|bytearray|slice|range|object)"
@@ -45,6 +50,8 @@ _KNOWN = re.compile(
 
 
 def refuse_dangerous(path: str, name: Global) -> None:
+    if _HARMLESS.fullmatch(str(name)):
+        return
     # A dotted name can reach a module through another one that imports it.
     modules = [name.module.split(".")[0], *name.name.split(".")[:-1]]
     if _DANGEROUS_MODULES.intersection(modules) or _DANGEROUS_NAMES.fullmatch(str(name)):
@@ -55,7 +62,7 @@ def refuse_dangerous(path: str, name: Global) -> None:
 
 
 def is_known(name: Global) -> bool:
-    return _KNOWN.fullmatch(str(name)) is not None
+    return bool(_KNOWN.fullmatch(str(name)) or _HARMLESS.fullmatch(str(name)))
 
 
 def unknown_names(root: Any) -> list[str]:

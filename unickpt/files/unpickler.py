@@ -5,16 +5,23 @@ The standard unpickler cannot serve: it allocates what a file claims, and offers
 
 import struct
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from unickpt.files import trust
 from unickpt.model import limits
-from unickpt.model.objects import Global, Inert, walk
+from unickpt.model.objects import Global, Inert, children
 
 Call = Callable[[Any, tuple[Any, ...]], Any]
 
 _KEY_WEIGHT = 10_000  # hashing a nested tuple visits every element, shared or not
+_KEY_BITS = 4096
+_EQUAL_HASHES = 64  # a dict takes quadratic time over keys that were chosen to collide
+_ELEMENT_COST = 16
+_FREE_COST = 16 << 20
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+_SETS = (Global("builtins", "set"), Global("builtins", "frozenset"))
+_ORDERED_DICT = Global("collections", "OrderedDict")
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _PYTHON2_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
 
@@ -52,15 +59,42 @@ _SIZED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 
 def hashable(key: Any) -> Any:
     """Return `key`, once it is clear that hashing it is cheap."""
+    if type(key) is int and key.bit_length() > _KEY_BITS:
+        raise ValueError("a key is too large")
     if isinstance(key, (tuple, frozenset)):
         pending, weight = [key], 0
         while pending:
             parts = pending.pop()
             weight += 1 + len(parts) + 50 * (parts is not key)
+            weight += sum(part.bit_length() // 64 for part in parts if type(part) is int)
             if weight > _KEY_WEIGHT:
                 raise ValueError("a key is too large")
             pending.extend(part for part in parts if isinstance(part, (tuple, frozenset)))
     return key
+
+
+def _check_nesting(path: str, root: Any) -> None:
+    """A shared value counts at the deepest place where it is used."""
+    heights: dict[int, int] = {}
+    stack, tallest = [(0, iter((root,)))], [0]
+    while stack:
+        for value in stack[-1][1]:
+            if type(value) in _ATOMS:
+                continue
+            height = heights.get(id(value))
+            if len(stack) + (height or 1) - 1 > limits.NESTING:
+                limits.check(path, "the nesting of its pickle", limits.NESTING + 1, limits.NESTING)
+            if height is None:
+                heights[id(value)] = 0  # while it is open, so that a cycle adds nothing
+                stack.append((id(value), children(value)))
+                tallest.append(0)
+                break
+            if height > tallest[-1]:
+                tallest[-1] = height
+        else:
+            height = heights[stack.pop()[0]] = tallest.pop() + 1
+            if tallest and height > tallest[-1]:
+                tallest[-1] = height
 
 
 class Unpickler:
@@ -71,16 +105,19 @@ class Unpickler:
         self._call = call
         self._persistent = persistent
         self._containers = 0
+        self._copied = 0
+        self._most_copied = 0
+        self._keys_by_hash: dict[int, tuple[Any, ...]] = {}
 
     def load(self, file: BinaryIO, size: int) -> Any:
         """Read one pickle of at most `size` bytes. Raises ValueError and its like on a malformed one."""
+        size = min(size, limits.PICKLE_BYTES)
+        self._most_copied = 4 * size + _FREE_COST
         try:
-            root = self._run(file, file.tell() + min(size, limits.PICKLE_BYTES))
+            root = self._run(file, file.tell() + size)
         except struct.error:
             raise ValueError("the pickle ends early") from None
-        for _, depth in walk(root):
-            if depth > limits.NESTING:
-                limits.check(self._path, "the nesting of its pickle", depth, limits.NESTING)
+        _check_nesting(self._path, root)
         return root
 
     def _run(self, file: BinaryIO, end: int) -> Any:
@@ -125,6 +162,34 @@ class Unpickler:
             limits.check(self._path, "the number of its objects", self._containers, limits.PICKLE_CONTAINERS)
         stack.append(container)
 
+    def _charge(self, values: Iterable[Any]) -> None:
+        """A few bytes can ask for another copy of a large value, again and again."""
+        for value in values:
+            if isinstance(value, (list, tuple, dict, set, frozenset)):
+                self._copied += _ELEMENT_COST * len(value)
+            elif isinstance(value, (str, bytes, bytearray)):
+                self._copied += len(value)
+        limits.check(self._path, "the size that its pickle expands to", self._copied, self._most_copied)
+
+    def _keys(self, keys: Iterable[Any]) -> Iterator[Any]:
+        for key in keys:
+            if type(key) is not str and not (type(key) is int and key.bit_length() < 61):
+                alike = self._keys_by_hash.get(code := hash(hashable(key)), ())
+                if key not in alike:
+                    limits.check(self._path, "the number of its keys with one hash", len(alike), _EQUAL_HASHES)
+                    self._keys_by_hash[code] = (*alike, key)
+            yield key
+
+    def _build(self, maker: Any, args: tuple[Any, ...]) -> Any:
+        if len(args) == 1 and maker in _SETS:
+            args = (list(self._keys(args[0])),)
+        elif len(args) == 1 and maker == _ORDERED_DICT:
+            args = (list(zip(self._keys(key for key, _ in args[0]), (value for _, value in args[0]), strict=True)),)
+        built = self._call(maker, args)
+        if not isinstance(built, Inert):
+            self._charge(args)
+        return built
+
     def _use_marked(self, code: bytes, stack: list[Any], values: list[Any]) -> None:
         if code == b"t":
             self._push(stack, tuple(values))
@@ -135,11 +200,11 @@ class Unpickler:
             target = stack[-1].entries if isinstance(stack[-1], Inert) else stack[-1]
             if not isinstance(target, dict):
                 raise ValueError("entries are added to what is no dict")
-            target.update(zip(map(hashable, values[::2]), values[1::2], strict=True))
+            target.update(zip(self._keys(values[::2]), values[1::2], strict=True))
         elif code == b"\x90":
-            set.update(stack[-1], map(hashable, values))
+            set.update(stack[-1], self._keys(values))
         elif code == b"\x91":
-            self._push(stack, frozenset(map(hashable, values)))
+            self._push(stack, frozenset(self._keys(values)))
 
     def _step(self, code: bytes, stack: list[Any], file: BinaryIO) -> None:
         if code in _SMALL_TUPLES:
@@ -150,7 +215,7 @@ class Unpickler:
             args, maker = stack.pop(), stack.pop()
             if not isinstance(args, tuple):
                 raise ValueError("a call's arguments are no tuple")
-            self._push(stack, self._call(maker, args) if code == b"R" else Inert(maker, args, new=True))
+            self._push(stack, self._build(maker, args) if code == b"R" else Inert(maker, args, new=True))
         elif code == b"\x92":
             keywords, args, maker = stack.pop(), stack.pop(), stack.pop()
             self._push(stack, Inert(Global("copyreg", "__newobj_ex__"), (maker, args, keywords)))
@@ -159,6 +224,7 @@ class Unpickler:
             if isinstance(stack[-1], Inert):
                 stack[-1].state = state
             elif isinstance(stack[-1], OrderedDict) and not any(hasattr(OrderedDict, key) for key in state):
+                self._charge([state])
                 vars(stack[-1]).update(state)  # such as a state dict's _metadata; it must not shadow methods
             else:
                 raise ValueError("state is given to what is no object")
@@ -186,6 +252,7 @@ class Unpickler:
     def _global(self, module: Any, name: Any) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)) or "\n" in module + name:
             raise ValueError("a class has no proper name")
+        limits.check(self._path, "the length of a name", len(module) + len(name), limits.NAME_LENGTH)
         if module == "__builtin__":
             name = _PYTHON2_BUILTINS.get(name, name)
         found = Global(_PYTHON2_MODULES.get(module, module), name)

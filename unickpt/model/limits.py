@@ -1,5 +1,8 @@
 """Bounds on what a checkpoint may claim, far above real use."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from unickpt.errors import UnsafeCheckpointError
 
 PICKLE_BYTES = 1 << 30
@@ -9,6 +12,9 @@ NESTING = 200
 TENSORS = 500_000
 RANKS = 131_072
 DIMENSIONS = 32
+NAME_LENGTH = 1024
+BLOCKS = 4096
+VOCABULARY_MULTIPLE = 1 << 20
 TEXT_BYTES = 256 << 20
 
 
@@ -18,3 +24,12 @@ def check(path: str, what: str, amount: int, limit: int) -> None:
             f"{path}: {what} is past unickpt's limit of {limit:,}. No real checkpoint comes close, so the file is "
             "corrupt or crafted; get it again from a source that you trust."
         )
+
+
+@contextmanager
+def bounded_nesting() -> Iterator[None]:
+    """Data with cycles can be deeper from one entry than it was from the root of its file."""
+    try:
+        yield
+    except RecursionError:
+        check("The checkpoint's training state", "its nesting", NESTING + 1, NESTING)

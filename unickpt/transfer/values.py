@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from unickpt.model import limits
 from unickpt.model.dtypes import for_users
 from unickpt.model.objects import Global, Inert, Size, StoredTensor
 from unickpt.model.view import View
@@ -46,7 +47,8 @@ def to_python(root: Any, reader: Reader) -> Any:
                 convert, (value.args, value.state, value.items, value.entries)
             )
 
-    return convert(root)
+    with limits.bounded_nesting():
+        return convert(root)
 
 
 def _standard_value(value: Inert) -> Any:

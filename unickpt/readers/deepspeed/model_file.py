@@ -36,6 +36,7 @@ def flatten(module: Any, path: str) -> dict[str, Any]:
         visited += len(entries)
         limits.check(path, "the number of its tensors", visited, limits.TENSORS)
         for key, value in entries.items():
+            limits.check(path, "the length of a name", len(prefix) + len(key), limits.NAME_LENGTH)
             if isinstance(value, dict) and not key.endswith(EXTRA_STATE):
                 visit(value, f"{prefix}{key}.")
             else:
@@ -77,6 +78,8 @@ class ModelFile:
         root = file.root
         with expecting(path, WHAT):
             flats, frozen = root.get("param_shapes"), root.get("frozen_param_shapes")
+            named = sum(len(flat) + 1 for flat in flats or ())
+            limits.check(path, "the number of its tensors", named, limits.TENSORS)
             for key in ("dp_world_size", "mp_world_size"):
                 limits.check(path, f"its {key}", root[key], limits.RANKS)
                 if type(root[key]) is not int or root[key] < 1:
