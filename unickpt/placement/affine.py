@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unickpt.files.rebuild import as_shape
+from unickpt.model import limits
 from unickpt.model.geometry import Box, Shape, row_major
 from unickpt.model.placement import Placement
 from unickpt.model.view import Tile, Tiling
@@ -43,6 +44,8 @@ def _box(piece: dict[str, Any], side: str, within: Shape) -> Box:
 
 def blocked_tiling(shard_shapes: Sequence[Shape], dim: int, widths: list[list[int]]) -> Tiling:
     """Blocks along `dim`, of which rank r holds `widths[block][r]`."""
+    if type(dim) is not int or dim < 0:
+        raise ValueError("its recorded dimension is no dimension")
     whole = Placement("split", dim).tiling(shard_shapes).shape
     tiles: list[list[Tile]] = [[] for _ in shard_shapes]
     position, used = 0, [0] * len(shard_shapes)
@@ -60,7 +63,7 @@ def blocked_tiling(shard_shapes: Sequence[Shape], dim: int, widths: list[list[in
 def simplest_placement(tiling: Tiling) -> Placement:
     """A placement that holds for any degree, if one gives this tiling."""
     blocks = [[tile.box.shape[dim] for tile in tiling.tiles[0]] or [1] for dim in range(len(tiling.shape))]
-    splits = [Placement("split", dim, ratios(sizes)) for dim, sizes in enumerate(blocks) if 0 not in sizes]
+    splits = [Placement("split", dim, ratios(sizes)) for dim, sizes in enumerate(blocks) if _are_blocks(sizes)]
     for candidate in (Placement("replicated"), *splits):
         try:
             if _without_empty(candidate.tiling(tiling.shard_shapes)) == _without_empty(tiling):
@@ -68,6 +71,10 @@ def simplest_placement(tiling: Tiling) -> Placement:
         except ValueError:
             continue
     return Placement("mapped")
+
+
+def _are_blocks(sizes: list[int]) -> bool:
+    return 0 not in sizes and len(sizes) <= limits.BLOCKS
 
 
 def _without_empty(tiling: Tiling) -> tuple[Shape, list[list[Tile]]]:

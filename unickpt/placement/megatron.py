@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unickpt.model import limits
 from unickpt.model.objects import Inert
 from unickpt.model.placement import Placement
 from unickpt.placement.patterns import Pattern
@@ -37,9 +38,12 @@ def preset(args: dict[str, Any], vocab_size: int | None) -> Rules:
     kv_heads = args.get("num_key_value_heads") or heads
     qkv = ratios([heads, kv_heads, kv_heads]) if has_qkv_blocks(args) else (1,)
     multiple = args.get("make_vocab_size_divisible_by") if vocab_size else None
+    size, multiple = int(vocab_size or args["padded_vocab_size"]), int(multiple or 0)
+    if size < 1 or not 0 <= multiple <= limits.VOCABULARY_MULTIPLE:
+        raise ValueError("the vocabulary's size or padding is out of range")
     by_suffix = {
         r"(word_embeddings|lm_head|output_layer)\.weight|lm_head\.bias": Placement(
-            "split", vocab_size=int(vocab_size or args["padded_vocab_size"]), vocab_multiple=multiple and int(multiple)
+            "split", vocab_size=size, vocab_multiple=multiple or None
         ),
         r"query_key_value\.(weight|bias)": Placement("split", blocks=qkv),
         rf"{_ATTENTION}\.(query|key_value)\.(weight|bias)": Placement("split"),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from unickpt.model import limits
 from unickpt.model.geometry import Shape
 from unickpt.model.placement import Placement
 from unickpt.model.view import Tiling
@@ -47,6 +48,8 @@ class Recorded:
         # AutoTP describes the model before AutoEP replaces its MoE layers, whose routers no rank cuts.
         self._autoep_modules = tuple(f"{layer['module_path']}." for layer in info.get("ds_autoep_layers") or ())
         self.vocab_size: int | None = int(info.get("original_vocab_size") or 0) or None
+        if (self.vocab_size or 0) < 0:
+            raise ValueError("the vocabulary's size is negative")
         # Whoever lists the exceptions follows the format's convention that the rest is split on dim 0.
         self.lists_exceptions = bool(self._specs) or any(info.get(key) for key in _PLAIN)
 
@@ -72,17 +75,21 @@ class Recorded:
 
 def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Shape]) -> Placement:
     """`view` is a shape for the whole tensor whose entry `dim` lists the blocks, or counts them."""
+    if len(view) > limits.DIMENSIONS or type(dim) is not int or dim not in range(len(view)):
+        raise ValueError("its recorded sub-parameter shape has no such dimension")
     shape, numel = shard_shapes[0], sum(map(prod, shard_shapes))
     sizes = [sum(size) if isinstance(size, (tuple, list)) else size for size in view]
+    if not all(type(size) is int and -1 <= size < 2**62 for size in sizes):
+        raise ValueError("its recorded sub-parameter shape is not made of sizes")
     if isinstance(view[dim], (tuple, list)):
         blocks = list(view[dim])
     else:
-        blocks = [1] if view[dim] == -1 or prod(sizes) == numel else [1] * min(view[dim], numel)
+        blocks = [1] if view[dim] == -1 or prod(sizes) == numel else [1] * min(view[dim], numel, limits.BLOCKS + 1)
     if len(view) == len(shape):
         return Placement("split", dim, ratios(blocks))
     sizes = [numel // -prod(sizes) if size == -1 else size for size in sizes]
     outer, inner = prod(sizes[:dim]), prod(sizes[dim + 1 :])
     for own_dim in range(len(shape)):
         if prod(sizes) == numel and outer % prod(shape[:own_dim]) == 0 and inner % prod(shape[own_dim + 1 :]) == 0:
-            return Placement("split", own_dim, ratios(blocks * (outer // prod(shape[:own_dim]))))
+            return Placement("split", own_dim, ratios(blocks * min(outer // prod(shape[:own_dim]), limits.BLOCKS + 1)))
     raise ValueError(f"its recorded sub-parameter shape {tuple(view)} does not fit it")

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import sys
 from dataclasses import dataclass
 from math import gcd
@@ -9,6 +10,7 @@ from typing import Any
 
 from unickpt.errors import PlacementError, UnickptError
 from unickpt.files import source
+from unickpt.model import limits
 from unickpt.model.placement import Placement
 from unickpt.placement.patterns import Pattern
 
@@ -20,7 +22,7 @@ else:
 _KINDS = ("replicated", "split", "average", "sum", "first")
 _SPLIT_KEYS = ("dim", "blocks", "vocab_size", "vocab_multiple")
 _LARGEST_FILE = 1 << 20
-_MOST_BLOCKS = 4096
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # comes along when rules are copied from a page
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Rules:
         return next((rule.placement for rule in self.rules if rule.pattern.matches(name, whole=True)), None)
 
     def unmatched(self, names: list[str]) -> list[str]:
+        if self.origin and not self.rules:
+            return [f"{self.origin}: holds no rules. Each starts with a line [[rule]]."]
         return [
             f"{self.origin}: the pattern '{rule.pattern.text}' matches no tensor. It must match a whole name; "
             "`unickpt inspect --tensors` lists them."
@@ -62,8 +66,9 @@ def load_rules(path: str | os.PathLike[str] | None) -> Rules:
 
 
 def parse_rules(text: str, origin: str) -> Rules:
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     try:
-        document = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
+        document = tomllib.loads(_FENCE.sub("", text))
     except (ValueError, RecursionError) as error:
         raise PlacementError(
             f"{origin}: is not valid TOML: {error}. Put patterns in plain 'single quotes', where a backslash is "
@@ -126,15 +131,20 @@ def _parse_placement(table: dict[str, Any]) -> Placement:
         raise ValueError("a split needs 'dim': 0 for column-parallel weights, 1 for row-parallel ones.")
     dim, blocks = _whole_number("dim", table["dim"], 0), table.get("blocks", 1)
     if not isinstance(blocks, list):
-        blocks = [1] * min(_whole_number("blocks", blocks, 1), _MOST_BLOCKS + 1)
-    if not 0 < len(blocks) <= _MOST_BLOCKS:
-        raise ValueError(f"'blocks' must give between 1 and {_MOST_BLOCKS} blocks.")
+        blocks = [1] * min(_whole_number("blocks", blocks, 1), limits.BLOCKS + 1)
+    if not 0 < len(blocks) <= limits.BLOCKS:
+        raise ValueError(f"'blocks' must give between 1 and {limits.BLOCKS} blocks.")
     size, multiple = (_whole_number(key, table[key], 1) if key in table else None for key in _SPLIT_KEYS[2:])
     if (multiple and not size) or (size and (dim != 0 or len(blocks) > 1)):
         raise ValueError("a vocabulary needs 'vocab_size' and dim = 0, and has no blocks.")
+    if (multiple or 1) > limits.VOCABULARY_MULTIPLE:
+        raise ValueError(f"'vocab_multiple' must be at most {limits.VOCABULARY_MULTIPLE}.")
     return Placement("split", dim, ratios([_whole_number("blocks", block, 1) for block in blocks]), size, multiple)
 
 
 def ratios(sizes: list[int]) -> tuple[int, ...]:
+    """Raises ValueError unless these are the sizes of blocks."""
+    if not 0 < len(sizes) <= limits.BLOCKS or not all(type(size) is int and 0 <= size < 2**40 for size in sizes):
+        raise ValueError("its recorded blocks are not a short list of sizes")
     divisor = gcd(*sizes)
     return tuple(size // divisor for size in sizes)
