@@ -4,7 +4,7 @@ import os
 import stat
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 from unickpt.errors import RESTORE, DamagedCheckpointError
@@ -56,6 +56,22 @@ def stamp(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def stamps_in(folder: str) -> dict[str, tuple[int, int]]:
+    """Of a folder's own files, to be taken before any is opened. What cannot be read is left for its reader to name."""
+    stamps = {}
+    with suppress(DamagedCheckpointError):
+        for path in [os.path.join(folder, name) for name in list_folder(folder).files]:
+            with suppress(DamagedCheckpointError):
+                stamps[path] = stamp(path)
+    return stamps
+
+
+def read_tail(path: str, size: int) -> bytes:
+    with open_binary(path) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+        return file.read(size)
+
+
 def require_unchanged(stamps: dict[str, tuple[int, int]]) -> None:
     for path, earlier in stamps.items():
         if stamp(path) != earlier:
@@ -90,7 +106,9 @@ def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16", errors="replace")
+    return data.decode("utf-8-sig", errors="surrogateescape")  # a pointer may name a folder in another encoding
 
 
 class OpenFiles:

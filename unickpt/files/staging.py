@@ -5,7 +5,7 @@
     plan         a digest of the source and the options; work is reused only under the same digest
     new/         the output so far
     journal.*    the finished parts
-    committed    the inode of `new`, written just before it moves
+    committed    what identifies `new`, written just before it moves
     old          what --force replaces, where the file system cannot swap
 """
 
@@ -26,6 +26,12 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 def staging_folder(destination: str) -> str:
     parent, name = os.path.split(os.path.realpath(destination))
     return os.path.join(parent, f".{os.fsdecode(os.fsencode(name)[:_LONGEST_NAME])}.unickpt-partial")
+
+
+def _identity(path: str) -> str:
+    """It survives a rename. An inode alone would not do: a folder that is removed and made anew often gets the same."""
+    contents = source.list_folder(path) if source.is_folder(path) else source.stamp(path)
+    return ascii((os.stat(path).st_ino, contents))
 
 
 class Staging:
@@ -90,13 +96,16 @@ class Staging:
 
     def was_committed(self, digest: str) -> bool:
         """Whether an earlier run of this plan moved its output into place, and was cut short after that."""
-        if self._read("plan") != digest or not os.path.lexists(self.destination):
+        if self._read("plan") != digest or not os.path.exists(self.destination):
             return False
-        return self._read("committed") == str(os.stat(self.destination).st_ino)
+        return self._read("committed") == _identity(self.destination)
+
+    def has_unfinished_work(self) -> bool:
+        return os.path.lexists(self.new) and not os.path.lexists(self._at("committed"))
 
     def prepare(self, digest: str) -> None:
         with sink.writing(self.folder):
-            if self._read("plan") != digest or self._new_is_stale():
+            if self._read("plan") != digest or self._has_links() or self._new_is_stale():
                 self._clear()
                 self._write("plan", digest)
             with suppress(FileNotFoundError):
@@ -106,17 +115,25 @@ class Staging:
     def _output(self) -> str:
         return os.path.join(self.new, self._inner) if self._inner else self.new
 
+    def _has_links(self) -> bool:
+        """We make none. The folder may have come with an untrusted checkpoint, and must not lead a write elsewhere."""
+        return any(
+            os.path.islink(os.path.join(parent, name))
+            for parent, folders, files in os.walk(self.folder)
+            for name in (*folders, *files)
+        )
+
     def _new_is_stale(self) -> bool:
         """After a swap, `new` holds the output that was replaced."""
         committed, output = self._read("committed"), self._output()
-        return committed is not None and (not os.path.lexists(output) or committed != str(os.stat(output).st_ino))
+        return committed is not None and (not os.path.lexists(output) or committed != _identity(output))
 
     def commit(self, replace: bool) -> None:
         output = self._output()
         with sink.writing(self.destination):
             for folder, _, _ in os.walk(self.new):
                 sink.flush(folder)
-            self._write("committed", str(os.stat(output).st_ino))
+            self._write("committed", _identity(output))
             if not replace or not os.path.lexists(self.destination) or self._inner:
                 os.rename(output, self.destination)  # refuses a folder that has appeared meanwhile
             elif not sink.exchange(output, self.destination):

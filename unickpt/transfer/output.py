@@ -21,6 +21,7 @@ from unickpt.transfer.tasks import Task, plan_tasks, share_of
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
 _BLOCK_BYTES = 4096
+_TAIL_BYTES = 64 << 10
 
 
 @dataclass
@@ -73,16 +74,17 @@ class _Job:
         self._staging = staging
         self._crcs: dict[Task, list[int]] = {}
         self._is_in_place = False
+        self._is_anothers = False
 
     def is_worth_keeping(self, error: Exception) -> bool:
         """Work on a damaged source is useless, and work on a full disk is in the way."""
-        return self._is_in_place or not isinstance(error, (DamagedCheckpointError, OutputError))
+        return self._is_in_place or self._is_anothers or not isinstance(error, (DamagedCheckpointError, OutputError))
 
     def run(self) -> int:
         team, tasks = self._pool.team, plan_tasks(self._plan.files)
-        self._staging.folder, finished = team.lead(lambda: self._start(tasks))
+        self._staging.folder, digest, finished = team.lead(lambda: self._start(tasks))
         if finished is not None:
-            team.together(self._check_shared)
+            team.together(lambda: self._check_shared(digest))
             pending = [task for task in tasks if task not in finished]
             mine = [pending[at] for at in share_of([task.size for task in pending], team.rank, team.size)]
             written = team.together(lambda: self._write_tasks(mine, sum(task.size for task in pending)))
@@ -96,21 +98,26 @@ class _Job:
 
     def _digest(self) -> str:
         digest = hashlib.sha256(ascii((sorted(self._order.stamps.items()), self._order.options)).encode())
+        # Archives and some mounts give all files one time. A zip ends with the checksums of its records.
+        for path in sorted(self._order.stamps):
+            digest.update(source.read_tail(path, _TAIL_BYTES))
         for path, file in self._plan.files.items():
             digest.update(os.fsencode(path))
             for _, data in file.frame([0] * len(file.sources)):
                 digest.update(data)
         return digest.hexdigest()
 
-    def _start(self, tasks: list[Task]) -> tuple[str, set[Task] | None]:
-        """The staging folder, and the tasks that are done; None if the output is even in place already."""
+    def _start(self, tasks: list[Task]) -> tuple[str, str, set[Task] | None]:
+        """The staging folder, the digest, and the tasks that are done; None if the output is in place already."""
         staging, digest = self._staging, self._digest()
         if not source.exists(staging.folder):
             self._order.check_destination()
         staging.acquire()
         if staging.was_committed(digest):
-            return staging.folder, None
+            return staging.folder, digest, None
+        self._is_anothers = staging.has_unfinished_work()  # a run that merely lacks --force must not discard it
         self._order.check_destination()
+        self._is_anothers = False
         staging.prepare(digest)
         wanted = set(tasks)
         for done in read_journals(staging.folder, staging.new):
@@ -129,11 +136,11 @@ class _Job:
                 f"{self._order.destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some "
                 "space, or choose another disk."
             )
-        return staging.folder, set(self._crcs)
+        return staging.folder, digest, set(self._crcs)
 
-    def _check_shared(self) -> None:
+    def _check_shared(self, digest: str) -> None:
         plan_file = os.path.join(self._staging.folder, "plan")
-        if self._pool.team.rank and not (source.exists(plan_file) and source.read_text(plan_file) == self._digest()):
+        if self._pool.team.rank and not (source.exists(plan_file) and source.read_text(plan_file) == digest):
             raise OutputError(
                 f"{self._order.destination}: worker {self._pool.team.rank} does not see what worker 0 wrote beside "
                 "it. Choose an output on a file system that all nodes share."
