@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, listed
@@ -48,7 +48,10 @@ def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = F
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
         )
-    first = ModelFile.open(folder.models[min(folder.models)])
+    damage: dict[str, tuple[str, ...]] = {}  # the census goes on, so that missing files are named too
+    first = next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None)
+    if first is None:
+        raise DamagedCheckpointError(*chain(*damage.values()), *_gaps(folder))
     mp, dp = first.counters["mp_world_size"], first.counters["dp_world_size"]
     if _is_sequence_parallel(folder, first):
         folder.shards = {(0, rank): path for (_, rank), path in folder.shards.items()}
@@ -59,7 +62,8 @@ def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = F
     limits.check(first.path, "its number of ranks", mp * dp, limits.RANKS)
 
     present = {rank: path for (rank, dp_rank), path in folder.models.items() if dp_rank == 0 and rank < mp}
-    models = {rank: first if path == first.path else ModelFile.open(path) for rank, path in sorted(present.items())}
+    opened = {rank: first if path == first.path else _open(path, damage) for rank, path in sorted(present.items())}
+    models = {rank: model for rank, model in opened.items() if model}
     tp = _tp_degree(folder, first, models, mp)
     ranks = [(mp_rank, dp_rank) for dp_rank in range(dp) for mp_rank in range(mp)]
     model_ranks = ranks if folder.has_rank_models else ranks[:mp]
@@ -71,8 +75,9 @@ def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = F
     missing += [folder.shard_name(*rank) for rank in ranks if needs_shards and rank not in folder.shards]
     if not is_converted:
         missing += _missing_layers(folder, models.values(), tp) + _missing_experts(folder, models, tp)
-    if missing:
-        raise _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path)
+    if missing or damage:
+        absent = _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path) if missing else []
+        raise DamagedCheckpointError(*chain(*damage.values()), *absent)
 
     save = Save(folder, Layout(tp, mp // tp, dp), list(models.values()))
     if folder.has_rank_models:
@@ -87,6 +92,21 @@ def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = F
         for path in stale
     ]
     return save
+
+
+def _open(path: str, damage: dict[str, tuple[str, ...]]) -> ModelFile | None:
+    try:
+        return ModelFile.open(path)
+    except DamagedCheckpointError as error:
+        damage[path] = error.problems
+        return None
+
+
+def _gaps(folder: Folder) -> list[str]:
+    """With no model file to give the layout, a shard is known to be missing only if a higher rank's is there."""
+    mp, dp = (1 + max((rank[axis] for rank in folder.shards), default=-1) for axis in (0, 1))
+    ranks = [(m, d) for d in range(dp) for m in range(mp)] if mp * dp <= limits.RANKS else []
+    return [f"{folder.path}/{folder.shard_name(*rank)}: is missing." for rank in ranks if rank not in folder.shards]
 
 
 def _has_zero_optimizer(model: ModelFile) -> bool:
@@ -135,6 +155,7 @@ def _missing_layers(folder: Folder, models: Iterable[ModelFile], tp: int) -> lis
     for model in models:
         if not model.values:
             layers.update(layer_of(name) for names in (*(model.flats or ()), model.buffer_names) for name in names)
+    limits.check(folder.path, "the number of its layer files", len(layers) * tp, limits.TENSORS)
     wanted = [(layer, rank) for layer in sorted(layer for layer in layers if layer is not None) for rank in range(tp)]
     folder.has_tp_layers |= tp > 1
     return [folder.layer_name(*key) for key in wanted if key not in folder.layers]
@@ -147,7 +168,7 @@ def _missing_experts(folder: Folder, models: dict[int, ModelFile], tp: int) -> l
         counts = model.state.engine.get("num_experts")
         if folder.has_rank_models or mp % tp or not isinstance(counts, list):
             continue
-        limits.check(model.path, "its number of experts", sum(counts), limits.TENSORS)
+        limits.check(model.path, "its number of experts", sum(map(abs, counts)) * tp, limits.TENSORS)
         for layer, count in enumerate(counts):
             writers = [
                 [rank for rank in range(mp, mp + tp) if (rank, layer, e) in folder.experts] for e in range(count)
@@ -162,7 +183,7 @@ def _missing_experts(folder: Folder, models: dict[int, ModelFile], tp: int) -> l
 _NODE_LOCAL = "If the job saved to node-local storage, gather the files of all nodes in this folder."
 
 
-def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str) -> DamagedCheckpointError:
+def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str) -> list[str]:
     problems = [f"{folder.path}/{name}: is missing." for name in missing]
     advice = f"{_NODE_LOCAL} Otherwise restore them" if len(missing) > 1 else "Restore it"
     summary = (
@@ -171,4 +192,4 @@ def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str
     )
     if not folder.shards and not folder.has_rank_models and all("optim_states" in name for name in missing):
         summary += " --weights-only takes the 16-bit weights without the optimizer."
-    return DamagedCheckpointError(summary, *(problems if len(problems) > 5 else ()))
+    return [summary, *(problems if len(problems) > 5 else ())]

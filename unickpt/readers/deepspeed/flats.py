@@ -45,7 +45,12 @@ class FlatBuffer:
             )
         else:
             return tensor.span
-        raise DamagedCheckpointError(f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}")
+        raise _misfit(shard, cause)
+
+
+def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
+    problem = f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}"
+    return DamagedCheckpointError(*shard.contents.doubts, problem)
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,9 @@ class FlatReader:
         self, number: int, shapes: dict[str, Shape], partition: Partition, owners: list[ZeroShard], model: str, z3: bool
     ) -> FlatBuffer:
         numels = [prod(shape) for shape in shapes.values()]
+        if partition.paddings and len(partition.paddings) != len(numels):
+            cause = f"has {len(partition.paddings)} parameters in group {number}, but {model} lists {len(numels)}"
+            raise _misfit(owners[0], cause)
         flat = Flat.stage3(numels, len(owners)) if z3 else Flat.stage2(numels, len(owners), partition.paddings)
         master = prod(partition.states[MASTER].shape)
         fitting = {

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from math import prod
 
-from unickpt.errors import UnsupportedCheckpointError, expecting
+from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
 from unickpt.model import limits
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Group, Index
@@ -54,7 +54,9 @@ class _Builder:
         stages |= {name: mp // save.layout.tp for mp, model in enumerate(save.models) for name in model.buffer_names}
         stored.place_layers(stages)
         numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
-        stored.tie_layers(stored.tied_candidates(numels), self._layer_holds)
+        candidates = stored.tied_candidates(numels)
+        index.doubts += _tied_without_a_file(save, stored, list(numels), candidates)
+        stored.tie_layers(candidates, self._layer_holds)
         untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
 
         copies = {name: [held] for name, held in untrained.items()} | self._trained
@@ -64,6 +66,8 @@ class _Builder:
         for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
             assembler.add(name, copies[name], model_dtype(index, stored, name))
         assembler.finish()
+        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
+            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
 
         # Only its tied weights are the same in a tied module's copies, and the file may be any stage's.
         comparable = {
@@ -93,8 +97,8 @@ class _Builder:
         index.obstacles += reader.obstacles
         index.optimizer_state = first.optimizer_state
         index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
-        stage = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
-        index.layout = replace(index.layout, ep=reader.ep, zero_stage=stage)
+        zero = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
+        index.layout = replace(index.layout, ep=reader.ep, zero_stage=zero)
 
     def _flats_of(self, mp: int) -> list[dict[str, Shape]]:
         """A bf16 pipeline without ZeRO records no `param_shapes`. It never shuffles, so its mappings are right."""
@@ -162,6 +166,19 @@ class _Builder:
     def _all_copies_match(self, name: str) -> bool:
         value = self._stored.values[name].get(0)
         return isinstance(value, StoredTensor) and all(self._matching_copies(name, value))
+
+
+def _tied_without_a_file(save: Save, stored: Stored, names: list[str], candidates: dict[int, list[str]]) -> list[str]:
+    """No parameter bears a tied layer's number, so the census cannot ask for its file."""
+    found = tuple(module for modules in candidates.values() for module in modules)
+    lost = [name for name in names if name.startswith(TIED) and not (name.startswith(found) or name in stored.values)]
+    if not lost or not stored.layers:
+        return []
+    return [
+        f"{save.folder.path}: no layer file holds {listed(lost, 3)}, so a tied layer's file is missing, and with it "
+        f"any buffers and frozen parameters of that layer. The files are of layers {listed([*stored.layers], 200)}. "
+        "Restore the missing one, or use an earlier checkpoint."
+    ]
 
 
 def _is_on_nvme(save: Save) -> bool:
