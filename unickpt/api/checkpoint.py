@@ -11,10 +11,13 @@ import numpy as np
 from unickpt.api import opening
 from unickpt.api.opening import PathLike
 from unickpt.errors import UnknownTensorError, UsageError, listed
+from unickpt.fp8.encodings import decode
+from unickpt.fp8.layout import by_name
+from unickpt.fp8.merging import joined
 from unickpt.model.dtypes import Array, for_users
 from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Index, Layout, Tensor
-from unickpt.model.objects import number
+from unickpt.model.objects import StoredTensor, number
 from unickpt.model.placement import MASTER, VALUE
 from unickpt.placement.recorded import INFO_KEY, is_from_client
 from unickpt.transfer.pool import Pool
@@ -68,6 +71,8 @@ class Checkpoint:
         `region` indexes as numpy does, with slices and integers; only that part is read. `padded` includes the
         rows that pad a vocabulary.
         """
+        if state is not None and name in self._index.extra_state:
+            return self._fp8_tensor(name, state, region)
         tensor = self._tensor(name)
         if state is None or (state in (MASTER, VALUE) and tensor.role != "trained"):
             state = tensor.weight_state
@@ -152,8 +157,18 @@ class Checkpoint:
 
     @property
     def extra_state(self) -> dict[str, Any]:
-        """What modules returned from `get_extra_state`, by state-dict key."""
-        return {name: self._plain(values[0]) for name, values in self._index.extra_state.items()}
+        """What modules returned from `get_extra_state`, by state-dict key. The TP ranks' FP8 state is joined."""
+        return {name: self._plain(joined(values, self.path)) for name, values in self._index.extra_state.items()}
+
+    def _fp8_tensor(self, name: str, state: str, region: Region | None) -> Array:
+        entries = by_name(decode(joined(self._index.extra_state[name], self.path), self.path).state)
+        known = [key for key, value in entries.items() if isinstance(value, StoredTensor)]
+        if state not in known:
+            raise UnknownTensorError(
+                f"{self.path}: {name} has no tensor {state!r}. It has {listed(known, 9) or 'none'}."
+            )
+        box, rest = _resolve(region, entries[state].shape)
+        return np.asarray(self._plain(entries[state])[box.slices][rest])
 
     def _counter(self, key: str) -> int | None:
         value = number(self._index.engine_value(key))

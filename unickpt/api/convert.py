@@ -1,41 +1,126 @@
 """`unickpt.convert`."""
 
 import os
+from dataclasses import dataclass
 
 from unickpt.api import opening
 from unickpt.api.destination import check_tag_name, is_universal_output
 from unickpt.api.opening import PathLike
-from unickpt.api.writing import Result, Writing
+from unickpt.api.writing import Output, Result, Writing
+from unickpt.errors import UsageError
+from unickpt.files import source
+from unickpt.fp8 import growth
+from unickpt.model.index import Index
 from unickpt.readers.locate import absolute
 from unickpt.transfer.pool import Pool
-from unickpt.writers import universal
-from unickpt.writers.stock_loader import parse_version
+from unickpt.writers import dcp, safetensors, torch_file, universal
+from unickpt.writers.stock_loader import Version, parse_version
+
+TARGETS = ("universal", "safetensors", "dcp", "torch")
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_DEFAULT_SHARD_SIZE = "5GB"
+_APPLIES_TO = {
+    "for_deepspeed": ("universal",),
+    "max_shard_size": ("safetensors",),
+    "with_optimizer": ("torch",),
+    "dtype": TARGETS[1:],
+    "exclude_frozen": TARGETS[1:],
+}
 
 
 def convert(
     src: PathLike,
     dst: PathLike | None = None,
     *,
+    to: str = "universal",
     tag: str | None = None,
     rules: PathLike | None = None,
     force: bool = False,
     strict: bool = True,
     weights_only: bool = False,
+    extra_state: growth.Treatment = "keep",
     for_deepspeed: str | None = None,
+    dtype: str | None = None,
+    max_shard_size: int | str | None = None,
+    exclude_frozen: bool = False,
+    with_optimizer: bool = False,
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
 ) -> Result:
-    """Write `src` in DeepSpeed's universal format to the tag folder `dst`, then `latest_universal` beside it.
+    """Write `src` in another format: by default DeepSpeed's universal one, with `latest_universal` beside `dst`.
 
     The arguments are the command's flags; see docs/commands.md.
     """
-    version = None if for_deepspeed is None else parse_version(for_deepspeed)
-    pool = Pool(workers, "Converting" if progress else None)
-    writing = Writing(
-        pool, lambda: opening.open_index(src, tag, rules, strict, weights_only, workers), force, strict, dry_run
+    given = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype}
+    _check_options(to, given | {"with_optimizer": with_optimizer or None, "exclude_frozen": exclude_frozen or None})
+    growth.check_treatment(extra_state)
+    if with_optimizer and weights_only:
+        raise UsageError("--with-optimizer and --weights-only contradict each other.")
+    target = _Target(
+        to,
+        None if for_deepspeed is None else parse_version(for_deepspeed),
+        None if dtype is None else DTYPES.get(dtype, dtype),
+        safetensors.parse_size(_DEFAULT_SHARD_SIZE if max_shard_size is None else max_shard_size),
+        exclude_frozen,
+        with_optimizer,
+        weights_only,
+        extra_state,
     )
-    destination = f"{writing.index.path}_universal" if dst is None else absolute(dst)
-    check_tag_name(destination)
-    plan = universal.plan(writing.index, os.path.basename(destination), version)
-    return writing.run(plan, destination, ("universal", version, weights_only), is_universal_output)
+    needs_optimizer = to in ("universal", "dcp") or with_optimizer
+
+    def open_source() -> Index:
+        if not needs_optimizer and not weights_only:  # lost shards must not pass for a save of the 16-bit weights
+            opening.read_index(src, tag, rules, peek=False)
+        index = opening.open_index(src, tag, rules, strict, weights_only or not needs_optimizer, workers)
+        growth.treat(index, extra_state)
+        return index
+
+    writing = Writing(Pool(workers, "Converting" if progress else None), open_source, force, strict, dry_run)
+    destination = target.default_path(writing.index) if dst is None else absolute(dst)
+    return writing.run(to, target.outputs(writing.index, destination), target)
+
+
+def _check_options(to: str, given: dict[str, object]) -> None:
+    if to not in TARGETS:
+        raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(TARGETS)}.")
+    if given["dtype"] not in (None, *DTYPES, *DTYPES.values()):
+        raise UsageError(f"{given['dtype']!r} is no type for the weights. Choose one of: {', '.join(DTYPES)}.")
+    for option, value in given.items():
+        if value is not None and to not in _APPLIES_TO[option]:
+            raise UsageError(f"--{option.replace('_', '-')} applies only with --to {' or '.join(_APPLIES_TO[option])}.")
+
+
+@dataclass(frozen=True)
+class _Target:
+    """All that decides the output's bytes, beside the source."""
+
+    format: str
+    version: Version | None
+    dtype: str | None
+    largest_shard: int
+    exclude_frozen: bool
+    with_optimizer: bool
+    weights_only: bool
+    extra_state: str
+
+    def default_path(self, index: Index) -> str:
+        stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
+        return f"{stem}_{self.format}{'.pt' if self.format == 'torch' else ''}"
+
+    def outputs(self, index: Index, path: str) -> list[Output]:
+        if self.format == "universal":
+            check_tag_name(path)
+            return [Output(path, universal.plan(index, os.path.basename(path), self.version), is_universal_output)]
+        if self.format == "safetensors":
+            plan = safetensors.plan(index, self.dtype or "float32", self.largest_shard, self.exclude_frozen)
+            return [Output(path, plan, safetensors.is_output)]
+        if self.format == "dcp":
+            same_keys = bool(index.dcp_items) and not (self.dtype or self.exclude_frozen or self.weights_only)
+            return [Output(path, dcp.plan(index, self.dtype, self.exclude_frozen, same_keys), dcp.is_output)]
+        path = os.path.join(path, "model.pt") if source.is_folder(path) else path
+        plans = {path: torch_file.plan_model(index, path, self.dtype, self.exclude_frozen)}
+        if self.with_optimizer:
+            second = torch_file.optimizer_path(path)
+            plans[second] = torch_file.plan_optimizer(index, second)
+        return [Output(path, plan, torch_file.is_output) for path, plan in plans.items()]

@@ -9,6 +9,7 @@ from typing import Any
 
 from unickpt.api import opening
 from unickpt.files import source
+from unickpt.fp8 import survey
 from unickpt.model.index import Index, Tensor
 from unickpt.model.objects import Global, Inert, number
 
@@ -17,6 +18,7 @@ _LONGEST_LIST = 16
 
 
 def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
+    summaries = survey.summarise(index, thoroughly=False)
     description = {
         "path": index.path,
         "format": index.format,
@@ -54,10 +56,14 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
         "rules_used": index.rules_used,
         "stages": _stages(index),
         "problems": [*index.doubts, *(problem for error in index.obstacles for problem in error.problems)],
-        "warnings": index.warnings + opening.unknown_classes(index),
+        "warnings": index.warnings + opening.carried_warnings(index, summaries),
     }
     if with_tensors:
         description["tensors"] = {name: _tensor(tensor) for name, tensor in index.tensors.items()}
+        description["extra_state_details"] = {
+            name: {key: getattr(summary, key) for key in ("encoding", "recipe", "bytes", "has_grown")}
+            for name, summary in summaries.items()
+        }
     return description
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from unickpt.errors import DamagedCheckpointError, listed
 from unickpt.files import trust
+from unickpt.fp8 import survey
 from unickpt.model.index import Audit, Index
 from unickpt.placement.rules import load_rules
 from unickpt.readers.locate import locate
@@ -81,21 +82,28 @@ def warn(index: Index, warnings: Iterable[str]) -> None:
         log.warning(printable_lines(warning))
 
 
-def unknown_classes(index: Index) -> list[str]:
-    carried = (
+def carried(index: Index) -> tuple[object, ...]:
+    """All the inert data beside the model's tensors."""
+    return (
         [(rank.engine, rank.client) for rank in index.ranks],
         [[group.options for group in groups] for groups in index.stage_groups],
         [tensor.scalars for tensor in index.tensors.values()],
         index.optimizer_state,
         index.extra_state,
     )
-    names = trust.unknown_names(carried)
-    if not names:
-        return []
-    return [
-        f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
-        "torch.load and DeepSpeed's own loader will import and run them."
-    ]
+
+
+def carried_warnings(index: Index, summaries: dict[str, survey.Summary] | None = None) -> list[str]:
+    """Raises if a pickle nested in the extra state is dangerous."""
+    summaries = survey.summarise(index, thoroughly=True) if summaries is None else summaries
+    warnings = survey.growth_warnings(index.path, summaries)
+    nested = (name for summary in summaries.values() for name in summary.unknown_names)
+    if names := sorted({*trust.unknown_names(carried(index)), *nested}):
+        warnings.append(
+            f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
+            "torch.load and DeepSpeed's own loader will import and run them."
+        )
+    return warnings
 
 
 def without_checksums(paths: Sequence[str]) -> list[str]:

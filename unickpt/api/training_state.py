@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from unickpt.errors import listed
+from unickpt.fp8.encodings import decode
+from unickpt.fp8.merging import joined
 from unickpt.model.dtypes import raw_bytes
 from unickpt.model.index import STEP, Index
 from unickpt.model.objects import Inert, StoredTensor, fields, fingerprint, number
@@ -34,11 +36,19 @@ def differences(first: Index, second: Index, reader: Reader) -> Iterator[tuple[s
     def differ(one: Any, other: Any) -> bool:
         return fingerprint(number(one), contents) != fingerprint(number(other), contents)
 
+    # What only one of two frameworks records is no difference between the runs.
+    is_across_frameworks = (first.layout.zero_stage is None) != (second.layout.zero_stage is None)
+    extra_state = first.extra_state.keys() | second.extra_state.keys()
     left, right = _state(first), _state(second)
     for name in dict.fromkeys([*left, *right]):
         one, other = left.get(name, _ABSENT), right.get(name, _ABSENT)
         if differ(one, other):
-            yield name, f"{_show(one)} in A, {_show(other)} in B", not _belongs_to_launch(name, first)
+            is_unrecorded = is_across_frameworks and name not in extra_state and (_is_unset(one) or _is_unset(other))
+            yield (
+                name,
+                f"{_show(one)} in A, {_show(other)} in B",
+                not (is_unrecorded or _belongs_to_launch(name, first)),
+            )
 
     by_setting: dict[tuple[str, str], list[str]] = {}
     options, other_options = _options_by_name(first), _options_by_name(second)
@@ -50,6 +60,7 @@ def differences(first: Index, second: Index, reader: Reader) -> Iterator[tuple[s
                     (key, f"{_show(one.get(key, _ABSENT))} in A, {_show(other.get(key, _ABSENT))} in B")
                     for key in dict.fromkeys([*one, *other])
                     if key not in _NOT_HYPERPARAMETERS and differ(one.get(key), other.get(key))
+                    if not is_across_frameworks or (key in one and key in other)
                 ]
             for setting in cache[id(one), id(other)]:
                 by_setting.setdefault(setting, []).append(name)
@@ -57,14 +68,18 @@ def differences(first: Index, second: Index, reader: Reader) -> Iterator[tuple[s
         yield f"optimizer {key}", f"{detail}, for {listed(names, 3)}", True
 
 
+def _is_unset(value: Any) -> bool:
+    return value is None or value is _ABSENT
+
+
 def _state(index: Index) -> dict[str, Any]:
-    scaler = index.loss_scaler
+    scaler, unscaled = index.loss_scaler, None if index.layout.zero_stage is None else 1.0
     state = {key: index.engine_value(key) for key in _ENGINE_STATE}
-    state |= {"optimizer step": index.optimizer_step, "loss scale": scaler.get("cur_scale", 1.0)}
+    state |= {"optimizer step": index.optimizer_step, "loss scale": scaler.get("cur_scale", unscaled)}
     state |= {f"loss scaler {key}": scaler[key] for key in _SCALER_STATE if key in scaler}
     scheduler = for_groups(index, index.groups)
     state |= {f"lr_scheduler.{key}": value for key, value in fields(scheduler).items()} or {"lr_scheduler": scheduler}
-    state |= {name: values[0] for name, values in index.extra_state.items()}
+    state |= {name: decode(joined(values, index.path), index.path).state for name, values in index.extra_state.items()}
     client = dict(index.client_state)
     if args := megatron.saved_args(client):
         client |= {f"args.{key}": value for key, value in args.items()}

@@ -11,10 +11,13 @@ from unickpt.files import torch_load
 from unickpt.model.dtypes import FLOATS, numeric
 from unickpt.model.geometry import Box
 from unickpt.model.index import Index, Tensor
+from unickpt.model.objects import StoredTensor, walk
+from unickpt.model.storage import Record
 from unickpt.placement.rules import load_rules
 from unickpt.readers.deepspeed.folder import misnamed
 from unickpt.readers.locate import Located, locate
 from unickpt.readers.options import ReadOptions
+from unickpt.readers.pytorch.folders import TORCH_SUFFIXES
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
@@ -82,10 +85,12 @@ class _Survey:
         try:
             paths = located.format.torch_files(located.path)
             self.index = index = located.format.read(located.path, options)
-            paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(".pt")]
+            paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
             doubts, self.problems = opening.run_audits(index.audits.values(), pool.workers)
             self.doubts = index.doubts + doubts
-            self.warnings = index.warnings + opening.unknown_classes(index)
+            for record in () if self.problems else _records_beside_tensors(index):
+                pool.ledger.require(record)
+            self.warnings = index.warnings + opening.carried_warnings(index)
             self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.obstacles]
         except _FINDINGS as error:
             self.problems += error.problems
@@ -108,6 +113,12 @@ class _Survey:
             for record in file.records.values():
                 if record.data is None:
                     pool.ledger.require(record)
+
+
+def _records_beside_tensors(index: Index) -> list[Record]:
+    records = [value.record for value, _ in walk(opening.carried(index)) if isinstance(value, StoredTensor)]
+    records += [span.record for view in index.spare_copies for piece in view.pieces for span in piece.copies[0].runs()]
+    return [record for record in records if record.data is None]
 
 
 def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from unickpt.api import opening
 from unickpt.api.destination import check_destination
@@ -20,6 +21,7 @@ class Result:
 
     source: str
     destination: str
+    format: str
     producer: str
     layout: Layout  # of the source
     tensors: int
@@ -41,6 +43,12 @@ class Result:
         return self.destination
 
 
+class Output(NamedTuple):
+    path: str
+    plan: Plan
+    is_earlier: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
+
+
 class Writing:
     """Made when a command starts, so that the source's files are watched from before they are planned."""
 
@@ -50,30 +58,34 @@ class Writing:
 
         def open_and_stamp() -> tuple[Index, dict[str, tuple[int, int]]]:
             index = open_index()
-            opening.warn(index, opening.unknown_classes(index))
+            opening.warn(index, opening.carried_warnings(index))
             return index, {path: source.stamp(path) for path in index.files}
 
         self.index, self._stamps = pool.team.lead(open_and_stamp)
 
-    def run(self, plan: Plan, destination: str, options: object, is_earlier_output: Callable[[str], bool]) -> Result:
+    def run(self, format_name: str, outputs: list[Output], options: object) -> Result:
+        """The first output is the main one. It is written last, so that it stands for all."""
         index, pool = self.index, self._pool
-        check = partial(check_destination, destination, index, self._force, is_earlier_output)
+        checks = [partial(check_destination, each.path, index, self._force, each.is_earlier) for each in outputs]
+        if self._dry_run or len(outputs) > 1:
+            pool.team.lead(lambda: [check() for check in checks])
         reused = 0
-        if self._dry_run:
-            pool.team.lead(check)
-        else:
+        if not self._dry_run:
             recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
             judge = partial(opening.judge_doubts, index, strict=self._strict)
-            reused = write_output(plan, Order(destination, self._stamps, recipe, check, judge), pool)
-            opening.warn(index, opening.without_checksums(pool.ledger.unchecked_files()))
+            for output, check in reversed(list(zip(outputs, checks, strict=True))):
+                reused += write_output(output.plan, Order(output.path, self._stamps, recipe, check, judge), pool)
+            unchecked = set(pool.ledger.unchecked_files()).intersection(index.files).difference(index.side_files)
+            opening.warn(index, opening.without_checksums(sorted(unchecked)))
         counts = pool.team.gather((pool.bytes_read, pool.files_read))
         return Result(
             index.path,
-            destination,
+            outputs[0].path,
+            format_name,
             index.producer,
             index.layout,
             len(index.tensors),
-            {os.path.normpath(path): file.size for path, file in plan.files.items()},
+            {os.path.normpath(path): file.size for output in outputs for path, file in output.plan.files.items()},
             sum(bytes_read for bytes_read, _ in counts),
             reused,
             len(set().union(*(paths for _, paths in counts))),
@@ -81,5 +93,5 @@ class Writing:
             self._dry_run,
             list(index.rules_used),
             list(index.warnings),
-            plan.notes,
+            [note for output in outputs for note in output.plan.notes],
         )

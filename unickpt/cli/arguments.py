@@ -2,10 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import get_args
 
 from unickpt import __version__
+from unickpt.api.convert import DTYPES, TARGETS
+from unickpt.fp8.growth import Treatment
 
-_CHECKPOINT = "a tag folder, or a folder above one: a save directory, checkpoint-N, an accelerate or Lightning folder"
+_CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
 
 
@@ -21,7 +24,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )
 
-    convert = command("convert", "write a checkpoint in DeepSpeed's universal format")
+    convert = command("convert", "write a checkpoint in DeepSpeed's universal format, or as safetensors, DCP or torch")
     _add_convert(convert)
     _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
     _add_verify(command("verify", "check that a checkpoint is complete, and every checksum (exit status 1 if not)"))
@@ -41,7 +44,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _add_source(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
     if with_tag:
-        parser.add_argument("--tag", help="which checkpoint of a save directory (default: the one that `latest` names)")
+        parser.add_argument(
+            "-t", "--tag", help="which checkpoint of a save directory (default: the one that `latest` names)"
+        )
     parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
 
 
@@ -61,19 +66,36 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
     _add_source(parser)
     _add_reading(parser)
     parser.add_argument("--force", action="store_true", help="replace an earlier output, once the new one is complete")
+    parser.add_argument(
+        "--extra-state",
+        choices=get_args(Treatment),
+        default="keep",
+        help="compact removes the buffer that grows in old FP8 state, and keeps scales and histories (default: keep)",
+    )
     parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("src", nargs="?", metavar="SRC", help=_CHECKPOINT)
     parser.add_argument(
-        "dst", nargs="?", metavar="DST", help="the new tag folder (default: <tag>_universal beside the source)"
+        "dst", nargs="?", metavar="DST", help="the new folder or file (default: <tag>_<format> beside the source)"
     )
+    parser.add_argument("--to", choices=TARGETS, help="the output's format (default: universal)")
     _add_writing(parser)
     parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
     parser.add_argument(
         "--for-deepspeed", metavar="VERSION", help="write for that release's ZeRO-3 loader (needed before 0.19.3)"
     )
+    export = parser.add_argument_group("for safetensors, dcp and torch")
+    export.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
+    export.add_argument("--exclude-frozen", action="store_true", help="leave out frozen parameters")
+    export.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")
+    export.add_argument("--with-optimizer", action="store_true", help="with --to torch, also write <DST>_optimizer.pt")
+    fp32 = parser.add_argument_group("flags of DeepSpeed's zero_to_fp32.py, which imply --to safetensors")
+    fp32.add_argument("--max_shard_size", dest="stock_shard_size", metavar="SIZE")
+    fp32.add_argument("--exclude_frozen_parameters", action="store_true")
+    fp32.add_argument("--safe_serialization", action="store_true", help="always so")
+    fp32.add_argument("-d", "--debug", action="store_true", help="ignored")
     stock = parser.add_argument_group("flags of DeepSpeed's ds_to_universal")
     stock.add_argument("--input_folder", metavar="SRC")
     stock.add_argument("--output_folder", metavar="DST")
@@ -89,6 +111,10 @@ def _resolve_stock_flags(parser: argparse.ArgumentParser, args: argparse.Namespa
     args.src, args.dst = args.src or args.input_folder, args.dst or args.output_folder
     if not args.src:
         parser.error("the following arguments are required: SRC")
+    is_like_zero_to_fp32 = args.safe_serialization or args.exclude_frozen_parameters or args.stock_shard_size
+    args.to = args.to or ("safetensors" if is_like_zero_to_fp32 else "universal")
+    args.max_shard_size = args.max_shard_size or args.stock_shard_size
+    args.exclude_frozen |= args.exclude_frozen_parameters
     if args.workers is None:
         args.workers = max(args.num_extract_workers or 0, args.num_merge_workers or 0) or None
 

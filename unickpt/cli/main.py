@@ -46,13 +46,12 @@ def _reading(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _writing(args: argparse.Namespace) -> dict[str, Any]:
-    return _reading(args) | {"tag": args.tag, "force": args.force, "dry_run": args.dry_run}
+    return _reading(args) | {key: getattr(args, key) for key in ("tag", "force", "dry_run", "extra_state")}
 
 
 def _convert(args: argparse.Namespace) -> int:
-    result = unickpt.convert(
-        args.src, args.dst, weights_only=args.weights_only, for_deepspeed=args.for_deepspeed, **_writing(args)
-    )
+    own = ("to", "weights_only", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer")
+    result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
     _print(() if args.quiet else reports.converted(result))
     return 0
 

@@ -11,6 +11,7 @@ from unickpt.api.writing import Result
 from unickpt.errors import listed
 from unickpt.model.index import Layout
 from unickpt.terminal import printable, printable_lines, size
+from unickpt.writers.torch_file import optimizer_path
 
 _SHOWN_DIFFERENCES = 40
 
@@ -42,6 +43,10 @@ def written(result: Result) -> Iterator[str]:
 
 def converted(result: Result) -> Iterator[str]:
     yield from written(result)
+    if result.format != "universal":
+        yield f"\nTo load it: {printable(_way_to_load(result))}"
+        yield from (f"  - {printable(note)}" for note in result.notes)
+        return
     parent = os.path.dirname(result.destination)
     if result.producer.startswith("Megatron"):
         way = f"launch with --load {shlex.quote(parent)} --universal-checkpoint"
@@ -51,8 +56,19 @@ def converted(result: Result) -> Iterator[str]:
     yield f"\nTo resume, {printable(way)}."
     yield "Take that out again after the job's first save, or a restart goes back to this step."
     if result.notes:
-        yield "\nMind these limits of DeepSpeed's own universal loader:"
+        yield "\nMind these limits of DeepSpeed's own universal loader, which `python -m unickpt.run` does not have:"
         yield from (f"  - {printable(note)}" for note in result.notes)
+
+
+def _way_to_load(result: Result) -> str:
+    path = result.destination
+    if result.format == "torch":
+        paths = {"model": path, "optimizer": optimizer_path(path)}
+        pairs = list(paths.items())[: len(result.files)]
+        return "; ".join(f"{owner}.load_state_dict(torch.load({file!r}))" for owner, file in pairs)
+    if result.format == "dcp":
+        return f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
+    return f"AutoModel.from_pretrained({path!r})"
 
 
 def verified(result: Verification) -> Iterator[str]:
@@ -117,6 +133,13 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
             for name, entry in found["tensors"].items()
         ]
         yield from table([["Tensor", "Shape", "Type", "Role", "Placement", "States"], *rows])
+    if details := found.get("extra_state_details"):
+        yield ""
+        rows = [
+            [name, entry["encoding"], entry["recipe"] or "-", size(entry["bytes"]) + " (grown)" * entry["has_grown"]]
+            for name, entry in details.items()
+        ]
+        yield from table([["Extra state", "Encoding", "Recipe", "Size"], *rows])
     yield from (f"\nproblem: {printable_lines(problem)}" for problem in found["problems"])
 
 

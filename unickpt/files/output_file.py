@@ -1,12 +1,17 @@
 """An output file, planned to the byte before any data is read."""
 
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import Protocol
 
+from unickpt.files.source import stamp
+from unickpt.model.geometry import round_up
 from unickpt.model.payload import Payload
-from unickpt.model.storage import Span
+from unickpt.model.storage import Record, Span
 
 Source = Payload | Span
+
+_ALIGNMENT = 64
 
 
 class OutputFile(Protocol):
@@ -34,3 +39,30 @@ class PlainFile:
 
     def frame(self, crcs: Sequence[int]) -> list[tuple[int, bytes]]:
         return [(0, self._head)]
+
+
+class Concatenated:
+    """Several files in one, each at an aligned offset."""
+
+    def __init__(self, files: Sequence[OutputFile]) -> None:
+        self._files = files
+        self.offsets = list(accumulate((round_up(file.size, _ALIGNMENT) for file in files[:-1]), initial=0))
+        self.size = self.offsets[-1] + files[-1].size
+        self.sources: Sequence[tuple[int, Source]] = [
+            (start + offset, source)
+            for start, file in zip(self.offsets, files, strict=True)
+            for offset, source in file.sources
+        ]
+
+    def frame(self, crcs: Sequence[int]) -> list[tuple[int, bytes]]:
+        rest = iter(crcs)
+        return [
+            (start + offset, data)
+            for start, file in zip(self.offsets, self._files, strict=True)
+            for offset, data in file.frame(list(islice(rest, len(file.sources))))
+        ]
+
+
+def copy_of(path: str) -> PlainFile:
+    size = stamp(path)[0]
+    return PlainFile(sources=[Span(Record(path, "", 0, size), 0, size)])

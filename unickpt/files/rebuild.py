@@ -6,11 +6,12 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+from unickpt.errors import UnsupportedCheckpointError
 from unickpt.files.unpickler import hashable
 from unickpt.model import limits
-from unickpt.model.dtypes import NUMPY, STORAGE_CLASSES
+from unickpt.model.dtypes import FLOATS, NUMPY, STORAGE_CLASSES
 from unickpt.model.geometry import Shape
-from unickpt.model.objects import Global, Inert, Size, Storage, StoredTensor
+from unickpt.model.objects import Global, Inert, Size, Storage, StoredTensor, walk
 
 _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
     "UntypedStorage": "uint8",
@@ -19,6 +20,7 @@ _STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
     "QInt32Storage": "int32",
 }
 _PLAIN_TENSOR_TYPES = (Global("torch", "Tensor"), Global("torch.nn.parameter", "Parameter"))
+DISTRIBUTED_TENSORS = ("DTensor", "ShardedTensor")
 _LARGEST_BROADCAST = 1 << 31
 
 
@@ -62,11 +64,45 @@ def _parameter(data: Any, grad: Any, *_: Any) -> Any:
 
 
 def _with_attributes(maker: Any, tensor_type: Any, args: Any, attributes: Any) -> Any:
-    """A plain tensor that had attributes set on it. They are bookkeeping of the job that saved it."""
-    plain = (
-        tensor_type in _PLAIN_TENSOR_TYPES and isinstance(maker, Global) and maker.name.startswith("_rebuild_tensor")
+    """A tensor that had attributes set on it, which are bookkeeping of the job that saved it, or a wrapper."""
+    if not isinstance(maker, Global) or not isinstance(tensor_type, Global):
+        return NotImplemented
+    if maker.name == "_rebuild_wrapper_subclass":
+        return NotImplemented if tensor_type.name in DISTRIBUTED_TENSORS else _unwrap(args, attributes)
+    tensor = call(maker, tuple(args)) if maker.name.startswith("_rebuild_tensor") else None
+    is_exact = isinstance(tensor, StoredTensor) and tensor.dtype in FLOATS and not _tensors_in(attributes)
+    return tensor if tensor is not None and (tensor_type in _PLAIN_TENSOR_TYPES or is_exact) else NotImplemented
+
+
+def _tensors_in(value: Any) -> list[StoredTensor]:
+    return [found for found, _ in walk(value) if isinstance(found, StoredTensor)]
+
+
+def _unwrap(args: Any, attributes: Any) -> Any:
+    """Beside `_tensor`, torchao keeps only scales for casting it later. In other classes a scale may apply to it."""
+    tensors = _tensors_in(attributes)
+    inner = Inert(None, state=attributes).attributes.get("_tensor", tensors[0] if len(tensors) == 1 else None)
+    if isinstance(inner, StoredTensor) and inner.dtype in FLOATS and inner.shape == tuple(args[2]):
+        return inner
+    return NotImplemented
+
+
+def tensor_class(value: Any) -> Global | None:
+    """The class, if this is a tensor of a kind whose values cannot be told from its bytes alone."""
+    while isinstance(value, Inert) and value.kind.startswith("torch._utils._rebuild_parameter") and value.args:
+        value = value.args[0]
+    if not isinstance(value, Inert) or (not _tensors_in(value) and not value.kind.startswith("torch._utils._rebuild")):
+        return None
+    names = [found for found, _ in walk((value.maker, value.args)) if isinstance(found, Global)]
+    own = [name for name in names if not name.module.startswith(("torch._utils", "torch._tensor", "builtins"))]
+    return own[0] if own and value.kind != "torch._utils._rebuild_qtensor" else next(iter(names), None)
+
+
+def quantised_error(path: str, name: str, kind: Global) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{path}: {name} is a {kind}, which holds quantised or otherwise encoded data, not the high-precision values. "
+        "Save the model before it is quantised, or dequantise it with the package that made it."
     )
-    return call(maker, tuple(args)) if plain else NotImplemented
 
 
 def _from_accelerator(data: Any, *_: Any) -> Any:

@@ -10,14 +10,15 @@ from zlib_ng import zlib_ng
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting
 from unickpt.files import rebuild, source
+from unickpt.files.embedded import StorageForm, Window
 from unickpt.files.unpickler import Unpickler
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
 from unickpt.model.objects import Global, Storage
 from unickpt.model.storage import Record
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SMALL_RECORD = 8  # steps and other scalars are state, not tensor data, and are read at once
 _DEEPEST_NESTED_FILE = 4
@@ -53,8 +54,26 @@ def load_bytes(data: bytes, path: str, depth: int = 0) -> Any:
     return _Loader(path, io.BytesIO(data), depth + 1).load().root
 
 
+def load_pickle(data: bytes, path: str, allowance: int = 1) -> Any:
+    """The object in a plain pickle. `allowance` multiplies the limits on its length."""
+    with expecting(path, "a pickle"):
+        return _Loader(path, io.BytesIO(), 1).unpickle(io.BytesIO(data), len(data), allowance)
+
+
+def load_part(path: str, offset: int, size: int) -> Any:
+    """The object in a file that is stored as a range of the file at `path`."""
+    with source.open_binary(path) as file:
+        window: Any = Window(file, offset, size)
+        loaded = _Loader(path, window).load()
+    for record in loaded.records.values():
+        record.offset += offset
+        record.name += f" of the item at byte {offset}"
+    return loaded.root
+
+
 class _Loader:
     def __init__(self, path: str, file: BinaryIO, depth: int = 0) -> None:
+        self._form: StorageForm | None = None
         self._path = path
         self._file = file
         self._depth = depth
@@ -97,12 +116,16 @@ class _Loader:
                 storage.record.data = self._contents(storage.record)
         return loaded
 
-    def _unpickle(self, file: BinaryIO, size: int) -> Any:
+    def unpickle(self, file: BinaryIO, size: int, allowance: int = 1) -> Any:
         return Unpickler(self._path, self._call, self._storage).load(file, size)
 
     def _call(self, maker: Any, args: tuple[Any, ...]) -> Any:
-        if maker == _NESTED_STORAGE and isinstance(args[0], bytes):
-            return load_bytes(args[0], self._path, self._depth)
+        if maker == NESTED_STORAGE and isinstance(args[0], bytes):
+            if self._form and (storage := self._form.match(args[0])):
+                return storage
+            loaded = load_bytes(args[0], self._path, self._depth)
+            self._form = StorageForm.of(args[0], loaded)
+            return loaded
         return rebuild.call(maker, args)
 
     def _storage(self, reference: Any) -> Storage:
@@ -147,16 +170,16 @@ class _Loader:
             raise self._big_endian()
         pickled = self._records[PICKLE_RECORD]
         limits.check(self._path, "the size of its pickle", pickled.size, limits.PICKLE_BYTES)
-        root = self._unpickle(io.BytesIO(self._contents(pickled)), pickled.size)
+        root = self.unpickle(io.BytesIO(self._contents(pickled)), pickled.size)
         return TorchFile(self._path, root, self._records, entries[0].filename.partition("/")[0])
 
     def _load_legacy(self) -> TorchFile:
         self._file.seek(0)
         buffered: Any = io.BufferedReader(self._file)
         try:
-            if self._unpickle(buffered, self._size) != _LEGACY_MAGIC:
+            if self.unpickle(buffered, self._size) != LEGACY_MAGIC:
                 raise self._damaged("is a plain pickle, not a file from torch.save")
-            _protocol, system, root, keys = (self._unpickle(buffered, self._size - buffered.tell()) for _ in range(4))
+            _protocol, system, root, keys = (self.unpickle(buffered, self._size - buffered.tell()) for _ in range(4))
             offset = buffered.tell()
         finally:
             buffered.detach()

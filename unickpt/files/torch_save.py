@@ -57,28 +57,37 @@ class TorchSave:
 
     def _reference(self, source: Source, dtype: str) -> pickler.Reference:
         key = self._keys.setdefault((source, dtype), str(len(self._keys)))
-        if dtype not in STORAGE_CLASSES:
-            return pickler.Reference(("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", source.size))
-        count = source.size // itemsize(dtype)
-        return pickler.Reference(("storage", Global("torch", STORAGE_CLASSES[dtype]), key, "cpu", count))
-
-    def _tensor(self, source: Source, dtype: str, offset: int, shape: Shape, strides: Shape, grad: bool) -> Inert:
-        args: tuple[Any, ...] = (self._reference(source, dtype), offset, tuple(shape), strides, grad, OrderedDict())
-        if dtype in STORAGE_CLASSES:
-            return Inert(Global("torch._utils", "_rebuild_tensor_v2"), args)
-        return Inert(Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", dtype)))
+        return pickler.Reference(storage_reference(key, dtype, source.size))
 
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, NewTensor):
-            payload = value.payload
-            return self._tensor(payload, payload.dtype, value.offset, value.shape, row_major(value.shape), False)
+            storage, dtype = self._reference(value.payload, value.payload.dtype), value.payload.dtype
+            return _tensor_call(storage, dtype, value.offset, value.shape, row_major(value.shape), False)
         if isinstance(value, Storage):
             return self._reference(Span(value.record, 0, value.record.size), value.dtype)
         if not isinstance(value, StoredTensor):
             raise TypeError(f"cannot save a {type(value).__name__}")
         # Only the tensor's own span is kept: its storage may be a whole flat buffer.
-        grad = value.requires_grad
-        tensor = self._tensor(value.span, value.dtype, 0, value.shape, value.strides, grad and not value.is_parameter)
-        if value.is_parameter:
-            return Inert(Global("torch._utils", "_rebuild_parameter"), (tensor, grad, OrderedDict()))
-        return tensor
+        return stored_tensor_call(value, self._reference(value.span, value.dtype))
+
+
+def _tensor_call(storage: Any, dtype: str, offset: int, shape: Shape, strides: Shape, grad: bool) -> Inert:
+    args: tuple[Any, ...] = (storage, offset, tuple(shape), strides, grad, OrderedDict())
+    if dtype in STORAGE_CLASSES:
+        return Inert(Global("torch._utils", "_rebuild_tensor_v2"), args)
+    return Inert(Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", dtype)))
+
+
+def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
+    """`storage` stands for the tensor's span."""
+    grad = value.requires_grad
+    tensor = _tensor_call(storage, value.dtype, 0, value.shape, value.strides, grad and not value.is_parameter)
+    if value.is_parameter:
+        return Inert(Global("torch._utils", "_rebuild_parameter"), (tensor, grad, OrderedDict()))
+    return tensor
+
+
+def storage_reference(key: str, dtype: str, size: int) -> tuple[str, Global, str, str, int]:
+    if dtype not in STORAGE_CLASSES:
+        return "storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size
+    return "storage", Global("torch", STORAGE_CLASSES[dtype]), key, "cpu", size // itemsize(dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from unickpt.errors import UnickptError
 from unickpt.model.geometry import Box, Shape
@@ -13,6 +13,12 @@ from unickpt.model.view import View
 
 Role = Literal["trained", "frozen", "buffer"]
 STEP = "step"
+EXTRA_STATE = "_extra_state"
+
+
+def is_extra_state(name: str) -> bool:
+    """Megatron-Core adds the layer's number after a slash."""
+    return name.partition("/shard_")[0].endswith(EXTRA_STATE)
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,12 @@ class Layout:
     pp: int = 1
     dp: int = 1
     ep: int = 1
-    zero_stage: int = 0
+    zero_stage: int | None = 0  # None if DeepSpeed did not save it
 
     def __str__(self) -> str:
         experts = f" (EP{self.ep})" if self.ep > 1 else ""
+        if self.zero_stage is None:
+            return f"saved by {self.dp} rank{'s' * (self.dp > 1)}"
         return f"TP{self.tp} x PP{self.pp} x DP{self.dp}{experts}, ZeRO-{self.zero_stage}"
 
 
@@ -70,6 +78,11 @@ class RankState:
     client: dict[Any, Any]
 
 
+class DcpItem(NamedTuple):
+    path: tuple[str | int, ...] | None  # in the nested state dict, if the checkpoint records it
+    value: Any  # a view, or inert data
+
+
 # Opens one file and yields what makes it implausible. Raises if it is unusable.
 Audit = Callable[[], Iterable[str]]
 
@@ -86,6 +99,7 @@ class Index:
 
     tensors: dict[str, Tensor] = field(default_factory=dict)  # in the model's order
     aliases: dict[str, str] = field(default_factory=dict)
+    spare_copies: list[View] = field(default_factory=list)  # of tied tensors; only `verify` reads them
     absent: list[str] = field(default_factory=list)  # named, but saved without data
     frozen_excluded: bool = False
     extra_state: dict[str, list[Any]] = field(default_factory=dict)  # one value for each TP rank
@@ -94,6 +108,9 @@ class Index:
     optimizer_state: dict[str, Any] = field(default_factory=dict)  # loss scaler, clipping
     ranks: list[RankState] = field(default_factory=list)
     dp_clients: dict[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)  # by (mp, dp > 0)
+
+    dcp_items: dict[str, DcpItem] = field(default_factory=dict)  # a DCP's own keys, to write them again
+    side_files: list[str] = field(default_factory=list)  # what has to lie beside those
 
     rules_used: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

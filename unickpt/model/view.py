@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from itertools import groupby, pairwise, product
 from math import prod
-from typing import NamedTuple
+from operator import add
+from typing import NamedTuple, Protocol
 
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Box, Shape, extent, row_major
@@ -30,17 +31,47 @@ class Shard:
         offset = self.offset + sum(start * stride for start, stride in zip(box.origin, self.strides, strict=True))
         return Shard(self.stream, self.dtype, box.shape, self.strides, offset)
 
+    def resolve(self) -> "Shard":
+        return self
+
     def runs(self) -> Iterator[Span]:
         """The bytes from the first element to the last."""
         size = itemsize(self.dtype)
         return self.stream.runs(self.offset * size, extent(self.shape, self.strides) * size)
 
 
+class Chunk(Protocol):
+    @property
+    def shard(self) -> Shard: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """Part of a shard whose strides only its own header tells. That is not opened until the bytes are needed."""
+
+    chunk: Chunk
+    dtype: str
+    shape: Shape
+    origin: Shape
+
+    def narrow(self, box: Box) -> "Deferred":
+        return Deferred(self.chunk, self.dtype, box.shape, tuple(map(add, self.origin, box.origin)))
+
+    def resolve(self) -> Shard:
+        return self.chunk.shard.narrow(Box(self.origin, self.shape))
+
+    def runs(self) -> Iterator[Span]:
+        return self.resolve().runs()
+
+
+Copy = Shard | Deferred
+
+
 class Piece(NamedTuple):
     """One box of a tensor, with the copy of it that each of its holders saved."""
 
     box: Box
-    copies: tuple[Shard, ...]
+    copies: tuple[Copy, ...]
 
 
 class Tile(NamedTuple):
@@ -110,9 +141,19 @@ class View:
     def is_complete(self) -> bool:
         return sum(piece.box.numel for piece in self.pieces) == self.numel
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether two pieces claim one element, which only a damaged file makes them do."""
+        boxes = [piece.box for piece in self.pieces]
+        return _any_overlap(boxes, 0) if self.shape else len(boxes) > 1
+
     def within(self, box: Box) -> Iterator[Piece]:
         """The pieces that meet `box`, clipped to it."""
+        low, high = (box.origin[0], box.origin[0] + box.shape[0]) if box.shape else (0, 0)
         for piece in self.pieces:
+            origin, shape = piece.box
+            if shape and (origin[0] >= high or origin[0] + shape[0] <= low):  # quickly, since there may be thousands
+                continue
             if (part := piece.box.overlap(box)) is not None:
                 inner = part.moved(piece.box.origin)
                 yield Piece(part, tuple(copy.narrow(inner) for copy in piece.copies))
@@ -138,3 +179,15 @@ def _cells(box: Box, edges: list[list[int]]) -> Iterator[Box]:
     ]
     for cell in product(*intervals):
         yield Box(tuple(low for low, _ in cell), tuple(high - low for low, high in cell))
+
+
+def _any_overlap(boxes: list[Box], dim: int) -> bool:
+    """Sweeps along `dim`. Boxes that are open at the same time have to be apart in a later dimension."""
+    if len(boxes) < 2 or dim == len(boxes[0].shape):
+        return len(boxes) > 1
+    active: list[Box] = []
+    for start, starting in groupby(sorted(boxes, key=lambda box: box.origin[dim]), lambda box: box.origin[dim]):
+        active = [box for box in active if box.origin[dim] + box.shape[dim] > start] + list(starting)
+        if _any_overlap(active, dim + 1):
+            return True
+    return False

@@ -26,6 +26,8 @@ def choose(load_dir: str | os.PathLike[str], tag: str | None, options: ReadOptio
         if tag is not None or os.path.isfile(folder):
             raise
         return None
+    if tag is None and located.format.is_last_resort and located.path != folder:  # such as the base model
+        return None
     return _read(located, options)
 
 

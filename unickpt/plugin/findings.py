@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 
 from unickpt.errors import ModelMismatchError, PlacementError, listed
-from unickpt.model.index import Index
+from unickpt.model.index import Index, is_extra_state
 from unickpt.plugin.adapter.module import LiveModule
 from unickpt.plugin.matching import Matches
-from unickpt.readers.deepspeed.model_file import EXTRA_STATE
 
 _SHOWN_NAMES = 30
 _SHOWN_RULES = 6
@@ -51,8 +50,8 @@ class Findings:
     def judge(self, index: Index, strictly: bool, may_match_nothing: bool) -> list[str]:
         """Raises if the load must not go on. Returns what is worth saying."""
         unused = [name for at, name in enumerate([*index.tensors, *index.extra_state]) if not self.used >> at & 1]
-        unused_extra_state = [name for name in unused if name.endswith(EXTRA_STATE)]
-        unexpected = [name for name in unused if not name.endswith(EXTRA_STATE)]
+        unused_extra_state = [name for name in unused if is_extra_state(name)]
+        unexpected = [name for name in unused if not is_extra_state(name)]
         if self.unplaced:
             examples = list(self.unplaced.items())[:_SHOWN_RULES]
             raise PlacementError(

@@ -12,6 +12,8 @@ from unickpt.plugin.request import Rename
 from unickpt.readers.deepspeed.samples import sample_range
 from unickpt.transfer.reader import Reader
 
+_ATTENTION_KEYS = ("core_attention._extra_state", "core_attention.fused_attention._extra_state")
+
 
 def renamer(rename: Rename, saved_names: Iterable[str]) -> Callable[[str], str]:
     if callable(rename):
@@ -52,6 +54,9 @@ def match(index: Index, live: LiveModule, rename: Rename, reader: Reader) -> Mat
         owner = index.aliases.get(name, name)
         if (other := matches.saved_as.setdefault(renamed(name), owner)) != owner:
             raise UsageError(f"rename: it gives both {other} and {name} the name {renamed(name)}.")
+    for name in index.extra_state:  # Transformer Engine 1.6 and 1.7 keep attention's one module further in
+        for old, new in (_ATTENTION_KEYS, _ATTENTION_KEYS[::-1]):
+            matches.saved_as.setdefault(renamed(name).replace(old, new), name)
     for member in live.tensors.values():
         saved = dict.fromkeys(matches.saved_as[name] for name in member.names if name in matches.saved_as)
         found = [index.tensors[name] for name in saved if name in index.tensors]

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from unickpt.errors import listed
+from unickpt.errors import UnsafeCheckpointError, listed
+from unickpt.fp8.encodings import decode
+from unickpt.fp8.merging import for_rank
 from unickpt.model.index import Index
-from unickpt.model.objects import fingerprint
+from unickpt.model.objects import Global, walk
 from unickpt.plugin.adapter.engine import Engine
 from unickpt.plugin.adapter.module import LiveTensor
 from unickpt.plugin.cutting import Cut
@@ -36,30 +38,41 @@ class ModuleState:
         values = {name: self._value(name) for name in dict.fromkeys(saved_as[key] for key in keys)}
         self._entries = OrderedDict((key, values[saved_as[key]]) for key in keys)
         self._extra = [
-            (owner, self._value(names[0]))
+            (owner, self._value(names[0], _unpickles(owner)))
             for keys, owner in (() if self._load else live.stateful)
             if (names := [saved_as[key] for key in keys if key in saved_as])
         ]
         if self._unmergeable:
             notes.append(
-                f"The TP ranks saved different extra state ({listed(self._unmergeable, 3)}), which cannot be cut anew: "
-                "each rank gets the nearest old rank's."
+                f"The TP ranks saved different extra state ({listed(self._unmergeable, 3)}), which cannot be joined: "
+                "each rank gets that of the first old rank in its place."
             )
 
     def leaves(self, live: LiveTensor) -> bool:
         """Whether this tensor is for the plugin to fill. A ZeRO-3 slice always is."""
         return self._load is None or hasattr(live.tensor, "ds_id")
 
-    def _value(self, name: str) -> Any:
+    def _value(self, name: str, is_unpickled: bool = False) -> Any:
         index, layout = self._index, self._engine.layout
         if tensor := index.tensors.get(name):
             if self._load and layout.zero_stage == 3 and tensor.role != "buffer":
                 return torch.empty(0)  # as in DeepSpeed's own state dict
             return self._builder.tensor(self._views.get(name, tensor.weight), tensor.dtype)
-        values = index.extra_state[name]
-        if len(values) != layout.tp and len(set(map(fingerprint, values))) > 1:
+        value, is_whole = for_rank(index.extra_state[name], self._engine.tp_rank, layout.tp, index.path)
+        if not is_whole:
             self._unmergeable.append(name)
-        return self._builder.build(values[self._engine.tp_rank * len(values) // layout.tp], name)
+        # The module is going to unpickle what is nested in it, with no allow-list.
+        decoded = decode(value, index.path)
+        if decoded.state is not value:
+            for found, _ in walk(decoded.state):
+                if isinstance(found, Global):
+                    self._builder.require_trusted(found, name)
+        elif is_unpickled and decoded.encoding == "other":
+            raise UnsafeCheckpointError(
+                f"{index.path}: {name} is in no encoding that can be checked, and its module would unpickle it. "
+                "`unickpt convert --extra-state drop` writes the checkpoint without it."
+            )
+        return self._builder.build(value, name)
 
     def apply(self) -> None:
         module = self._engine.module
@@ -69,3 +82,7 @@ class ModuleState:
             torch.nn.Module.load_state_dict(module, self._entries, strict=False)
         for owner, state in self._extra:
             owner.set_extra_state(state)
+
+
+def _unpickles(module: Any) -> bool:
+    return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
 from unickpt.files import source
-from unickpt.readers.formats import Format, recognise
+from unickpt.readers.formats import SINGLE_FILE, Format, recognise
 
 POINTERS = ("latest", "latest_universal")
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
@@ -47,11 +47,15 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
     source.stamp(path)
     if tag is not None and (tag := clean_tag(original := str(tag))) is None:
         raise UsageError(f"The tag {original!r} leads out of its folder. Give a folder's name.")
-    if (found := recognise(path)) and tag in (None, os.path.basename(path)):
+    found = recognise(path) if tag in (None, os.path.basename(path)) else None
+    if found and not found.is_last_resort:
         return Located(path, found)
     if not source.is_folder(path):
+        if tag is None and _begins_as_torch_file(path):
+            return Located(path, SINGLE_FILE)
         raise CheckpointNotFoundError(f"{path}: is a file, not a checkpoint. Give the folder that holds it.")
-    candidates = _search(path, tag)
+    candidates = _search(path, tag, last_resort=False)
+    candidates = candidates or ([Located(path, found)] if found else _search(path, tag, last_resort=True))
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -65,7 +69,8 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
             f"{path}: has no checkpoint with the tag {tag!r}. It has: {listed(_tags_under(path), 50) or 'none'}."
         )
     raise CheckpointNotFoundError(
-        f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt."
+        f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt, "
+        ".metadata or model.safetensors. For a file from torch.save, give the file itself."
     )
 
 
@@ -96,25 +101,34 @@ def _tags_under(path: str) -> list[str]:
     return []
 
 
-def _search(path: str, tag: str | None) -> list[Located]:
+def _begins_as_torch_file(path: str) -> bool:
+    with source.open_binary(path) as file:
+        return file.read(4) in (b"PK\x03\x04", b"\x80\x02\x8a\n")
+
+
+def _search(path: str, tag: str | None, last_resort: bool) -> list[Located]:
     """The shallowest checkpoints under `path`."""
     level = [path]
     for _ in range(_DEPTH):
-        if found := [located for folder in level for located in _in_save_folder(folder, tag)]:
+        if found := [located for folder in level for located in _in_save_folder(folder, tag, last_resort)]:
             return found
         level = [child for folder in level for child in _subfolders(folder) if os.access(child, os.R_OK | os.X_OK)]
     return []
 
 
-def _in_save_folder(folder: str, tag: str | None) -> list[Located]:
+def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Located]:
     if tag is not None:
         found = recognise(os.path.join(folder, tag))
         return [Located(os.path.join(folder, tag), found)] if found else []
     if latest := follow_pointer(folder, "latest"):
         return [latest]
     tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
+    tags = [located for located in tags if last_resort or not located.format.is_last_resort]
+    if linked := [located for located in tags if os.path.basename(located.path) == "latest"]:  # OLMo's pointer
+        return linked
     # A converted copy does not make its original ambiguous.
-    if originals := [located for located in tags if not located.format.is_universal]:
+    copies = {f"{located.path}_dcp" for located in tags}
+    if originals := [located for located in tags if not located.format.is_universal and located.path not in copies]:
         return originals
     latest = follow_pointer(folder, "latest_universal")
     return [latest] if latest else tags

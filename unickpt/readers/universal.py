@@ -19,6 +19,7 @@ from unickpt.model.view import Shard, View
 from unickpt.readers import manifest
 from unickpt.readers.deepspeed.model_file import rank_state
 from unickpt.readers.options import ReadOptions
+from unickpt.readers.whole_tensors import apply_rules, fits
 
 DATA_RECORD = "data/0"
 _KINDS = ("unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts")
@@ -74,7 +75,8 @@ def read(path: str, options: ReadOptions) -> Index:
         ]:
             raise DamagedCheckpointError(*missing)
         origin, state = saved["source"], files[manifest.STATE_FILE].read_root()
-        layout = Layout(**{key: int(value) for key, value in origin["layout"].items()})
+        layout = Layout(**{key: int(origin["layout"][key]) for key in ("tp", "pp", "dp", "ep")})
+        layout = replace(layout, zero_stage=origin["layout"]["zero_stage"] and int(origin["layout"]["zero_stage"]))
         limits.check(
             path, "its number of ranks", max(layout.tp * layout.pp, layout.tp, layout.pp, layout.dp), limits.RANKS
         )
@@ -107,28 +109,16 @@ def read(path: str, options: ReadOptions) -> Index:
         for names_by_group, options_by_group in zip(saved["groups"], state["group_options"], strict=True):
             pairs = zip(options_by_group, names_by_group, strict=True)
             index.stage_groups.append([Group(dict(group), [str(name) for name in names]) for group, names in pairs])
-        _apply_rules(index, options)
+        apply_rules(index, options.rules)
     return index
 
 
 def _placement(saved: dict[str, Any], shape: tuple[int, ...]) -> Placement:
     placement = Placement(**saved)
     placement = replace(placement, blocks=as_shape(placement.blocks[:1]) + tuple(map(int, placement.blocks[1:])))
-    if placement.kind not in _KINDS or not _fits(placement, shape):
+    if placement.kind not in _KINDS or not fits(placement, shape):
         raise ValueError("a placement does not fit its tensor")
     return placement
-
-
-def _fits(placement: Placement, shape: tuple[int, ...]) -> bool:
-    if placement.kind != "split":
-        return placement.vocab_size is None
-    sizes = (*placement.blocks, placement.vocab_size or 1, placement.vocab_multiple or 1)
-    return (
-        placement.dim in range(len(shape))
-        and all(type(size) is int and 0 < size < 2**40 for size in sizes)
-        and shape[placement.dim] % sum(placement.blocks) == 0
-        and (placement.vocab_size or 0) <= shape[0]
-    )
 
 
 def _tensor(name: str, entry: dict[str, Any], files: dict[str, _Listed], scalars: dict[str, Any], bare: bool) -> Tensor:
@@ -145,17 +135,3 @@ def _tensor(name: str, entry: dict[str, Any], files: dict[str, _Listed], scalars
     itemsize(entry["dtype"])
     placement, stages = _placement(entry["placement"], shape), tuple(map(int, entry["stages"]))
     return Tensor(name, entry["role"], states, placement, entry["dtype"], {} if bare else scalars, stages)
-
-
-def _apply_rules(index: Index, options: ReadOptions) -> None:
-    """The tensors are whole, so rules only say how they are to be cut."""
-    rules = options.rules
-    for name, tensor in index.tensors.items():
-        placement = rules.find(name)
-        if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
-            if _fits(placement, tensor.weight.shape):
-                tensor.placement = placement
-            else:
-                index.warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
-            index.rules_used = list(dict.fromkeys([rules.origin, *index.rules_used]))
-    index.warnings += rules.unmatched([*index.tensors, *index.aliases])

@@ -1,5 +1,6 @@
 """Reads regions of views through a few fixed buffers."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from math import prod
 
@@ -7,11 +8,12 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.files.source import OpenFiles
+from unickpt.files.torch_load import checksum_error
 from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes
 from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
 from unickpt.model.payload import Payload
 from unickpt.model.storage import Span
-from unickpt.model.view import Piece, Shard, View
+from unickpt.model.view import Copy, Piece, View
 from unickpt.transfer.ledger import Entry, Ledger
 
 CHUNK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the checksum and the write
@@ -33,6 +35,13 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self.files.close()
+
+    def check(self) -> None:
+        """Read the rest of every record that was touched, and raise if one fails its checksum."""
+        for gap in self.ledger.gaps():
+            deque(self.fetch(gap), maxlen=0)
+        if failures := self.ledger.failures():
+            raise checksum_error(failures[0])
 
     def read(self, view: View, elements: range | None = None, dtype: str | None = None) -> Array:
         """The whole view, or some elements of it, flat. `dtypes.numeric` makes any type fit for arithmetic."""
@@ -91,7 +100,7 @@ class Reader:
             else:
                 self._read_shard(piece.copies[0], target)
 
-    def _load(self, shard: Shard, dtype: str | None = None) -> Array:
+    def _load(self, shard: Copy, dtype: str | None = None) -> Array:
         out = np.empty(shard.shape, NUMPY[dtype or shard.dtype])
         self._read_shard(shard, out)
         return out
@@ -117,8 +126,8 @@ class Reader:
                 )
         return first
 
-    def _read_shard(self, shard: Shard, out: Array) -> None:
-        dtype = NUMPY[shard.dtype]
+    def _read_shard(self, copy: Copy, out: Array) -> None:
+        shard, dtype = copy.resolve(), NUMPY[copy.dtype]
         is_same_type = out.dtype == dtype and out.dtype.metadata == dtype.metadata
         if is_same_type and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
             self._read_runs(shard.runs(), raw_bytes(out))
@@ -148,6 +157,6 @@ def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:
     return Box.whole(shape).along(dim, 0, half), Box.whole(shape).along(dim, half, shape[dim] - half)
 
 
-def _file_of(shard: Shard, element: int) -> str:
+def _file_of(shard: Copy, element: int) -> str:
     box = next(flat_boxes(shard.shape, element, prod(shard.shape), 1))
     return next(shard.narrow(box).runs()).record.path

@@ -9,10 +9,9 @@ from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from deepspeed.utils import groups
 
 from unickpt.model.geometry import Shape
-from unickpt.model.index import Role
+from unickpt.model.index import EXTRA_STATE, Role
 from unickpt.model.placement import Placement
 from unickpt.readers.deepspeed.experts import AutoEPLayer, global_name
-from unickpt.readers.deepspeed.model_file import EXTRA_STATE
 from unickpt.readers.deepspeed.stored import TIED
 
 _PLAIN_AUTOTP_LAYERS = {"LinearLayer": 0, "LinearAllreduce": 1}

@@ -169,7 +169,7 @@ def _compare_with_weights(reader: Reader, trained: dict[str, Tensor], stored: St
     for name, tensor in trained.items():
         weight = stored.values.get(name, {}).get(0)
         if isinstance(weight, StoredTensor) and tensor.weight.pieces and weight.shape[1:] == tensor.shape[1:]:
-            master = tensor.weight.pieces[0].copies[0]
+            master = tensor.weight.pieces[0].copies[0].resolve()
             box = Box.whole(with_dim(master.shape, 0, min(master.shape[0], weight.shape[0])) if master.shape else ())
             if audits.is_mismatch([samples.count_mismatches(reader, master.narrow(box), weight.shard.narrow(box))]):
                 path = next(master.runs()).record.path

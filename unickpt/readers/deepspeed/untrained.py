@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError
+from unickpt.files.rebuild import quantised_error, tensor_class
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.geometry import Shape, ceil_div, is_contiguous
 from unickpt.model.index import Index, Role
@@ -55,6 +56,8 @@ def sort_untrained(
             continue
         stage = stored.stages.get(name, frozen.get(name, 0) // save.layout.tp)
         values = stored.values.get(name, {})
+        if not name.endswith(EXTRA_STATE) and (kind := tensor_class(values.get(0))):
+            index.obstacles.append(quantised_error(index.path, name, kind))
         if name.endswith(EXTRA_STATE) or not all(isinstance(value, StoredTensor) for value in values.values()):
             index.extra_state[name] = list(values.values())
             continue

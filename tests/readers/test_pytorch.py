@@ -1,0 +1,198 @@
+"""State dicts as people save them, wrappers, and damage to PyTorch's formats."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+import unickpt
+from tests.support.paths import sample
+from unickpt import DamagedCheckpointError, UnsupportedCheckpointError
+
+DCP = "dcp-torchao-delayed-dp2"
+
+
+@pytest.fixture
+def trained():
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"model": torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))})
+    optimizer = torch.optim.NAdam(model.named_parameters())
+    model["model"](torch.randn(5, 3)).pow(3).sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def assert_holds(path, model, optimizer=None):
+    checkpoint = unickpt.open(path)
+    assert set(checkpoint) == set(model.state_dict())
+    for name, tensor in model.state_dict().items():
+        np.testing.assert_array_equal(checkpoint.read(name), tensor.numpy(), strict=True)
+    for name, parameter in model.named_parameters() if optimizer else ():
+        assert checkpoint.info(name).states == ("fp32", "exp_avg", "exp_avg_sq")
+        for state, values in optimizer.state[parameter].items():
+            np.testing.assert_array_equal(checkpoint.read(name, state), values.numpy())
+    return checkpoint
+
+
+def test_a_bare_state_dict_keeps_a_name_that_begins_with_model(trained, tmp_path):
+    torch.save(trained[0].state_dict(), tmp_path / "weights")
+    save_file(trained[0].state_dict(), tmp_path / "any.safetensors")
+    for path in (tmp_path / "weights", tmp_path / "any.safetensors", tmp_path):
+        assert_holds(path, trained[0])
+
+
+@pytest.mark.parametrize("keys", [("model", "optimizer"), ("state_dict", "opt"), ("net", "adam")])
+def test_a_training_checkpoint_is_sorted_into_model_optimizer_and_client_state(keys, trained, tmp_path):
+    rest = {"epoch": 3, "rng": torch.arange(500), "best": {"loss": 0.5}}
+    torch.save(dict(zip(keys, (part.state_dict() for part in trained), strict=True)) | rest, tmp_path / "run.pt")
+    for path in (tmp_path / "run.pt", unickpt.convert(tmp_path / "run.pt")):
+        client = assert_holds(path, *trained).client_state
+        assert (client.keys(), client["best"], client["rng"][-1]) == (rest.keys(), rest["best"], 499)
+
+
+def test_an_optimizer_without_names_is_carried_and_not_guessed_at(trained, tmp_path):
+    state = trained[1].state_dict()
+    del state["param_groups"][0]["param_names"]
+    torch.save({"model": trained[0].state_dict(), "optimizer": state}, tmp_path / "run.pt")
+    checkpoint = assert_holds(unickpt.convert(tmp_path / "run.pt"), trained[0])
+    assert checkpoint.info("model.0.weight").states == ("fp32",)
+    assert np.array_equal(checkpoint.client_state["optimizer"]["state"][0]["exp_avg"], state["state"][0]["exp_avg"])
+    assert "by position" in unickpt.open(tmp_path / "run.pt").warnings[0]
+
+
+@pytest.mark.parametrize("nesting", ["app", "flat optimizer", "model at the top", "accelerate"])
+def test_the_ways_in_which_jobs_nest_a_dcp(nesting, trained, tmp_path):
+    is_flat = nesting in ("flat optimizer", "model at the top")
+    model, optimizer = get_state_dict(*trained, options=StateDictOptions(flatten_optimizer_state_dict=is_flat))
+    folders = {
+        "app": {".": {"app": {"model": model, "optim": optimizer}}},
+        "flat optimizer": {".": {"model": model, "optimizer": optimizer, "train_state": {"step": torch.tensor(1)}}},
+        "model at the top": {".": model | {"optimizer": optimizer}},
+        "accelerate": {"pytorch_model_fsdp_0": {"model": model}, "optimizer_0": {"optimizer": optimizer}},
+    }
+    for folder, state in folders[nesting].items():
+        dcp.save(state, checkpoint_id=tmp_path / folder, no_dist=True)
+    (group,) = assert_holds(tmp_path, *trained).param_groups
+    assert (group["lr"], group["params"]) == (2e-3, [name for name, _ in trained[0].named_parameters()])
+
+
+def test_a_transposed_chunk_is_read_by_its_strides(tmp_path):
+    weight = torch.arange(6.0).view(2, 3).T
+    dcp.save({"model": {"weight": weight}}, checkpoint_id=tmp_path, no_dist=True)
+    np.testing.assert_array_equal(unickpt.open(tmp_path).read("weight"), weight)
+
+
+def test_tensors_saved_from_a_gpu_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    dcp.save({"model": {"weight": torch.ones(4)}}, checkpoint_id=tmp_path, no_dist=True)
+    assert b"cuda:3" in next(tmp_path.glob("*.distcp")).read_bytes()
+    assert unickpt.open(tmp_path).read("weight").tolist() == [1] * 4
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, **attributes):
+        return torch.Tensor._make_wrapper_subclass(cls, (2, 3), dtype=torch.float32)
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+VALUES = torch.arange(6.0).view(2, 3)
+
+
+@pytest.mark.parametrize(
+    "attributes", [{"inner": VALUES, "config": (1, 2)}, {"_scale": torch.ones(1), "_tensor": VALUES}]
+)
+def test_a_wrapper_around_one_exact_tensor_is_unwrapped(attributes, tmp_path):
+    torch.save({"weight": Wrapper(**attributes)}, tmp_path / "model.pt")
+    np.testing.assert_array_equal(unickpt.open(tmp_path).read("weight"), VALUES)
+
+
+@pytest.mark.parametrize("data", [VALUES.to(torch.float8_e4m3fn), VALUES.to(torch.int8), VALUES])
+def test_a_wrapper_around_scaled_data_is_refused_by_name(data, tmp_path):
+    torch.save({"bias": VALUES, "weight": Wrapper(_data=data, _scale=torch.ones(1))}, tmp_path / "model.pt")
+    with pytest.raises(UnsupportedCheckpointError, match="weight is a .*Wrapper"):
+        unickpt.convert(tmp_path / "model.pt", tmp_path / "out")
+
+
+def test_a_deepspeed_checkpoint_wins_over_the_weights_beside_it(copy):
+    folder = copy("ds0.20-zero1-bf16-dp11")
+    save_file({"weight": VALUES}, folder / "model.safetensors")
+    assert unickpt.open(folder).layout.dp == 11
+    assert unickpt.open(folder / "model.safetensors").names == ["weight"]
+    with pytest.raises(UnsupportedCheckpointError, match="Give the folder"):
+        unickpt.open(next(folder.glob("*/mp_rank_00_model_states.pt")))
+
+
+def edit_metadata(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def flip_weight(folder):
+    data = bytearray((folder / "__1_0.distcp").read_bytes())
+    data[data.index(unickpt.open(folder).read("embed.weight")[-1].tobytes())] ^= 1
+    (folder / "__1_0.distcp").write_bytes(data)
+
+
+def chunks(metadata):
+    return metadata.state_dict_metadata["model.embed.weight"].chunks
+
+
+DAMAGE = {
+    "a flipped bit": (DCP, flip_weight, "__1_0.distcp.*CRC-32"),
+    "no metadata": (DCP, lambda folder: (folder / ".metadata").unlink(), ".metadata: is missing"),
+    "no data file": (DCP, lambda folder: (folder / "__1_0.distcp").unlink(), "__1_0.distcp: is missing"),
+    "copied over": (DCP, lambda folder: shutil.copy(folder / "__1_0.distcp", folder / "__0_0.distcp"), "__0_0.distcp"),
+    "truncated": (DCP, lambda folder: (folder / "__1_0.distcp").write_bytes(b"PK"), "__1_0.distcp: has 2 bytes"),
+    "a lost chunk": (DCP, lambda folder: edit_metadata(folder, lambda m: chunks(m).pop()), "has only"),
+    "a chunk twice": (DCP, lambda folder: edit_metadata(folder, lambda m: chunks(m).append(chunks(m)[0])), "overlap"),
+    "a way out": (
+        DCP,
+        lambda folder: edit_metadata(
+            folder, lambda m: vars(next(iter(m.storage_data.values()))).update(relative_path="../x")
+        ),
+        "leads out",
+    ),
+    "the last rank": ("olmo-local-dp3", lambda folder: (folder / "model" / "rank2.pt").unlink(), "rank2.pt"),
+    "another rank's": (
+        "olmo-local-dp3",
+        lambda folder: shutil.copy(folder / "train" / "rank1.pt", folder / "train" / "rank2.pt"),
+        "rank2.pt: was saved as",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_named_and_leaves_no_output(kind, copy, tmp_path):
+    case, damage, message = DAMAGE[kind]
+    damage(folder := copy(sample(case)))
+    with pytest.raises(DamagedCheckpointError, match=message):
+        unickpt.convert(folder, tmp_path / "out" / "tag")
+    assert not (tmp_path / "out").exists() and not unickpt.verify(folder).ok
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_sharded_safetensors_have_to_be_complete(has_index, tmp_path):
+    owners = {f"w{at}": f"model-{at:05}-of-00003.safetensors" for at in (1, 2, 3)}
+    for name, file in owners.items():
+        save_file({name: VALUES}, tmp_path / file)
+    if has_index:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": owners}))
+    assert unickpt.open(tmp_path).names == list(owners)
+    last = tmp_path / owners["w3"]
+    last.write_bytes(last.read_bytes()[:-1])
+    assert "its header lists" in unickpt.verify(tmp_path).problems[0]
+    last.unlink()
+    assert f"{last}: is missing" in unickpt.verify(tmp_path).problems[0]

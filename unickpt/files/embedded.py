@@ -1,0 +1,61 @@
+"""Files that lie inside other files."""
+
+import io
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from unickpt.model.objects import Storage
+from unickpt.model.storage import Record
+
+
+class Window(io.RawIOBase):
+    """A range of a file, as a file."""
+
+    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("negative position")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        data = self._file.read(max(min(len(buffer), self._size - self._position), 0))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+@dataclass
+class StorageForm:
+    """A plain pickle holds each storage as a file of its own. Runs of them differ only in a key and the data."""
+
+    head: bytes
+    key: bytes
+    storage: Storage
+
+    @classmethod
+    def of(cls, data: bytes, storage: Any) -> "StorageForm | None":
+        if not isinstance(storage, Storage) or storage.record.offset + storage.record.size != len(data):
+            return None
+        head, key = data[: storage.record.offset], storage.record.name.removeprefix("data/").encode()
+        is_plain = key.isdigit() and head.count(key) == head.count(b"X" + len(key).to_bytes(4, "little") + key) == 2
+        return cls(head, key, storage) if is_plain else None
+
+    def match(self, data: bytes) -> Storage | None:
+        start, record = self.head.index(self.key), self.storage.record
+        key = data[start : start + len(self.key)]
+        if len(data) != len(self.head) + record.size or not key.isdigit():
+            return None
+        if not data.startswith(self.head.replace(self.key, key)):
+            return None
+        return Storage(Record.of(data[len(self.head) :], record.path), self.storage.dtype)

@@ -1,0 +1,143 @@
+"""How PyTorch, OLMo and Hugging Face lay their files out in a folder."""
+
+import os
+import re
+from typing import Any
+
+from unickpt.errors import AmbiguousCheckpointError, expecting, listed
+from unickpt.files import safetensors, source, torch_load
+from unickpt.files.source import Listing
+from unickpt.model import limits
+from unickpt.model.index import Index
+from unickpt.readers.options import ReadOptions
+from unickpt.readers.pytorch import dcp, flat_parameters, rank_files, single_files
+from unickpt.readers.pytorch.indexing import build_index
+from unickpt.readers.pytorch.saved import Saved
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+FILE_SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX, single_files.INDEX_SUFFIX)
+
+_OLMO_CONFIG = "config.yaml"
+_DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
+_DCP_OPTIMIZER = "optimizer_0"
+_MODELS = (
+    "model.safetensors.index.json model.safetensors model.pt pytorch_model.bin.index.json pytorch_model.bin "
+    "pytorch_model_fsdp.bin adapter_model.safetensors"
+).split()
+_OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
+_TRAINERS = ("train.pt", "other.pt")
+
+
+def is_dcp(listing: Listing) -> bool:
+    return any(name.endswith(dcp.SUFFIX) and not name.startswith(".") for name in listing.files) or (
+        dcp.METADATA in listing.files
+    )
+
+
+def has_dcp_inside(listing: Listing) -> bool:
+    return any(name in listing.folders for name in _DCP_MODELS)
+
+
+def has_rank_files(listing: Listing) -> bool:
+    return any(map(rank_files.holds_weights, rank_files.series_in(listing.files)))
+
+
+def has_flat_parameters(listing: Listing) -> bool:
+    return "model" in listing.folders and "metadata.yaml" in listing.files
+
+
+def has_model_file(listing: Listing) -> bool:
+    return any(name in _MODELS or _is_safetensors(name) for name in listing.files)
+
+
+def _is_safetensors(name: str) -> bool:
+    return name.endswith(safetensors.SUFFIX) and not name.startswith(".")
+
+
+def read_file(path: str, options: ReadOptions) -> Index:
+    return build_index(path, single_files.read(path), options)
+
+
+def read_dcp(path: str, options: ReadOptions) -> Index:
+    return build_index(path, dcp.read(path), options)
+
+
+def read_dcp_inside(path: str, options: ReadOptions) -> Index:
+    folders = source.list_folder(path).folders
+    saved = dcp.read(os.path.join(path, next(name for name in _DCP_MODELS if name in folders)))
+    saved.dcp_items = {}  # the folder holds more than they do
+    if _DCP_OPTIMIZER in folders:
+        saved.tree |= saved.take_files_of(dcp.read(os.path.join(path, _DCP_OPTIMIZER)))
+    return _with_trainer_state(path, saved, options)
+
+
+def read_rank_files(path: str, options: ReadOptions) -> Index:
+    series = rank_files.series_in(source.list_folder(path).files)
+    models = list(filter(rank_files.holds_weights, series))
+    if len(models) > 1:
+        raise AmbiguousCheckpointError(
+            f"{path}: holds several sets of ranks' files: {listed([f'{prefix}rank*' for prefix in models])}. Move all "
+            "but one away."
+        )
+    saved = rank_files.read(path, models[0])
+    for prefix in sorted(series.keys() - {models[0]}):
+        other = rank_files.read(path, prefix)
+        key = "optim" if "optim" in prefix else re.sub(r"(_world_size_[0-9]+)?[_-]$", "", prefix)
+        saved.tree[key] = saved.take_files_of(other)
+        for rank, state in other.rank_states.items():
+            saved.rank_states.setdefault(rank, {})[key] = state
+    return _with_trainer_state(path, saved, options)
+
+
+def read_flat_parameters(path: str, options: ReadOptions) -> Index:
+    size = re.search(r"world_size:\s*([0-9]{1,6})", source.read_text(os.path.join(path, "metadata.yaml")))
+    return _with_trainer_state(path, flat_parameters.read(path, int(size[1]) if size else 0), options)
+
+
+def read_model_file(path: str, options: ReadOptions) -> Index:
+    files = source.list_folder(path).files
+    saved = _read_model(path, files)
+    if name := next((name for name in _OPTIMIZERS if name in files), None):
+        optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
+        saved.tree = {"model": saved.tree, "optim": optimizer}
+    elif any(name in files for name in _TRAINERS):
+        saved.tree = {"model": saved.tree}
+    return _with_trainer_state(path, saved, options)
+
+
+def _read_model(folder: str, files: list[str]) -> Saved:
+    if name := next((name for name in _MODELS if name in files), None):
+        return single_files.read(os.path.join(folder, name))
+    names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{single_files.INDEX_SUFFIX}")]
+    names = names or [name for name in files if _is_safetensors(name) and name not in _OPTIMIZERS]
+    numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
+    if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
+        stem, first, count = numbered[0].groups()
+        limits.check(folder, "the number of its shards", int(count), limits.RANKS)
+        shards = [f"{stem}-{at:0{len(first)}}-of-{count}{safetensors.SUFFIX}" for at in range(1, int(count) + 1)]
+        return single_files.read_shards(folder, shards)
+    if len(names) != 1:
+        raise AmbiguousCheckpointError(f"{folder}: holds no one model ({listed(names or files)}). Name a file.")
+    return single_files.read(os.path.join(folder, names[0]))
+
+
+def _with_trainer_state(folder: str, saved: Saved, options: ReadOptions) -> Index:
+    listing = source.list_folder(folder)
+    if _OLMO_CONFIG in listing.files and "d_model:" in source.read_text(os.path.join(folder, _OLMO_CONFIG)):
+        saved.producer = f"OLMo ({saved.producer})"
+    states: list[Any] = []
+    if "train" in listing.folders:
+        paths = rank_files.rank_paths(os.path.join(folder, "train"))
+        states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
+    elif name := next((name for name in _TRAINERS if name in listing.files), None):
+        saved.files.append(os.path.join(folder, name))
+        states = [torch_load.load(saved.files[-1]).root]
+    with expecting(saved.files[-1], "a trainer's state"):
+        for rank, state in enumerate(states):
+            if rank:
+                own, first = ({(key,): value for key, value in each.items()} for each in (state, states[0]))
+                saved.doubts += rank_files.disagreements(paths[rank], own, paths[0], first)
+                saved.rank_states.setdefault(rank, {}).update(state)
+            else:
+                saved.tree = dict(state) | saved.tree
+    return build_index(folder, saved, options)

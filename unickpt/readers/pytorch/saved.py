@@ -1,0 +1,98 @@
+"""A nested state dict whose large tensors are views, with the files that it came from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
+from unickpt.model import limits
+from unickpt.model.geometry import Box, Shape
+from unickpt.model.index import Audit, DcpItem, is_extra_state
+from unickpt.model.view import Piece, View
+
+Path = tuple[Any, ...]
+
+
+@dataclass
+class Saved:
+    format: str
+    producer: str
+    tree: Any = field(default_factory=dict)
+    ranks: int = 1
+    files: list[str] = field(default_factory=list)
+    rank_states: dict[int, dict[Any, Any]] = field(default_factory=dict)  # what ranks above 0 have of their own
+    aliases: dict[str, str] = field(default_factory=dict)
+    dcp_items: dict[str, DcpItem] = field(default_factory=dict)
+    side_files: list[str] = field(default_factory=list)
+    audits: dict[str, Audit] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    obstacles: list[UnickptError] = field(default_factory=list)
+
+    def take_files_of(self, other: "Saved") -> Any:
+        """Returns its tree."""
+        self.ranks = max(self.ranks, other.ranks)
+        self.files += other.files
+        self.audits |= other.audits
+        self.aliases |= other.aliases
+        self.doubts += other.doubts
+        self.obstacles += other.obstacles
+        return other.tree
+
+
+def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
+    """Everything under nested dicts. A module's extra state is one leaf, whatever it holds."""
+    pending: list[tuple[Path, Iterator[tuple[Any, Any]]]] = [((), iter(tree.items()))]
+    count = 0
+    while pending:
+        prefix, items = pending[-1]
+        for key, value in items:
+            count += 1
+            limits.check(where, "the number of its entries", count, 8 * limits.TENSORS)
+            if isinstance(value, dict) and value and not (isinstance(key, str) and is_extra_state(key)):
+                limits.check(where, "the nesting of its state dict", len(pending), limits.NESTING)
+                pending.append(((*prefix, key), iter(value.items())))
+                break
+            yield (*prefix, key), value
+        else:
+            pending.pop()
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def nested(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
+    """With `lists`, integers in a path are positions in a list, as DCP has them."""
+    root: dict[Any, Any] = {}
+    made = {id(root)}
+    for path, value in entries.items():
+        node = root
+        for key in path[:-1]:
+            if key not in node:
+                made.add(id(node.setdefault(key, {})))
+            node = node[key]
+        node[path[-1]] = value
+
+    def with_lists(node: Any) -> Any:
+        if id(node) not in made:
+            return node
+        items = {key: with_lists(value) for key, value in node.items()}
+        if node is not root and all(type(key) is int and 0 <= key < len(items) + 1024 for key in items):
+            return [items.get(at) for at in range(max(items) + 1)]
+        return items
+
+    return dict(with_lists(root)) if lists else root
+
+
+def whole_view(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
+    """Raises unless the pieces hold every element exactly once."""
+    view = View(name, shape, dtype, tuple(piece for piece in pieces if piece.box.numel))
+    if any(Box.whole(shape).overlap(piece.box) != piece.box for piece in view.pieces) or view.overlaps:
+        raise DamagedCheckpointError(f"{path}: the parts of {name} overlap or reach outside its shape. {RESTORE}")
+    if not view.is_complete:
+        held = sum(piece.box.numel for piece in view.pieces)
+        raise DamagedCheckpointError(
+            f"{path}: has only {held:,} of the {view.numel:,} elements of {name}, so a rank's file is missing or "
+            "belongs to another rank. If the job saved to node-local storage, gather the files of all nodes here."
+        )
+    return view

@@ -1,0 +1,92 @@
+"""A `torch.save` or safetensors file, or several that a Hugging Face index joins."""
+
+import base64
+import binascii
+import json
+import os
+import re
+from typing import Any
+
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
+from unickpt.files import safetensors, source, torch_load
+from unickpt.fp8.encodings import values_of
+from unickpt.model import limits
+from unickpt.model.objects import StoredTensor, fields
+from unickpt.readers.deepspeed.folder import is_checkpoint_file
+from unickpt.readers.pytorch.distributed_tensors import local_part
+from unickpt.readers.pytorch.saved import Path, Saved, dotted, leaves, nested, whole_view
+
+INDEX_SUFFIX = ".index.json"
+NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+
+
+def read(path: str) -> Saved:
+    if path.endswith(INDEX_SUFFIX):
+        return _read_indexed(path)
+    if path.endswith(safetensors.SUFFIX):
+        contents = safetensors.load(path)
+        with expecting(path, "a safetensors file"):
+            aliases = json.loads(contents.metadata.get(safetensors.ALIASES, "{}"))
+            aliases = {alias: str.__str__(name) for alias, name in aliases.items()}
+            tree = _olmo_tree(contents.tensors, path) or contents.tensors
+        return Saved("safetensors", "safetensors", tree, files=[path], aliases=aliases)
+    if is_checkpoint_file(os.path.basename(path)):
+        raise UnsupportedCheckpointError(
+            f"{path}: is one file of a DeepSpeed checkpoint, and has only a part of it. Give the folder that holds it."
+        )
+    root = torch_load.load(path).root
+    if not isinstance(root, dict) and not getattr(root, "entries", None):
+        raise UnsupportedCheckpointError(f"{path}: holds no state dict. Save `model.state_dict()`, not the model.")
+    entries = dict(leaves(fields(root), path))
+    with expecting(path, "a state dict"):
+        for key, value in entries.items():
+            if part := local_part(value, path, dotted(key)):
+                entries[key] = whole_view(path, dotted(key), part.shape, part.dtype, part.pieces)
+    return Saved("torch", "torch.save", nested(entries), files=[path])
+
+
+def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | None:
+    """OLMo's keys are pickles, in base64, of a path and of whether the value is a pickle too."""
+    if not all(key.startswith("gA") and "." not in key for key in tensors):
+        return None
+    entries: dict[Path, Any] = {}
+    for key, tensor in tensors.items():
+        try:
+            keys, is_pickled = torch_load.load_pickle(base64.urlsafe_b64decode(key), path)
+        except (binascii.Error, DamagedCheckpointError):
+            return None
+        if is_pickled:
+            limits.check(path, "the size of a pickle", tensor.span.size, limits.PICKLE_BYTES)
+        entries[tuple(keys)] = torch_load.load_pickle(values_of(tensor).tobytes(), path) if is_pickled else tensor
+    return nested(entries)
+
+
+def _read_indexed(path: str) -> Saved:
+    with expecting(path, "an index of shards"):
+        owners: dict[str, str] = json.loads(source.read_text(path))["weight_map"]
+        names = list(dict.fromkeys(owners.values()))
+        if outside := [name for name in names if not source.stays_inside(name) or name.endswith(INDEX_SUFFIX)]:
+            raise ValueError(f"{outside[0]!r} is no shard inside its folder")
+    saved = read_shards(os.path.dirname(path), names)
+    saved.files.insert(0, path)
+    if strays := sorted(owners.keys() ^ saved.tree.keys(), key=str):
+        raise DamagedCheckpointError(
+            f"{path}: and its shards do not list the same tensors ({listed(strays)}), so they are from different "
+            f"saves. {RESTORE}"
+        )
+    saved.tree = {name: saved.tree[name] for name in owners}
+    return saved
+
+
+def read_shards(folder: str, names: list[str]) -> Saved:
+    paths = [os.path.join(folder, name) for name in names]
+    if missing := [f"{path}: is missing. {RESTORE}" for path in paths if not source.exists(path)]:
+        raise DamagedCheckpointError(*missing)
+    saved = Saved("safetensors", "safetensors")
+    for path in paths:
+        shard = read(path)
+        saved.format, saved.producer = shard.format, shard.producer
+        if twice := saved.tree.keys() & shard.tree.keys():
+            raise DamagedCheckpointError(f"{path}: holds {listed([*twice])}, as another shard does. {RESTORE}")
+        saved.tree |= saved.take_files_of(shard)
+    return saved

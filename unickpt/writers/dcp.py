@@ -1,0 +1,166 @@
+"""PyTorch's distributed checkpoint, with plain tensors that load under `weights_only`."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from unickpt.errors import UnsupportedCheckpointError
+from unickpt.files import plain_pickle, source
+from unickpt.files.output_file import Concatenated, OutputFile, PlainFile, copy_of
+from unickpt.files.torch_save import NewTensor, TorchSave
+from unickpt.model.dtypes import itemsize
+from unickpt.model.geometry import Box, flat_boxes
+from unickpt.model.index import DcpItem, Index, is_extra_state
+from unickpt.model.objects import Global, Inert, Size, StoredTensor
+from unickpt.model.scheduler import for_groups
+from unickpt.model.view import View
+from unickpt.readers.pytorch.dcp import MEGATRON_CORE_FILES, METADATA, SUFFIX
+from unickpt.readers.pytorch.indexing import TRAINING_STATE
+from unickpt.readers.pytorch.names import unwrapped
+from unickpt.readers.pytorch.saved import dotted
+from unickpt.transfer.output import Plan
+from unickpt.writers import state_dicts
+
+_CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
+_FILE_BYTES = 1 << 30
+_MARK = "written-by-unickpt"
+_PACKAGE = "torch.distributed.checkpoint"
+
+
+def plan(index: Index, dtype: str | None, exclude_frozen: bool, same_keys: bool) -> Plan:
+    notes = state_dicts.omissions(index)
+    items, dtypes = (_own_items(index), {}) if same_keys else _standard_items(index, dtype, exclude_frozen, notes)
+    layout = _Layout()
+    for key, item in items.items():
+        layout.add(key, item.value, dtypes.get(key))
+    files = layout.files({key: item.path for key, item in items.items() if item.path})
+    files |= {os.path.basename(path): copy_of(path) for path in index.side_files if same_keys}
+    return Plan(files, notes=notes)
+
+
+def _own_items(index: Index) -> dict[str, DcpItem]:
+    """Extra state may have been compacted or dropped."""
+    items = {}
+    for key, item in index.dcp_items.items():
+        parts = unwrapped(key).split(".")
+        owner = next((at for at, part in enumerate(parts) if is_extra_state(part) or "_extra_state/" in part), None)
+        if owner is None:
+            items[key] = item
+            continue
+        end = len(parts) if "/" in parts[owner] else owner + 1
+        name = next((name for at in range(end) if (name := ".".join(parts[at:end])) in index.extra_state), None)
+        if name:
+            items[key] = DcpItem(item.path, index.extra_state[name][0]) if end == len(parts) else item
+    return items
+
+
+def _standard_items(
+    index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]
+) -> tuple[dict[str, DcpItem], dict[str, str]]:
+    tensors = state_dicts.weights(index, exclude_frozen)
+    views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
+    entries: dict[tuple[str, ...], Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
+    for name, value in state_dicts.extra_state(index, notes).items():
+        entries.update(_as_planned(("model", name), value))
+    for name, states in state_dicts.optimizer_states(index).items():
+        entries |= {("optim", "state", name, state): value for state, value in states.items()}
+    if groups := state_dicts.param_groups(index):
+        entries["optim", "param_groups"] = groups
+    engine = dict(index.ranks[0].engine) if index.ranks else {}
+    if (scheduler := for_groups(index, index.groups)) is not None:
+        entries["lr_scheduler",] = scheduler
+        del engine["lr_scheduler"]
+    roles = {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"}
+    own = {"engine": engine, "client": index.client_state, "optimizer_state": index.optimizer_state, "roles": roles}
+    entries[TRAINING_STATE,] = own
+    if len(index.ranks) > 1 or index.dp_clients:
+        notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
+    items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
+    if len(items) < len(entries):
+        raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")
+    return items, {f"model.{name}": state_dicts.weight_dtype(tensor, dtype) for name, tensor in tensors.items()}
+
+
+def _as_planned(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """DCP's loader asks for each entry of a dict that has tensors in it."""
+    if isinstance(value, dict) and any(isinstance(item, StoredTensor) for item in value.values()):
+        for key, item in value.items():
+            yield from _as_planned((*path, str(key)), item)
+    else:
+        yield path, value
+
+
+def _object(name: str, state: Any) -> Inert:
+    module, _, kind = name.partition(".")
+    return Inert(Global(f"{_PACKAGE}.{module}", kind), new=True, state=state)
+
+
+@dataclass
+class _Layout:
+    _batches: list[list[TorchSave]] = field(default_factory=lambda: [[]])
+    _used: int = 0
+    _entries: dict[str, Inert] = field(default_factory=dict)
+    _places: list[tuple[dict[str, Any], int, int]] = field(default_factory=list)  # position, batch, number in it
+    _written: dict[tuple[int, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share their chunks
+
+    def add(self, key: str, value: Any, dtype: str | None) -> None:
+        view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
+        if not isinstance(view, View):
+            self._entries[key] = _object("metadata.BytesStorageMetadata", None)
+            self._places.append(({"fqn": key, "index": None}, *self._append(TorchSave(value))))
+            return
+        dtype = dtype or view.dtype
+        boxes = list(flat_boxes(view.shape, 0, view.numel, _CHUNK_BYTES // itemsize(dtype))) or [Box.whole(view.shape)]
+        for number, box in enumerate(boxes):
+            if (id(view), number) not in self._written:
+                self._written[id(view), number] = view, *self._append(TorchSave(NewTensor.of(view.crop(box), dtype)))
+            position = {"fqn": key, "index": number, "offset": Size(box.origin)}
+            self._places.append((position, *self._written[id(view), number][1:]))
+        strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+        contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
+        properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))
+        chunks = [
+            _object("metadata.ChunkStorageMetadata", {"offsets": Size(box.origin), "sizes": Size(box.shape)})
+            for box in boxes
+        ]
+        entry = {"properties": properties, "size": Size(view.shape), "chunks": chunks}
+        self._entries[key] = _object("metadata.TensorStorageMetadata", entry)
+
+    def _append(self, file: TorchSave) -> tuple[int, int]:
+        if self._used and self._used + file.size > _FILE_BYTES:
+            self._batches.append([])
+            self._used = 0
+        self._batches[-1].append(file)
+        self._used += file.size
+        return len(self._batches) - 1, len(self._batches[-1]) - 1
+
+    def files(self, paths: dict[str, Any]) -> dict[str, OutputFile]:
+        joined = [Concatenated(batch) for batch in self._batches]
+        names = [f"__0_{number}{SUFFIX}" for number in range(len(joined))]
+        storage = {
+            _object("metadata.MetadataIndex", position): _object(
+                "filesystem._StorageInfo",
+                {
+                    "relative_path": names[batch],
+                    "offset": joined[batch].offsets[at],
+                    "length": self._batches[batch][at].size,
+                },
+            )
+            for position, batch, at in self._places
+        }
+        # The mark is a field of its own, which torch ignores.
+        contents = {"state_dict_metadata": self._entries, "planner_data": paths or None, "storage_data": storage}
+        metadata = _object("metadata.Metadata", {_MARK: True} | contents | {"storage_meta": None, "version": "1.0.0"})
+        return dict(zip(names, joined, strict=True)) | {METADATA: PlainFile(plain_pickle.dumps(metadata))}
+
+
+def is_output(path: str) -> bool:
+    if not source.is_folder(path):
+        return False
+    files, folders = source.list_folder(path)
+    if folders or METADATA not in files:
+        return False
+    with source.open_binary(os.path.join(path, METADATA)) as file:
+        is_ours = _MARK.encode() in file.read(256)
+    return is_ours and all(name.endswith(SUFFIX) or name in MEGATRON_CORE_FILES or name[0] == "." for name in files)

@@ -1,0 +1,73 @@
+"""The index as PyTorch's state dicts, in whole tensors without vocabulary padding."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unickpt.errors import listed
+from unickpt.fp8.merging import for_rank
+from unickpt.model.dtypes import FLOATS, itemsize
+from unickpt.model.group_order import groups_in_job_order
+from unickpt.model.index import STEP, Index, Tensor
+from unickpt.model.objects import StoredTensor, number
+from unickpt.model.view import View
+
+_DEEPSPEEDS_OWN = ("moe", STEP)
+
+
+def weight_dtype(tensor: Tensor, dtype: str | None) -> str:
+    """By default a trained weight is its master, and any other tensor is as it was stored."""
+    return dtype if dtype and tensor.weight.dtype in FLOATS else tensor.weight.dtype
+
+
+def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
+    """Under all their names."""
+    kept = {name: tensor for name, tensor in index.tensors.items() if not (exclude_frozen and tensor.role == "frozen")}
+    return kept | {alias: kept[name] for alias, name in index.aliases.items() if name in kept}
+
+
+def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
+    joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.extra_state.items()}
+    if partial := [name for name, (_, is_whole) in joined.items() if not is_whole]:
+        notes.append(f"The TP ranks saved different extra state ({listed(partial, 3)}). This is the first rank's.")
+    values = {name: value for name, (value, _) in joined.items()}
+    return values | {alias: values[name] for alias, name in index.aliases.items() if name in values}
+
+
+def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
+    """torch's optimizers count their steps in a tensor for each parameter."""
+    states, shared_step = {}, index.optimizer_step
+    for tensor in index.with_role("trained"):
+        own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
+        own |= {key: _own_copy(value) for key, value in tensor.scalars.items()}
+        if own and (step := number(own.get(STEP, shared_step))) is not None:
+            own[STEP] = own[STEP] if isinstance(own.get(STEP), StoredTensor) else StoredTensor.of(np.float32(step))
+        if own:
+            states[tensor.name] = own
+    return states
+
+
+def _own_copy(value: Any) -> Any:
+    """A flat buffer's parameters have one step between them. Shared, it would be advanced once for each."""
+    return replace(value, record=replace(value.record)) if isinstance(value, StoredTensor) else value
+
+
+def param_groups(index: Index) -> list[dict[str, Any]]:
+    """With the parameters' names under "params"."""
+    return [
+        {key: value for key, value in group.options.items() if key not in _DEEPSPEEDS_OWN} | {"params": group.names}
+        for group in groups_in_job_order(index)
+    ]
+
+
+def omissions(index: Index) -> list[str]:
+    notes = []
+    if padded := [name for name, tensor in index.tensors.items() if tensor.shape != tensor.weight.shape]:
+        notes.append(f"The rows that pad the vocabulary are left out ({listed(padded, 3)}).")
+    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.with_role("trained"))
+    if is_rounded and index.layout.zero_stage is not None:
+        notes.append("These are the model's 16-bit weights: no fp32 masters could be read.")
+    if index.absent or index.frozen_excluded:
+        notes.append("The source was saved without its frozen parameters, so load these from the base model.")
+    return notes
