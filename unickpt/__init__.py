@@ -3,6 +3,7 @@
 from unickpt.api.checkpoint import Checkpoint, open
 from unickpt.api.convert import convert
 from unickpt.api.diff import diff
+from unickpt.api.reshape import reshape
 from unickpt.api.verify import verify
 from unickpt.errors import (
     AmbiguousCheckpointError,
@@ -40,6 +41,7 @@ __all__ = [
     "install",
     "load",
     "open",
+    "reshape",
     "uninstall",
     "verify",
 ]

@@ -35,10 +35,11 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5), "interval": "step"}]
 
 
-def fit(world, stage, folder, resume=None):
+def fit(world, stage, folder, resume=None, with_plugin=True):
     def work():
         torch.manual_seed(2 if resume else 1)
-        unickpt.install()
+        if with_plugin:
+            unickpt.install()
         buckets = {"allgather_bucket_size": 10**5, "reduce_bucket_size": 10**5, "overlap_comm": False}
         environment = TorchElasticEnvironment()
         strategy = OnCpu(stage=stage, process_group_backend="gloo", cluster_environment=environment, **buckets)
@@ -58,3 +59,5 @@ def test_it_goes_on_as_the_uninterrupted_run(tmp_path, monkeypatch):
     original = fit(2, 2, tmp_path / "original")
     resumed = fit(3, 3, tmp_path / "resumed", tmp_path / "original" / "epoch=0.ckpt")
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
+    unickpt.reshape(tmp_path / "original" / "epoch=0.ckpt", tmp_path / "new.ckpt", dp=3, zero_stage=3, keep_layout=True)
+    assert fit(3, 3, tmp_path / "reshaped", tmp_path / "new.ckpt", with_plugin=False) == resumed

@@ -19,6 +19,7 @@ LLAMA = (
     "--swiglu --normalization=rmsnorm --disable-bias-linear --untie-embeddings-and-output-weights --ffn-hidden-size=48"
 )
 ROTARY_GQA = "--use-rotary-position-embeddings --no-position-embedding --num-key-value-heads=2"
+MOE = "--num-experts=4 --create-moe-param-group --disable-moe-token-dropping --moe-loss-coeff=0".split()
 CHANGES = [((2, 2, 1), (1, 1, 2)), ((1, 1, 2), (2, 2, 1)), ((2, 1, 2), (1, 4, 1))]
 
 
@@ -114,7 +115,30 @@ def test_a_vocabulary_that_fits_on_one_rank_is_still_cut(megatron):
 
 @pytest.mark.parametrize(("target", "ep"), [((1, 1, 4), 4), ((1, 1, 1), 1)], ids=str)
 def test_experts_move_to_another_ep(megatron, target, ep):
-    flags = "--num-experts=4 --create-moe-param-group --disable-moe-token-dropping --moe-loss-coeff=0".split()
-    folder, original = megatron.original("no pipeline", (1, 1, 2), *flags, "--moe-expert-parallel-size=2", stage=2)
-    flags += [f"--moe-expert-parallel-size={ep}", "--universal-checkpoint"]
+    folder, original = megatron.original("no pipeline", (1, 1, 2), *MOE, "--moe-expert-parallel-size=2", stage=2)
+    flags = [*MOE, f"--moe-expert-parallel-size={ep}", "--universal-checkpoint"]
     assert_goes_on(megatron.resume("no pipeline", target, folder, *flags, stage=2, with_plugin=True), original, target)
+
+
+@pytest.mark.parametrize(("source", "target"), CHANGES, ids=str)
+@pytest.mark.parametrize("model", ["gpt", "llama"])
+def test_a_reshaped_checkpoint_resumes_without_the_flag(megatron, model, source, target, tmp_path):
+    folder, original = megatron.original(model, source)
+    tp, pp, dp = target
+    unickpt.reshape(folder, tmp_path / f"global_step{SAVED_AT}", tp=tp, pp=pp, dp=dp, padded_vocab_size=PADDED)
+    assert (tmp_path / "latest_checkpointed_iteration.txt").read_text() == str(SAVED_AT)
+    assert_goes_on(megatron.resume(model, target, tmp_path), original, target)
+
+
+def test_zero_2_without_a_pipeline_is_reshaped(megatron, tmp_path):
+    flags = ("--data-parallel-random-init",)
+    folder, original = megatron.original("no pipeline", (2, 1, 1), *flags, stage=2)
+    unickpt.reshape(folder, tmp_path / "step", tp=1, dp=4, padded_vocab_size=PADDED)
+    assert_goes_on(megatron.resume("no pipeline", (1, 1, 4), tmp_path, *flags, stage=2), original, (1, 1, 4))
+
+
+def test_experts_are_reshaped(megatron, tmp_path):
+    folder, original = megatron.original("no pipeline", (1, 1, 2), *MOE, "--moe-expert-parallel-size=2", stage=2)
+    unickpt.reshape(folder, tmp_path / "step", dp=4, ep=4)
+    resumed = megatron.resume("no pipeline", (1, 1, 4), tmp_path, *MOE, "--moe-expert-parallel-size=4", stage=2)
+    assert_goes_on(resumed, original, (1, 1, 4))

@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,11 @@ from tools.ranks import launch
 SCRIPT = Path(__file__).parent / "scripts" / "train_with_trainer.py"
 
 
-def train(world, output, *arguments):
+def train(world, output, *arguments, with_plugin=True):
     def work():
         os.environ.update(ACCELERATE_USE_CPU="false", HF_HUB_OFFLINE="1")
-        unickpt.run.main([str(word) for word in (SCRIPT, output, *arguments)])
+        sys.argv = [str(word) for word in (SCRIPT, output, *arguments)]
+        unickpt.run.main(sys.argv) if with_plugin else runpy.run_path(sys.argv[0], run_name="__main__")
 
     launch(world, work, join=False)
     return json.loads((output / "losses.json").read_text())
@@ -36,3 +39,14 @@ def test_it_goes_on_as_the_uninterrupted_run(method, stages, tmp_path):
     assert [end.layout.dp for end in ends] == [2, 3]
     for name in ends[0].param_groups[0]["params"]:
         assert ends[1].read(name, "exp_avg") == pytest.approx(ends[0].read(name, "exp_avg"), abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_reshaped_folder_resumes_as_it_stands(method, tmp_path):
+    models.llama().save_pretrained(tmp_path / "base")
+    original = train(2, tmp_path / "original", 2, method)
+    source, folder = tmp_path / "original" / "checkpoint-3", tmp_path / "reshaped" / "checkpoint-3"
+    for force in (False, True):
+        unickpt.reshape(source, folder, dp=3, zero_stage=3, keep_layout=True, force=force)
+    assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()}
+    assert train(3, tmp_path / "resumed", 3, method, folder, with_plugin=False) == pytest.approx(original, abs=2e-4)

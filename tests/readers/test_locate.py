@@ -120,7 +120,9 @@ def test_relative_paths_and_links(save, tmp_path, monkeypatch):
     assert Path(unickpt.convert(tmp_path / "best")) == tmp_path / "best_universal"
 
 
-@pytest.mark.parametrize(("name", "cause"), [("gone", "does not exist"), (".", "no checkpoint"), ("x.txt", "is a file")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("gone", "does not exist"), (".", "no checkpoint"), ("x.txt", "is a file")]
+)
 def test_a_path_without_a_checkpoint(name, cause, tmp_path):
     (tmp_path / "x.txt").touch()
     with pytest.raises(unickpt.CheckpointNotFoundError, match=cause):

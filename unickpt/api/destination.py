@@ -8,6 +8,7 @@ from unickpt.files import source
 from unickpt.model.index import Index
 from unickpt.readers import manifest
 from unickpt.readers.deepspeed.folder import is_checkpoint_file, is_shard_file
+from unickpt.readers.locate import POINTERS
 
 
 def is_universal_output(path: str) -> bool:
@@ -28,8 +29,10 @@ def is_universal_output(path: str) -> bool:
 def check_tag_name(destination: str) -> None:
     """The pointer needs its own name for itself, and its readers strip the name that it holds."""
     tag = os.path.basename(destination)
-    if tag == "latest_universal" or tag != tag.strip():
-        raise OutputError(f"{destination}: the file latest_universal cannot point to that name. Choose another.")
+    if tag in POINTERS or tag != tag.strip():
+        raise OutputError(
+            f"{destination}: a `latest` or `latest_universal` file cannot point to that name. Choose another."
+        )
 
 
 def check_destination(destination: str, index: Index, force: bool, is_earlier_output: Callable[[str], bool]) -> bool:

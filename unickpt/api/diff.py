@@ -8,6 +8,7 @@ import numpy as np
 from unickpt.api import opening, training_state
 from unickpt.api.opening import PathLike
 from unickpt.errors import UsageError
+from unickpt.files import source
 from unickpt.model.dtypes import Array, numeric
 from unickpt.model.geometry import Box, flat_boxes, with_dim
 from unickpt.model.index import Index, Tensor
@@ -60,6 +61,8 @@ def diff(
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
     first, second = (opening.open_index(path, None, rules, strict, weights_only, workers) for path in (a, b))
+    for index in (first, second):
+        opening.warn(index, opening.carried_warnings(index))
     pool = Pool(workers, "Comparing" if progress else None)
     differences: list[Difference] = []
     pairs: list[tuple[str, View, View]] = []
@@ -88,6 +91,7 @@ def diff(
     if not weights_only:
         differences += _compare_training_state(first, second, pool, notes)
     pool.check()
+    source.require_unchanged(second.stamps | first.stamps)
     opening.judge_doubts(first, list(pool.doubts.values()), strict)
     opening.warn(first, opening.without_checksums(pool.ledger.unchecked_files()))
     return Comparison(first.path, second.path, len(seen), differences, notes)

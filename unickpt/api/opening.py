@@ -25,7 +25,7 @@ def read_index(
 ) -> Index:
     options = ReadOptions(load_rules(rules), weights_only, peek)
     located = locate(path, tag)
-    return located.format.read(located.path, options)
+    return located.read(options)
 
 
 def open_index(
@@ -93,12 +93,14 @@ def carried(index: Index) -> tuple[object, ...]:
     )
 
 
-def carried_warnings(index: Index, summaries: dict[str, survey.Summary] | None = None) -> list[str]:
+def carried_warnings(
+    index: Index, summaries: dict[str, survey.Summary] | None = None, elsewhere: Iterable[str] = ()
+) -> list[str]:
     """Raises if a pickle nested in the extra state is dangerous."""
     summaries = survey.summarise(index, thoroughly=True) if summaries is None else summaries
     warnings = survey.growth_warnings(index.path, summaries)
     nested = (name for summary in summaries.values() for name in summary.unknown_names)
-    if names := sorted({*trust.unknown_names(carried(index)), *nested}):
+    if names := sorted({*trust.unknown_names(carried(index)), *nested, *elsewhere}):
         warnings.append(
             f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
             "torch.load and DeepSpeed's own loader will import and run them."

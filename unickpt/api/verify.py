@@ -7,7 +7,7 @@ import numpy as np
 from unickpt.api import opening
 from unickpt.api.opening import PathLike
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
-from unickpt.files import torch_load
+from unickpt.files import source, torch_load, trust
 from unickpt.model.dtypes import FLOATS, numeric
 from unickpt.model.geometry import Box
 from unickpt.model.index import Index, Tensor
@@ -63,7 +63,7 @@ def verify(
     if survey.index is not None and not problems:
         found = team.together(lambda: _scan_tensors(survey.index, pool))
         problems += sorted({problem for part in team.gather(found) for problem in part})
-    problems = pool.checksum_problems() + problems
+    problems = pool.checksum_problems() + problems + team.lead(survey.changes)
     doubts = sorted({*survey.doubts, *pool.doubts.values()})
     warnings = survey.warnings + opening.without_checksums(team.lead(pool.ledger.unchecked_files))
     (problems if strict else warnings).extend(doubts)
@@ -84,22 +84,24 @@ class _Survey:
         paths = []
         try:
             paths = located.format.torch_files(located.path)
-            self.index = index = located.format.read(located.path, options)
+            self.index = index = located.read(options)
             paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
             doubts, self.problems = opening.run_audits(index.audits.values(), pool.workers)
             self.doubts = index.doubts + doubts
             for record in () if self.problems else _records_beside_tensors(index):
                 pool.ledger.require(record)
-            self.warnings = index.warnings + opening.carried_warnings(index)
+            self.warnings = list(index.warnings)
             self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.obstacles]
         except _FINDINGS as error:
             self.problems += error.problems
         self.files = len(paths)
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
+        unknown: set[str] = set()
 
         def open_file(path: str, _: Reader) -> None:
             try:
                 opened[path] = file = torch_load.load(path)
+                unknown.update(trust.unknown_names(file.root))
                 file.root = None
             except _FINDINGS as error:
                 opened[path] = error
@@ -113,6 +115,17 @@ class _Survey:
             for record in file.records.values():
                 if record.data is None:
                     pool.ledger.require(record)
+        try:
+            self.warnings += opening.carried_warnings(self.index, elsewhere=unknown) if self.index else []
+        except _FINDINGS as error:
+            self.problems += error.problems
+
+    def changes(self) -> list[str]:
+        try:
+            source.require_unchanged(self.index.stamps if self.index else {})
+        except DamagedCheckpointError as error:
+            return list(error.problems)
+        return []
 
 
 def _records_beside_tensors(index: Index) -> list[Record]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from unickpt.api import opening
 from unickpt.api.destination import check_destination
-from unickpt.files import source
 from unickpt.model.index import Index, Layout
 from unickpt.transfer.output import Order, Plan, write_output
 from unickpt.transfer.pool import Pool
@@ -34,6 +33,7 @@ class Result:
     rules_used: list[str]
     warnings: list[str]
     notes: list[str]
+    new_layout: Layout | None = None  # of a reshaped checkpoint
 
     @property
     def bytes_written(self) -> int:
@@ -59,7 +59,7 @@ class Writing:
         def open_and_stamp() -> tuple[Index, dict[str, tuple[int, int]]]:
             index = open_index()
             opening.warn(index, opening.carried_warnings(index))
-            return index, {path: source.stamp(path) for path in index.files}
+            return index, index.stamps
 
         self.index, self._stamps = pool.team.lead(open_and_stamp)
 

@@ -26,6 +26,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     convert = command("convert", "write a checkpoint in DeepSpeed's universal format, or as safetensors, DCP or torch")
     _add_convert(convert)
+    _add_reshape(command("reshape", "write an ordinary DeepSpeed checkpoint for another layout"))
     _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
     _add_verify(command("verify", "check that a checkpoint is complete, and every checksum (exit status 1 if not)"))
     _add_diff(command("diff", "compare two checkpoints of any layouts (exit status 0 same, 1 different, 2 error)"))
@@ -117,6 +118,35 @@ def _resolve_stock_flags(parser: argparse.ArgumentParser, args: argparse.Namespa
     args.exclude_frozen |= args.exclude_frozen_parameters
     if args.workers is None:
         args.workers = max(args.num_extract_workers or 0, args.num_merge_workers or 0) or None
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[]()").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of layer numbers, such as 0,5,9") from None
+
+
+def _add_reshape(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("src", metavar="SRC", help=_CHECKPOINT)
+    parser.add_argument("dst", metavar="DST", help="the new tag folder; `latest` is written beside it")
+    layout = parser.add_argument_group("the new layout; what is not given stays as in the source")
+    for flag, kind in {"dp": "data", "tp": "tensor", "pp": "pipeline", "ep": "expert"}.items():
+        layout.add_argument(f"--{flag}", type=int, metavar="N", help=f"{kind}-parallel ranks")
+    layout.add_argument("--zero-stage", type=int, choices=(1, 2, 3))
+    layout.add_argument("--ds-config", metavar="FILE", help="the new job's DeepSpeed configuration")
+    layout.add_argument("--padded-vocab-size", type=int, metavar="N", help="rows (default: by Megatron's rule)")
+    layout.add_argument(
+        "--pp-cuts",
+        type=_numbers,
+        nargs="+",
+        metavar="0,5,9",
+        help="each stage's first layer, as in PipelineModule.parts",
+    )
+    parser.add_argument(
+        "--keep-layout", action="store_true", help="make DST a whole Trainer, accelerate or Lightning folder"
+    )
+    _add_writing(parser)
 
 
 def _add_inspect(parser: argparse.ArgumentParser) -> None:

@@ -56,6 +56,16 @@ def _convert(args: argparse.Namespace) -> int:
     return 0
 
 
+def _reshape(args: argparse.Namespace) -> int:
+    own = ("dp", "tp", "pp", "ep", "zero_stage", "ds_config", "padded_vocab_size", "keep_layout")
+    cuts = args.pp_cuts and [layer for part in args.pp_cuts for layer in part]
+    result = unickpt.reshape(
+        args.src, args.dst, pp_cuts=cuts, **{key: getattr(args, key) for key in own}, **_writing(args)
+    )
+    _print(() if args.quiet else reports.reshaped(result))
+    return 0
+
+
 def _inspect(args: argparse.Namespace) -> int:
     found = describe(opening.read_index(args.checkpoint, args.tag, args.rules, peek=False), args.tensors)
     _print([json.dumps(found, indent=2)] if args.json else reports.inspected(found))
@@ -87,7 +97,7 @@ def _diff(args: argparse.Namespace) -> int:
     return 0 if result.same else 1
 
 
-_COMMANDS = {"convert": _convert, "inspect": _inspect, "verify": _verify, "diff": _diff}
+_COMMANDS = {"convert": _convert, "reshape": _reshape, "inspect": _inspect, "verify": _verify, "diff": _diff}
 
 
 @contextmanager

@@ -33,6 +33,7 @@ def written(result: Result) -> Iterator[str]:
     rows = [["Source", result.source], ["", f"{result.producer}, {result.layout}"]]
     rows += [["Placement", "; ".join(result.rules_used)]] if result.rules_used else []
     rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
+    rows += [["", str(result.new_layout)]] if result.new_layout else []
     rows += [["", f"{_count(result.tensors, 'tensor')} in {_count(len(result.files), 'file')}, {size(total)}"]]
     if not result.dry_run:
         reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
@@ -58,6 +59,17 @@ def converted(result: Result) -> Iterator[str]:
     if result.notes:
         yield "\nMind these limits of DeepSpeed's own universal loader, which `python -m unickpt.run` does not have:"
         yield from (f"  - {printable(note)}" for note in result.notes)
+
+
+def reshaped(result: Result) -> Iterator[str]:
+    yield from written(result)
+    if result.dry_run:
+        yield ""
+        yield from table([[name, size(amount)] for name, amount in result.files.items()], indent="  ")
+    folder = os.path.dirname(result.destination) if result.format == "deepspeed" else result.destination
+    way = f"launch with --load {shlex.quote(folder)}" if result.producer.startswith("Megatron") else f"load {folder}"
+    yield f"\nTo resume, {printable(way)} on the new layout. It needs no plugin and no flag."
+    yield from (f"  - {printable(note)}" for note in result.notes)
 
 
 def _way_to_load(result: Result) -> str:

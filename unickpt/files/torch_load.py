@@ -117,7 +117,7 @@ class _Loader:
         return loaded
 
     def unpickle(self, file: BinaryIO, size: int, allowance: int = 1) -> Any:
-        return Unpickler(self._path, self._call, self._storage).load(file, size)
+        return Unpickler(self._path, self._call, self._storage, allowance).load(file, size)
 
     def _call(self, maker: Any, args: tuple[Any, ...]) -> Any:
         if maker == NESTED_STORAGE and isinstance(args[0], bytes):
@@ -151,6 +151,8 @@ class _Loader:
         except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
             raise self._damaged("is truncated or corrupt: the zip directory at its end is missing or broken") from error
         limits.check(self._path, "the number of its records", len(entries), limits.TENSORS)
+        if sum(entry.file_size for entry in entries if entry.compress_type == zipfile.ZIP_STORED) > self._size:
+            raise self._damaged("is corrupt: its records overlap, or claim more bytes than it has")
         has_checksums = any(entry.CRC for entry in entries)
         for entry in entries:
             if entry.compress_type != zipfile.ZIP_STORED:

@@ -1,7 +1,8 @@
 """Plans a file that `torch.load` opens. The tensors' bytes are streamed into it from wherever they lie."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,12 +42,19 @@ class TorchSave:
         self._small = {PICKLE_RECORD: pickled, "byteorder": b"little", "version": b"3\n"}
         self._sizes = {name: len(data) for name, data in self._small.items()}
         self._sizes |= {f"data/{key}": source.size for (source, _), key in self._keys.items()}
+        self._place(inner_name, [source for source, _ in self._keys])
+
+    def _place(self, inner_name: str, sources: list[Source]) -> None:
         self._layout = ZipLayout(inner_name, self._sizes)
         self.size = self._layout.size
         offsets = self._layout.data_offsets[len(self._small) :]
-        self.sources: Sequence[tuple[int, Source]] = [
-            (at, source) for at, (source, _) in zip(offsets, self._keys, strict=True)
-        ]
+        self.sources: Sequence[tuple[int, Source]] = list(zip(offsets, sources, strict=True))
+
+    def variant(self, inner_name: str, payloads: Mapping[Source, Source]) -> "TorchSave":
+        """The same pickle, shared in memory, around other data of the same sizes."""
+        other = copy(self)
+        other._place(inner_name, [payloads.get(source, source) for _, source in self.sources])
+        return other
 
     def record_crcs(self, crcs: Sequence[int]) -> dict[str, int]:
         return dict(zip(self._sizes, [*map(zlib_ng.crc32, self._small.values()), *crcs], strict=True))

@@ -38,6 +38,7 @@ _KNOWN = re.compile(
     r"|deepspeed\.(runtime\.(fp16\.loss_scaler\.(Dynamic)?LossScaler|zero\.config\.ZeroStageEnum)"
     r"|runtime\.data_pipeline\.curriculum_scheduler\.CurriculumScheduler"
     r"|utils\.tensor_fragment\.fragment_address|checkpoint\.universal_checkpoint\.SubparamShape)"
+    r"|transformer_engine\.common\.recipe\.(\w+Scaling|CustomRecipe|Format(\.[A-Z]\w+)?|_FormatHelper|MMParams|QParams)"
     r"|megatron\.((core|model|legacy\.model|core\.transformer)\.)?enums\.[A-Z]\w+"
     r"|transformers\.(trainer_utils\.\w+(Strategy|Type)|training_args\.(TrainingArguments|OptimizerNames)"
     r"|trainer_callback\.Trainer(State|Control)|trainer_pt_utils\.AcceleratorConfig|debug_utils\.DebugOption)"

@@ -100,7 +100,9 @@ def _check_nesting(path: str, root: Any) -> None:
 class Unpickler:
     """`call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages."""
 
-    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any]) -> None:
+    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any], allowance: int = 1) -> None:
+        self._most_operations = limits.PICKLE_OPERATIONS * allowance
+        self._most_containers = limits.PICKLE_CONTAINERS * allowance
         self._path = path
         self._call = call
         self._persistent = persistent
@@ -125,7 +127,7 @@ class Unpickler:
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
-        for _ in range(limits.PICKLE_OPERATIONS):
+        for _ in range(self._most_operations):
             code = read(1)
             if layout := _PUTS.get(code):
                 memo[layout.unpack(read(layout.size))[0]] = stack[-1]
@@ -154,12 +156,12 @@ class Unpickler:
                 self._use_marked(code, stack, values)
             else:
                 self._step(code, stack, file)
-        limits.check(self._path, "the length of its pickle", limits.PICKLE_OPERATIONS + 1, limits.PICKLE_OPERATIONS)
+        limits.check(self._path, "the length of its pickle", self._most_operations + 1, self._most_operations)
 
     def _push(self, stack: list[Any], container: Any) -> None:
         self._containers += 1
-        if self._containers > limits.PICKLE_CONTAINERS:
-            limits.check(self._path, "the number of its objects", self._containers, limits.PICKLE_CONTAINERS)
+        if self._containers > self._most_containers:
+            limits.check(self._path, "the number of its objects", self._containers, self._most_containers)
         stack.append(container)
 
     def _charge(self, values: Iterable[Any]) -> None:

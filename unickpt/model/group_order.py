@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from unickpt.model.index import Group, Index
-from unickpt.model.objects import fields
 
 Item = TypeVar("Item")
 
@@ -18,16 +17,20 @@ def without_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
     return [item for _, item in sorted(zip(round_robin(range(len(items)), ranks), items, strict=True))]
 
 
+def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
+    """The members of one saved group, whose flat buffer was cut for `ranks` ranks."""
+    is_stage2 = index.layout.zero_stage in (1, 2) and index.optimizer != "BF16_Optimizer"
+    if is_stage2 and index.zero_options.get("round_robin_gradients"):
+        return without_round_robin(names, ranks)
+    if index.layout.zero_stage == 3 and len({index.tensors[name].dtype for name in names}) > 1:  # it sorts them by type
+        members = set(names)
+        return [name for name in index.tensors if name in members]
+    return names
+
+
 def groups_in_job_order(index: Index) -> list[Group]:
-    """Of the whole model. A pipeline's stages, EP ranks and a shuffle leave only the model's own order to go by."""
-    zero = fields(fields(index.engine_value("ds_config")).get("zero_optimization"))
+    """Of the whole model. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
+    if index.layout.pp == index.layout.ep == 1:
+        return [Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.groups]
     position = {name: at for at, name in enumerate(index.tensors)}
-    groups = [Group(group.options, [name for name in group.names if name in position]) for group in index.groups]
-    for group in groups:
-        in_model_order = sorted(group.names, key=position.__getitem__)
-        is_shuffled = zero.get("round_robin_gradients") and index.layout.zero_stage in (1, 2)
-        if index.layout.pp > 1 or index.layout.ep > 1 or group.names == round_robin(in_model_order, index.layout.dp):
-            group.names = in_model_order
-        elif is_shuffled and index.optimizer != "BF16_Optimizer":
-            group.names = without_round_robin(group.names, index.layout.dp)
-    return groups
+    return [Group(group.options, sorted(group.names, key=position.__getitem__)) for group in index.groups]

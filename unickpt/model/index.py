@@ -106,6 +106,8 @@ class Index:
 
     stage_groups: list[list[Group]] = field(default_factory=list)  # for each pipeline stage, as saved
     optimizer_state: dict[str, Any] = field(default_factory=dict)  # loss scaler, clipping
+    observed_options: dict[str, Any] = field(default_factory=dict)  # ZeRO's, as far as the shards show them
+    layer_files: dict[int, int] = field(default_factory=dict)  # the stage of each pipeline layer that wrote a file
     ranks: list[RankState] = field(default_factory=list)
     dp_clients: dict[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)  # by (mp, dp > 0)
 
@@ -117,6 +119,7 @@ class Index:
     doubts: list[str] = field(default_factory=list)  # signs of damage that --no-strict may overrule
     obstacles: list[UnickptError] = field(default_factory=list)  # it can be described and verified, but not used
     files: list[str] = field(default_factory=list)
+    stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # of `files`, from before they were opened
     audits: dict[str, Audit] = field(default_factory=dict)
 
     def require_usable(self) -> None:
@@ -151,9 +154,18 @@ class Index:
         return int(max(numbers)) if numbers else None
 
     @property
+    def config(self) -> dict[str, Any]:
+        """DeepSpeed's. Empty if the job gave it as a path."""
+        return fields(self.engine_value("ds_config"))
+
+    @property
+    def zero_options(self) -> dict[str, Any]:
+        return fields(self.config.get("zero_optimization")) if self.config else self.observed_options
+
+    @property
     def batch_size(self) -> int | None:
         """The global one, if the configuration was saved and gives it."""
-        config = fields(self.engine_value("ds_config"))
+        config = self.config
         factors = [config.get("train_batch_size")]
         if factors == [None]:
             keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

@@ -3,11 +3,12 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from unickpt.model import limits
 from unickpt.model.dtypes import NUMPY, itemsize, name_of, numeric
 from unickpt.model.geometry import Shape, extent, row_major
 from unickpt.model.storage import Record, Span, Stream
@@ -92,6 +93,11 @@ def number(value: Any) -> Any:
     return value
 
 
+def own_copy(value: Any) -> Any:
+    """A tensor with a storage of its own. A step that several states share would be advanced once for each."""
+    return replace(value, record=replace(value.record)) if isinstance(value, StoredTensor) else value
+
+
 def fields(value: Any) -> dict[Any, Any]:
     """The contents of a dict, of an unbuilt dict subclass, or of an object such as `argparse.Namespace`."""
     if isinstance(value, Inert):
@@ -163,4 +169,5 @@ def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_
             known[id(value)] = hashlib.blake2b(b"\0".join(parts), digest_size=16).digest()
         return known[id(value)]
 
-    return digest(root)
+    with limits.bounded_nesting():
+        return digest(root)

@@ -3,7 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import gcd
 
 from unickpt.model.geometry import ceil_div
 from unickpt.model.storage import Spans, Stream
@@ -32,7 +34,7 @@ class Flat:
     def stage3(cls, numels: Sequence[int], ranks: int) -> "Flat":
         return cls(numels, ranks, True, list(accumulate((ceil_div(numel, ranks) for numel in numels), initial=0)))
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The size of every rank's partition, with padding."""
         total = self.offsets[-1]
@@ -67,3 +69,19 @@ class Flat:
         if self.per_parameter:
             return Stream(partitions, ceil_div(self.numels[parameter], self.ranks) * itemsize, skip=offset)
         return Stream(partitions, self.width * itemsize, first=offset)
+
+
+def alignment_paddings(numels: Sequence[int], itemsize: int) -> list[int]:
+    """`parameter_alignment` starts each parameter on a 16-byte boundary."""
+    return [-numel % (16 // gcd(16, itemsize)) for numel in numels[:-1]] + [0]
+
+
+def sub_groups(numels: Sequence[int], ranks: int, size: int) -> list[range]:
+    """Stage 3 closes a sub-group once a rank's part of it reaches `size`."""
+    stops, filled = [], 0
+    for stop, numel in enumerate(numels, start=1):
+        filled += ceil_div(numel, ranks)
+        if filled >= size or stop == len(numels):
+            stops.append(stop)
+            filled = 0
+    return [range(start, stop) for start, stop in pairwise([0, *stops])]

@@ -32,7 +32,7 @@ def choose(load_dir: str | os.PathLike[str], tag: str | None, options: ReadOptio
 
 
 def _read(located: Located, options: ReadOptions) -> Index:
-    return located.format.read(located.path, options)
+    return located.read(options)
 
 
 def _later_of_both(folder: str, options: ReadOptions) -> Index:

@@ -90,7 +90,7 @@ class _Load:
             rules = keeping_shards(rules, {name: shapes for stage in tp_shapes for name, shapes in stage.items()})
             index = choose(index.path, None, replace(options, rules=rules)) or index
         index.require_usable()
-        return index, rules, {path: source.stamp(path) for path in index.files}
+        return index, rules, index.stamps
 
     def _plan(self, index: Index, rules: Rules, tp_shapes: Shapes) -> tuple[RankPlan, list[str]]:
         team, request = self._team, self._request

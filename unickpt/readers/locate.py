@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
 from unickpt.files import source
+from unickpt.model.index import Index
 from unickpt.readers.formats import SINGLE_FILE, Format, recognise
+from unickpt.readers.options import ReadOptions
 
 POINTERS = ("latest", "latest_universal")
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
@@ -15,6 +17,12 @@ _LONGEST_POINTER = 4096
 class Located(NamedTuple):
     path: str
     format: Format
+
+    def read(self, options: ReadOptions) -> Index:
+        before = source.stamps_in(self.path)
+        index = self.format.read(self.path, options)
+        index.stamps = {path: before.get(path) or source.stamp(path) for path in index.files}
+        return index
 
 
 def clean_tag(tag: str) -> str | None:

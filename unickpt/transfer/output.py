@@ -21,7 +21,7 @@ from unickpt.transfer.tasks import Task, plan_tasks, share_of
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
 _BLOCK_BYTES = 4096
-_TAIL_BYTES = 64 << 10
+_TAIL_BYTES = 4 << 10
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The index as PyTorch's state dicts, in whole tensors without vocabulary padding."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from unickpt.fp8.merging import for_rank
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.group_order import groups_in_job_order
 from unickpt.model.index import STEP, Index, Tensor
-from unickpt.model.objects import StoredTensor, number
+from unickpt.model.objects import StoredTensor, number, own_copy
 from unickpt.model.view import View
 
 _DEEPSPEEDS_OWN = ("moe", STEP)
@@ -40,17 +39,12 @@ def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
     states, shared_step = {}, index.optimizer_step
     for tensor in index.with_role("trained"):
         own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
-        own |= {key: _own_copy(value) for key, value in tensor.scalars.items()}
+        own |= {key: own_copy(value) for key, value in tensor.scalars.items()}
         if own and (step := number(own.get(STEP, shared_step))) is not None:
             own[STEP] = own[STEP] if isinstance(own.get(STEP), StoredTensor) else StoredTensor.of(np.float32(step))
         if own:
             states[tensor.name] = own
     return states
-
-
-def _own_copy(value: Any) -> Any:
-    """A flat buffer's parameters have one step between them. Shared, it would be advanced once for each."""
-    return replace(value, record=replace(value.record)) if isinstance(value, StoredTensor) else value
 
 
 def param_groups(index: Index) -> list[dict[str, Any]]:

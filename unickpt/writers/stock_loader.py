@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from unickpt.errors import UsageError, listed
 from unickpt.model.index import STEP, Index
-from unickpt.model.objects import StoredTensor, fields, fingerprint
+from unickpt.model.objects import StoredTensor, fingerprint
 from unickpt.placement import megatron
 from unickpt.readers.deepspeed.experts import parse_expert_name
 
 Version = tuple[int, ...]
 
+FALLBACK_VERSION = "0.20.3"  # the loader insists on one
 STAGE3_READS_DICTS = (0, 19, 3)
 _STAGE3_READS_ALL_GROUPS = (0, 18)
 _RESTORES_BUFFERS = (0, 20)
@@ -76,7 +77,7 @@ def _layout_faults(index: Index) -> Iterator[str]:
     trained = index.with_role("trained")
     if any(parse_expert_name(tensor.name) for tensor in trained):
         yield "It asks for MoE experts by their local numbers, so it is wrong at any EP above 1."
-    if fields(fields(index.engine_value("ds_config")).get("zero_optimization")).get("round_robin_gradients"):
+    if index.zero_options.get("round_robin_gradients"):
         yield "It is wrong for a job with round_robin_gradients. Turn that off when you resume."
     if any(len(groups) < len(index.groups) for groups in index.stage_groups) or (
         index.layout.pp > 1 and len(index.groups) > 1

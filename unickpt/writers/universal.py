@@ -19,7 +19,6 @@ from unickpt.writers import stock_loader
 from unickpt.writers.stock_loader import Version
 
 PADDING_KEY = "vocab_padding"
-_FALLBACK_VERSION = "0.20.3"  # the stock loader insists on one
 _LONGEST_NAME = 255
 
 
@@ -135,7 +134,7 @@ def _optimizer_file(index: Index) -> dict[str, Any]:
     steps = [tensor.scalars[STEP] for tensor in index.tensors.values() if STEP in tensor.scalars]
     step = steps[0] if steps else index.optimizer_step
     return index.optimizer_state | {
-        "ds_version": index.deepspeed_version or _FALLBACK_VERSION,
+        "ds_version": index.deepspeed_version or stock_loader.FALLBACK_VERSION,
         "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
         "optimizer_state_dict": {
             "state": {0: {} if step is None else {STEP: step}},
@@ -159,6 +158,8 @@ def _state_file(index: Index) -> dict[str, Any]:
         "scalars": {name: tensor.scalars for name, tensor in index.tensors.items() if tensor.scalars},
         "optimizer_state": index.optimizer_state,
         "extra_state": index.extra_state,
+        "observed_options": index.observed_options,
+        "layer_files": index.layer_files,
         "engine_keys": [list(rank.engine) for rank in index.ranks],
     }
 

@@ -9,11 +9,10 @@ from unickpt.files import torch_load
 from unickpt.files.rebuild import as_shape
 from unickpt.model import limits
 from unickpt.model.geometry import Shape
-from unickpt.model.index import RankState
+from unickpt.model.index import EXTRA_STATE, RankState
 from unickpt.model.objects import StoredTensor, fields
 from unickpt.readers.deepspeed.folder import misnamed
 
-EXTRA_STATE = "_extra_state"
 WHAT = "a DeepSpeed model file"
 
 _TENSOR_KEYS = frozenset(

@@ -19,6 +19,7 @@ from unickpt.readers.deepspeed.description import describe, model_dtype
 from unickpt.readers.deepspeed.flats import FlatBuffer, FlatReader
 from unickpt.readers.deepspeed.folder import Folder
 from unickpt.readers.deepspeed.held import Held
+from unickpt.readers.deepspeed.observed import observe_options
 from unickpt.readers.deepspeed.stored import TIED, Stored
 from unickpt.readers.deepspeed.untrained import sort_untrained
 from unickpt.readers.options import ReadOptions
@@ -52,7 +53,7 @@ class _Builder:
         self._fill_empty_shards()
         stages = {name: copies[0].stage for name, copies in self._trained.items()}
         stages |= {name: mp // save.layout.tp for mp, model in enumerate(save.models) for name in model.buffer_names}
-        stored.place_layers(stages)
+        index.layer_files = stored.place_layers(stages)
         numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
         candidates = stored.tied_candidates(numels)
         index.doubts += _tied_without_a_file(save, stored, list(numels), candidates)
@@ -99,6 +100,7 @@ class _Builder:
         index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
         zero = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
         index.layout = replace(index.layout, ep=reader.ep, zero_stage=zero)
+        index.observed_options = {} if index.config else observe_options(index, self._buffers)
 
     def _flats_of(self, mp: int) -> list[dict[str, Shape]]:
         """A bf16 pipeline without ZeRO records no `param_shapes`. It never shuffles, so its mappings are right."""

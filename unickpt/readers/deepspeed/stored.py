@@ -72,13 +72,16 @@ class Stored:
                     if len(paths) < tp:
                         self.whole_experts.add(name)
 
-    def place_layers(self, stage_of_name: dict[str, int]) -> None:
+    def place_layers(self, stage_of_name: dict[str, int]) -> dict[int, int]:
         """Layer files do not record their stage. One with nothing to train is put with its predecessor."""
         known = {layer: stage for name, stage in stage_of_name.items() if (layer := layer_of(name)) is not None}
         starts = sorted(known)
+        placed = {}
         for layer, keys in self.layers.items():
             position = bisect_right(starts, layer)
-            self.stages |= {f"{layer}.{key}": known[starts[position - 1]] if position else 0 for key in keys}
+            placed[layer] = known[starts[position - 1]] if position else 0
+            self.stages |= {f"{layer}.{key}": placed[layer] for key in keys}
+        return placed
 
     def tied_candidates(self, numels: dict[str, int]) -> dict[int, list[str]]:
         """For each layer file that no parameter is named after, the tied modules whose parameters it could hold."""

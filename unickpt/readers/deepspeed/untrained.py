@@ -9,7 +9,7 @@ from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpoin
 from unickpt.files.rebuild import quantised_error, tensor_class
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.geometry import Shape, ceil_div, is_contiguous
-from unickpt.model.index import Index, Role
+from unickpt.model.index import EXTRA_STATE, Index, Role
 from unickpt.model.objects import StoredTensor
 from unickpt.model.placement import MASTER, VALUE
 from unickpt.model.storage import Span, Stream
@@ -17,7 +17,7 @@ from unickpt.model.view import Shard
 from unickpt.readers.deepspeed import experts
 from unickpt.readers.deepspeed.census import Save
 from unickpt.readers.deepspeed.held import Held
-from unickpt.readers.deepspeed.model_file import EXTRA_STATE, RankModelFile
+from unickpt.readers.deepspeed.model_file import RankModelFile
 from unickpt.readers.deepspeed.stored import Stored
 
 

@@ -1,0 +1,215 @@
+"""The layout and the options of the job that is going to load the output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unickpt.errors import UnsupportedCheckpointError, UsageError
+from unickpt.model import limits
+from unickpt.model.index import Index, Layout
+from unickpt.model.objects import fields
+from unickpt.readers.deepspeed.census import layer_of
+from unickpt.readers.deepspeed.experts import parse_expert_name
+from unickpt.readers.deepspeed.stored import TIED
+
+_DEFAULT_SUB_GROUP = 10**9
+_SHAPING_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
+_FIRST_WITHOUT_STAGE0_SHARDS = (0, 17)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user gave. The rest stays as in the source."""
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    zero_stage: int | None = None
+    config: dict[str, Any] | None = None
+    padded_vocab_size: int | None = None
+    pp_cuts: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("dp", "tp", "pp", "ep", "padded_vocab_size"):
+            value = getattr(self, name)
+            if value is not None and not (
+                type(value) is int and 1 <= value <= (limits.RANKS if len(name) == 2 else 2**31)
+            ):
+                raise UsageError(f"--{name.replace('_', '-')} must be a whole number from 1 up, not {value!r}.")
+        if self.zero_stage not in (None, 1, 2, 3):
+            raise UsageError(f"--zero-stage must be 1, 2 or 3, not {self.zero_stage!r}.")
+
+
+@dataclass
+class Target:
+    wanted: Wanted
+    layout: Layout
+    config: Any  # to be recorded
+    precision: str
+    is_bf16_optimizer: bool
+    round_robin: bool
+    aligned: bool
+    elastic: bool
+    sub_group_size: int
+    experts_data_first: bool
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_stage3(self) -> bool:
+        return self.layout.zero_stage == 3
+
+
+def underivable(index: Index, cause: str) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{index.path}: cannot be reshaped exactly: {cause}. The plugin reads the layout from the live job instead: "
+        "launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
+    )
+
+
+def is_pipeline(index: Index) -> bool:
+    return bool(index.layer_files) or index.layout.pp > 1 or any(name.startswith(TIED) for name in index.tensors)
+
+
+def resolve(index: Index, wanted: Wanted) -> Target:
+    config = index.config if wanted.config is None else _without_auto(wanted.config, index.config)
+    zero = index.zero_options if wanted.config is None else fields(config.get("zero_optimization"))
+    layout = _layout(index, wanted, config, zero)
+    _check_supported(index, layout, zero, wanted.config is not None)
+    precision = index.precision if wanted.config is None else _precision(config)
+    is_bf16 = _uses_bf16_optimizer(index, layout, config, precision)
+    is_stage2 = layout.zero_stage != 3 and not is_bf16
+    target = Target(
+        wanted,
+        layout,
+        _recorded(config, layout) if config else index.engine_value("ds_config"),
+        precision,
+        is_bf16,
+        is_stage2 and bool(zero.get("round_robin_gradients")),
+        is_stage2 and bool(zero.get("parameter_alignment")),
+        is_stage2 and bool(zero.get("elastic_checkpoint")),
+        int(float(zero.get("sub_group_size") or _DEFAULT_SUB_GROUP)),
+        bool(config.get("use_data_before_expert_parallelism")),
+    )
+    target.notes += [_assumptions(index, target), *_batch_notes(index, layout, config, wanted.config is not None)]
+    return target
+
+
+def _without_auto(config: Any, recorded: Any) -> Any:
+    """The Trainer fills in "auto", and what it chose was recorded."""
+    if not isinstance(config, dict):
+        return recorded if config == "auto" else config
+    filled = {key: _without_auto(value, fields(recorded).get(key)) for key, value in config.items()}
+    return {key: value for key, value in filled.items() if value is not None}
+
+
+def _layout(index: Index, wanted: Wanted, config: dict[str, Any], zero: dict[str, Any]) -> Layout:
+    source, given = index.layout, {"tp": wanted.tp, "zero_stage": wanted.zero_stage}
+    if wanted.config is not None:
+        autotp = fields(config.get("tensor_parallel")).get("autotp_size") or None
+        for key, value in {"zero_stage": zero.get("stage"), "tp": autotp}.items():
+            if value is not None and (type(value) is not int or value < 0 or given[key] not in (None, value)):
+                raise UsageError(f"--{key.replace('_', '-')} is {given[key]}, but --ds-config says {value!r}.")
+            given[key] = value if given[key] is None else given[key]
+    changes = given | {"dp": wanted.dp, "pp": wanted.pp or _stages_in(wanted.pp_cuts), "ep": wanted.ep}
+    layout = replace(source, **{key: value for key, value in changes.items() if value is not None})
+    if layout.tp * layout.pp * layout.dp > limits.RANKS:
+        raise UsageError(f"{layout} has more than {limits.RANKS:,} ranks.")
+    return layout
+
+
+def _stages_in(cuts: Sequence[int] | None) -> int | None:
+    """Without --pp, only cuts that do not begin with 0 leave no doubt about their number."""
+    return len(cuts) + 1 if cuts and cuts[0] else None
+
+
+def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_config: bool) -> None:
+    has_experts = any(map(parse_expert_name, index.tensors))
+    if not any(group.names for group in index.groups):
+        raise underivable(index, "it does not say which group each parameter is in")
+    if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
+        raise UsageError(f"{index.path}: give --zero-stage 1, 2 or 3. Without ZeRO there are no shards to write.")
+    if layout.pp > 1 and not is_pipeline(index):
+        raise UsageError(
+            f"{index.path}: is not from a PipelineModule, so it has no layers to put on {layout.pp} stages."
+        )
+    if is_pipeline(index) and layout.zero_stage in (2, 3):
+        raise UsageError(f"DeepSpeed runs a pipeline only up to ZeRO-1, not under ZeRO-{layout.zero_stage}.")
+    if is_pipeline(index) and not index.layer_files and any(layer_of(name) is not None for name in index.tensors):
+        raise underivable(index, "it does not keep the list of the pipeline's layer files")
+    if any(tensor.placement.kind == "experts" for tensor in index.tensors.values()):
+        raise underivable(index, "AutoEP decides in the live job where its experts go")
+    if layout.ep > 1 and not has_experts:
+        raise UsageError(f"{index.path}: has no experts, so --ep does not apply.")
+    if has_experts and layout.zero_stage == 3:
+        raise UsageError("DeepSpeed runs its native MoE only up to ZeRO-2.")
+    if has_experts and (layout.tp > 1 or is_pipeline(index)):
+        raise underivable(index, "with TP or a pipeline, only the live job knows which ranks share an expert")
+    if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
+        raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
+    if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
+        raise underivable(index, "MiCS cuts its shards in groups of its own")
+    if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
+        raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
+
+
+def _loads_stage0_shards(index: Index) -> bool:
+    release = tuple(int(part) for part in (index.deepspeed_version or "").split(".")[:2] if part.isdecimal())
+    return index.optimizer == "BF16_Optimizer" and () < release < _FIRST_WITHOUT_STAGE0_SHARDS
+
+
+def _precision(config: dict[str, Any]) -> str:
+    enabled = [key for key in ("fp16", "bf16", "bfloat16") if fields(config.get(key)).get("enabled")]
+    return "float32" if not enabled else "float16" if enabled[0] == "fp16" else "bfloat16"
+
+
+def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], precision: str) -> bool:
+    if layout.zero_stage != 1 or precision != "bfloat16":
+        return layout.zero_stage == 0
+    if not config:
+        return index.optimizer == "BF16_Optimizer"
+    zero = fields(config.get("zero_optimization"))
+    is_offloaded = fields(zero.get("offload_optimizer")).get("device") == "cpu" or zero.get("cpu_offload")
+    return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded
+
+
+def _recorded(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    changed = {"zero_optimization": fields(config.get("zero_optimization")) | {"stage": layout.zero_stage}}
+    if "autotp_size" in fields(config.get("tensor_parallel")):
+        changed["tensor_parallel"] = config["tensor_parallel"] | {"autotp_size": layout.tp}
+    return config | changed
+
+
+def _assumptions(index: Index, target: Target) -> str:
+    options: list[str] = [target.precision]
+    if target.is_stage3:
+        options.append(f"sub_group_size {target.sub_group_size}")
+    elif target.is_bf16_optimizer:
+        options.append("BF16_Optimizer")
+    else:
+        states = zip(_SHAPING_OPTIONS, (target.round_robin, target.aligned), strict=False)
+        options += [f"{name} {'on' if is_on else 'off'}" for name, is_on in states]
+    if target.layout.ep > 1:
+        options.append(f"use_data_before_expert_parallelism {'on' if target.experts_data_first else 'off'}")
+    groups = "The job has to build the same parameter groups, in the same order."
+    if target.wanted.config is not None:
+        return f"From --ds-config: {', '.join(options)}. {groups}"
+    origin = "recorded options" if index.config else "shards and DeepSpeed's defaults"
+    return f"Assumed from the source's {origin}: {', '.join(options)}. If the job's differ, give --ds-config. {groups}"
+
+
+def _batch_notes(index: Index, layout: Layout, config: dict[str, Any], has_config: bool) -> list[str]:
+    before, micro = index.batch_size, config.get("train_micro_batch_size_per_gpu", 1)
+    if not before or type(micro) is not int or micro < 1 or (layout.dp == index.layout.dp and not has_config):
+        return []
+    if before % (micro * layout.dp):
+        remedy = (
+            "choose another micro-batch size" if before % layout.dp == 0 else "it has to change, or choose another DP"
+        )
+        return [
+            f"The global batch size {before} no longer divides into {layout.dp} DP ranks x micro-batch {micro}: {remedy}."
+        ]
+    steps = before // (micro * layout.dp)
+    return [
+        f"To keep the global batch size {before} with micro-batch {micro}, accumulate gradients over {steps} steps."
+    ]
