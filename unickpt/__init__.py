@@ -18,6 +18,7 @@ from unickpt.errors import (
     UnsupportedCheckpointError,
     UnsupportedEngineError,
     UsageError,
+    WorkerLostError,
 )
 from unickpt.plugin import install, load, uninstall
 
@@ -36,6 +37,7 @@ __all__ = [
     "UnsupportedCheckpointError",
     "UnsupportedEngineError",
     "UsageError",
+    "WorkerLostError",
     "convert",
     "diff",
     "install",

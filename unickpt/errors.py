@@ -64,6 +64,10 @@ class OutputError(UnickptError):
     """The output cannot be written."""
 
 
+class WorkerLostError(UnickptError):
+    """Another process of the job died or cannot be reached."""
+
+
 class UsageError(UnickptError, ValueError):
     """An argument is wrong."""
 

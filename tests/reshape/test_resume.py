@@ -43,6 +43,7 @@ NEWEST_RELEASE = [
     (MOE.but(dp=4, zero=ROUND_ROBIN), MOE.but(dp=4, ep=1, zero=ROUND_ROBIN)),
     (MOE, MOE.but(dp=4, config={"use_data_before_expert_parallelism": True})),
     (Job("llama", tp=2, dp=1), Job("llama", dp=3, stage=3)),
+    (Job("llama", tp=2, dp=1), Job("llama", tp=3, dp=1)),
     (Job("llama", tp=2, dp=1), Job("llama", tp=2, dp=2, stage=2)),
 ]
 

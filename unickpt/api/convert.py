@@ -12,7 +12,6 @@ from unickpt.files import source
 from unickpt.fp8 import growth
 from unickpt.model.index import Index
 from unickpt.readers.locate import absolute
-from unickpt.transfer.pool import Pool
 from unickpt.writers import dcp, safetensors, torch_file, universal
 from unickpt.writers.stock_loader import Version, parse_version
 
@@ -47,6 +46,7 @@ def convert(
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> Result:
     """Write `src` in another format: by default DeepSpeed's universal one, with `latest_universal` beside `dst`.
 
@@ -76,9 +76,11 @@ def convert(
         growth.treat(index, extra_state)
         return index
 
-    writing = Writing(Pool(workers, "Converting" if progress else None), open_source, force, strict, dry_run)
-    destination = target.default_path(writing.index) if dst is None else absolute(dst)
-    return writing.run(to, target.outputs(writing.index, destination), target)
+    def plan(index: Index) -> list[Output]:
+        return target.outputs(index, target.default_path(index) if dst is None else absolute(dst))
+
+    writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)
+    return writing.run(to, open_source, plan, target)
 
 
 def _check_options(to: str, given: dict[str, object]) -> None:

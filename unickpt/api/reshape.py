@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from unickpt.api import opening
@@ -15,9 +14,8 @@ from unickpt.files import source
 from unickpt.fp8 import growth
 from unickpt.model.index import Index
 from unickpt.readers.locate import absolute
-from unickpt.transfer.pool import Pool
 from unickpt.writers.native import framework_folder, tag_folder
-from unickpt.writers.native.target import Wanted, resolve
+from unickpt.writers.native.target import Target, Wanted, resolve
 
 _LARGEST_CONFIG = 1 << 20
 
@@ -43,6 +41,7 @@ def reshape(
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> Result:
     """Write an ordinary DeepSpeed checkpoint for another layout to the tag folder `dst`, then `latest` beside it.
 
@@ -56,21 +55,24 @@ def reshape(
         growth.treat(index, extra_state, keep_keys=True)
         return index
 
-    writing = Writing(Pool(workers, "Reshaping" if progress else None), open_source, force, strict, dry_run)
-    index, destination = writing.index, absolute(dst)
-    with expecting(index.path, "a checkpoint that can be reshaped"):
-        target = resolve(index, wanted)
-        if keep_layout:
-            _check_outside(destination, os.path.dirname(index.path))
-            ranks = target.layout.tp * target.layout.pp * target.layout.dp
-            plan = framework_folder.around(index, tag_folder.plan(index, target, framework_folder.tag_of(index)), ranks)
-            output = Output(destination, plan, framework_folder.is_output)
-        else:
-            check_tag_name(destination)
-            plan = tag_folder.plan(index, target, os.path.basename(destination))
-            output = Output(destination, plan, tag_folder.is_output)
-    result = writing.run("framework folder" if keep_layout else "deepspeed", [output], (wanted, extra_state))
-    return replace(result, new_layout=target.layout)
+    def plan(index: Index) -> list[Output]:
+        with expecting(index.path, "a checkpoint that can be reshaped"):
+            return [_output(index, resolve(index, wanted), absolute(dst), keep_layout)]
+
+    writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
+    return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))
+
+
+def _output(index: Index, target: Target, destination: str, keep_layout: bool) -> Output:
+    layout = target.layout
+    if not keep_layout:
+        check_tag_name(destination)
+        plan = tag_folder.plan(index, target, os.path.basename(destination))
+        return Output(destination, plan, tag_folder.is_output, layout)
+    _check_outside(destination, os.path.dirname(index.path))
+    plan = tag_folder.plan(index, target, framework_folder.tag_of(index))
+    plan = framework_folder.around(index, plan, layout.tp * layout.pp * layout.dp)
+    return Output(destination, plan, framework_folder.is_output, layout)
 
 
 def _check_outside(destination: str, folder: str) -> None:

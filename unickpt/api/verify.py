@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unickpt.api import opening
+from unickpt.api.cluster import check_visible, team_for
 from unickpt.api.opening import PathLike
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
 from unickpt.files import source, torch_load, trust
@@ -51,15 +52,21 @@ def verify(
     strict: bool = True,
     workers: int | None = None,
     progress: bool = False,
+    distributed: bool = False,
 ) -> Verification:
     """Check that a checkpoint is complete, that its files belong together, every checksum, and that it is finite.
 
     It lists every problem, and raises only if it cannot tell which checkpoint is meant.
     """
-    pool = Pool(workers, "Verifying" if progress else None)
-    team = pool.team
-    survey = team.lead(lambda: _Survey(locate(path, tag), ReadOptions(load_rules(rules)), pool))
-    problems = survey.problems
+    with team_for(distributed) as team:
+        pool = Pool(workers, "Verifying" if progress else None, team)
+        survey = team.lead(lambda: _Survey(locate(path, tag), ReadOptions(load_rules(rules)), pool))
+        team.together(lambda: check_visible(survey.index.stamps if survey.index else {}, team))
+        return _finish(survey, pool, strict)
+
+
+def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
+    team, problems = pool.team, survey.problems
     if survey.index is not None and not problems:
         found = team.together(lambda: _scan_tensors(survey.index, pool))
         problems += sorted({problem for part in team.gather(found) for problem in part})

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from unickpt.api import opening
+from unickpt.api.cluster import check_visible, team_for
 from unickpt.api.destination import check_destination
 from unickpt.model.index import Index, Layout
 from unickpt.transfer.output import Order, Plan, write_output
@@ -47,37 +48,38 @@ class Output(NamedTuple):
     path: str
     plan: Plan
     is_earlier: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
+    layout: Layout | None = None
 
 
+@dataclass(frozen=True)
 class Writing:
-    """Made when a command starts, so that the source's files are watched from before they are planned."""
+    """The options that say how to write, and not what."""
 
-    def __init__(self, pool: Pool, open_index: Callable[[], Index], force: bool, strict: bool, dry_run: bool) -> None:
-        self._started = time.monotonic()
-        self._pool, self._force, self._strict, self._dry_run = pool, force, strict, dry_run
+    force: bool
+    strict: bool
+    dry_run: bool
+    workers: int | None
+    progress: str | None  # the bar's label
+    distributed: bool
 
-        def open_and_stamp() -> tuple[Index, dict[str, tuple[int, int]]]:
-            index = open_index()
+    def run(
+        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], list[Output]], options: object
+    ) -> Result:
+        """The first output is the main one. `options` are whatever decides the bytes, beside the source."""
+        started = time.monotonic()
+
+        def open_once() -> Index:
+            index = open_source()
             opening.warn(index, opening.carried_warnings(index))
-            return index, index.stamps
+            return index
 
-        self.index, self._stamps = pool.team.lead(open_and_stamp)
-
-    def run(self, format_name: str, outputs: list[Output], options: object) -> Result:
-        """The first output is the main one. It is written last, so that it stands for all."""
-        index, pool = self.index, self._pool
-        checks = [partial(check_destination, each.path, index, self._force, each.is_earlier) for each in outputs]
-        if self._dry_run or len(outputs) > 1:
-            pool.team.lead(lambda: [check() for check in checks])
-        reused = 0
-        if not self._dry_run:
-            recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
-            judge = partial(opening.judge_doubts, index, strict=self._strict)
-            for output, check in reversed(list(zip(outputs, checks, strict=True))):
-                reused += write_output(output.plan, Order(output.path, self._stamps, recipe, check, judge), pool)
-            unchecked = set(pool.ledger.unchecked_files()).intersection(index.files).difference(index.side_files)
-            opening.warn(index, opening.without_checksums(sorted(unchecked)))
-        counts = pool.team.gather((pool.bytes_read, pool.files_read))
+        with team_for(self.distributed) as team:
+            pool = Pool(self.workers, self.progress, team)
+            index = team.lead(open_once)
+            team.together(lambda: check_visible(index.stamps, team))
+            outputs = team.together(lambda: plan(index))
+            reused = self._write(index, outputs, options, pool)
+            counts = team.gather((pool.bytes_read, pool.files_read))
         return Result(
             index.path,
             outputs[0].path,
@@ -89,9 +91,27 @@ class Writing:
             sum(bytes_read for bytes_read, _ in counts),
             reused,
             len(set().union(*(paths for _, paths in counts))),
-            time.monotonic() - self._started,
-            self._dry_run,
+            time.monotonic() - started,
+            self.dry_run,
             list(index.rules_used),
             list(index.warnings),
             [note for output in outputs for note in output.plan.notes],
+            outputs[0].layout,
         )
+
+    def _write(self, index: Index, outputs: list[Output], options: object, pool: Pool) -> int:
+        """The main output goes last, so that it stands for all. Returns the bytes kept from an interrupted run."""
+        checks = [partial(check_destination, each.path, index, self.force, each.is_earlier) for each in outputs]
+        if self.dry_run or len(outputs) > 1:
+            pool.team.lead(lambda: [check() for check in checks])
+        if self.dry_run:
+            return 0
+        recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
+        judge = partial(opening.judge_doubts, index, strict=self.strict)
+        reused = sum(
+            write_output(output.plan, Order(output.path, index.stamps, recipe, check, judge), pool)
+            for output, check in reversed(list(zip(outputs, checks, strict=True)))
+        )
+        unchecked = set(pool.ledger.unchecked_files()).intersection(index.files).difference(index.side_files)
+        opening.warn(index, opening.without_checksums(sorted(unchecked)))
+        return reused

@@ -63,9 +63,14 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 
+def _add_distributed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--distributed", action="store_true", help="share the work under torchrun or srun")
+
+
 def _add_writing(parser: argparse.ArgumentParser) -> None:
     _add_source(parser)
     _add_reading(parser)
+    _add_distributed(parser)
     parser.add_argument("--force", action="store_true", help="replace an earlier output, once the new one is complete")
     parser.add_argument(
         "--extra-state",
@@ -160,6 +165,7 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT)
     _add_source(parser)
     _add_reading(parser)
+    _add_distributed(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

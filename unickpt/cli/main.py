@@ -1,6 +1,7 @@
 """Runs a command, and turns errors and signals into an exit status."""
 
 import argparse
+import io
 import json
 import logging
 import math
@@ -9,15 +10,17 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
 import unickpt
 from unickpt.api import opening
+from unickpt.api.cluster import team_for
 from unickpt.api.describe import describe
 from unickpt.cli import arguments, reports
 from unickpt.terminal import printable_lines
+from unickpt.transfer.team import Team
 
 _ERROR = 2
 
@@ -46,7 +49,9 @@ def _reading(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _writing(args: argparse.Namespace) -> dict[str, Any]:
-    return _reading(args) | {key: getattr(args, key) for key in ("tag", "force", "dry_run", "extra_state")}
+    return _reading(args) | {
+        key: getattr(args, key) for key in ("tag", "force", "dry_run", "extra_state", "distributed")
+    }
 
 
 def _convert(args: argparse.Namespace) -> int:
@@ -75,7 +80,7 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    result = unickpt.verify(args.checkpoint, args.tag, **_reading(args))
+    result = unickpt.verify(args.checkpoint, args.tag, distributed=args.distributed, **_reading(args))
     if args.json:
         _print([json.dumps({"ok": result.ok} | asdict(result), indent=2)])
     else:
@@ -116,17 +121,44 @@ def _as_command() -> Iterator[None]:
             signal.signal(signal.SIGTERM, earlier)
 
 
+def _run(args: argparse.Namespace) -> int:
+    try:
+        status = _COMMANDS[args.command](args)
+    except unickpt.WorkerLostError:
+        raise
+    except unickpt.UnickptError as error:
+        status = _report(error)
+    sys.stdout.flush()
+    return status
+
+
+def _report(error: unickpt.UnickptError) -> int:
+    for problem in error.shown:
+        _complain("error", problem)
+    return _ERROR
+
+
+def _run_in(team: Team, args: argparse.Namespace) -> int:
+    """All workers get the same result or error, so one speaks for them."""
+    if team.rank:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            status = _run(args)
+    else:
+        status = _run(args)
+    team.gather(None)  # a launcher kills the others when one exits, perhaps before worker 0 has spoken or tidied up
+    return status
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
+    team = Team()
     try:
-        with _as_command():
-            status = _COMMANDS[args.command](args)
-            sys.stdout.flush()
-            return status
+        with _as_command(), team_for(getattr(args, "distributed", False)) as team:
+            return _run_in(team, args)
     except unickpt.UnickptError as error:
-        for problem in error.shown:
-            _complain("error", problem)
-        return _ERROR
+        # Worker 0 may be the one that is lost, so the next one and each node's first report it too.
+        is_first = "0" in (os.environ.get("LOCAL_RANK"), os.environ.get("SLURM_LOCALID"))
+        return _report(error) if team.rank < 2 or is_first else _ERROR
     except (KeyboardInterrupt, _Terminated) as error:
         _complain(
             "interrupted", "run the same command again to continue." if "force" in args else "nothing was changed."

@@ -3,6 +3,7 @@
 .<name>.unickpt-partial/
     lock         held while a conversion runs
     plan         a digest of the source and the options; work is reused only under the same digest
+    token        shows the other workers that they see this very folder
     new/         the output so far
     journal.*    the finished parts
     committed    what identifies `new`, written just before it moves
@@ -93,6 +94,13 @@ class Staging:
 
     def _write(self, name: str, text: str) -> None:
         sink.replace_text(self._at(name), text, self._at(f"{name}.tmp"))
+
+    def leave_token(self) -> str:
+        self._write("token", token := uuid.uuid4().hex)
+        return token
+
+    def has_token(self, token: str) -> bool:
+        return self._read("token") == token
 
     def was_committed(self, digest: str) -> bool:
         """Whether an earlier run of this plan moved its output into place, and was cut short after that."""

@@ -82,9 +82,9 @@ class _Job:
 
     def run(self) -> int:
         team, tasks = self._pool.team, plan_tasks(self._plan.files)
-        self._staging.folder, digest, finished = team.lead(lambda: self._start(tasks))
+        self._staging.folder, token, finished = team.lead(lambda: self._start(tasks))
         if finished is not None:
-            team.together(lambda: self._check_shared(digest))
+            team.together(lambda: self._check_shared(token))
             pending = [task for task in tasks if task not in finished]
             mine = [pending[at] for at in share_of([task.size for task in pending], team.rank, team.size)]
             written = team.together(lambda: self._write_tasks(mine, sum(task.size for task in pending)))
@@ -108,13 +108,13 @@ class _Job:
         return digest.hexdigest()
 
     def _start(self, tasks: list[Task]) -> tuple[str, str, set[Task] | None]:
-        """The staging folder, the digest, and the tasks that are done; None if the output is in place already."""
+        """The staging folder, a token in it, and the tasks that are done; None if the output is in place already."""
         staging, digest = self._staging, self._digest()
         if not source.exists(staging.folder):
             self._order.check_destination()
         staging.acquire()
         if staging.was_committed(digest):
-            return staging.folder, digest, None
+            return staging.folder, "", None
         self._is_anothers = staging.has_unfinished_work()  # a run that merely lacks --force must not discard it
         self._order.check_destination()
         self._is_anothers = False
@@ -136,11 +136,10 @@ class _Job:
                 f"{self._order.destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some "
                 "space, or choose another disk."
             )
-        return staging.folder, digest, set(self._crcs)
+        return staging.folder, staging.leave_token() if self._pool.team.size > 1 else "", set(self._crcs)
 
-    def _check_shared(self, digest: str) -> None:
-        plan_file = os.path.join(self._staging.folder, "plan")
-        if self._pool.team.rank and not (source.exists(plan_file) and source.read_text(plan_file) == digest):
+    def _check_shared(self, token: str) -> None:
+        if self._pool.team.rank and not self._staging.has_token(token):
             raise OutputError(
                 f"{self._order.destination}: worker {self._pool.team.rank} does not see what worker 0 wrote beside "
                 "it. Choose an output on a file system that all nodes share."

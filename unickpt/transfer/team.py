@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from unickpt.errors import UnickptError
+from unickpt.errors import UnickptError, WorkerLostError
 
 Result = TypeVar("Result")
 
@@ -33,6 +33,8 @@ class Team:
         failure = None
         try:
             result = step()
+        except WorkerLostError:
+            raise
         except Exception as error:
             failure = error
         shared = failure

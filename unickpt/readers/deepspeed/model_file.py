@@ -1,8 +1,11 @@
 """Model files: the module's values, the names of the optimizer's parameters, and the training state."""
 
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from zlib_ng import zlib_ng
 
 from unickpt.errors import expecting
 from unickpt.files import torch_load
@@ -120,9 +123,11 @@ class RankModelFile:
         self.path = path
 
     @cached_property
-    def _kept(self) -> tuple[dict[str, StoredTensor], dict[str, Any], list[str]]:
+    def _kept(self) -> tuple[dict[str, StoredTensor], dict[str, Any], list[str], bytes]:
         file = ModelFile.open(self.path)
-        return file.frozen_fragments, file.counters, file.doubts
+        # As objects, thousands of ranks' client states would take far more memory. Only inert data is pickled here.
+        client = zlib_ng.compress(pickle.dumps(file.state.client), 1)
+        return file.frozen_fragments, file.counters, file.doubts, client
 
     @property
     def frozen_fragments(self) -> dict[str, StoredTensor]:
@@ -137,4 +142,5 @@ class RankModelFile:
         return self._kept[2]
 
     def read_client_state(self) -> dict[Any, Any]:
-        return ModelFile.open(self.path).state.client
+        client: dict[Any, Any] = pickle.loads(zlib_ng.decompress(self._kept[3]))
+        return client

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any
 
 from unickpt.errors import PlacementError, UsageError, listed
@@ -18,6 +19,7 @@ from unickpt.placement.recorded import INFO_KEY, Recorded
 from unickpt.writers.native.target import Target, underivable
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
+_NOT_BY_HEADS = ("mlp", "lm_head")
 _LARGEST_LISTED_DEGREE = 256
 _SHOWN_RULES = 6
 
@@ -28,6 +30,7 @@ class Cuts:
         self._tilings: dict[str, Tiling] = {}
         self._views: dict[tuple[str, str, int], View] = {}
         self.padded_vocab_size: int | None = None
+        self._is_autotp = "affine_map" in fields(index.engine_value(INFO_KEY))
         recorded = Recorded(fields(index.engine_value(INFO_KEY)), index.path)
         if self._tp == index.layout.tp > 1:  # its shards may be uneven
             maps = ((name, recorded.find_map(name)) for name in index.tensors)
@@ -65,7 +68,13 @@ class Cuts:
         placement, whole = tensor.placement, self._whole_shape(tensor, self._tp)
         if placement.kind != "split" or self._tp == 1:
             return Tiling.replicated(whole, self._tp)
-        return placement.tiling([with_dim(whole, placement.dim, whole[placement.dim] // self._tp)] * self._tp)
+        size, rest = divmod(whole[placement.dim], self._tp)
+        return placement.tiling([with_dim(whole, placement.dim, size + (rank < rest)) for rank in range(self._tp)])
+
+    def _may_be_uneven(self, tensor: Tensor) -> bool:
+        """Outside attention, AutoTP gives what is left over to the first ranks."""
+        is_unconstrained = tensor.placement.vocab_size is not None or any(word in tensor.name for word in _NOT_BY_HEADS)
+        return self._is_autotp and is_unconstrained and tensor.placement.blocks == (1,)
 
     def _check_placements(self, tensors: list[Tensor]) -> None:
         index = self._index
@@ -89,7 +98,7 @@ class Cuts:
 
         def obstacles(tp: int) -> list[str]:
             found = [f"{key} ({count})" for key, count in heads.items() if count % tp]
-            for tensor in split:
+            for tensor in filterfalse(self._may_be_uneven, split):
                 size = self._whole_shape(tensor, tp)[tensor.placement.dim]
                 if size % (tp * sum(tensor.placement.blocks)):
                     hint = "; --padded-vocab-size can pad it" if tensor.placement.vocab_size else ""

@@ -83,7 +83,8 @@ def _with_experts(index: Index, target: Target, saved: list[Group], counts: dict
         if ep not in fitting:
             experts = listed(sorted(set(counts.values())))
             raise UsageError(
-                f"EP{ep} does not divide both DP{target.layout.dp} and {experts} experts. --ep can be {listed(fitting, 20)}."
+                f"EP{ep} does not divide both DP{target.layout.dp} and {experts} experts. --ep can be "
+                f"{listed(fitting, 20)}."
             )
     if target.wanted.ep is None or sizes <= {target.layout.ep}:
         return saved

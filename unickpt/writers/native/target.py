@@ -202,14 +202,8 @@ def _batch_notes(index: Index, layout: Layout, config: dict[str, Any], has_confi
     before, micro = index.batch_size, config.get("train_micro_batch_size_per_gpu", 1)
     if not before or type(micro) is not int or micro < 1 or (layout.dp == index.layout.dp and not has_config):
         return []
-    if before % (micro * layout.dp):
-        remedy = (
-            "choose another micro-batch size" if before % layout.dp == 0 else "it has to change, or choose another DP"
-        )
-        return [
-            f"The global batch size {before} no longer divides into {layout.dp} DP ranks x micro-batch {micro}: {remedy}."
-        ]
-    steps = before // (micro * layout.dp)
-    return [
-        f"To keep the global batch size {before} with micro-batch {micro}, accumulate gradients over {steps} steps."
-    ]
+    steps, rest = divmod(before, micro * layout.dp)
+    if not rest:
+        return [f"To keep the global batch size {before} at micro-batch {micro}, accumulate over {steps} steps."]
+    remedy = "choose another DP, or let it change" if before % layout.dp else "choose another micro-batch size"
+    return [f"The global batch size {before} no longer divides into DP{layout.dp} x micro-batch {micro}: {remedy}."]

@@ -1,0 +1,64 @@
+"""`--distributed`: finds the other workers of a torchrun or srun launch."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unickpt.errors import UsageError
+from unickpt.files import source
+from unickpt.transfer.team import Team
+
+_LAUNCH = "Start it with `torchrun --nnodes N ... -m unickpt` or with `srun`."
+_LOOKED_AT = 8
+_FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+@contextmanager
+def team_for(distributed: bool) -> Iterator[Team]:
+    """Without `distributed`, torch is not even imported, so one rank of a training job can work alone."""
+    if not distributed:
+        yield Team()
+        return
+    try:
+        from unickpt.transfer import torch_team
+    except ImportError as error:
+        raise UsageError(f"--distributed needs torch, whose CPU build will do ({error}).") from error
+    with torch_team.gloo_team(*(() if torch_team.is_in_a_group() else _place())) as team:
+        yield team
+
+
+def check_visible(stamps: dict[str, tuple[int, int]], team: Team) -> None:
+    """Each worker looks at a few of the files that worker 0 has opened."""
+    paths = list(stamps)
+    for path in [*paths[:1], *paths[team.rank :: team.size][-_LOOKED_AT:]] if team.rank else ():
+        if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:
+            raise UsageError(
+                f"{path}: worker {team.rank} does not see the file that worker 0 sees. With --distributed the source "
+                "has to lie on a file system that all nodes share, under the same path."
+            )
+
+
+def _place() -> tuple[int, int]:
+    """This worker's rank, and the number of workers. Under srun it also sets the address that torchrun would."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = env["RANK"], env["WORLD_SIZE"]
+    elif "SLURM_PROCID" in env and (tasks := env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")):
+        rank, size = env["SLURM_PROCID"], tasks
+        if nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):
+            env.setdefault("MASTER_ADDR", first_host(nodes))
+        job, step = (int(re.sub(r"\D", "", env.get(name, "")) or 0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+        env.setdefault("MASTER_PORT", str(_FIRST_PORT + (job * 16 + step) % _PORTS))
+    else:
+        raise UsageError(f"--distributed finds no other workers: neither RANK nor SLURM_PROCID is set. {_LAUNCH}")
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not env.get(name)]:
+        raise UsageError(f"--distributed needs {' and '.join(missing)} in the environment. {_LAUNCH}")
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise UsageError(f"--distributed: the environment says that this is worker {rank} of {size}. {_LAUNCH}")
+    return int(rank), int(size)
+
+
+def first_host(nodes: str) -> str:
+    """Of a SLURM node list such as `gpu[03-07,12],login1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
