@@ -101,3 +101,28 @@ def test_dtensors_of_fsdp2_with_tensor_parallelism_are_put_together(tmp_path):
     (tmp_path / "model_world_size_4_rank_3.pt").unlink()
     with pytest.raises(unickpt.DamagedCheckpointError, match="rank.?3"):
         unickpt.open(tmp_path)
+
+
+def test_sharded_tensors_outside_the_model_are_kept_but_not_exported_as_weights(tmp_path):
+    def save(run):
+        state = run.state()
+        state = {"ema": state["model"], "model": state["model"], "optimizers": [state["optim"]]}
+        dcp.save(state, checkpoint_id=tmp_path / "saved")
+
+    run = fsdp.uninterrupted(2, None, save)
+    checkpoint = unickpt.open(tmp_path / "saved")
+    assert (checkpoint.read("embed.weight", "exp_avg") == run.before.tensors["embed.weight", "exp_avg"]).all()
+    assert "ema.embed.weight" in checkpoint and "outside its model" in checkpoint.warnings[-1]
+    assert unickpt.diff(tmp_path / "saved", unickpt.convert(tmp_path / "saved", to="dcp")).differences == []
+    exported = unickpt.open(unickpt.convert(tmp_path / "saved", to="safetensors"))
+    assert exported.names == [name for name in checkpoint if not name.startswith("ema.")]
+
+
+def test_plain_shards_among_sharded_tensors_do_not_pass_for_whole(tmp_path):
+    def save(run):
+        rank = torch.distributed.get_rank()
+        torch.save(run.state()["model"] | {"cut.weight": torch.full((2, 3), rank)}, tmp_path / f"rank{rank}.pt")
+
+    fsdp.uninterrupted(2, None, save)
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="different plain tensors"):
+        unickpt.open(tmp_path)

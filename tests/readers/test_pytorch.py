@@ -196,3 +196,73 @@ def test_sharded_safetensors_have_to_be_complete(has_index, tmp_path):
     assert "its header lists" in unickpt.verify(tmp_path).problems[0]
     last.unlink()
     assert f"{last}: is missing" in unickpt.verify(tmp_path).problems[0]
+
+
+def stepped(seed, inputs=3):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(inputs, 4), torch.nn.Linear(4, 4))
+    model(torch.randn(5, inputs)).pow(3).sum().backward()
+    return model
+
+
+def adam(parameters):
+    optimizer = torch.optim.Adam(parameters)
+    optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("container", [list, lambda states: dict(zip("ab", states, strict=True))])
+def test_two_optimizers_of_one_model_keep_their_own_numbers(container, tmp_path):
+    model = stepped(0)
+    first, second = (adam(list(model.named_parameters())[at::2]) for at in (0, 1))
+    optimizers = container([first.state_dict(), second.state_dict()])
+    torch.save({"model": model.state_dict(), "optimizers": optimizers}, tmp_path / "run.pt")
+    first.state |= second.state
+    assert len(assert_holds(tmp_path / "run.pt", model, first).param_groups) == 2
+
+
+def test_another_models_optimizer_is_not_taken_for_this_ones(tmp_path):
+    models = {"generator": stepped(0, 5), "critic": stepped(1)}
+    state = {name: model.state_dict() for name, model in models.items()}
+    state["optimizers"] = [adam(model.named_parameters()).state_dict() for model in models.values()]
+    torch.save(state, tmp_path / "run.pt")
+    checkpoint = assert_holds(tmp_path / "run.pt", models["generator"])
+    assert checkpoint.info("1.weight").states == ("fp32",) and "leave out critic" in checkpoint.warnings[0]
+    assert [len(each["state"]) for each in checkpoint.client_state["optimizers"]] == [4, 4]
+    assert isinstance(checkpoint.client_state["optimizers"], list)
+
+
+@pytest.mark.parametrize("nest", [lambda a, b: {"copy": {"model": a}, "model": b}, lambda a, b: {"G_ema": a, "G": b}])
+def test_an_average_of_the_weights_is_not_the_model(nest, tmp_path):
+    torch.save(nest(stepped(1).state_dict(), stepped(0).state_dict()), tmp_path / "run.pt")
+    assert_holds(tmp_path / "run.pt", stepped(0))
+
+
+def test_names_lose_their_wrappers_and_nothing_else(tmp_path):
+    torch.save({"_orig_mod.option_head.state.weight": VALUES, "a.weight": -VALUES}, tmp_path / "model.pt")
+    assert unickpt.open(tmp_path).names == ["option_head.state.weight", "a.weight"]
+    torch.save({"_orig_mod.weight": VALUES, "weight": -VALUES}, tmp_path / "model.pt")
+    with pytest.raises(DamagedCheckpointError, match="name the same tensor"):
+        unickpt.open(tmp_path)
+
+
+def test_a_state_that_is_none_for_one_parameter_stays_element_wise_for_the_others(tmp_path):
+    states = {"a": {"momentum_buffer": None}, "b": {"momentum_buffer": VALUES + 1}}
+    optimizer = {"state": states, "param_groups": [{"lr": 0.1, "params": ["a", "b"]}]}
+    torch.save({"model": {"a": VALUES, "b": -VALUES}, "optim": optimizer}, tmp_path / "run.pt")
+    np.testing.assert_array_equal(unickpt.open(tmp_path / "run.pt").read("b", "momentum_buffer"), VALUES + 1)
+
+
+def test_a_tie_in_a_dcp_is_found_under_sgd_and_survives_exclude_frozen(tmp_path):
+    optimizer = {"state": {"emb.weight": {"momentum_buffer": -VALUES}}, "param_groups": [{"params": ["emb.weight"]}]}
+    model = {"emb.weight": VALUES, "head.weight": VALUES.clone(), "frozen.weight": VALUES + 1}
+    dcp.save({"model": model, "optim": optimizer}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    unickpt.convert(tmp_path / "dcp", tmp_path / "out.pt", to="torch", exclude_frozen=True)
+    exported = torch.load(tmp_path / "out.pt")
+    assert exported.keys() == {"emb.weight", "head.weight"} and exported["head.weight"] is exported["emb.weight"]
+
+
+def test_flat_parameters_do_not_pass_for_weights(tmp_path):
+    torch.save({"layer._flat_param": VALUES.flatten()}, tmp_path / "model.pt")
+    with pytest.raises(UnsupportedCheckpointError, match="LOCAL_STATE_DICT"):
+        unickpt.open(tmp_path)

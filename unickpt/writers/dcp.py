@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from unickpt.errors import UnsupportedCheckpointError
@@ -10,15 +13,14 @@ from unickpt.files import plain_pickle, source
 from unickpt.files.output_file import Concatenated, OutputFile, PlainFile, copy_of
 from unickpt.files.torch_save import NewTensor, TorchSave
 from unickpt.model.dtypes import itemsize
-from unickpt.model.geometry import Box, flat_boxes
-from unickpt.model.index import DcpItem, Index, is_extra_state
-from unickpt.model.objects import Global, Inert, Size, StoredTensor
+from unickpt.model.geometry import Box, ceil_div, flat_boxes
+from unickpt.model.index import DcpItem, Index
+from unickpt.model.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.model.scheduler import for_groups
 from unickpt.model.view import View
 from unickpt.readers.pytorch.dcp import MEGATRON_CORE_FILES, METADATA, SUFFIX
 from unickpt.readers.pytorch.indexing import TRAINING_STATE
-from unickpt.readers.pytorch.names import unwrapped
-from unickpt.readers.pytorch.saved import dotted
+from unickpt.readers.pytorch.saved import ExtraStatePart, Path, dotted, is_sharded
 from unickpt.transfer.output import Plan
 from unickpt.writers import state_dicts
 
@@ -33,7 +35,7 @@ def plan(index: Index, dtype: str | None, exclude_frozen: bool, same_keys: bool)
     items, dtypes = (_own_items(index), {}) if same_keys else _standard_items(index, dtype, exclude_frozen, notes)
     layout = _Layout()
     for key, item in items.items():
-        layout.add(key, item.value, dtypes.get(key))
+        layout.add(key, item.value, dtypes.get(key), same_keys)
     files = layout.files({key: item.path for key, item in items.items() if item.path})
     files |= {os.path.basename(path): copy_of(path) for path in index.side_files if same_keys}
     return Plan(files, notes=notes)
@@ -42,16 +44,12 @@ def plan(index: Index, dtype: str | None, exclude_frozen: bool, same_keys: bool)
 def _own_items(index: Index) -> dict[str, DcpItem]:
     """Extra state may have been compacted or dropped."""
     items = {}
-    for key, item in index.dcp_items.items():
-        parts = unwrapped(key).split(".")
-        owner = next((at for at, part in enumerate(parts) if is_extra_state(part) or "_extra_state/" in part), None)
-        if owner is None:
-            items[key] = item
-            continue
-        end = len(parts) if "/" in parts[owner] else owner + 1
-        name = next((name for at in range(end) if (name := ".".join(parts[at:end])) in index.extra_state), None)
-        if name:
-            items[key] = DcpItem(item.path, index.extra_state[name][0]) if end == len(parts) else item
+    for key, (path, value) in index.dcp_items.items():
+        with suppress(LookupError):
+            if isinstance(value, ExtraStatePart):
+                whole = index.extra_state[value.name][0]
+                value = value.value if whole is value.whole else reduce(getitem, value.within, whole)
+            items[key] = DcpItem(path, value)
     return items
 
 
@@ -60,16 +58,16 @@ def _standard_items(
 ) -> tuple[dict[str, DcpItem], dict[str, str]]:
     tensors = state_dicts.weights(index, exclude_frozen)
     views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
-    entries: dict[tuple[str, ...], Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
+    entries: dict[Path, Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
     for name, value in state_dicts.extra_state(index, notes).items():
         entries.update(_as_planned(("model", name), value))
     for name, states in state_dicts.optimizer_states(index).items():
         entries |= {("optim", "state", name, state): value for state, value in states.items()}
     if groups := state_dicts.param_groups(index):
-        entries["optim", "param_groups"] = groups
+        entries.update(_as_planned(("optim", "param_groups"), groups))
     engine = dict(index.ranks[0].engine) if index.ranks else {}
     if (scheduler := for_groups(index, index.groups)) is not None:
-        entries["lr_scheduler",] = scheduler
+        entries.update(_as_planned(("lr_scheduler",), scheduler))
         del engine["lr_scheduler"]
     roles = {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"}
     own = {"engine": engine, "client": index.client_state, "optimizer_state": index.optimizer_state, "roles": roles}
@@ -82,13 +80,21 @@ def _standard_items(
     return items, {f"model.{name}": state_dicts.weight_dtype(tensor, dtype) for name, tensor in tensors.items()}
 
 
-def _as_planned(path: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """DCP's loader asks for each entry of a dict that has tensors in it."""
-    if isinstance(value, dict) and any(isinstance(item, StoredTensor) for item in value.values()):
-        for key, item in value.items():
-            yield from _as_planned((*path, str(key)), item)
-    else:
+def _as_planned(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    """DCP's loader asks for each entry of a dict or list that has tensors in it."""
+    if not _has_tensors(value) or isinstance(value, StoredTensor):
         yield path, value
+        return
+    entries = [(str(key), item) for key, item in value.items()] if isinstance(value, dict) else enumerate(value)
+    for key, item in entries:
+        yield from _as_planned((*path, key), item)
+
+
+def _has_tensors(value: Any) -> bool:
+    if isinstance(value, (dict, list)):
+        items = value.values() if isinstance(value, dict) else value
+        return any(isinstance(found, StoredTensor) for found, _ in walk(value)) and any(map(_has_tensors, items))
+    return isinstance(value, StoredTensor)
 
 
 def _object(name: str, state: Any) -> Inert:
@@ -104,14 +110,20 @@ class _Layout:
     _places: list[tuple[dict[str, Any], int, int]] = field(default_factory=list)  # position, batch, number in it
     _written: dict[tuple[int, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share their chunks
 
-    def add(self, key: str, value: Any, dtype: str | None) -> None:
+    def add(self, key: str, value: Any, dtype: str | None, same_keys: bool) -> None:
         view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
         if not isinstance(view, View):
             self._entries[key] = _object("metadata.BytesStorageMetadata", None)
             self._places.append(({"fqn": key, "index": None}, *self._append(TorchSave(value))))
             return
         dtype = dtype or view.dtype
-        boxes = list(flat_boxes(view.shape, 0, view.numel, _CHUNK_BYTES // itemsize(dtype))) or [Box.whole(view.shape)]
+        most = _CHUNK_BYTES // itemsize(dtype)
+        # Outside the model, a tensor in one chunk is read back as client state and one in several as a buffer.
+        if same_keys and is_sharded(value):
+            most = min(most, ceil_div(view.numel, 2))
+        elif same_keys or view is not value:
+            most = max(view.numel, 1)
+        boxes = list(flat_boxes(view.shape, 0, view.numel, most)) or [Box.whole(view.shape)]
         for number, box in enumerate(boxes):
             if (id(view), number) not in self._written:
                 self._written[id(view), number] = view, *self._append(TorchSave(NewTensor.of(view.crop(box), dtype)))

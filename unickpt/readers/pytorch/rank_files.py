@@ -84,7 +84,7 @@ def read(folder: str, prefix: str) -> Saved:
             if rank and (different := {k: v for k, v in own.items() if k in entries and _differ(v, entries[k])}):
                 saved.rank_states[rank] = nested(different)
             entries |= {key: value for key, value in own.items() if key not in entries}
-    if not parts and len(paths) > 1 and holds_weights(prefix) and _differ_in_weights(saved):
+    if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
         raise UnsupportedCheckpointError(
             f"{folder}: its ranks' files hold different plain tensors, and nothing says how they fit together. Save "
             "with torch.distributed.checkpoint, or name one rank's file to read that alone."
@@ -102,9 +102,11 @@ def _differ(one: Any, other: Any) -> bool:
     return fingerprint(one) != fingerprint(other)
 
 
-def _differ_in_weights(saved: Saved) -> bool:
+def _differ_in_weights(saved: Saved, sharded_dicts: set[Path]) -> bool:
+    """Where some dicts hold sharded tensors, only those are a model's."""
     return any(
         isinstance(value, StoredTensor) and dotted(key).endswith(("weight", "flat_param", "bias"))
         for state in saved.rank_states.values()
         for key, value in leaves(state, "")
+        if not sharded_dicts or key[:-1] in sharded_dicts
     )

@@ -6,8 +6,11 @@ from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
 from unickpt.model import limits
+from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Audit, DcpItem, is_extra_state
+from unickpt.model.objects import StoredTensor, walk
+from unickpt.model.storage import Record
 from unickpt.model.view import Piece, View
 
 Path = tuple[Any, ...]
@@ -39,8 +42,43 @@ class Saved:
         return other.tree
 
 
+@dataclass(frozen=True)
+class ExtraStatePart:
+    """A DCP item that holds a module's extra state, or the part of it at `within`."""
+
+    name: str
+    whole: Any  # as it was read
+    within: Path
+    value: Any
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, (View, StoredTensor))
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, View) and len(value.pieces) > 1
+
+
+def without_views(value: Any) -> Any:
+    """Views of one chunk become the tensors that they were."""
+    if is_sharded(value):
+        raise ValueError(f"{value.name} is sharded, though it belongs to no parameter")
+    if isinstance(value, View) and not value.pieces:
+        return StoredTensor(Record.of(b""), value.dtype, value.shape, (1,) * len(value.shape))
+    if isinstance(value, View):
+        shard = value.pieces[0].copies[0].resolve()
+        record, start, _ = next(shard.runs())
+        return StoredTensor(record, shard.dtype, shard.shape, shard.strides, start // itemsize(shard.dtype))
+    if type(value) not in (list, dict) or not any(isinstance(found, View) for found, _ in walk(value)):
+        return value
+    if isinstance(value, list):
+        return [without_views(item) for item in value]
+    return {key: without_views(item) for key, item in value.items()}
+
+
 def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
-    """Everything under nested dicts. A module's extra state is one leaf, whatever it holds."""
+    """Everything under nested dicts, and lists of optimizers. A module's extra state is one leaf, whatever it holds."""
     pending: list[tuple[Path, Iterator[tuple[Any, Any]]]] = [((), iter(tree.items()))]
     count = 0
     while pending:
@@ -48,13 +86,29 @@ def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
         for key, value in items:
             count += 1
             limits.check(where, "the number of its entries", count, 8 * limits.TENSORS)
-            if isinstance(value, dict) and value and not (isinstance(key, str) and is_extra_state(key)):
+            is_branch = (isinstance(value, dict) and value) or _lists_state_dicts(value)
+            if is_branch and not (isinstance(key, str) and is_extra_state(key)):
                 limits.check(where, "the nesting of its state dict", len(pending), limits.NESTING)
-                pending.append(((*prefix, key), iter(value.items())))
+                pending.append(((*prefix, key), iter(value.items()) if isinstance(value, dict) else _positions(value)))
                 break
             yield (*prefix, key), value
         else:
             pending.pop()
+
+
+class _Position(int):
+    """In a list, where a plain integer is a dict's key."""
+
+
+def _positions(items: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return ((_Position(at), item) for at, item in enumerate(items))
+
+
+def _lists_state_dicts(value: Any) -> bool:
+    return type(value) is list and any(
+        (isinstance(item, dict) and ("param_groups" in item or any(map(is_sharded, item.values())))) or is_sharded(item)
+        for item in value
+    )
 
 
 def dotted(path: Path) -> str:
@@ -62,7 +116,7 @@ def dotted(path: Path) -> str:
 
 
 def nested(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
-    """With `lists`, integers in a path are positions in a list, as DCP has them."""
+    """The reverse of `leaves`. With `lists`, all integers in a path are positions in a list, as DCP has them."""
     root: dict[Any, Any] = {}
     made = {id(root)}
     for path, value in entries.items():
@@ -76,12 +130,13 @@ def nested(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
     def with_lists(node: Any) -> Any:
         if id(node) not in made:
             return node
-        items = {key: with_lists(value) for key, value in node.items()}
-        if node is not root and all(type(key) is int and 0 <= key < len(items) + 1024 for key in items):
+        items = {int(key) if type(key) is _Position else key: with_lists(value) for key, value in node.items()}
+        kind = int if lists else _Position
+        if node is not root and all(type(key) is kind and 0 <= key < len(items) + 1024 for key in node):
             return [items.get(at) for at in range(max(items) + 1)]
         return items
 
-    return dict(with_lists(root)) if lists else root
+    return dict(with_lists(root))
 
 
 def whole_view(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
