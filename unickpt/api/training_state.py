@@ -38,17 +38,23 @@ def differences(first: Index, second: Index, reader: Reader) -> Iterator[tuple[s
 
     # What only one of two frameworks records is no difference between the runs.
     is_across_frameworks = (first.layout.zero_stage is None) != (second.layout.zero_stage is None)
-    extra_state = first.extra_state.keys() | second.extra_state.keys()
     left, right = _state(first), _state(second)
     for name in dict.fromkeys([*left, *right]):
         one, other = left.get(name, _ABSENT), right.get(name, _ABSENT)
         if differ(one, other):
-            is_unrecorded = is_across_frameworks and name not in extra_state and (_is_unset(one) or _is_unset(other))
+            is_unrecorded = is_across_frameworks and (_is_unset(one) or _is_unset(other))
             yield (
                 name,
                 f"{_show(one)} in A, {_show(other)} in B",
                 not (is_unrecorded or _belongs_to_launch(name, first)),
             )
+
+    for name in dict.fromkeys([*first.extra_state, *second.extra_state]):  # one at a time, since it can be large
+        one, other = (joined(each.extra_state.get(name, [_ABSENT]), each.path) for each in (first, second))
+        if differ(one, other) and differ(
+            one := decode(one, first.path).state, other := decode(other, second.path).state
+        ):
+            yield name, f"{_show(one)} in A, {_show(other)} in B", True
 
     by_setting: dict[tuple[str, str], list[str]] = {}
     options, other_options = _options_by_name(first), _options_by_name(second)
@@ -79,7 +85,6 @@ def _state(index: Index) -> dict[str, Any]:
     state |= {f"loss scaler {key}": scaler[key] for key in _SCALER_STATE if key in scaler}
     scheduler = for_groups(index, index.groups)
     state |= {f"lr_scheduler.{key}": value for key, value in fields(scheduler).items()} or {"lr_scheduler": scheduler}
-    state |= {name: decode(joined(values, index.path), index.path).state for name, values in index.extra_state.items()}
     client = dict(index.client_state)
     if args := megatron.saved_args(client):
         client |= {f"args.{key}": value for key, value in args.items()}
