@@ -121,6 +121,7 @@ def test_a_device_is_filled_through_a_small_host_buffer(original, monkeypatch):
     from unickpt.plugin import filling
 
     monkeypatch.setattr(filling, "is_addressable", lambda tensor: False)
+    monkeypatch.setattr(jobs.torch.distributed, "get_backend", lambda *_: "nccl")
     monkeypatch.setattr(filling, "_STAGED_ELEMENTS", 50)
     monkeypatch.setattr(filling, "_JOB_ELEMENTS", 170)
     run = original(BF16.but(dp=3, stage=3))

@@ -1,6 +1,7 @@
 """The benchmark's cases."""
 
 import argparse
+import resource
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -37,12 +38,14 @@ class Bench:
     def copy(self, source: Path) -> dict[str, Command]:
         return {"cp -r": ["cp", "-r", "--reflink=never", source, self.output / "copy"]}
 
+    def convert(self, source: Path) -> dict[str, Command]:
+        return {"unickpt convert": python("-m", "unickpt", "convert", source, self.output / "universal")}
+
     def converters(self, source: Path) -> dict[str, Command]:
         folders = ("--input_folder", source, "--output_folder", self.output / "universal")
-        return {
-            "ds_to_universal": python("-m", "deepspeed.checkpoint.ds_to_universal", *folders),
-            "unickpt convert": python("-m", "unickpt", "convert", *folders),
-        }
+        return {"ds_to_universal": python("-m", "deepspeed.checkpoint.ds_to_universal", *folders)} | self.convert(
+            source
+        )
 
 
 def convert(bench: Bench) -> None:
@@ -60,11 +63,74 @@ def load(bench: Bench) -> None:
     for _ in range(bench.repeats):
         for name, (loader, source) in runs.items():
             measure.set_page_cache(source, bench.cold)
-            costs[name].append(measure.run_self_timed(python("-m", "tools.benchmark.resume", loader, source.parent)))
+            costs[name].append(
+                measure.Cost(*measure.last_line(python("-m", "tools.benchmark.resume", loader, source.parent)))
+            )
     measure.report("Loading 124M parameters into two ranks (memory beyond the engine's state)", costs, bench.cold)
 
 
-CASES: dict[str, Callable[[Bench], None]] = {"convert": convert, "load": load}
+def reshape(bench: Bench) -> None:
+    layouts = {"124m-dp4": ("--dp", "3"), "124m-tp4-dp2": ("--tp", "2", "--dp", "4")}
+    for name, layout in layouts.items():
+        source = bench.source(name)
+        command = python("-m", "unickpt", "reshape", source, bench.output / "step", *layout)
+        bench.compare(
+            f"Reshaping {name}", source, bench.copy(source) | {f"unickpt reshape {' '.join(layout)}": command}
+        )
+
+
+def export(bench: Bench) -> None:
+    source, output = bench.source("124m-dp4"), bench.output / "weights"
+    commands = {
+        "zero_to_fp32": python("-m", "deepspeed.utils.zero_to_fp32", source.parent, output, "--safe_serialization"),
+        "unickpt convert --to safetensors": python("-m", "unickpt", "convert", source, output, "--to", "safetensors"),
+    }
+    bench.compare("Exporting the weights of 124m-dp4", source, commands)
+
+
+def large(bench: Bench) -> None:
+    source = bench.source("1.3b-tp4-dp2")
+    bench.compare("Converting 1.3b-tp4-dp2", source, bench.copy(source) | bench.convert(source))
+
+
+def shards(bench: Bench) -> None:
+    source = bench.source("11m-tp4-dp256")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    commands = bench.converters(source) | {"unickpt inspect": python("-m", "unickpt", "inspect", source)}
+    bench.compare("Converting 1,024 shards with at most 1,024 open files", source, commands)
+
+
+def zip64(bench: Bench) -> None:
+    source = bench.source("4.3gib-tensor")
+    bench.compare("Converting one tensor of 4.3 GiB", source, bench.copy(source) | bench.convert(source))
+    measure.run(bench.convert(source)["unickpt convert"])
+    check = "import sys, torch\na, b = (torch.load(path, mmap=True) for path in sys.argv[1:])\n"
+    check += "assert a['weight'].equal(b['param'])"
+    measure.run(python("-c", check, source / "model.pt", bench.output / "universal/zero/weight/fp32.pt"))
+    shutil.rmtree(bench.output)
+    print("  torch.load opens it, and gives the same values.")
+
+
+def plan(_: Bench) -> None:
+    print("\nPlanning a reshape to half the TP and twice the PP, from an index without data")
+    for sizes in (
+        (80, 8448, 8, 4, 16),
+        (128, 25600, 8, 16, 32),
+        (128, 25600, 8, 16, 128),
+        (512, 12800, 8, 16, 32),
+        (512, 12800, 8, 16, 128),
+    ):
+        facts = measure.last_line(python("-m", "tools.benchmark.planning", *map(str, sizes)))
+        print(
+            "  {parameters:17,} parameters {tensors:6,} tensors {ranks:7,} ranks: {seconds:5.1f} s "
+            "{peak_mib:5.0f} MiB; {files:7,} files of {written:,} bytes".format(**facts),
+            flush=True,
+        )
+
+
+CASES: dict[str, Callable[[Bench], None]] = {
+    case.__name__: case for case in (convert, load, reshape, export, large, shards, zip64, plan)
+}
 
 
 def main() -> None:

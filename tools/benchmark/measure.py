@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str | Path]
 
@@ -19,6 +20,8 @@ Command = Sequence[str | Path]
 class Cost:
     seconds: float
     peak_mib: float  # of the largest process
+    bytes_read: int = 0  # by all its processes, with the program's own files
+    bytes_written: int = 0
 
 
 def python(*arguments: str | Path) -> list[str | Path]:
@@ -43,6 +46,8 @@ def run(command: Command) -> Cost:
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters go when it is reaped
+        counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         os.sync()
@@ -50,7 +55,7 @@ def run(command: Command) -> Cost:
         if process.returncode:
             output.seek(0)
             sys.exit(f"{command} failed:\n{output.read().decode(errors='replace')[-2000:]}")
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    return Cost(seconds, usage.ru_maxrss / 1024, int(counters["rchar"]), int(counters["wchar"]))
 
 
 def compare(title: str, commands: dict[str, Command], source: Path, output: Path, repeats: int, cold: bool) -> None:
@@ -66,12 +71,12 @@ def compare(title: str, commands: dict[str, Command], source: Path, output: Path
     report(f"{title}: {size_of(source) / 1e9:.2f} GB", costs, cold)
 
 
-def run_self_timed(command: Command) -> Cost:
-    """For a command whose last line gives its own cost."""
+def last_line(command: Command) -> Any:
+    """For a command that measures itself, and prints JSON."""
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
-    return Cost(*json.loads(done.stdout.splitlines()[-1]))
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def report(title: str, costs: dict[str, list[Cost]], cold: bool) -> None:
@@ -81,4 +86,6 @@ def report(title: str, costs: dict[str, list[Cost]], cold: bool) -> None:
     for name, runs in costs.items():
         spread = f"{min(cost.seconds for cost in runs):.2f}-{max(cost.seconds for cost in runs):.2f}"
         ratio, peak = medians[name] / next(iter(medians.values())), max(cost.peak_mib for cost in runs)
-        print(f"  {name:<34}{medians[name]:7.2f} s ({spread}){ratio:7.2f} x{peak:8.0f} MiB", flush=True)
+        read, written = runs[-1].bytes_read / 1e9, runs[-1].bytes_written / 1e9
+        traffic = f"  read {read:6.2f} GB, wrote {written:6.2f} GB" if read else ""
+        print(f"  {name:<34}{medians[name]:7.2f} s ({spread}){ratio:7.2f} x{peak:8.0f} MiB{traffic}", flush=True)

@@ -2,10 +2,11 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tools import gpt
+from tools import gpt, synthetic
 from tools.ranks import deepspeed, launch, torch
 
 GPT_124M = gpt.Sizes(vocabulary=50257, width=768, heads=12, layers=12, context=1024, vocabulary_multiple=32)
@@ -47,10 +48,42 @@ def train_124m(folder: Path, tp: int, dp: int) -> None:
     launch(tp * dp, work, timeout=900)
 
 
+def shard_shapes(sizes: gpt.Sizes, tp: int) -> synthetic.Shapes:
+    """Of the same GPT, on one TP rank."""
+    width = sizes.width
+    shapes: synthetic.Shapes = {"tied_modules.vocabulary.weight": (sizes.padded_vocabulary(tp) // tp, width)}
+    for layer in range(2, sizes.layers + 2):
+        for column, row, factor, inner in (("qkv", "out", 3, 1), ("up", "down", 4, 4)):
+            shapes |= {
+                f"{layer}.{column}.weight": (factor * width // tp, width),
+                f"{layer}.{column}.bias": (factor * width // tp,),
+            }
+            shapes |= {f"{layer}.{row}.weight": (width, inner * width // tp), f"{layer}.{row}.bias": (width,)}
+            shapes |= {f"{layer}.{column}_norm.{name}": (width,) for name in ("gain", "shift")}
+    return shapes
+
+
+def synthesize(folder: Path, sizes: gpt.Sizes, tp: int, dp: int) -> None:
+    """More ranks or bytes than one machine can train."""
+    shapes = shard_shapes(sizes, tp)
+    values = synthetic.random_values(shapes, lambda name: name.endswith(("gain", "shift", "out.bias", "down.bias")))
+    info = PATTERNS | {"original_vocab_size": sizes.vocabulary}
+    synthetic.write(folder, shapes, values, dp, tp, universal_checkpoint_info=info)
+
+
+def one_large_tensor(folder: Path) -> None:
+    (folder / "step").mkdir(parents=True)
+    torch.save({"weight": torch.rand(36_000, 32_000)}, folder / "step" / "model.pt")
+    (folder / "latest").write_text("step")
+
+
 SOURCES = {
     "124m-dp2": lambda folder: train_124m(folder, tp=1, dp=2),
     "124m-dp4": lambda folder: train_124m(folder, tp=1, dp=4),
     "124m-tp4-dp2": lambda folder: train_124m(folder, tp=4, dp=2),
+    "1.3b-tp4-dp2": lambda folder: synthesize(folder, replace(GPT_124M, width=2048, layers=24), tp=4, dp=2),
+    "11m-tp4-dp256": lambda folder: synthesize(folder, replace(GPT_124M, vocabulary=8000, width=256), tp=4, dp=256),
+    "4.3gib-tensor": one_large_tensor,
 }
 
 if __name__ == "__main__":

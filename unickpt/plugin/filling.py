@@ -1,5 +1,7 @@
 """Moves this rank's bytes into live tensors."""
 
+import ctypes
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +9,13 @@ from typing import Any
 import torch
 
 from unickpt.model.dtypes import NUMPY, Array
-from unickpt.model.geometry import flat_boxes
+from unickpt.model.geometry import flat_boxes, round_up
 from unickpt.model.payload import Fragment
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import CHUNK_BYTES, Reader
 
 _JOB_ELEMENTS = 1 << 22
+_WORTH_HUGE_PAGES = 8 << 20
 _STAGED_ELEMENTS = CHUNK_BYTES
 
 
@@ -54,9 +57,18 @@ class Contents:
             position = part.stop
 
 
+def _ask_for_huge_pages(tensor: Any) -> None:
+    """Faulting in fresh memory page by page costs as much as reading into it. It is only advice, and may fail."""
+    size = tensor.numel() * tensor.element_size()
+    if is_addressable(tensor) and size >= _WORTH_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+
+
 def fill(targets: list[tuple[Any, Contents]], pool: Pool) -> None:
     jobs = []
     for tensor, contents in targets:
+        _ask_for_huge_pages(tensor)
         for gap in contents.gaps(tensor.numel()):
             # A strided tensor is one whole parameter, so a gap is all of it.
             (tensor.detach().view(-1)[gap] if tensor.is_contiguous() else tensor.detach()).zero_()

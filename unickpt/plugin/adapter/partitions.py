@@ -150,10 +150,23 @@ class _Stage2(Optimized):
     def publish(self) -> None:
         if not self.partitions:  # a bf16 engine without an optimizer still has the wrapper
             return
-        self.wrapper.update_lp_params()
+        groups = self.wrapper.real_dp_process_group
+        if all(dist.get_backend(ranks) == "gloo" for ranks in groups):
+            working = self._either("bit16_groups_flat", "bf16_groups_flat")
+            for partition, flat, ranks in zip(self.partitions, working, groups, strict=False):
+                _share_in_place(partition, flat.detach().view(partition.flat.ranks, -1), ranks)
+        else:
+            self.wrapper.update_lp_params()
         self.wrapper._hp_optimizer_states_linked = False
         if all(self.base.state.get(partition.values) for partition in self.partitions):
             _call(self.wrapper, "_lazy_init_hp_params_optimizer_state")
+
+
+def _share_in_place(partition: Partition, parts: Any, ranks: Any) -> None:
+    """gloo's all-gather would go through a second copy of all the weights."""
+    parts[partition.rank].copy_(partition.values.detach())
+    for rank, part in enumerate(parts):
+        dist.broadcast(part.view(torch.uint8), dist.get_global_rank(ranks, rank), group=ranks)
 
 
 class _Stage3(Optimized):
