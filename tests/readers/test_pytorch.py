@@ -14,6 +14,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import unickpt
 from tests.support.paths import sample
 from unickpt import DamagedCheckpointError, UnsupportedCheckpointError
+from unickpt.model.geometry import Box
+from unickpt.model.view import Piece
+from unickpt.readers.pytorch.saved import whole_view
 
 DCP = "dcp-torchao-delayed-dp2"
 
@@ -266,3 +269,13 @@ def test_flat_parameters_do_not_pass_for_weights(tmp_path):
     torch.save({"layer._flat_param": VALUES.flatten()}, tmp_path / "model.pt")
     with pytest.raises(UnsupportedCheckpointError, match="LOCAL_STATE_DICT"):
         unickpt.open(tmp_path)
+
+
+def test_our_aliases_do_not_apply_to_a_file_that_another_program_rewrote(tmp_path):
+    save_file({"a": VALUES, "b": -VALUES}, tmp_path / "model.safetensors", {"unickpt.aliases": '{"b": "a"}'})
+    np.testing.assert_array_equal(unickpt.open(tmp_path).read("b"), -VALUES)
+
+
+def test_a_part_with_too_few_dimensions_is_damage():
+    with pytest.raises(DamagedCheckpointError, match="outside its shape"):
+        whole_view("folder", "weight", (4, 3), "float32", [Piece(Box((0,), (2, 3)), ())])

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
@@ -148,8 +147,6 @@ def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Sh
                 raise ValueError(f"a chunk of {key} claims more bytes than it has")
             chunk.dtype, chunk.shape = dtype, box.shape
             pieces.append(Piece(box, (Deferred(chunk, dtype, box.shape, (0,) * len(shape)),)))
-    if not pieces and prod(size or 1 for size in shape) * itemsize(dtype) > 1 << 40:
-        raise ValueError(f"{key} has an impossible shape")
     return whole_view(path, key, shape, dtype, pieces)
 
 

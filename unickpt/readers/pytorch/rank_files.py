@@ -12,7 +12,7 @@ from unickpt.model import limits
 from unickpt.model.index import STEP
 from unickpt.model.objects import StoredTensor, fingerprint, number
 from unickpt.readers.pytorch.distributed_tensors import LocalPart, local_part
-from unickpt.readers.pytorch.saved import Path, Saved, dotted, leaves, nested, whole_view
+from unickpt.readers.pytorch.saved import Path, Saved, dotted, is_in_list, leaves, nested, whole_view
 
 _NAME = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
 _NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
@@ -82,7 +82,8 @@ def read(folder: str, prefix: str) -> Saved:
                     del own[key]
             saved.doubts += disagreements(path, own, paths[0], entries)
             if rank and (different := {k: v for k, v in own.items() if k in entries and _differ(v, entries[k])}):
-                saved.rank_states[rank] = nested(different)
+                lists = {key: value for key, value in own.items() if is_in_list(key)}  # a list is replaced as a whole
+                saved.rank_states[rank] = nested(different | lists if any(map(is_in_list, different)) else different)
             entries |= {key: value for key, value in own.items() if key not in entries}
     if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
         raise UnsupportedCheckpointError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
@@ -111,6 +112,10 @@ def _lists_state_dicts(value: Any) -> bool:
     )
 
 
+def is_in_list(path: Path) -> bool:
+    return any(type(key) is _Position for key in path)
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
@@ -139,10 +144,16 @@ def nested(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
     return dict(with_lists(root))
 
 
+def _lies_in(box: Box, shape: Shape) -> bool:
+    return len(box.origin) == len(box.shape) == len(shape) and Box.whole(shape).overlap(box) == box
+
+
 def whole_view(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
     """Raises unless the pieces hold every element exactly once."""
     view = View(name, shape, dtype, tuple(piece for piece in pieces if piece.box.numel))
-    if any(Box.whole(shape).overlap(piece.box) != piece.box for piece in view.pieces) or view.overlaps:
+    if not view.pieces and prod(size or 1 for size in shape) * itemsize(dtype) > 1 << 40:
+        raise DamagedCheckpointError(f"{path}: {name} has an impossible shape. {RESTORE}")
+    if not all(_lies_in(piece.box, shape) for piece in view.pieces) or view.overlaps:
         raise DamagedCheckpointError(f"{path}: the parts of {name} overlap or reach outside its shape. {RESTORE}")
     if not view.is_complete:
         held = sum(piece.box.numel for piece in view.pieces)

@@ -26,7 +26,9 @@ def read(path: str) -> Saved:
     if path.endswith(safetensors.SUFFIX):
         contents = safetensors.load(path)
         with expecting(path, "a safetensors file"):
-            aliases = json.loads(contents.metadata.get(safetensors.ALIASES, "{}"))
+            # Our checksums no longer apply once another program has rewritten the file, and nor do our aliases.
+            is_ours = any(tensor.record.crc is not None for tensor in contents.tensors.values())
+            aliases = json.loads(contents.metadata.get(safetensors.ALIASES, "{}")) if is_ours else {}
             aliases = {alias: str.__str__(name) for alias, name in aliases.items()}
             tree = _olmo_tree(contents.tensors, path) or contents.tensors
         return Saved("safetensors", "safetensors", tree, files=[path], aliases=aliases)
