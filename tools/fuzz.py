@@ -35,11 +35,15 @@ from tests.support.paths import CONFIGS, DATA, cases, sample
 from unickpt.api import opening
 from unickpt.api.describe import describe
 from unickpt.cli import reports
-from unickpt.files import torch_load
+from unickpt.files import plain_pickle, torch_load
+from unickpt.fp8.encodings import decode, values_of
+from unickpt.fp8.growth import compacted, emptied
+from unickpt.fp8.merging import joined
 from unickpt.model.geometry import row_major
 from unickpt.model.objects import Global, Inert, Size, StoredTensor, fingerprint, walk
 from unickpt.placement.rules import load_rules
 from unickpt.readers import manifest
+from unickpt.readers.pytorch.dcp import METADATA
 
 SECONDS = 30  # for one case
 MEMORY_BYTES = 1 << 30  # beyond what the process holds at the start
@@ -139,6 +143,55 @@ def _any_universal_folder(rng: Random, folder: Path) -> Path:
     return _copy(rng.choice(sorted((DATA / "formats").glob("universal-*"))), folder)
 
 
+def _any_dcp_folder(rng: Random, folder: Path) -> Path:
+    if rng.random() < 0.25:  # ours has whole objects as items
+        return Path(unickpt.convert(_OTHER, folder / "dcp", to="dcp", workers=1))
+    return _copy(rng.choice(cases("dcp", "mcore")) / "ckpt", folder)
+
+
+def _any_safetensors_folder(rng: Random, folder: Path) -> Path:
+    original = sample("ds0.20-zero2-bf16-dp3-frozen-tied")
+    size = rng.choice(["2KB", "1GB"])
+    return Path(unickpt.convert(original, folder / "weights", to="safetensors", max_shard_size=size, workers=1))
+
+
+def _distributed_tensor(kind: str, rank: int) -> Inert:
+    """One of two ranks' halves of a matrix, pickled as torch does it."""
+
+    def instance(name: str, **state: Any) -> Inert:
+        return Inert(Global("torch.distributed", name), new=True, state=state)
+
+    local = StoredTensor.of(np.full((2, 3), rank, np.float32))
+    if kind == "ShardedTensor":
+        place = instance("ShardMetadata", shard_offsets=[2 * rank, 0], shard_sizes=[2, 3])
+        state: Any = [instance("Shard", tensor=local, metadata=place)], None, instance("Group", global_world_size=2)
+    else:
+        mesh = instance("DeviceMesh", _layout=instance("Layout", shape=(2,)), _coordinate_on_dim=[rank])
+        spec = instance("DTensorSpec", mesh=mesh, placements=[instance("_StridedShard", dim=0, split_factor=1)])
+        state = {"_local_tensor": local, "_spec": spec}
+    maker, name = Global("torch._utils", "_rebuild_wrapper_subclass"), Global("torch.distributed", kind)
+    arguments = maker, name, (name, Global("torch", "float32"), Size((4, 3))), state
+    return Inert(Global("torch._tensor", "_rebuild_from_type_v2"), arguments)
+
+
+def _any_rank_files(rng: Random, folder: Path) -> Path:
+    if rng.random() < 0.03:  # the real ones take a second each
+        return _copy(rng.choice(cases("olmo-local", "olmo-legacy", "olmo-unsharded")) / "ckpt", folder)
+    kind, path = rng.choice(["ShardedTensor", "DTensor"]), folder / "ranks"
+    path.mkdir()
+    for rank in range(2):
+        state = {"weight": {"step": 3, "exp_avg": _distributed_tensor(kind, rank)}}
+        optimizer = {"state": state, "param_groups": [{"lr": 0.1, "params": ["weight"]}]}
+        root = {"model": {"weight": _distributed_tensor(kind, rank)}, "optim": optimizer, "seed": rank}
+        save(root, path / f"rank{rank}.pt", f"rank{rank}")
+    return path
+
+
+def _any_fp8_file(rng: Random, folder: Path) -> Path:
+    original = rng.choice(sorted(sample("te-extra-state-encodings").glob("*-delayed.pt")))
+    return Path(shutil.copyfile(original, folder / original.name))
+
+
 def change_bytes(rng: Random, path: Path, words: list[bytes] = _WORDS) -> None:
     path.write_bytes(mutate_bytes(rng, path.read_bytes(), words))
 
@@ -191,6 +244,75 @@ def change_manifest(rng: Random, folder: Path) -> None:
     write_manifest(folder, contents)
 
 
+def _mutate_object(rng: Random, root: Any) -> None:
+    """Objects keep what steers a reader in their state and arguments, and under keys."""
+    node = rng.choice([node for node, _ in walk(root) if isinstance(node, (Inert, dict))])
+    parts = [node.args, node.state] if isinstance(node, Inert) else [node]
+    mutate_tree(rng, parts if isinstance(node, Inert) else node)
+    if isinstance(node, Inert) and len(parts) == 2 and isinstance(parts[0], tuple):
+        node.args, node.state = parts
+
+
+def change_dcp(rng: Random, folder: Path) -> None:
+    path, action = folder / METADATA, rng.random()
+    if action < 0.15:
+        change_bytes(rng, rng.choice(sorted(folder.iterdir())))
+        return
+    root = torch_load.load_pickle(path.read_bytes(), str(path))
+    if action < 0.5:
+        mutate_tree(rng, root)
+    else:
+        _mutate_object(rng, root)
+    path.write_bytes(plain_pickle.dumps(root))
+
+
+def change_safetensors(rng: Random, folder: Path) -> None:
+    path = rng.choice(sorted(folder.iterdir()))
+    if rng.random() < 0.2:
+        change_bytes(rng, path)
+        return
+    data, is_index = path.read_bytes(), path.suffix == ".json"
+    end = len(data) if is_index else 8 + int.from_bytes(data[:8], "little")
+    contents = json.loads(data[0 if is_index else 8 : end])
+    mutate_tree(rng, contents, is_json=True)
+    text = json.dumps(contents).encode()
+    path.write_bytes(text if is_index else len(text).to_bytes(8, "little") + text + data[end:])
+
+
+def change_rank_files(rng: Random, folder: Path) -> None:
+    path = rng.choice(sorted(folder.rglob("*.pt")) or sorted(folder.iterdir()))
+    if path.suffix != ".pt":
+        change_bytes(rng, path)
+    elif rng.random() < 0.5:
+        change_structure(rng, rng.choice([[path], sorted(path.parent.glob("*.pt"))]))
+    else:
+        root = torch_load.load(str(path)).root
+        _mutate_object(rng, root)
+        with contextlib.suppress(unickpt.UnickptError, ValueError):
+            save(root, path, path.stem)
+
+
+def _extra_state(path: Path) -> tuple[dict[str, Any], str]:
+    root = torch_load.load(str(path)).root
+    return root, next(key for key in root if key.endswith("_extra_state"))
+
+
+def change_fp8_state(rng: Random, path: Path) -> None:
+    shutil.copyfile(path, path.with_suffix(".intact"))
+    root, key = _extra_state(path)
+    decoded = decode(root[key], str(path))
+    if isinstance(root[key], StoredTensor) and rng.random() < 0.4:
+        root[key] = StoredTensor.of(np.frombuffer(mutate_bytes(rng, values_of(root[key]).tobytes()), np.uint8))
+    elif rng.random() < 0.1:
+        root[key] = StoredTensor.of(np.frombuffer(b"\x80\x02cos\nsystem\n.", np.uint8))
+    else:
+        mutate_tree(rng, decoded.state)
+        with contextlib.suppress(unickpt.UnickptError):
+            root[key] = decoded.encode(decoded.state)
+    with contextlib.suppress(unickpt.UnickptError, ValueError):
+        save(root, path, path.stem)
+
+
 def _file_steps(path: Path) -> list[Callable[[], object]]:
     def root() -> Any:
         return torch_load.load(str(path)).root
@@ -207,6 +329,12 @@ def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
         found = describe(opening.read_index(path, None, None, peek=False), True)
         return json.dumps(found), list(reports.inspected(found))
 
+    def export() -> object:
+        """One format for each case, by the number of its folder."""
+        to = ("dcp", "torch", "safetensors")[sum(path.parent.name.encode()) % 3]
+        more: dict[str, Any] = {"with_optimizer": to == "torch" and path.is_dir(), "extra_state": "compact"}
+        return unickpt.convert(path, path.parent / "export", to=to, **more, **options)
+
     output = path.parent / "output"
     options: dict[str, Any] = {"strict": False, "workers": 1}
     return [
@@ -214,6 +342,22 @@ def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
         lambda: list(reports.verified(unickpt.verify(path, **options))),
         lambda: list(reports.compared(unickpt.diff(path, output if output.exists() else _OTHER, **options))),
         inspect,
+        export,
+    ]
+
+
+def _fp8_steps(path: Path) -> list[Callable[[], object]]:
+    def both() -> list[Any]:
+        return [root[key] for root, key in map(_extra_state, (path, path.with_suffix(".intact")))]
+
+    def inspect() -> object:
+        return list(reports.inspected(describe(opening.read_index(path, None, None), True)))
+
+    return [
+        inspect,
+        lambda: joined(both(), str(path)),
+        lambda: joined(both()[::-1], str(path)),
+        lambda: [change(both()[0], str(path)) for change in (compacted, emptied)],
     ]
 
 
@@ -233,6 +377,10 @@ TARGETS = {
     "rules": Target(_any_rules_file, partial(change_bytes, words=[w.encode() for w in _RULE_WORDS]), _rules_steps),
     "manifest": Target(_any_universal_folder, change_manifest, checkpoint_steps),
     "deepspeed": Target(_any_deepspeed_folder, change_folder, checkpoint_steps),
+    "dcp": Target(_any_dcp_folder, change_dcp, checkpoint_steps),
+    "safetensors": Target(_any_safetensors_folder, change_safetensors, checkpoint_steps),
+    "ranks": Target(_any_rank_files, change_rank_files, checkpoint_steps),
+    "fp8": Target(_any_fp8_file, change_fp8_state, _fp8_steps),
 }
 
 
