@@ -279,3 +279,8 @@ def test_our_aliases_do_not_apply_to_a_file_that_another_program_rewrote(tmp_pat
 def test_a_part_with_too_few_dimensions_is_damage():
     with pytest.raises(DamagedCheckpointError, match="outside its shape"):
         whole_view("folder", "weight", (4, 3), "float32", [Piece(Box((0,), (2, 3)), ())])
+
+
+def test_a_models_own_tensor_is_never_taken_for_optimizer_state(tmp_path):
+    torch.save({"model": {"weight": VALUES, "optim.state.0.exp_avg": -VALUES}}, tmp_path / "run.pt")
+    assert unickpt.open(tmp_path / "run.pt").names == ["weight", "optim.state.0.exp_avg"]

@@ -12,6 +12,7 @@ from unickpt.readers.pytorch.saved import Path, dotted, is_tensor
 
 MEGATRON_CORE_MASTERS = ("fp32_param", "param")
 
+# Keys that were joined with dots, by the job or by Megatron-Core.
 _FLATTENED = re.compile(
     r"(?<![^.])((?:\w{1,40}_)?opt(?:im|imi[sz]ers?)?(?:_\w{1,40})?)\.(state|param_groups|distributed)(?:\.|$)",
     re.IGNORECASE,
@@ -47,7 +48,7 @@ def find_entries(entries: dict[Path, Any]) -> dict[str, list[Entry]]:
         at = next((at for at, key in enumerate(path) if key in ("state", "param_groups") and path[:at] in roots), None)
         if at is not None:
             found[dotted(path[:at])].append(Entry(path, path[at], path[at + 1 :], value))
-        elif match := _FLATTENED.search(text := dotted(path)):  # by the job, or by Megatron-Core
+        elif "model" not in path[:-1] and (match := _FLATTENED.search(text := dotted(path))):
             rest = text[match.end() :]
             found[text[: match.end(1)]].append(Entry(path, match[2], (rest,) if rest else (), value))
     return found
