@@ -123,7 +123,9 @@ class _Survey:
                 if record.data is None:
                     pool.ledger.require(record)
         try:
-            self.warnings += opening.carried_warnings(self.index, elsewhere=unknown) if self.index else []
+            if self.index:  # PyTorch's own files name the classes of their shards, which the reader has consumed
+                is_deepspeed = self.index.layout.zero_stage is not None
+                self.warnings += opening.carried_warnings(self.index, elsewhere=unknown if is_deepspeed else ())
         except _FINDINGS as error:
             self.problems += error.problems
 
