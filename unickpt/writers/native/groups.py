@@ -1,6 +1,7 @@
 """Each target stage's parameter groups, in the order in which the job is going to list them."""
 
-from itertools import groupby, pairwise
+from collections import defaultdict
+from itertools import filterfalse, groupby, pairwise
 from math import prod
 from typing import Any
 
@@ -10,8 +11,9 @@ from unickpt.model.index import Group, Index
 from unickpt.model.objects import fingerprint
 from unickpt.readers.deepspeed.census import layer_of
 from unickpt.readers.deepspeed.experts import count_experts, group_ep_size, parse_expert_name
-from unickpt.writers.native.stages import Stages, tied_module
+from unickpt.writers.native.stages import Stages
 from unickpt.writers.native.target import Target, is_pipeline, underivable
+from unickpt.writers.native.tied import tied_module
 
 _LARGEST_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed's helper starts another group past this
 
@@ -49,29 +51,43 @@ def _as_listed(index: Index, group: Group, counts: dict[str, int]) -> Group:
 
 def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[Group]]:
     """A PipelineModule lists its tied modules first, then its layers. The job's groups have to follow that."""
-    tied = list(stages.of_tied)
-
-    def position(name: str) -> tuple[int, int]:
-        module = tied_module(name)
-        return (0, tied.index(module)) if module else (1, layer_of(name) or 0)
-
     for group in (group for groups in saved for group in groups):
-        if group.names != sorted(group.names, key=position):
+        layers = [-1 if tied_module(name) else layer_of(name) or 0 for name in group.names]
+        if layers != sorted(layers):
             raise underivable(index, f"the group of {group.names[0]} does not list its parameters layer by layer")
     kinds = [[fingerprint(group.options) for group in groups] for groups in saved]
     if any(len(set(kind)) < len(kind) for kind in kinds) and any(kind != kinds[0] for kind in kinds):
         raise underivable(index, "its stages have different groups, some with the same settings")
-    merged = Index(index.path, index.format, stage_groups=saved).groups
-    result = []
-    for stage in range(stages.count):
-        groups = [
-            Group(g.options, sorted((n for n in g.names if stage in stages.holding(n)), key=position)) for g in merged
-        ]
-        result.append([group for group in groups if group.names])
-        for first, second in pairwise(fingerprint(group.options) for group in result[-1]):
+    places = {(at, n): i for at, groups in enumerate(saved) for group in groups for i, n in enumerate(group.names)}
+    result: list[list[Group]] = [[] for _ in range(stages.count)]
+    for group in Index(index.path, index.format, stage_groups=saved).groups:
+        held = defaultdict(list)
+        for name in group.names:
+            for stage in stages.holding(name):
+                held[stage].append(name)
+        for stage, names in held.items():
+            tied = _tied_in_order(index, list(filter(tied_module, names)), stage, stages, places)
+            result[stage].append(Group(group.options, [*tied, *filterfalse(tied_module, names)]))
+    for stage, groups in enumerate(result):
+        for first, second in pairwise(fingerprint(group.options) for group in groups):
             if not any(first in kind and second in kind[kind.index(first) :] for kind in kinds):
                 raise underivable(index, f"no stage shows in which order the groups of stage {stage} come")
     return result
+
+
+def _tied_in_order(
+    index: Index, names: list[str], stage: int, stages: Stages, places: dict[tuple[int, str], int]
+) -> list[str]:
+    """A stage lists its tied modules as it first uses them. `names` are in the whole pipeline's order of first use."""
+    if stage == 0:
+        return names
+    uses = {name: stages.first_use[tied_module(name) or "", stage] for name in names}
+    names = sorted(names, key=lambda name: (uses[name].first, places.get((uses[name].saved_stage or 0, name), 0)))
+    for one, other in pairwise(names):
+        is_shown = uses[one] == uses[other] and uses[one].saved_stage is not None
+        if tied_module(one) != tied_module(other) and uses[one].last >= uses[other].first and not is_shown:
+            raise underivable(index, f"no file tells in which order stage {stage} first uses {one} and {other}")
+    return names
 
 
 def _with_experts(index: Index, target: Target, saved: list[Group], counts: dict[str, int]) -> list[Group]:

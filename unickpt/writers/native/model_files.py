@@ -64,11 +64,11 @@ class ModelFiles:
 
     def experts(self) -> dict[tuple[int, int], dict[str, Any]]:
         """By the number of the MoE layer and of the expert."""
-        layers = list(self._experts)
+        layers = {prefix: at for at, prefix in enumerate(self._experts)}
         experts: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
         for name, value in self._module(0).items() if layers else ():
             if parsed := parse_expert_name(name):
-                experts[layers.index(parsed[0]), parsed[1]][name] = value
+                experts[layers[parsed[0]], parsed[1]][name] = value
         return experts
 
     def source_rank(self, stage: int, tp_rank: int) -> int:
@@ -89,7 +89,8 @@ class ModelFiles:
     ) -> dict[Any, Any]:
         """Without the client's state. `slices` are the frozen parameters' under ZeRO-3."""
         index, (stage, tp_rank) = self._index, place
-        module = {name: value for name, value in self._module(tp_rank).items() if not parse_expert_name(name)}
+        whole = {} if self._is_pipeline else self._module(tp_rank)
+        module = {name: value for name, value in whole.items() if not parse_expert_name(name)}
         held = [tensor for tensor in self._held[stage] if self._is_on_first_ep_rank(tensor.name)]
         is_nested = saved_args(index.client_state) and not self._is_pipeline
         contents = {

@@ -1,7 +1,6 @@
 """Which pipeline stage gets which layers, and which stages use each tied module."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -9,19 +8,16 @@ from unickpt.errors import UsageError, listed
 from unickpt.model.index import Index
 from unickpt.placement import megatron
 from unickpt.readers.deepspeed.census import layer_of
-from unickpt.readers.deepspeed.stored import TIED
 from unickpt.writers.native.target import Target, is_pipeline, underivable
-
-
-def tied_module(name: str) -> str | None:
-    return ".".join(name.split(".")[:2]) if name.startswith(TIED) else None
+from unickpt.writers.native.tied import Use, Uses, tied_module
 
 
 @dataclass
 class Stages:
     count: int = 1
     of_layer: dict[int, int] = field(default_factory=dict)
-    of_tied: dict[str, list[int]] = field(default_factory=dict)  # in the order of the modules' first use
+    of_tied: dict[str, list[int]] = field(default_factory=dict)
+    first_use: dict[tuple[str, int], Use] = field(default_factory=dict)  # by tied module and stage, after a recut
 
     def holding(self, name: str) -> list[int]:
         if module := tied_module(name):
@@ -42,9 +38,12 @@ def assign(index: Index, target: Target) -> Stages:
         raise underivable(index, f"{listed(strays, 3)} belongs to no layer of the pipeline")
     cuts, count = _cuts(index, target)
     stages = Stages(target.layout.pp, {layer: bisect_right(cuts, layer) for layer in index.layer_files})
-    uses = {module: _uses(index, saved, module, cuts, count, target.notes) for module in saved.of_tied}
-    for module in sorted(uses, key=lambda module: min(uses[module])):
-        stages.of_tied[module] = sorted({bisect_right(cuts, layer) for layer in uses[module]})
+    uses = Uses(index, cuts, count, target.notes)
+    for module, saved_stages in saved.of_tied.items():
+        latest_first = sorted(uses.of(module, saved_stages), key=lambda use: use[:2], reverse=True)
+        firsts = {bisect_right(cuts, use.first): use for use in latest_first}
+        stages.of_tied[module] = sorted(firsts)
+        stages.first_use |= {(module, stage): use for stage, use in firsts.items()}
     if stages.count > 1:
         target.notes.append(
             f"The stages begin at layers {listed([0, *cuts], 64)}. The job has to cut its pipeline there."
@@ -89,46 +88,3 @@ def _megatron_cuts(index: Index, pp: int) -> list[int]:
         degrees = [degree for degree in range(1, len(blocks) + 1) if len(blocks) % degree == 0]
         raise UsageError(f"{len(blocks)} layers do not divide into PP{pp}. PP can be {listed(degrees, 20)}.")
     return blocks[len(blocks) // pp :: len(blocks) // pp]
-
-
-def _uses(index: Index, saved: Stages, module: str, cuts: list[int], count: int | None, notes: list[str]) -> list[int]:
-    """A layer that calls the module through a `forward_fn` writes no file, so it shows only as a gap."""
-    layers = sorted(
-        {
-            layer
-            for alias, name in index.aliases.items()
-            if tied_module(name) == module and (layer := layer_of(alias)) is not None
-        }
-    )
-    if not cuts:
-        return layers or [0]
-    last = max(index.layer_files, default=-1)
-    end = max(last + 2, cuts[-1] + 1) if count is None else count
-    if megatron.saved_args(index.client_state):
-        return [*layers, end - 1]
-    unexplained = [stage for stage in saved.of_tied[module] if not _may_hold(index, saved, stage).intersection(layers)]
-    if not unexplained and len(layers) < 2 and end - 1 > last:  # nobody ties a module that is used once
-        unexplained = [saved.of_tied[module][-1]]
-    for stage in unexplained:
-        gaps = sorted(_may_hold(index, saved, stage, end) - index.layer_files.keys())
-        if len({bisect_right(cuts, gap) for gap in gaps}) != 1 or count is None:
-            if stage == saved.count - 1 and end - 1 in gaps:
-                gaps = [end - 1]
-            elif stage == 0 and 0 in gaps:
-                gaps = [0]
-            elif len({bisect_right(cuts, gap) for gap in gaps}) != 1:
-                raise underivable(index, f"no file tells which of the layers {listed(gaps)} uses {module}")
-            notes.append(f"Assumed that stage {bisect_right(cuts, gaps[0])} uses {module}, through a forward_fn.")
-        layers.append(gaps[0])
-    return layers
-
-
-def _may_hold(index: Index, saved: Stages, stage: int, end: int | None = None) -> set[int]:
-    """The layers that can have been on a stage of the source. Only those with parameters of their own are certain."""
-    certain = defaultdict(list)
-    for name in (name for groups in index.stage_groups for group in groups for name in group.names):
-        if (layer := layer_of(name)) is not None:
-            certain[saved.of_layer[layer]].append(layer)
-    start = max((layer + 1 for at, layers in certain.items() if at < stage for layer in layers), default=0)
-    after = (layer for at, layers in certain.items() if at > stage for layer in layers)
-    return set(range(start, min(after, default=max(index.layer_files, default=0) + 1 if end is None else end)))
