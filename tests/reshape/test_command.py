@@ -54,6 +54,9 @@ def test_cuts_can_be_written_in_several_ways(cuts, cli, tmp_path):
         (ZERO, {"zero_stage": 3, "ds_config": {"zero_optimization": {"stage": 2}}}, UsageError, "--ds-config says 2"),
         (ZERO, {"ds_config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}, UsageError, "NVMe"),
         (ZERO, {"ds_config": "none.json"}, UsageError, "none.json"),
+        (ZERO, {"ds_config": {"zero_optimization": {"sub_group_size": "big"}}}, UsageError, "must be a number"),
+        (ZERO, {"ds_config": {"zero_optimization": {"round_robin_gradients": "false"}}}, UsageError, "true or false"),
+        (PIPELINE, {"pp_cuts": "0,2"}, UsageError, "list of layer numbers"),
         (MOE, {"dp": 3}, UsageError, "--ep can be 1\\."),
         (MOE, {"tp": 2}, UnsupportedCheckpointError, "unickpt.run"),
     ],
@@ -93,3 +96,18 @@ def test_new_random_states_are_those_of_a_seeded_generator():
     assert state.record.data == torch.Generator().manual_seed(1234).get_state().numpy().tobytes()
     philox = seeded(None, StoredTensor.of(torch.full((16,), 7, dtype=torch.uint8).numpy()), 1234)
     assert philox.record.data == (1234).to_bytes(8, "little") + bytes(8)
+
+
+@pytest.mark.parametrize(
+    ("config", "precision"),
+    [
+        ({"zero_optimization": {"round_robin_gradients": True}}, "bfloat16"),
+        ({"train_batch_size": 8, "fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}, "bfloat16"),
+        ({"train_batch_size": 8, "fp16": {"enabled": True}, "bf16": {"enabled": "auto"}}, "float16"),
+        ({"train_batch_size": 8}, "float32"),
+    ],
+)
+def test_what_a_configuration_leaves_open_is_the_sources(config, precision, tmp_path):
+    notes = " ".join(unickpt.reshape(ZERO, tmp_path / "step", ds_config=config).notes)
+    assert f"From --ds-config: {precision}," in notes and "names no stage" in notes
+    assert ("precision changes" in notes) == (precision != "bfloat16")

@@ -21,7 +21,8 @@ from unickpt.writers.native.target import Target
 
 
 def model_dtype(index: Index, target: Target, tensor: Tensor) -> str:
-    return target.precision if tensor.dtype == index.precision else tensor.dtype
+    """A buffer keeps its type, as DeepSpeed may not cast it. If the job does, so does its loader."""
+    return target.precision if tensor.dtype == index.precision and tensor.role != "buffer" else tensor.dtype
 
 
 @dataclass

@@ -14,6 +14,7 @@ from unickpt.readers.deepspeed.stored import TIED
 
 _DEFAULT_SUB_GROUP = 10**9
 _SHAPING_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
+_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
 _FIRST_WITHOUT_STAGE0_SHARDS = (0, 17)
 
 
@@ -39,6 +40,9 @@ class Wanted:
                 raise UsageError(f"--{name.replace('_', '-')} must be a whole number from 1 up, not {value!r}.")
         if self.zero_stage not in (None, 1, 2, 3):
             raise UsageError(f"--zero-stage must be 1, 2 or 3, not {self.zero_stage!r}.")
+        cuts = () if self.pp_cuts is None else self.pp_cuts
+        if not isinstance(cuts, Sequence) or not all(type(cut) is int and 0 <= cut <= limits.TENSORS for cut in cuts):
+            raise UsageError(f"--pp-cuts must be a list of layer numbers, not {cuts!r}.")
 
 
 @dataclass
@@ -72,7 +76,7 @@ def is_pipeline(index: Index) -> bool:
 
 
 def resolve(index: Index, wanted: Wanted) -> Target:
-    config = index.config if wanted.config is None else _without_auto(wanted.config, index.config)
+    config = index.config if wanted.config is None else _completed(wanted.config, index)
     zero = index.zero_options if wanted.config is None else fields(config.get("zero_optimization"))
     layout = _layout(index, wanted, config, zero)
     _check_supported(index, layout, zero, wanted.config is not None)
@@ -91,8 +95,41 @@ def resolve(index: Index, wanted: Wanted) -> Target:
         int(float(zero.get("sub_group_size") or _DEFAULT_SUB_GROUP)),
         bool(config.get("use_data_before_expert_parallelism")),
     )
+    if wanted.config is not None and wanted.zero_stage is None and "stage" not in zero:
+        target.notes.append(f"Assumed ZeRO-{layout.zero_stage}, as in the source: --ds-config names no stage.")
+    if precision != index.precision:
+        target.notes.append(f"The precision changes from {index.precision} to {precision}, as --ds-config has it.")
     target.notes += [_assumptions(index, target), *_batch_notes(index, layout, config, wanted.config is not None)]
     return target
+
+
+def _completed(given: dict[str, Any], index: Index) -> dict[str, Any]:
+    """The source's precision holds where it is "auto", or left out of what is only a part of a configuration."""
+    config: dict[str, Any] = _without_auto(given, index.config)
+    switches = {key: fields(given.get(key)).get("enabled") for key in _PRECISIONS if key in given}
+    automatic = [key for key, value in switches.items() if value == "auto"]
+    is_part = not switches and given.keys().isdisjoint(("train_batch_size", "train_micro_batch_size_per_gpu"))
+    for key in ["fp16", "bf16"] if is_part else automatic:
+        is_on = _PRECISIONS[key] == index.precision and True not in switches.values()
+        config[key] = fields(config.get(key)) | {"enabled": is_on}
+    _check_options(config)
+    return config
+
+
+def _check_options(config: dict[str, Any]) -> None:
+    """DeepSpeed reads "false" as off, where Python would take it for on."""
+    zero = config.get("zero_optimization", {})
+    if not isinstance(zero, dict):
+        raise UsageError(f"--ds-config: zero_optimization must be an object, not {zero!r}.")
+    switches = {key: zero.get(key) for key in ("round_robin_gradients", "parameter_alignment", "elastic_checkpoint")}
+    for key, value in (
+        switches | {f"{key}.enabled": fields(config.get(key)).get("enabled") for key in _PRECISIONS}
+    ).items():
+        if value not in (None, False, True):
+            raise UsageError(f"--ds-config: {key} must be true or false, not {value!r}.")
+    for key, least in (("stage", 0), ("sub_group_size", 1), ("mics_shard_size", -1)):
+        if type(value := zero.get(key, least)) not in (int, float) or not least <= value < 2**63:
+            raise UsageError(f"--ds-config: {key} must be a number from {least} up, not {value!r}.")
 
 
 def _without_auto(config: Any, recorded: Any) -> Any:
@@ -159,8 +196,7 @@ def _loads_stage0_shards(index: Index) -> bool:
 
 
 def _precision(config: dict[str, Any]) -> str:
-    enabled = [key for key in ("fp16", "bf16", "bfloat16") if fields(config.get(key)).get("enabled")]
-    return "float32" if not enabled else "float16" if enabled[0] == "fp16" else "bfloat16"
+    return next((name for key, name in _PRECISIONS.items() if fields(config.get(key)).get("enabled")), "float32")
 
 
 def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], precision: str) -> bool:
