@@ -108,9 +108,14 @@ def _name_states(
     }
     for name, (master, state) in named.items():
         shapes = [value.shape for value in state.values() if isinstance(value, StoredTensor) and value.shape]
-        if shapes and master.shape not in shapes and all(len(shape) == len(master.shape) for shape in shapes):
+        if shapes and master.shape not in shapes and not any(_is_factor(shape, master.shape) for shape in shapes):
             raise _misfit(model, f"the state at the position of {name} has shape {shapes[0]}")
     return {name: entry for name, entry in named.items() if name in trainable}
+
+
+def _is_factor(shape: Shape, whole: Shape) -> bool:
+    """Adafactor keeps a row and a column, with or without the reduced dimension. Quantised states are flat."""
+    return len(shape) != len(whole) or all(size in (1, full) for size, full in zip(shape, whole, strict=True))
 
 
 def _is_like(value: Any, flat: StoredTensor) -> bool:
