@@ -95,6 +95,8 @@ class _Builder:
             self._add_stage(*reader.read_stage(stage, [self._flats_of(mp) for mp in save.mp_ranks(stage)]))
         self._buffers = reader.buffers
         first = save.shards[0][0].contents
+        if index.deepspeed_version is None and isinstance(first.version, str):
+            index.deepspeed_version = first.version  # an old MoE model file records none
         index.obstacles += reader.obstacles
         index.optimizer_state = first.optimizer_state
         index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
