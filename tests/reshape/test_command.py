@@ -111,3 +111,10 @@ def test_what_a_configuration_leaves_open_is_the_sources(config, precision, tmp_
     notes = " ".join(unickpt.reshape(ZERO, tmp_path / "step", ds_config=config).notes)
     assert f"From --ds-config: {precision}," in notes and "names no stage" in notes
     assert ("precision changes" in notes) == (precision != "bfloat16")
+
+
+def test_no_byte_of_the_source_is_read_twice(tmp_path):
+    result, source = unickpt.reshape(ZERO, tmp_path / "step", dp=5, zero_stage=1), unickpt.open(ZERO)
+    arrays = [(source.info(name).role, source.read(name)) for name in source]
+    needed = sum(array.size * (2 + 3 * 4) if role == "trained" else array.nbytes for role, array in arrays)
+    assert needed <= result.bytes_read < 1.05 * needed

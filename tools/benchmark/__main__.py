@@ -1,6 +1,7 @@
 """The benchmark's cases."""
 
 import argparse
+import compileall
 import resource
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from tools.benchmark import measure
 from tools.benchmark.measure import Command, python
+
+_PADDING = ("--padded-vocab-size", "50304")
 
 
 @dataclass
@@ -70,22 +73,29 @@ def load(bench: Bench) -> None:
 
 
 def reshape(bench: Bench) -> None:
-    layouts = {"124m-dp4": ("--dp", "3"), "124m-tp4-dp2": ("--tp", "2", "--dp", "4")}
-    for name, layout in layouts.items():
+    layouts = [
+        ("124m-dp4", ("--dp", "3")),
+        ("124m-tp4-dp2", ("--tp", "2", "--dp", "4")),
+        ("124m-dp4", ("--tp", "4", "--dp", "2")),
+        ("124m-zero3-dp4", ("--zero-stage", "1")),
+    ]
+    for name, layout in layouts:
         source = bench.source(name)
-        command = python("-m", "unickpt", "reshape", source, bench.output / "step", *layout)
+        command = python(
+            "-m", "unickpt", "reshape", source, bench.output / "step", *layout, *_PADDING * ("--tp" in layout)
+        )
         bench.compare(
             f"Reshaping {name}", source, bench.copy(source) | {f"unickpt reshape {' '.join(layout)}": command}
         )
 
 
 def export(bench: Bench) -> None:
-    source, output = bench.source("124m-dp4"), bench.output / "weights"
+    source, output = bench.source("124m-zero3-dp4"), bench.output / "weights"
     commands = {
         "zero_to_fp32": python("-m", "deepspeed.utils.zero_to_fp32", source.parent, output, "--safe_serialization"),
         "unickpt convert --to safetensors": python("-m", "unickpt", "convert", source, output, "--to", "safetensors"),
     }
-    bench.compare("Exporting the weights of 124m-dp4", source, commands)
+    bench.compare("Exporting the weights of 124m-zero3-dp4", source, commands)
 
 
 def large(bench: Bench) -> None:
@@ -142,6 +152,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"unknown case {unknown.pop()}")
+    compileall.compile_dir(Path(__file__).parents[2] / "unickpt", quiet=1)  # as pip does when it installs a package
     args.folder.mkdir(parents=True, exist_ok=True)
     for case in args.cases or ["convert"]:
         CASES[case](Bench(args.folder.resolve(), args.repeats, args.cold))

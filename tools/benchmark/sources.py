@@ -15,9 +15,9 @@ CONFIG = Path(__file__).parents[2] / "configs" / "pipeline-bf16.json"
 PATTERNS = {
     "universal_checkpoint_version": 0.2,
     "original_vocab_size": GPT_124M.vocabulary,
-    "vocabulary_parameter_patterns": [r"tied_modules\.vocabulary\.weight"],
+    "vocabulary_parameter_patterns": [r".*vocabulary\.weight"],
     "tp_replicated_parameter_patterns": [r".*\.(positions|gain|shift|(out|down)\.bias)"],
-    "parameter_with_row_parallelism_patterns": [r"\d+\.(out|down)\.weight"],
+    "parameter_with_row_parallelism_patterns": [r".*\.(out|down)\.weight"],
 }
 
 
@@ -49,10 +49,10 @@ def train_124m(folder: Path, tp: int, dp: int) -> None:
 
 
 def shard_shapes(sizes: gpt.Sizes, tp: int) -> synthetic.Shapes:
-    """Of the same GPT, on one TP rank."""
+    """Of a GPT without a pipeline, on one TP rank."""
     width = sizes.width
-    shapes: synthetic.Shapes = {"tied_modules.vocabulary.weight": (sizes.padded_vocabulary(tp) // tp, width)}
-    for layer in range(2, sizes.layers + 2):
+    shapes: synthetic.Shapes = {"vocabulary.weight": (sizes.padded_vocabulary(tp) // tp, width)}
+    for layer in (f"layers.{number}" for number in range(sizes.layers)):
         for column, row, factor, inner in (("qkv", "out", 3, 1), ("up", "down", 4, 4)):
             shapes |= {
                 f"{layer}.{column}.weight": (factor * width // tp, width),
@@ -63,12 +63,12 @@ def shard_shapes(sizes: gpt.Sizes, tp: int) -> synthetic.Shapes:
     return shapes
 
 
-def synthesize(folder: Path, sizes: gpt.Sizes, tp: int, dp: int) -> None:
+def synthesize(folder: Path, sizes: gpt.Sizes, tp: int, dp: int, stage: int = 1) -> None:
     """More ranks or bytes than one machine can train."""
     shapes = shard_shapes(sizes, tp)
     values = synthetic.random_values(shapes, lambda name: name.endswith(("gain", "shift", "out.bias", "down.bias")))
     info = PATTERNS | {"original_vocab_size": sizes.vocabulary}
-    synthetic.write(folder, shapes, values, dp, tp, universal_checkpoint_info=info)
+    synthetic.write(folder, shapes, values, dp, tp, stage, universal_checkpoint_info=info)
 
 
 def one_large_tensor(folder: Path) -> None:
@@ -81,6 +81,7 @@ SOURCES = {
     "124m-dp2": lambda folder: train_124m(folder, tp=1, dp=2),
     "124m-dp4": lambda folder: train_124m(folder, tp=1, dp=4),
     "124m-tp4-dp2": lambda folder: train_124m(folder, tp=4, dp=2),
+    "124m-zero3-dp4": lambda folder: synthesize(folder, GPT_124M, tp=1, dp=4, stage=3),
     "1.3b-tp4-dp2": lambda folder: synthesize(folder, replace(GPT_124M, width=2048, layers=24), tp=4, dp=2),
     "11m-tp4-dp256": lambda folder: synthesize(folder, replace(GPT_124M, vocabulary=8000, width=256), tp=4, dp=256),
     "4.3gib-tensor": one_large_tensor,

@@ -45,6 +45,7 @@ class Tensor:
     dtype: str  # as the model holds it
     scalars: dict[str, Any] = field(default_factory=dict)  # optimizer state that is not element-wise, such as the step
     stages: tuple[int, ...] = (0,)
+    working: View | None = None  # the model's own copy of a trained weight, where it was saved
 
     @property
     def weight_state(self) -> str:

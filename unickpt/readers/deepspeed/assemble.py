@@ -1,9 +1,11 @@
 """Joins what the ranks hold into whole tensors."""
 
 from dataclasses import replace
+from typing import Any
 
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, listed
 from unickpt.model.index import Index, Tensor
+from unickpt.model.objects import StoredTensor
 from unickpt.model.placement import MASTER, VALUE, Placement
 from unickpt.model.view import Shard, View
 from unickpt.placement import megatron
@@ -14,6 +16,7 @@ from unickpt.readers.deepspeed.stored import TIED
 from unickpt.transfer.reader import Reader
 
 _SHOWN_RULES = 6
+_WORKING = "/working"  # joined like a state, under a name that none can have
 
 
 class Assembler:
@@ -25,17 +28,19 @@ class Assembler:
         self._reader = reader
         self._unplaced: dict[str, str] = {}
 
-    def add(self, name: str, copies: list[Held], dtype: str) -> None:
-        """`copies` has the tensor as each stage holds it."""
+    def add(self, name: str, copies: list[Held], dtype: str, values: dict[int, Any] | None = None) -> None:
+        """`copies` has the tensor as each stage holds it, and `values` the model's own weight on each TP rank."""
         held = self._choose_copy(name, copies)
-        by_rank = list(held.shards.values())
+        by_rank = _with_working_weights(held, values or {})
         try:
             placement, states = self._join(name, held, by_rank)
         except ValueError as error:
             self._unplaced[name] = str(error)
             placement, states = Placement(), {state: View.of(name, shard) for state, shard in by_rank[0].items()}
         stages = tuple(copy.stage for copy in copies)
-        self._index.tensors[name] = Tensor(name, held.role, states, placement, dtype, held.scalars, stages)
+        working = states.pop(_WORKING, None)
+        working = None if working is None or working.summed else working  # it would be rounded twice
+        self._index.tensors[name] = Tensor(name, held.role, states, placement, dtype, held.scalars, stages, working)
 
     def finish(self) -> None:
         index = self._index
@@ -126,6 +131,19 @@ class Assembler:
                 f"keep them tied. Stage {chosen.stage}'s is taken for all."
             )
         return chosen
+
+
+def _with_working_weights(held: Held, values: dict[int, Any]) -> list[dict[str, Shard]]:
+    if (
+        held.role != "trained"
+        or held.expert_tiling
+        or not all(
+            isinstance(values.get(rank), StoredTensor) and values[rank].shape == states[MASTER].shape
+            for rank, states in held.shards.items()
+        )
+    ):
+        return list(held.shards.values())
+    return [states | {_WORKING: values[rank].shard} for rank, states in held.shards.items()]
 
 
 def _weight(states: dict[str, Shard]) -> Shard:

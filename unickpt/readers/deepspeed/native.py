@@ -60,22 +60,22 @@ class _Builder:
         stored.tie_layers(candidates, self._layer_holds)
         untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
 
-        copies = {name: [held] for name, held in untrained.items()} | self._trained
-        limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
-        info = fields(save.engine_value(INFO_KEY))
-        assembler = Assembler(index, Placer(self._options.rules, info, index.client_state, index.path), self._reader)
-        for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
-            assembler.add(name, copies[name], model_dtype(index, stored, name))
-        assembler.finish()
-        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
-            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
-
         # Only its tied weights are the same in a tied module's copies, and the file may be any stage's.
         comparable = {
             name: values
             for name, values in stored.values.items()
             if not save.rank_models and not (name.startswith(TIED) and not self._all_copies_match(name))
         }
+        copies = {name: [held] for name, held in untrained.items()} | self._trained
+        limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
+        info = fields(save.engine_value(INFO_KEY))
+        assembler = Assembler(index, Placer(self._options.rules, info, index.client_state, index.path), self._reader)
+        for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
+            assembler.add(name, copies[name], model_dtype(index, stored, name), comparable.get(name))
+        assembler.finish()
+        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
+            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
+
         index.audits = audits.plan_audits(save, self._buffers, comparable)
         index.doubts += [
             *audits.compare_model_parallel_ranks(save),

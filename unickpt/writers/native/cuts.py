@@ -53,6 +53,13 @@ class Cuts:
             )
         return self._views[name, state, rank]
 
+    def weight(self, name: str, dtype: str, rank: int) -> View:
+        """The model's own copy where the source has it in this type, which saves reading the master twice."""
+        tensor = self._index.tensors[name]
+        if tensor.working is None or tensor.working.dtype != dtype or tensor.placement.kind == "sum":
+            return self.view(name, tensor.weight_state, rank)
+        return tensor.working.cut(self._tilings[name], rank)
+
     def _whole_shape(self, tensor: Tensor, tp: int) -> Shape:
         placement, shape = tensor.placement, tensor.weight.shape
         if placement.vocab_size is None:

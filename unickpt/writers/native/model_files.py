@@ -46,7 +46,7 @@ class ModelFiles:
                 if target.is_stage3 and tensor.role != "buffer":
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
-                    values[name] = NewTensor.of(self._cuts.view(name, tensor.weight_state, tp_rank), dtype)
+                    values[name] = NewTensor.of(self._cuts.weight(name, dtype, tp_rank), dtype)
             for name, saved in index.extra_state.items():
                 values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
                 unjoined += [] if is_whole else [name]
