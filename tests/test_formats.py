@@ -85,3 +85,17 @@ def test_a_newer_version_asks_for_an_upgrade(copy):
     rewrite_manifest(folder, format_version=manifest.VERSION + 1)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="Upgrade unickpt"):
         unickpt.open(folder)
+
+
+@pytest.mark.parametrize("name", ["dcp-1", "safetensors-1"])
+def test_what_an_export_adds_to_its_format_is_still_read(name):
+    exported, source = (DATA / "formats" / folder for folder in (name, "universal-1"))
+    report = unickpt.verify(exported)
+    assert (report.problems, [warning for warning in report.warnings if "checksums" in warning]) == ([], [])
+    assert unickpt.diff(source, exported, weights_only=name != "dcp-1").differences == []
+    checkpoint, expected = unickpt.open(exported), unickpt.open(source)
+    assert checkpoint.aliases == expected.aliases != {}
+    if name == "dcp-1":
+        assert (checkpoint.global_steps, checkpoint.loss_scaler) == (expected.global_steps, expected.loss_scaler)
+        assert checkpoint.client_state.keys() == expected.client_state.keys()
+        assert [checkpoint.info(name).role for name in expected] == [expected.info(name).role for name in expected]

@@ -30,6 +30,7 @@ class Layout(NamedTuple):
 
 
 SOURCE, TARGET = Layout(2, 2, 1), Layout(1, 3, 2)
+TARGET_CUTS = "0,3,6,8"
 
 
 def train(layout: Layout, seed: int, before_step: Callable[[Any], object], **config: Any) -> Losses:
@@ -55,6 +56,12 @@ def resume(route: str, load: Callable[[Any], object], **config: Any) -> Losses:
     """From another seed, so that whatever is not restored shows."""
     print(f"\n== Resuming on {TARGET}: {route}", flush=True)
     return train(TARGET, 2, lambda engine: engine.global_steps or load(engine), **config)
+
+
+def run_command(*words: str | Path) -> None:
+    print("\n== unickpt", *words, flush=True)
+    if status := unickpt_command(list(map(str, words))):
+        sys.exit(status)
 
 
 def plot(original: Losses, resumed: dict[str, Losses], path: Path) -> None:
@@ -97,13 +104,18 @@ def main() -> None:
         )
     }
 
-    print(f"\n== unickpt convert {saved} --rules {RULES}", flush=True)
-    if status := unickpt_command(["convert", str(saved), "--rules", str(RULES)]):
-        sys.exit(status)
+    run_command("convert", saved, "--rules", RULES)
     resumed["convert"] = resume(
         "stock DeepSpeed loads the converted folder",
         lambda engine: engine.load_checkpoint(str(saved)),
         checkpoint={"load_universal": True},
+    )
+
+    reshaped = folder / "reshaped"
+    layout = [f"--{name}={degree}" for name, degree in TARGET._asdict().items()]
+    run_command("reshape", saved, reshaped / "step", *layout, "--pp-cuts", TARGET_CUTS, "--rules", RULES, "--force")
+    resumed["reshape"] = resume(
+        "stock DeepSpeed loads the reshaped checkpoint", lambda engine: engine.load_checkpoint(str(reshaped))
     )
 
     agree = report(original, resumed)

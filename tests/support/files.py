@@ -9,6 +9,7 @@ from unickpt.files.torch_save import TorchSave
 from unickpt.model.dtypes import STORAGE_CLASSES, itemsize
 from unickpt.model.objects import Global, Inert, StoredTensor
 from unickpt.transfer.reader import Reader
+from unickpt.transfer.rendering import render
 from unickpt.transfer.values import to_python
 
 
@@ -19,15 +20,7 @@ def plain(value):
 
 def save(root, path, inner_name="archive"):
     """Write inert data with our own writer."""
-    file, crcs = TorchSave(root, inner_name), []
-    data = bytearray(file.size)
-    with Reader() as reader:
-        for offset, source in file.sources:
-            data[offset : offset + source.size] = contents = b"".join(map(bytes, reader.fetch(source)))
-            crcs.append(zlib.crc32(contents))
-    for offset, part in file.frame(crcs):
-        data[offset : offset + len(part)] = part
-    path.write_bytes(data)
+    path.write_bytes(render(TorchSave(root, inner_name)))
 
 
 def edit(path, change):

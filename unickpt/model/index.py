@@ -133,6 +133,12 @@ class Index:
     def with_role(self, role: Role) -> list[Tensor]:
         return [tensor for tensor in self.tensors.values() if tensor.role == role]
 
+    def nearest_rank(self, layout: Layout, stage: int, tp_rank: int) -> int:
+        """The saved model-parallel rank whose own state goes to this one of another layout."""
+        saved = self.layout
+        mp = stage * saved.pp // layout.pp * saved.tp + tp_rank * saved.tp // layout.tp
+        return min(mp, max(len(self.ranks) - 1, 0))
+
     def engine_value(self, key: str) -> Any:
         return self.ranks[0].engine.get(key) if self.ranks else None
 

@@ -12,6 +12,7 @@ from unickpt.placement import affine, megatron
 from unickpt.placement.recorded import Recorded
 from unickpt.placement.rules import Rules
 
+_SHOWN_RULES = 6
 BY_CONVENTION = "dim 0 for what the checkpoint's patterns leave out"
 
 
@@ -59,7 +60,15 @@ class Placer:
         return replace(placement, vocab_size=self.recorded.vocab_size if self.recorded.vocabulary.find(name) else None)
 
 
-def rule_for(name: str) -> str:
+def rule_examples(problems: dict[str, str]) -> list[str]:
+    """The first few of these problems, given by tensor name, that need different rules, each with its rule."""
+    firsts: dict[str, str] = {}
+    for name, problem in problems.items():
+        firsts.setdefault(_rule_for(name), problem)
+    return [f"{problem}. Say how in a file for --rules:\n{rule}" for rule, problem in firsts.items()][:_SHOWN_RULES]
+
+
+def _rule_for(name: str) -> str:
     """A rule for the user to complete, which covers the tensor in every layer."""
     pattern = re.sub(r"(?<![^.])\d+(?=\\\.|$)", r"\\d+", re.escape(name))
     return (

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from unickpt.errors import ModelMismatchError, PlacementError, listed
 from unickpt.model.index import Index, is_extra_state
+from unickpt.placement.placer import rule_examples
 from unickpt.plugin.adapter.module import LiveModule
 from unickpt.plugin.matching import Matches
 
 _SHOWN_NAMES = 30
-_SHOWN_RULES = 6
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Findings:
     untied: list[str] = field(default_factory=list)
     unfused: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
-    unplaced: dict[str, str] = field(default_factory=dict)  # by the rule to write
+    unplaced: dict[str, str] = field(default_factory=dict)  # the cause, by name
 
     @classmethod
     def of_matches(cls, index: Index, live: LiveModule, matches: Matches) -> "Findings":
@@ -53,10 +53,7 @@ class Findings:
         unused_extra_state = [name for name in unused if is_extra_state(name)]
         unexpected = [name for name in unused if not is_extra_state(name)]
         if self.unplaced:
-            examples = list(self.unplaced.items())[:_SHOWN_RULES]
-            raise PlacementError(
-                *(f"{cause}. Say how in a file for rules= or --rules:\n{rule}" for rule, cause in examples)
-            )
+            raise PlacementError(*rule_examples(self.unplaced))
         tolerable = [
             *_about("The checkpoint lacks", self.missing, "of the model's tensors"),
             *_about("The model lacks", unexpected, "of the checkpoint's tensors"),

@@ -6,7 +6,6 @@ from typing import Any
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Group, Index
 from unickpt.model.payload import Fragment
-from unickpt.placement.placer import rule_for
 from unickpt.placement.rules import Rules
 from unickpt.plugin import megatron, optimizer
 from unickpt.plugin.adapter.engine import Engine
@@ -45,9 +44,7 @@ class RankPlan:
             except Misshapen as error:
                 self.findings.misshapen.append(str(error))
             except Unplaced as error:
-                self.findings.unplaced.setdefault(
-                    rule_for(live.name), f"{live.name} is cut over TP{len(shapes)}, but {error}"
-                )
+                self.findings.unplaced[live.name] = f"{live.name} is cut over TP{len(shapes)}, but {error}"
             else:
                 is_described = tensor.placement.kind == "split" or rules.find(live.name) or preset.find(live.name)
                 if len(shapes) > 1 and live.may_be_fused and not is_described:

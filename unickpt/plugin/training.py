@@ -24,9 +24,7 @@ class TrainingState:
         self, index: Index, engine: Engine, request: Request, groups: list[Group], builder: Builder, notes: list[str]
     ) -> None:
         self._index, self._engine, self._request, self._notes = index, engine, request, notes
-        source, target = index.layout, engine.layout
-        mp = engine.stage * source.pp // target.pp * source.tp + engine.tp_rank * source.tp // target.tp
-        self.mp = mp = min(mp, max(len(index.ranks) - 1, 0))
+        self.mp = mp = index.nearest_rank(engine.layout, engine.stage, engine.tp_rank)
         self._saved = index.ranks[mp] if index.ranks else RankState({}, {})
         self.client: dict[Any, Any] = self._left_for_client(builder) | builder.build(self._own_client(), "client state")
         self._schedules: list[tuple[Any, Any]] = []

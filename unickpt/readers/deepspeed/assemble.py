@@ -9,13 +9,12 @@ from unickpt.model.objects import StoredTensor
 from unickpt.model.placement import MASTER, VALUE, Placement
 from unickpt.model.view import Shard, View
 from unickpt.placement import megatron
-from unickpt.placement.placer import BY_CONVENTION, Decision, Placer, rule_for
+from unickpt.placement.placer import BY_CONVENTION, Decision, Placer, rule_examples
 from unickpt.readers.deepspeed import samples
 from unickpt.readers.deepspeed.held import Held
 from unickpt.readers.deepspeed.stored import TIED
 from unickpt.transfer.reader import Reader
 
-_SHOWN_RULES = 6
 _WORKING = "/working"  # joined like a state, under a name that none can have
 
 
@@ -48,12 +47,10 @@ class Assembler:
         index.warnings += unmatched
         if not self._unplaced:
             return
-        examples = {rule_for(name): name for name in reversed(self._unplaced)}
-        problems = [
-            f"{index.path}: {name} is cut over TP{index.layout.tp}, but {self._unplaced[name]}. Say how in a file "
-            f"for --rules:\n{rule}"
-            for rule, name in list(reversed(examples.items()))[:_SHOWN_RULES]
-        ]
+        cut = f"is cut over TP{index.layout.tp}, but"
+        problems = rule_examples(
+            {name: f"{index.path}: {name} {cut} {cause}" for name, cause in self._unplaced.items()}
+        )
         if len(self._unplaced) > len(problems):
             problems.append(f"In all, {len(self._unplaced)} tensors lack a placement: {listed([*self._unplaced], 30)}.")
         index.obstacles.append(PlacementError(*problems, *unmatched))

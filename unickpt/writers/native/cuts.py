@@ -14,14 +14,13 @@ from unickpt.model.objects import fields
 from unickpt.model.placement import Placement
 from unickpt.model.view import Tiling, View
 from unickpt.placement import megatron
-from unickpt.placement.placer import rule_for
+from unickpt.placement.placer import rule_examples
 from unickpt.placement.recorded import INFO_KEY, Recorded
 from unickpt.writers.native.target import Target, underivable
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
 _NOT_BY_HEADS = ("mlp", "lm_head")
 _LARGEST_LISTED_DEGREE = 256
-_SHOWN_RULES = 6
 
 
 class Cuts:
@@ -90,14 +89,9 @@ class Cuts:
                 index, f"AutoTP cuts {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
             )
         unknown = [t.name for t in tensors if t.placement == Placement() and t.role != "buffer" and t.shape]
-        examples = list({rule_for(name): name for name in unknown}.items())[:_SHOWN_RULES]
-        if examples:
-            raise PlacementError(
-                *(
-                    f"{index.path}: nothing says how TP{self._tp} cuts {name}. Say how in a file for --rules:\n{rule}"
-                    for rule, name in examples
-                )
-            )
+        if unknown:
+            problems = {name: f"{index.path}: nothing says how TP{self._tp} cuts {name}" for name in unknown}
+            raise PlacementError(*rule_examples(problems))
 
     def _check_divisibility(self, tensors: list[Tensor]) -> None:
         split = [tensor for tensor in tensors if tensor.placement.kind == "split"]

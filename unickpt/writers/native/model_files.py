@@ -72,9 +72,7 @@ class ModelFiles:
         return experts
 
     def source_rank(self, stage: int, tp_rank: int) -> int:
-        source, layout = self._index.layout, self._target.layout
-        mp = stage * source.pp // layout.pp * source.tp + tp_rank * source.tp // layout.tp
-        return min(mp, len(self._index.ranks) - 1)
+        return self._index.nearest_rank(self._target.layout, stage, tp_rank)
 
     def frozen_buffers(self, stage: int, tp_rank: int) -> dict[str, Buffer]:
         """Under ZeRO-3, by type. One record for all of a rank's slices keeps the plan small."""
