@@ -83,9 +83,10 @@ def assert_same_files(ours, theirs, job):
             skipped |= set() if "parameter_alignment" in job.zero else {"param_alignment_paddings"}
             assert_same(*({key: each[key] for key in each.keys() - skipped} for each in (mine, live)), name)
         else:
-            assert [list(flat.items()) for flat in mine["param_shapes"]] == [
-                list(flat.items()) for flat in live["param_shapes"]
-            ]
+            if "param_shapes" in live:  # 0.16 saves none for MoE
+                assert [[*flat.items()] for flat in mine["param_shapes"]] == [
+                    [*flat.items()] for flat in live["param_shapes"]
+                ]
             assert_same(
                 *({key: each[key] for key in ("module", "lr_scheduler", "global_steps")} for each in (mine, live)), name
             )

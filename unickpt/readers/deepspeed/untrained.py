@@ -106,8 +106,11 @@ def _find_aliases(save: Save, stored: Stored, trained: dict[str, list[Held]], bu
             owner = owners.setdefault((value.span, value.dtype, value.shape, value.strides), name)
             if owner != name and name not in trained and not name.endswith(EXTRA_STATE):
                 aliases[name] = owner
-    if save.models[0].frozen_shapes is not None:
-        aliases = _find_cloned_aliases(save, stored, trained, buffers) | aliases
+    cloned = _find_cloned_aliases(save, stored, trained, buffers)
+    if save.models[0].frozen_shapes is None:  # a frozen copy would look the same, but AutoEP's routers have two names
+        layers = tuple(f"{name.rsplit('.', 2)[0]}." for name in experts.autoep_layers(save))
+        cloned = {alias: name for alias, name in cloned.items() if alias.startswith(layers) and name.startswith(layers)}
+    aliases = cloned | aliases
     return {alias: aliases.get(name, name) for alias, name in aliases.items()}
 
 
