@@ -59,7 +59,7 @@ def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[lis
         except DamagedCheckpointError as error:
             damage.extend(error.problems)
 
-    Pool(workers).run(list(audits), run)
+    Pool(workers).run(list(audits), run, light=True)
     return sorted(set(doubts)), sorted(set(damage))
 
 

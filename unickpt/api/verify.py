@@ -113,7 +113,7 @@ class _Survey:
             except _FINDINGS as error:
                 opened[path] = error
 
-        Pool(pool.workers).run(paths, open_file)
+        Pool(pool.workers).run(paths, open_file, light=True)
         for _, file in sorted(opened.items()):
             if isinstance(file, UnickptError):
                 self.problems += file.problems

@@ -1,6 +1,7 @@
 """Runs a command, and turns errors and signals into an exit status."""
 
 import argparse
+import gc
 import io
 import json
 import logging
@@ -113,9 +114,12 @@ def _as_command() -> Iterator[None]:
     handler, is_main = _Warnings(logging.WARNING), threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, terminate) if is_main else None
     opening.log.addHandler(handler)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)  # an index is many small objects, and none of them garbage
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         opening.log.removeHandler(handler)
         if earlier is not None:
             signal.signal(signal.SIGTERM, earlier)

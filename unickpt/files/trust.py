@@ -1,6 +1,7 @@
 """Which classes and functions a checkpoint may name."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from unickpt.errors import UnsafeCheckpointError
@@ -50,12 +51,16 @@ _KNOWN = re.compile(
 )
 
 
-def refuse_dangerous(path: str, name: Global) -> None:
-    if _HARMLESS.fullmatch(str(name)):
-        return
+@lru_cache(maxsize=256)
+def _is_dangerous(name: Global) -> bool:
     # A dotted name can reach a module through another one that imports it.
     modules = [name.module.split(".")[0], *name.name.split(".")[:-1]]
-    if _DANGEROUS_MODULES.intersection(modules) or _DANGEROUS_NAMES.fullmatch(str(name)):
+    is_listed = _DANGEROUS_MODULES.intersection(modules) or _DANGEROUS_NAMES.fullmatch(str(name))
+    return bool(is_listed) and not _HARMLESS.fullmatch(str(name))
+
+
+def refuse_dangerous(path: str, name: Global) -> None:
+    if _is_dangerous(name):
         raise UnsafeCheckpointError(
             f"{path}: refers to {name}, which can run commands or reach files when the checkpoint is loaded. "
             "Nothing was run. Do not open this file with torch.load; get it again from a source that you trust."

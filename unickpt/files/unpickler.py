@@ -29,7 +29,6 @@ _U8, _U16, _U32, _U64 = (struct.Struct(f"<{code}") for code in "BHIQ")
 _NUMBERS = {b"K": _U8, b"M": _U16, b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
 _CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 _CONTAINERS: dict[bytes, Callable[[], Any]] = {b"}": dict, b"]": list, b"\x8f": set}
-_PUTS = {b"q": _U8, b"r": _U32}
 _GETS = {b"h": _U8, b"j": _U32}
 _SMALL_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
 
@@ -119,7 +118,8 @@ class Unpickler:
             root = self._run(file, file.tell() + size)
         except struct.error:
             raise ValueError("the pickle ends early") from None
-        _check_nesting(self._path, root)
+        if 2 * self._containers > limits.NESTING:  # no object adds more than two levels
+            _check_nesting(self._path, root)
         return root
 
     def _run(self, file: BinaryIO, end: int) -> Any:
@@ -129,8 +129,12 @@ class Unpickler:
         memo: dict[int, Any] = {}
         for _ in range(self._most_operations):
             code = read(1)
-            if layout := _PUTS.get(code):
-                memo[layout.unpack(read(layout.size))[0]] = stack[-1]
+            if code == b"q":  # a third of all operations
+                memo[read(1)[0]] = stack[-1]
+            elif code == b"r":
+                memo[_U32.unpack(read(4))[0]] = stack[-1]
+            elif code == b"(":
+                marks.append(len(stack))
             elif layout := _GETS.get(code):
                 stack.append(memo[layout.unpack(read(layout.size))[0]])
             elif layout := _NUMBERS.get(code):
@@ -145,8 +149,6 @@ class Unpickler:
                 stack.append(_CONSTANTS[code])
             elif code == b"\x94":
                 memo[len(memo)] = stack[-1]
-            elif code == b"(":
-                marks.append(len(stack))
             elif code == b".":
                 return stack.pop()
             elif code in b"teu1\x90\x91" and code:

@@ -15,7 +15,7 @@ from unickpt.files.output_file import OutputFile
 from unickpt.files.staging import Staging
 from unickpt.transfer.journal import Done, Journal, read_journals
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import CHUNK_BYTES, Reader
 from unickpt.transfer.tasks import Task, plan_tasks, share_of
 
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
@@ -153,7 +153,8 @@ class _Job:
             journal.add(Done(task, written[task], list(reader.ledger.entries()), dict(reader.doubts)))
 
         with Journal(self._staging.folder, self._staging.new) as journal:
-            self._pool.run(tasks, write, total, shared=True)
+            light = sum(task.size for task in tasks) < len(tasks) * CHUNK_BYTES
+            self._pool.run(tasks, write, total, shared=True, light=light)
         return written
 
     def _write_task(self, task: Task, reader: Reader) -> list[int]:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -52,6 +53,7 @@ class Pool:
         self._advanced = 0
         self._lock = threading.Lock()
         self._stop = threading.Event()
+        self._all_hands = threading.Event()
 
     def advance(self, size: int) -> None:
         """Jobs call this for every chunk: it moves the bar, and ends them soon after a failure or a signal."""
@@ -71,12 +73,23 @@ class Pool:
         reader.files.bytes_read, reader.files.paths = 0, set()
 
     def run(
-        self, jobs: Sequence[Job], work: Callable[[Job, Reader], None], total: int = 0, shared: bool = False
+        self,
+        jobs: Sequence[Job],
+        work: Callable[[Job, Reader], None],
+        total: int = 0,
+        shared: bool = False,
+        light: bool = False,
     ) -> None:
-        """`total` is the bar's length in bytes. If `shared`, the whole team calls this, and stops when one fails."""
+        """`total` is the bar's length in bytes. If `shared`, the whole team calls this, and stops when one fails.
+
+        `light` jobs are mostly Python, where threads only fight for the interpreter. One thread runs them, until it
+        is seen to wait for the disk.
+        """
         pending = iter(jobs)
 
-        def worker() -> None:
+        def worker(number: int) -> None:
+            if number and light:
+                self._all_hands.wait()
             with Reader(self._checksums, _OPEN_FILES // self.workers) as reader:
                 for job in pending:  # a list's iterator hands each item to one thread
                     self.advance(0)
@@ -84,13 +97,17 @@ class Pool:
                     self.absorb(reader)
 
         self._stop.clear()
+        self._all_hands.clear()
         self._advanced = 0
         with ThreadPoolExecutor(self.workers) as executor:
             try:
-                futures = [executor.submit(worker) for _ in range(min(self.workers, len(jobs)))]
+                futures = [executor.submit(worker, number) for number in range(min(self.workers, len(jobs)))]
+                for future in futures[:1]:
+                    future.add_done_callback(lambda _: self._all_hands.set())
                 self._watch(futures, total, self.team if shared else Team())
             finally:
                 self._stop.set()
+                self._all_hands.set()
         for future in futures:
             if not isinstance(future.exception(), _Stopped):
                 future.result()
@@ -103,7 +120,10 @@ class Pool:
             bar = tqdm(desc=self._label, total=total, unit="B", unit_scale=True, unit_divisor=1024)
         try:
             while True:
+                worked = time.process_time()
                 done, running = wait(futures, _PULSE_SECONDS, FIRST_EXCEPTION)
+                if time.process_time() - worked < _PULSE_SECONDS / 2:
+                    self._all_hands.set()
                 pulses = team.gather((self._advanced, bool(running), any(future.exception() for future in done)))
                 if bar is not None:
                     bar.update(sum(advanced for advanced, _, _ in pulses) - bar.n)

@@ -100,23 +100,23 @@ class Reader:
             else:
                 self._read_shard(piece.copies[0], target)
 
-    def _load(self, shard: Copy, dtype: str | None = None) -> Array:
+    def read_shard(self, shard: Copy, dtype: str | None = None) -> Array:
         out = np.empty(shard.shape, NUMPY[dtype or shard.dtype])
         self._read_shard(shard, out)
         return out
 
     def _combine(self, view: View, piece: Piece) -> Array:
         wide = "float32" if view.dtype in FLOATS - {"float64"} else "float64"
-        total = self._load(piece.copies[0], wide)
+        total = self.read_shard(piece.copies[0], wide)
         for copy in piece.copies[1:] if view.summed else ():
-            total += self._load(copy, wide)
+            total += self.read_shard(copy, wide)
         total /= view.divisor
         return total
 
     def _compare(self, view: View, piece: Piece) -> Array:
-        first = self._load(piece.copies[0])
+        first = self.read_shard(piece.copies[0])
         for copy in piece.copies[1:]:
-            other = self._load(copy, piece.copies[0].dtype)
+            other = self.read_shard(copy, piece.copies[0].dtype)
             if view.name not in self.doubts and first.tobytes() != other.tobytes():
                 at = int(np.argmax(np.asarray(raw_bytes(first)) != np.asarray(raw_bytes(other)))) // first.itemsize
                 self.doubts[view.name] = (

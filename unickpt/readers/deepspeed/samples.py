@@ -5,7 +5,8 @@ from math import prod
 
 import numpy as np
 
-from unickpt.model.dtypes import FLOATS, numeric
+from unickpt.model.dtypes import FLOATS, Array, numeric
+from unickpt.model.geometry import is_contiguous
 from unickpt.model.view import Shard, View
 from unickpt.transfer.reader import Reader
 
@@ -17,13 +18,21 @@ def sample_range(elements: range) -> range:
     return elements[middle : middle + _SAMPLE]
 
 
+def _read(reader: Reader, shard: Shard, elements: range, dtype: str) -> Array:
+    """Thousands of shards are sampled, so a contiguous one takes the short way."""
+    if not is_contiguous(shard.shape, shard.strides):
+        return reader.read(View.of("", shard), elements, dtype)
+    return reader.read_shard(
+        Shard(shard.stream, shard.dtype, (len(elements),), (1,), shard.offset + elements.start), dtype
+    )
+
+
 def count_mismatches(reader: Reader, master: Shard, weight: Shard, elements: range | None = None) -> tuple[int, int]:
     """In a sample, how many 16-bit weights are not their rounded masters, and of how many. Pruned ones do not count."""
     if master.shape != weight.shape or weight.dtype not in FLOATS:
         return 0, 0
     elements = sample_range(range(prod(master.shape)) if elements is None else elements)
-    expected = numeric(reader.read(View.of("", master), elements, weight.dtype))
-    found = reader.read(View.of("", weight), elements, "float64")
+    expected, found = (numeric(_read(reader, shard, elements, weight.dtype)) for shard in (master, weight))
     counted = (found != 0) & ~np.isnan(found)
     return int((counted & (found != expected)).sum()), int(counted.sum())
 
@@ -40,7 +49,7 @@ def are_identical_and_varied(reader: Reader, shards: list[Shard]) -> bool:
     if len({shard.shape for shard in shards}) > 1:
         return False
     elements = sample_range(range(prod(shards[0].shape)))
-    first, *others = (reader.read(View.of("", shard), elements, "float64") for shard in shards)
+    first, *others = (_read(reader, shard, elements, "float64") for shard in shards)
     return len(np.unique(first)) > 2 and all(np.array_equal(first, other) for other in others)
 
 
