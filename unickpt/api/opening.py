@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from unickpt.errors import DamagedCheckpointError, listed
 from unickpt.files import trust
 from unickpt.fp8 import survey
-from unickpt.model.index import Audit, Index
+from unickpt.model.index import Index
 from unickpt.placement.rules import load_rules
 from unickpt.readers.locate import locate
 from unickpt.readers.options import ReadOptions
 from unickpt.terminal import printable_lines
-from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.auditing import run_audits
 
 PathLike = str | os.PathLike[str]
 
@@ -46,21 +45,6 @@ def open_index(
         log.warning(printable_lines(warning))
     judge_doubts(index, [*index.doubts, *doubts], strict)
     return index
-
-
-def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[list[str], list[str]]:
-    """The doubts, and the outright damage."""
-    doubts: list[str] = []
-    damage: list[str] = []
-
-    def run(audit: Audit, _: Reader) -> None:
-        try:
-            doubts.extend(audit())
-        except DamagedCheckpointError as error:
-            damage.extend(error.problems)
-
-    Pool(workers).run(list(audits), run, light=True)
-    return sorted(set(doubts)), sorted(set(damage))
 
 
 def judge_doubts(index: Index, doubts: Sequence[str], strict: bool) -> None:

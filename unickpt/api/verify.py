@@ -19,6 +19,7 @@ from unickpt.readers.deepspeed.folder import misnamed
 from unickpt.readers.locate import Located, locate
 from unickpt.readers.options import ReadOptions
 from unickpt.readers.pytorch.folders import TORCH_SUFFIXES
+from unickpt.transfer.auditing import run_audits
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
@@ -93,7 +94,7 @@ class _Survey:
             paths = located.format.torch_files(located.path)
             self.index = index = located.read(options)
             paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
-            doubts, self.problems = opening.run_audits(index.audits.values(), pool.workers)
+            doubts, self.problems = run_audits(index.audits.values(), pool.workers)
             self.doubts = index.doubts + doubts
             for record in () if self.problems else _records_beside_tensors(index):
                 pool.ledger.require(record)

@@ -1,6 +1,7 @@
 """Runs a command, and turns errors and signals into an exit status."""
 
 import argparse
+import atexit
 import gc
 import io
 import json
@@ -21,6 +22,7 @@ from unickpt.api.cluster import team_for
 from unickpt.api.describe import describe
 from unickpt.cli import arguments, reports
 from unickpt.terminal import printable_lines
+from unickpt.transfer import forks
 from unickpt.transfer.team import Team
 
 _ERROR = 2
@@ -116,6 +118,7 @@ def _as_command() -> Iterator[None]:
     opening.log.addHandler(handler)
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)  # an index is many small objects, and none of them garbage
+    atexit.register(gc.freeze)  # nor are they worth freeing one by one at the end
     try:
         yield
     finally:
@@ -157,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     team = Team()
     try:
-        with _as_command(), team_for(getattr(args, "distributed", False)) as team:
+        with _as_command(), forks.allowed(), team_for(getattr(args, "distributed", False)) as team:
             return _run_in(team, args)
     except unickpt.UnickptError as error:
         # Worker 0 may be the one that is lost, so the next one and each node's first report it too.

@@ -32,7 +32,8 @@ class Sink:
         self._path = path
         self._unflushed = 0
         with writing(path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
             flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if truncate else 0)
             self._descriptor = os.open(path, flags, 0o666)
 

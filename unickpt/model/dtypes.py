@@ -41,7 +41,12 @@ def itemsize(dtype: str) -> int:
 
 
 def name_of(array: Array) -> str:
-    return str(array.dtype.metadata["name"]) if array.dtype.metadata else array.dtype.name
+    return _carried(array) or array.dtype.name
+
+
+def _carried(array: Array) -> str | None:
+    """Far quicker than numpy's own name of a type."""
+    return array.dtype.metadata["name"] if array.dtype.metadata else None
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -61,7 +66,7 @@ def for_users(array: Array) -> Array:
 
 def numeric(array: Array) -> Array:
     """The same values in a type that numpy computes with."""
-    if name_of(array) == "bfloat16":
+    if _carried(array) == "bfloat16":
         bits = array.astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
@@ -73,7 +78,7 @@ def assign(out: Array, values: Array) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if out.dtype == values.dtype and out.dtype.metadata == values.dtype.metadata:
             out[...] = values
-        elif name_of(out) == "bfloat16":
+        elif _carried(out) == "bfloat16":
             _round_to_bfloat16(out, numeric(values).astype(np.float32, copy=False))
         else:
             for_users(out)[...] = numeric(values)

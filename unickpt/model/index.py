@@ -1,6 +1,6 @@
 """A checkpoint as an index: where every tensor's bytes lie, and the training state as plain data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -84,8 +84,15 @@ class DcpItem(NamedTuple):
     value: Any  # a view, or inert data
 
 
-# Opens one file and yields what makes it implausible. Raises if it is unusable.
-Audit = Callable[[], Iterable[str]]
+class Audit(NamedTuple):
+    """`run` opens one file and yields what makes it implausible, or raises if it is unusable.
+
+    The headers that it parses stay in `attribute` of each of the `holders`. Another process can hand them over.
+    """
+
+    run: Callable[[], Iterable[str]]
+    holders: Sequence[object]
+    attribute: str
 
 
 @dataclass

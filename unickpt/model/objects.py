@@ -88,8 +88,10 @@ class StoredTensor:
 
 def number(value: Any) -> Any:
     """A one-element tensor that is in memory, as a Python number. Anything else as it is."""
-    if isinstance(value, StoredTensor) and value.record.data is not None and value.span.size == itemsize(value.dtype):
-        return numeric(np.frombuffer(value.record.data, NUMPY[value.dtype], 1, value.span.start))[0].item()
+    if isinstance(value, StoredTensor) and value.record.data is not None:
+        _, start, size = value.span
+        if size == itemsize(value.dtype):
+            return numeric(np.frombuffer(value.record.data, NUMPY[value.dtype], 1, start)).item()
     return value
 
 

@@ -25,6 +25,7 @@ from unickpt.plugin.planning import RankPlan, Shapes
 from unickpt.plugin.request import Request
 from unickpt.readers.options import GroupNames, ReadOptions
 from unickpt.terminal import printable, printable_lines, size
+from unickpt.transfer.auditing import run_audits
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
 from unickpt.transfer.torch_team import current_team
@@ -110,7 +111,7 @@ class _Load:
         covered = team.broadcast(covered)
         spare = [path for at, path in enumerate(paths) if not covered >> at & 1][team.rank :: team.size]
         mine = [index.audits[path] for path in [*(path for path in paths if path in needed), *spare]]
-        results = team.collect(team.together(lambda: opening.run_audits(mine)))
+        results = team.collect(team.together(lambda: run_audits(mine)))
 
         def judge() -> list[str]:
             if damage := sorted({problem for _, problems in results for problem in problems}):

@@ -12,7 +12,7 @@ from unickpt.files import source, torch_load
 from unickpt.files.rebuild import as_shape
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
-from unickpt.model.index import Group, Index, Layout, Tensor
+from unickpt.model.index import Audit, Group, Index, Layout, Tensor
 from unickpt.model.placement import MASTER, VALUE, Placement
 from unickpt.model.storage import Span, Stream
 from unickpt.model.view import Shard, View
@@ -56,9 +56,12 @@ class _Listed:
     def __getitem__(self, rank: int) -> Span:
         return self._span
 
-    def audit(self) -> Iterator[str]:
+    def _check(self) -> Iterator[str]:
         _ = self._span if self.data_size else self.open()
         return iter(())
+
+    def audit(self) -> Audit:
+        return Audit(self._check, [self] if self.data_size else [], "_span")
 
 
 def listed_files(path: str) -> list[str]:
@@ -98,7 +101,6 @@ def read(path: str, options: ReadOptions) -> Index:
             ranks=[rank_state(files[manifest.model_file(mp)].read_root()) for mp in range(saved["model_files"])],
             rules_used=[str(origin) for origin in saved["rules_used"]],
             files=[os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
-            audits={file.path: file.audit for file in files.values()},
         )
         for rank, saved_keys in zip(index.ranks, state["engine_keys"], strict=True):
             rank.engine = {key: value for key, value in rank.engine.items() if key in saved_keys}
@@ -111,6 +113,7 @@ def read(path: str, options: ReadOptions) -> Index:
         for names_by_group, options_by_group in zip(saved["groups"], state["group_options"], strict=True):
             pairs = zip(options_by_group, names_by_group, strict=True)
             index.stage_groups.append([Group(dict(group), [str(name) for name in names]) for group, names in pairs])
+        index.audits = {file.path: file.audit() for file in files.values()}
         apply_rules(index, options.rules)
     return index
 

@@ -1,6 +1,5 @@
 """Threads that each own a reader. File I/O, checksums and numpy's copies all release the interpreter's lock."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from unickpt.errors import DamagedCheckpointError, UsageError
 from unickpt.files.torch_load import checksum_error
 from unickpt.model.storage import Span
+from unickpt.transfer.forks import cores
 from unickpt.transfer.ledger import Ledger
 from unickpt.transfer.reader import CHUNK_BYTES, Reader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
@@ -27,8 +27,7 @@ class _Stopped(Exception):
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores, 4), 8)  # threads wait for the disk, so few cores still want several
+    return min(max(cores(), 4), 8)  # threads wait for the disk, so few cores still want several
 
 
 class Pool:

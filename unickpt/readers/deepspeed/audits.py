@@ -25,12 +25,18 @@ _TOLERATED_COUNT = 3
 
 def disagreements(path: str, facts: dict[str, Any], other_path: str, other_facts: dict[str, Any]) -> Iterator[str]:
     for what, value in facts.items():
-        if fingerprint(value) != fingerprint(other_facts[what]):
+        if not (_is_plain(value) and value == other_facts[what]) and fingerprint(value) != fingerprint(
+            other_facts[what]
+        ):
             yield (
                 f"{path}: has {what} {_brief(value)}, but {other_path} has {_brief(other_facts[what])}. One of them "
                 f"is from another step or another run. {RESTORE}"
             )
             return
+
+
+def _is_plain(value: Any) -> bool:
+    return all(type(item) in (int, float, str) for item in (value if type(value) is list else [value]))
 
 
 def _brief(value: Any) -> str:
@@ -98,10 +104,13 @@ def plan_audits(save: Save, buffers: list[FlatBuffer], weights: Weights) -> dict
             places[shard.path].append((shared, rank))
     audits: dict[str, Audit] = {}
     for shards in save.shards:
-        audits |= {shard.path: partial(_audit_shard, shard, shards[0], places[shard.path], weights) for shard in shards}
+        for shard in shards:
+            run = partial(_audit_shard, shard, shards[0], places[shard.path], weights)
+            audits[shard.path] = Audit(run, [shard], "contents")
     first = save.models[0]
     for models in save.rank_models:
-        audits |= {model.path: partial(_audit_model, model, first.path, first.counters) for model in models[1:]}
+        for model in models[1:]:
+            audits[model.path] = Audit(partial(_audit_model, model, first.path, first.counters), [model], "_kept")
     return audits
 
 

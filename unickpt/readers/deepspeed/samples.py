@@ -49,8 +49,9 @@ def are_identical_and_varied(reader: Reader, shards: list[Shard]) -> bool:
     if len({shard.shape for shard in shards}) > 1:
         return False
     elements = sample_range(range(prod(shards[0].shape)))
-    first, *others = (_read(reader, shard, elements, "float64") for shard in shards)
-    return len(np.unique(first)) > 2 and all(np.array_equal(first, other) for other in others)
+    first = _read(reader, shards[0], elements, "float64")
+    others = (_read(reader, shard, elements, "float64") for shard in shards[1:])
+    return len(set(first.tolist())) > 2 and all(np.array_equal(first, other) for other in others)
 
 
 def any_nonzero(reader: Reader, shards: Iterable[Shard]) -> bool:

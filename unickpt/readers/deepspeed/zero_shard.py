@@ -39,7 +39,7 @@ class Contents:
     version: Any
     doubts: list[str]
 
-    @property
+    @cached_property
     def facts(self) -> dict[str, Any]:
         """What all shards of one save have in common."""
         steps = [number(partition.scalars.get(STEP)) for partition in self.partitions]

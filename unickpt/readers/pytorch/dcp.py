@@ -14,7 +14,7 @@ from unickpt.files.rebuild import as_shape, quantised_error, tensor_class
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Box, Shape
-from unickpt.model.index import DcpItem
+from unickpt.model.index import Audit, DcpItem
 from unickpt.model.objects import StoredTensor, fields
 from unickpt.model.view import Deferred, Piece, Shard, View
 from unickpt.readers.pytorch.saved import Saved, nested, whole_view
@@ -83,7 +83,9 @@ def read(folder: str) -> Saved:
             own_path = paths.get(key) if isinstance(paths, dict) else None
             saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
         saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
-        saved.audits = {file: partial(_open_chunks, within) for file, within in by_file.items()}
+        saved.audits = {
+            file: Audit(partial(_open_chunks, within), within, "_tensor") for file, within in by_file.items()
+        }
     _add_megatron_core(folder, saved)
     return saved
 
