@@ -7,15 +7,15 @@ import time
 from pathlib import Path
 
 from unickpt.cli.main import main
-from unickpt.transfer import output
+from unickpt.transfer import copying
 
 
-def die(job, *_):
-    while not any(path.stat().st_size for path in Path(job._staging.folder).glob("journal.*")):
+def die(copier, *_):
+    while not any(path.stat().st_size for path in Path(copier.folder).parent.glob("journal.*")):
         time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 if os.environ["RANK"] == "1":
-    output._Job._write_task = die
+    copying.Copier.write = die
 sys.exit(main())

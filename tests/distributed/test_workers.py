@@ -14,7 +14,8 @@ from tools.ranks import launch, torch
 from unickpt.api.cluster import first_host
 from unickpt.cli.main import main
 from unickpt.files import torch_load
-from unickpt.transfer import output
+from unickpt.transfer.copying import Copier
+from unickpt.transfer.tasks import batch_size
 
 MEGATRON, ZERO3 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero3-bf16-dp3-extrastate")
 
@@ -59,10 +60,10 @@ def test_the_output_equals_one_processes_and_one_worker_speaks(command, small_ta
 def test_a_huge_tensor_is_spread_and_headers_are_parsed_once(small_tasks, tmp_path, monkeypatch):
     shapes = {"embedding": (3000, 40), "bias": (7,)}
     tag = synthetic.write(tmp_path, shapes, synthetic.random_values(shapes), dp=4, stage=3)
-    parsed, written, load, write = [], [], torch_load.load, output._Job._write_task
+    parsed, written, load, write = [], [], torch_load.load, Copier.write
     monkeypatch.setattr(torch_load, "load", lambda path: parsed.append(path) or load(path))
     monkeypatch.setattr(
-        output._Job, "_write_task", lambda job, task, *rest: written.append(task.size) or write(job, task, *rest)
+        Copier, "write", lambda copier, batch, reader: written.append(batch_size(batch)) or write(copier, batch, reader)
     )
 
     def work():
@@ -98,14 +99,14 @@ def test_checksums_are_combined_across_workers(small_tasks, copy, tmp_path):
     assert first[0] == 1 and "CRC-32" in first[1] and others == [(1, "", "")] * 2
 
 
-def fail_after(tasks, failure):
-    write, done = output._Job._write_task, []
+def fail_after(batches, failure):
+    write, done = Copier.write, []
 
-    def failing(job, task, reader):
-        done.append(task)
-        return failure() if len(done) > tasks else write(job, task, reader)
+    def failing(copier, batch, reader):
+        done.append(batch)
+        return failure() if len(done) > batches else write(copier, batch, reader)
 
-    output._Job._write_task = failing
+    Copier.write = failing
 
 
 def test_a_worker_that_fails_ends_all_with_its_error(tmp_path):

@@ -12,7 +12,7 @@ from unickpt.model.placement import MASTER, Placement
 from unickpt.model.storage import Record, Span
 from unickpt.model.view import Shard
 from unickpt.model.zero import Flat
-from unickpt.transfer.tasks import plan_tasks, share_of
+from unickpt.transfer.tasks import batch_size, plan_batches, share_of
 from unickpt.writers.native import tag_folder
 from unickpt.writers.native.target import Wanted, resolve
 
@@ -76,8 +76,7 @@ def main(layers: int, width: int, tp: int, pp: int, dp: int) -> None:
     index = synthetic_index(layers, width, Layout(tp, pp, dp, zero_stage=1))
     cuts = list(range(0, layers, layers // (2 * pp)))
     plan = tag_folder.plan(index, resolve(index, Wanted(dp=dp, tp=tp // 2, pp=2 * pp, pp_cuts=cuts)), "step")
-    tasks = plan_tasks(plan.files)
-    share_of([task.size for task in tasks], 0, WORKERS)
+    share_of(list(map(batch_size, plan_batches(plan.files, plan.families))), 0, WORKERS)
     facts = {
         "parameters": sum(tensor.weight.numel for tensor in index.tensors.values()),
         "tensors": len(index.tensors),

@@ -41,9 +41,14 @@ class Sink:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with writing(self._path):
+        self.close()
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
             self._start_writeback(0, 0)
-            os.close(self._descriptor)
+            descriptor, self._descriptor = self._descriptor, -1
+            with writing(self._path):
+                os.close(descriptor)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)

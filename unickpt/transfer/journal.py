@@ -1,4 +1,4 @@
-"""Notes each finished task once its bytes are on the disk, so that a rerun can skip it."""
+"""Notes each finished batch of tasks once its bytes are on the disk, so that a rerun can skip it."""
 
 import json
 import os
@@ -17,8 +17,7 @@ _PAUSE_SECONDS = 0.25  # the files that finish meanwhile share one flush of the 
 
 
 class Done(NamedTuple):
-    task: Task
-    crcs: list[int]  # of the task's parts
+    crcs: dict[Task, list[int]]  # of each task's parts
     entries: list[Entry]  # the source is checked as a whole, so what was read of it has to be kept
     doubts: dict[str, str]
 
@@ -70,15 +69,18 @@ class Journal:
             self._failure = error
 
     def _flush(self, done: Done) -> str:
-        path = os.path.join(self._output, done.task.path)
-        sink.flush(path)
+        stamps = {}
+        for name in dict.fromkeys(task.path for task in done.crcs):
+            sink.flush(path := os.path.join(self._output, name))
+            stamps[name] = source.stamp(path)
+        tasks = [(task, stamps[task.path], crcs) for task, crcs in done.crcs.items()]
         records, ranges = [], []
         for record, *rest in done.entries:
             if (record.path, record.offset) not in self._numbers:
                 self._numbers[record.path, record.offset] = len(self._numbers)
                 records.append([record.path, record.name, record.offset, record.size, record.crc])
             ranges.append([self._numbers[record.path, record.offset], *rest])
-        return json.dumps([done.task, source.stamp(path), done.crcs, records, ranges, done.doubts]) + "\n"
+        return json.dumps([tasks, records, ranges, done.doubts]) + "\n"
 
 
 def read_journals(folder: str, output: str) -> Iterator[Done]:
@@ -93,13 +95,14 @@ def _read_journal(path: str, output: str) -> Iterator[Done]:
     with source.reading(path), open(path, "rb") as file:
         for line in file:
             try:
-                fields, stamp, crcs, new_records, ranges, doubts = json.loads(line)
+                tasks, new_records, ranges, doubts = json.loads(line)
                 records += [Record(*record) for record in new_records]
-                done = Done(Task(*fields), crcs, [Entry(records[number], *rest) for number, *rest in ranges], doubts)
+                stamps = {Task(*fields): stamp for fields, stamp, _ in tasks}
+                entries = [Entry(records[number], *rest) for number, *rest in ranges]
             except (ValueError, TypeError, LookupError):  # the line that the kill cut short
                 return
-            if _is_untouched(os.path.join(output, done.task.path), done.task, stamp):
-                yield done
+            if all(_is_untouched(os.path.join(output, task.path), task, stamp) for task, stamp in stamps.items()):
+                yield Done({task: crcs for task, (*_, crcs) in zip(stamps, tasks, strict=True)}, entries, doubts)
 
 
 def _is_untouched(path: str, task: Task, stamp: list[int]) -> bool:

@@ -7,16 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from zlib_ng import zlib_ng
-
 from unickpt.errors import DamagedCheckpointError, OutputError
 from unickpt.files import sink, source
 from unickpt.files.output_file import OutputFile
 from unickpt.files.staging import Staging
+from unickpt.transfer.copying import Copier, source_crcs
 from unickpt.transfer.journal import Done, Journal, read_journals
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import CHUNK_BYTES, Reader
-from unickpt.transfer.tasks import Task, plan_tasks, share_of
+from unickpt.transfer.tasks import Batch, Family, Task, batch_size, plan_batches, share_of
 
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
@@ -33,6 +32,7 @@ class Plan:
     single_file: str | None = None  # the output is this one file, not a folder
     pointers: dict[str, str] = field(default_factory=dict)  # written last, in the output's parent
     notes: list[str] = field(default_factory=list)
+    families: dict[str, Family] = field(default_factory=dict)  # they save reads, and change no byte
 
     @property
     def size(self) -> int:
@@ -81,13 +81,15 @@ class _Job:
         return self._is_in_place or self._is_anothers or not isinstance(error, (DamagedCheckpointError, OutputError))
 
     def run(self) -> int:
-        team, tasks = self._pool.team, plan_tasks(self._plan.files)
+        team, batches = self._pool.team, plan_batches(self._plan.files, self._plan.families)
+        tasks = [task for batch in batches for task in batch]
         self._staging.folder, token, finished = team.lead(lambda: self._start(tasks))
         if finished is not None:
             team.together(lambda: self._check_shared(token))
-            pending = [task for task in tasks if task not in finished]
-            mine = [pending[at] for at in share_of([task.size for task in pending], team.rank, team.size)]
-            written = team.together(lambda: self._write_tasks(mine, sum(task.size for task in pending)))
+            pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
+            sizes = list(map(batch_size, pending))
+            mine = [pending[at] for at in share_of(sizes, team.rank, team.size)]
+            written = team.together(lambda: self._write_batches(mine, sum(sizes)))
             for crcs in team.gather(written):
                 self._crcs |= crcs
             self._pool.check()
@@ -121,8 +123,8 @@ class _Job:
         staging.prepare(digest)
         wanted = set(tasks)
         for done in read_journals(staging.folder, staging.new):
-            if done.task in wanted and done.task not in self._crcs:
-                self._crcs[done.task] = done.crcs
+            if done.crcs.keys() <= wanted and not done.crcs.keys() <= self._crcs.keys():
+                self._crcs |= done.crcs
                 self._pool.ledger.add(done.entries)
                 self._pool.doubts |= done.doubts
         needed = sum(task.size + _BLOCK_BYTES for task in tasks if task not in self._crcs)
@@ -145,41 +147,25 @@ class _Job:
                 "it. Choose an output on a file system that all nodes share."
             )
 
-    def _write_tasks(self, tasks: list[Task], total: int) -> dict[Task, list[int]]:
-        written = {}
+    def _write_batches(self, batches: list[Batch], total: int) -> dict[Task, list[int]]:
+        pool, written = self._pool, {}
+        copier = Copier(self._plan.files, self._staging.new, pool.advance, pool.open_files)
 
-        def write(task: Task, reader: Reader) -> None:
-            written[task] = self._write_task(task, reader)
-            journal.add(Done(task, written[task], list(reader.ledger.entries()), dict(reader.doubts)))
+        def write(batch: Batch, reader: Reader) -> None:
+            crcs = copier.write(batch, reader)
+            written.update(crcs)
+            journal.add(Done(crcs, list(reader.ledger.entries()), dict(reader.doubts)))
 
         with Journal(self._staging.folder, self._staging.new) as journal:
-            light = sum(task.size for task in tasks) < len(tasks) * CHUNK_BYTES
-            self._pool.run(tasks, write, total, shared=True, light=light)
+            light = sum(map(batch_size, batches)) < len(batches) * CHUNK_BYTES
+            pool.run(batches, write, total, shared=True, light=light)
         return written
-
-    def _write_task(self, task: Task, reader: Reader) -> list[int]:
-        file, crcs, copied = self._plan.files[task.path], [], 0
-        with sink.Sink(os.path.join(self._staging.new, task.path), truncate=task.is_whole_file) as out:
-            for part in task.parts(file):
-                crc, offset = 0, part.offset + part.start
-                for chunk in reader.fetch(part.source, part.start, part.stop):
-                    crc = zlib_ng.crc32(chunk, crc)
-                    out.write(offset, chunk)
-                    offset += len(chunk)
-                    self._pool.advance(len(chunk))
-                assert offset == part.offset + part.stop
-                crcs.append(crc)
-                copied += part.stop - part.start
-            if task.is_whole_file:
-                out.write_parts(file.frame(_source_crcs(file, {task: crcs})))
-        self._pool.advance(task.size - copied)
-        return crcs
 
     def _commit(self) -> None:
         by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
         for task, part_crcs in sorted(self._crcs.items()):
             by_file[task.path][task] = part_crcs
-        crcs = {path: _source_crcs(file, by_file[path]) for path, file in self._plan.files.items()}
+        crcs = {path: source_crcs(file, by_file[path]) for path, file in self._plan.files.items()}
         frames = {path: self._plan.files[path].frame(crcs[path]) for path, done in by_file.items() if len(done) > 1}
         frames |= {path: [(0, data)] for path, data in self._plan.last_files(crcs).items()}
         for path, parts in frames.items():
@@ -198,11 +184,3 @@ class _Job:
             if os.path.realpath(parent) != os.path.dirname(self._staging.folder):  # the output is a link to elsewhere
                 temporary = os.path.join(parent, f".{pointer}.{name[:100]}.tmp")
             sink.replace_text(os.path.join(parent, pointer), text, temporary)
-
-
-def _source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
-    crcs = [0] * len(file.sources)
-    for task, part_crcs in done.items():
-        for part, crc in zip(task.parts(file), part_crcs, strict=True):
-            crcs[part.number] = zlib_ng.crc32_combine(crcs[part.number], crc, part.stop - part.start)
-    return crcs

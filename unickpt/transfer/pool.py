@@ -18,7 +18,7 @@ from unickpt.transfer.team import Team
 Job = TypeVar("Job")
 
 _OPEN_FILES = 256  # in all, well under the usual limit of 1,024
-_MOST_WORKERS = 32  # each holds about 4 MiB
+_MOST_WORKERS = 32  # each holds 4 to 8 MiB
 _PULSE_SECONDS = 0.2
 
 
@@ -42,6 +42,7 @@ class Pool:
         if workers is not None and workers < 1:
             raise UsageError(f"workers must be at least 1, not {workers}.")
         self.workers = min(workers or default_workers(), _MOST_WORKERS)
+        self.open_files = _OPEN_FILES // self.workers  # for each to read, and as many to write
         self.team = team or Team()
         self.ledger = Ledger()
         self.doubts: dict[str, str] = {}
@@ -64,7 +65,7 @@ class Pool:
     def absorb(self, reader: Reader) -> None:
         """Take over what the reader has noted so far."""
         with self._lock:
-            self.ledger.add(reader.ledger.entries())
+            self.ledger.merge(reader.ledger)
             self.doubts |= reader.doubts
             self.bytes_read += reader.files.bytes_read
             self.files_read |= reader.files.paths
@@ -89,7 +90,7 @@ class Pool:
         def worker(number: int) -> None:
             if number and light:
                 self._all_hands.wait()
-            with Reader(self._checksums, _OPEN_FILES // self.workers) as reader:
+            with Reader(self._checksums, self.open_files) as reader:
                 for job in pending:  # a list's iterator hands each item to one thread
                     self.advance(0)
                     work(job, reader)

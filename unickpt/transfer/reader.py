@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from math import prod
 
 import numpy as np
@@ -12,9 +13,10 @@ from unickpt.files.torch_load import checksum_error
 from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes
 from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
 from unickpt.model.payload import Payload
-from unickpt.model.storage import Span
+from unickpt.model.storage import Record, Span
 from unickpt.model.view import Copy, Piece, View
 from unickpt.transfer.ledger import Entry, Ledger
+from unickpt.transfer.recent import Recent
 
 CHUNK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the checksum and the write
 
@@ -29,6 +31,9 @@ class Reader:
         self._checksums = checksums
         self._chunk = np.empty(CHUNK_BYTES, np.uint8)
         self._scratch = np.empty(CHUNK_BYTES, np.uint8)
+        self._recent = Recent()
+        self._is_sharing = False
+        self._is_repeating = False
 
     def __enter__(self) -> "Reader":
         return self
@@ -74,14 +79,25 @@ class Reader:
                 self._read_runs([Span(source.record, source.start + start, len(out))], out)
                 yield out
             return
-        size = itemsize(source.dtype)
-        position, end = first // size, stop // size
-        for view, elements, start in source.fragments():
-            if wanted := elements[max(position - start, 0) : max(end - start, 0)]:
-                yield from self._zeros((start - position) * size)
-                yield from map(raw_bytes, self.chunks(view, wanted, source.dtype))
-                position = max(start, position) + len(wanted)
-        yield from self._zeros((end - position) * size)
+        self._is_repeating = source.repeats
+        try:
+            for view, elements, _ in source.within(first, stop):
+                if view is None:
+                    yield from self._zeros(len(elements) * itemsize(source.dtype))
+                else:
+                    yield from map(raw_bytes, self.chunks(view, elements, source.dtype))
+        finally:
+            self._is_repeating = False
+
+    @contextmanager
+    def sharing(self, is_wanted: bool) -> Iterator[None]:
+        """Meanwhile a range that is asked for again comes from memory, as far as `SHARED_BYTES` go."""
+        self._is_sharing = is_wanted
+        try:
+            yield
+        finally:
+            self._is_sharing = False
+            self._recent.forget()
 
     def _zeros(self, size: int) -> Iterator[memoryview]:
         for start in range(0, size, CHUNK_BYTES):
@@ -145,10 +161,17 @@ class Reader:
             part, out = out[:size], out[size:]
             if record.data is not None:
                 part[:] = memoryview(record.data)[start : start + size]
-                continue
-            self.files.read_into(record.path, record.offset + start, part)
-            if self._checksums:
-                self.ledger.add([Entry(record, start, start + size, zlib_ng.crc32(part))])
+            elif self._is_sharing:
+                self._recent.read(record, start, part, self._read_file)
+            else:
+                self._read_file(record, start, part)
+
+    def _read_file(self, record: Record, start: int, out: memoryview) -> None:
+        self.files.read_into(record.path, record.offset + start, out)
+        if self._is_repeating:  # ranges that overlap cannot be combined, and would have to be read again
+            self.ledger.require(record)
+        elif self._checksums:
+            self.ledger.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
 
 
 def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:

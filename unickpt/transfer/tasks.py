@@ -1,13 +1,19 @@
 """Cuts output files into tasks. The cuts do not depend on who does the work, so any workers can continue it."""
 
 import heapq
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+from typing import NamedTuple, TypeGuard
 
 from unickpt.files.output_file import OutputFile, Source
+from unickpt.model.dtypes import itemsize
+from unickpt.model.geometry import round_up
+from unickpt.model.payload import Payload
 
 # Tasks meet at page boundaries of the file, where network file systems let several nodes write.
 TASK_BYTES = 64 << 20
+_PAGE_BYTES = 64 << 10  # the largest in use
 _COST_OF_A_FILE = 64 << 10
 
 
@@ -36,12 +42,63 @@ class Task(NamedTuple):
                 yield Part(number, source, offset, start, stop)
 
 
-def plan_tasks(files: dict[str, OutputFile]) -> list[Task]:
-    return [
-        Task(path, start, min(start + TASK_BYTES, file.size), file.size <= TASK_BYTES)
-        for path, file in files.items()
-        for start in range(0, max(file.size, 1), TASK_BYTES)
-    ]
+Batch = tuple[Task, ...]  # one worker writes these together, because they are made from the same source bytes
+Family = tuple[str | int, ...]  # its files hold the TP ranks' cuts of the same tensors, at about the same offsets
+_Leaders = dict[int, list[tuple[int, Hashable]]]  # by a view's id: from which element on which batch reads it
+
+
+def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family]) -> list[Batch]:
+    """A file that repeats views follows the files that hold them first: it is cut where their tasks end."""
+    batches: dict[Hashable, list[Task]] = defaultdict(list)
+    leaders: _Leaders = defaultdict(list)
+    followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}
+    for path in sorted(files, key=lambda path: path in followers):
+        file, family = files[path], families.get(path, path)
+        marks = _followed(file, leaders) if path in followers else {}
+        for task, key in _cut(path, file.size, family, marks):
+            batches[key].append(task)
+            if followers and path not in followers:
+                _note_views(task, file, key, leaders)
+    # Threads that write into one file wait for its lock.
+    return sorted(map(tuple, batches.values()), key=lambda batch: batch[0].start)
+
+
+def batch_size(batch: Batch) -> int:
+    return sum(task.size for task in batch)
+
+
+def _repeats(source: Source) -> TypeGuard[Payload]:
+    return isinstance(source, Payload) and source.repeats
+
+
+def _note_views(task: Task, file: OutputFile, key: Hashable, leaders: _Leaders) -> None:
+    for part in task.parts(file):
+        for view, elements, _ in part.source.within(part.start, part.stop) if isinstance(part.source, Payload) else ():
+            if view is not None:
+                leaders[id(view)].append((elements.start, key))
+
+
+def _followed(file: OutputFile, leaders: _Leaders) -> dict[int, Hashable]:
+    """From which offset on which batch reads the same; None where none does."""
+    marks: dict[int, Hashable] = {}
+    for at, (offset, source) in enumerate(file.sources):
+        found: list[tuple[int, Hashable]] = []
+        if _repeats(source):
+            (whole,), size = source.fragments(), itemsize(source.dtype)
+            found = [(offset + element * size, key) for element, key in leaders[id(whole.view)]]
+        for start, key in sorted(found, key=lambda mark: mark[0]) or [(offset, None)]:
+            marks[round_up(start, _PAGE_BYTES) if at or start > offset else 0] = key
+    return marks
+
+
+def _cut(path: str, size: int, family: Hashable, marks: dict[int, Hashable]) -> Iterator[tuple[Task, Hashable]]:
+    keys, leader = {}, None
+    for start in sorted({*range(0, max(size, 1), TASK_BYTES), *(mark for mark in marks if mark < size)}):
+        leader = marks.get(start, leader)
+        keys[start] = leader or (family, start // TASK_BYTES)
+    starts = [next(run) for _, run in groupby(keys, keys.get)]
+    for start, stop in pairwise([*starts, size]):
+        yield Task(path, start, stop, len(starts) == 1), keys[start]
 
 
 def share_of(sizes: Sequence[int], rank: int, ranks: int) -> list[int]:

@@ -33,7 +33,8 @@ def around(index: Index, tag_plan: Plan, ranks: int) -> Plan:
         files[new] = files.pop(old)
     files |= {f"{tag}/{name}": file for name, file in tag_plan.files.items()}
     files |= {name: PlainFile(text.encode()) for name, text in tag_plan.pointers.items()}
-    return replace(tag_plan, files=files, pointers={})
+    families = {f"{tag}/{name}": family for name, family in tag_plan.families.items()}
+    return replace(tag_plan, files=files, pointers={}, families=families)
 
 
 def _other_files(root: str, prefix: str) -> Iterator[str]:

@@ -46,7 +46,9 @@ class ModelFiles:
                 if target.is_stage3 and tensor.role != "buffer":
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
-                    values[name] = NewTensor.of(self._cuts.weight(name, dtype, tp_rank), dtype)
+                    view = self._cuts.weight(name, dtype, tp_rank)
+                    is_master = tensor.role == "trained" and view is self._cuts.view(name, tensor.weight_state, tp_rank)
+                    values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
             for name, saved in index.extra_state.items():
                 values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
                 unjoined += [] if is_whole else [name]

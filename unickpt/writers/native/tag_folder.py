@@ -11,6 +11,7 @@ from unickpt.model.index import Group, Index
 from unickpt.placement.megatron import saved_args
 from unickpt.readers.deepspeed.folder import Folder, is_checkpoint_file
 from unickpt.transfer.output import Plan
+from unickpt.transfer.tasks import Family
 from unickpt.writers.native import megatron, stages
 from unickpt.writers.native.cuts import Cuts
 from unickpt.writers.native.flats import Buffer, FlatPlanner
@@ -21,13 +22,16 @@ from unickpt.writers.native.target import Target
 
 _MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
 
+_File = tuple[str, TorchSave, Family]
+
 
 def _inner_name(name: str) -> str:
     return _MARK + name.removesuffix(".pt")
 
 
 def plan(index: Index, target: Target, tag: str) -> Plan:
-    files: dict[str, OutputFile] = dict(_Planner(index, target).files())
+    planned = list(_Planner(index, target).files())
+    files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
     pointers = {"latest": tag}
     if saved_args(index.client_state):
         if type(iteration := index.client_state.get("iteration")) is int:
@@ -38,7 +42,8 @@ def plan(index: Index, target: Target, tag: str) -> Plan:
         target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
     if index.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
-    return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)))
+    families = {name: family for name, _, family in planned}
+    return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
 
 
 class _Planner:
@@ -55,7 +60,7 @@ class _Planner:
             has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(saved_args(index.client_state)),
         )
 
-    def files(self) -> Iterator[tuple[str, TorchSave]]:
+    def files(self) -> Iterator[_File]:
         layout, names = self._target.layout, self._names
         planner, shards = FlatPlanner(self._index, self._target, self._cuts), ShardWriter(self._index, self._target)
         for stage, groups in enumerate(self._groups):
@@ -63,18 +68,15 @@ class _Planner:
                 buffers = planner.buffers(groups, tp_rank)
                 yield from self._model_files((stage, tp_rank), groups, buffers)
                 for dp_rank in range(layout.dp):
-                    yield _file(
-                        names.shard_name(stage * layout.tp + tp_rank, dp_rank), shards.shard(groups, buffers, dp_rank)
-                    )
+                    name = names.shard_name(stage * layout.tp + tp_rank, dp_rank)
+                    yield _file(name, shards.shard(groups, buffers, dp_rank), ("shard", stage, dp_rank))
         for tp_rank in range(layout.tp):
-            yield from (
-                _file(names.layer_name(at, tp_rank), layer) for at, layer in self._models.layers(tp_rank).items()
-            )
-        yield from (_file(names.expert_name(0, *key), expert) for key, expert in self._models.experts().items())
+            for at, layer in self._models.layers(tp_rank).items():
+                yield _file(names.layer_name(at, tp_rank), layer, ("layer", at))
+        for key, expert in self._models.experts().items():
+            yield _file(names.expert_name(0, *key), expert, ("expert", *key))
 
-    def _model_files(
-        self, place: tuple[int, int], groups: list[Group], buffers: list[Buffer]
-    ) -> Iterator[tuple[str, TorchSave]]:
+    def _model_files(self, place: tuple[int, int], groups: list[Group], buffers: list[Buffer]) -> Iterator[_File]:
         """Under ZeRO-3 every DP rank has one. They share their pickle, which lists all the tensors."""
         index, target = self._index, self._target
         frozen = self._models.frozen_buffers(*place)
@@ -100,11 +102,12 @@ class _Planner:
                 payloads[dtype]: b.payload(None, dp_rank, dtype) for dtype, b in frozen.items()
             }
             name = self._names.model_name(place[0] * target.layout.tp + place[1], dp_rank)
-            yield name, (with_client(read_own()) if read_own else shared).variant(_inner_name(name), own)
+            file = (with_client(read_own()) if read_own else shared).variant(_inner_name(name), own)
+            yield name, file, ("model", place[0], dp_rank)
 
 
-def _file(name: str, root: Any) -> tuple[str, TorchSave]:
-    return name, TorchSave(root, _inner_name(name))
+def _file(name: str, root: Any, family: Family) -> _File:
+    return name, TorchSave(root, _inner_name(name)), family
 
 
 def is_output(path: str) -> bool:

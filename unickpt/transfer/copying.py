@@ -1,0 +1,138 @@
+"""Writes the tasks of one batch in step, so that the source bytes that they share are read once."""
+
+import os
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from math import prod
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from unickpt.files.output_file import OutputFile
+from unickpt.files.sink import Sink
+from unickpt.model.dtypes import itemsize
+from unickpt.model.geometry import ceil_div
+from unickpt.model.payload import Payload
+from unickpt.model.view import View
+from unickpt.transfer.reader import CHUNK_BYTES, Reader
+from unickpt.transfer.recent import SHARED_BYTES
+from unickpt.transfer.tasks import Batch, Part, Task
+
+_Round = list[tuple[Task, Part]]  # parts that may be made from the same bytes
+
+
+class _Piece(NamedTuple):
+    task: Task
+    view: View
+    itemsize: int
+    part: Part  # of a payload that is just this view
+
+
+class Copier(NamedTuple):
+    files: Mapping[str, OutputFile]
+    folder: str
+    advance: Callable[[int], None]
+    open_files: int
+
+    def write(self, batch: Batch, reader: Reader) -> dict[Task, list[int]]:
+        """Returns the checksums of each task's parts."""
+        written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
+        with _Sinks(self.folder, self.open_files) as sinks:
+            for parts in self._rounds(batch):
+                with reader.sharing(len(parts) > 1):
+                    for task, part in parts:
+                        crc = self._copy(part, reader, sinks.of(task))
+                        written[task].append((part.offset + part.start, part.number, crc, part.stop - part.start))
+            crcs = {task: _joined(stretches) for task, stretches in written.items()}
+            for task in batch:
+                file, out = self.files[task.path], sinks.of(task)
+                if task.is_whole_file:
+                    out.write_parts(file.frame(source_crcs(file, {task: crcs[task]})))
+                self.advance(task.size - sum(size for *_, size in written[task]))
+        return crcs
+
+    def _copy(self, part: Part, reader: Reader, out: Sink) -> int:
+        crc, offset = 0, part.offset + part.start
+        for chunk in reader.fetch(part.source, part.start, part.stop):
+            crc = zlib_ng.crc32(chunk, crc)
+            out.write(offset, chunk)
+            offset += len(chunk)
+            self.advance(len(chunk))
+        assert offset == part.offset + part.stop
+        return crc
+
+    def _rounds(self, batch: Batch) -> Iterator[_Round]:
+        """The TP ranks' files hold one state of one tensor under one source number. A follower goes by its view."""
+        alike: dict[tuple[int, str], list[_Piece]] = defaultdict(list)
+        numbers: dict[int, int] = {}
+        for task in batch:
+            for part in task.parts(self.files[task.path]):
+                if len(batch) == 1 or not isinstance(part.source, Payload):
+                    yield [(task, part)]
+                    continue
+                dtype, size = part.source.dtype, itemsize(part.source.dtype)
+                for view, elements, position in part.source.within(part.start, part.stop):
+                    offset = part.offset + (position - elements.start) * size
+                    if view is None:
+                        zeros = Payload(dtype, len(elements), list)
+                        yield [(task, Part(part.number, zeros, offset, 0, zeros.size))]
+                    else:
+                        key = numbers.setdefault(id(view), part.number), view.name
+                        alone = Payload.of(view, dtype, part.source.repeats)
+                        own = Part(part.number, alone, offset, elements.start * size, elements.stop * size)
+                        alike[key].append(_Piece(task, view, size, own))
+        for pieces in alike.values():
+            yield from _in_step(pieces)
+
+
+def _in_step(pieces: list[_Piece]) -> Iterator[_Round]:
+    """A round takes the same elements of every piece, and as many as the reader can keep."""
+    view = pieces[0].view
+    spread = max([len({id(piece.view) for piece in pieces}), *(len(part.copies) for part in view.pieces)])
+    step = max(min(SHARED_BYTES // spread, CHUNK_BYTES) // itemsize(view.dtype), 1)
+    if (row := prod(view.shape[1:])) <= step:
+        step -= step % row
+    rounds: dict[int, _Round] = defaultdict(list)
+    for task, _, size, part in pieces:
+        width = step * size
+        for at in range(part.start // width, ceil_div(part.stop, width)):
+            start, stop = max(at * width, part.start), min((at + 1) * width, part.stop)
+            rounds[at].append((task, part._replace(start=start, stop=stop)))
+    return (rounds[at] for at in sorted(rounds))
+
+
+def _joined(stretches: list[tuple[int, int, int, int]]) -> list[int]:
+    crcs: dict[int, int] = {}
+    for _, number, crc, size in sorted(stretches):
+        crcs[number] = zlib_ng.crc32_combine(crcs.get(number, 0), crc, size)
+    return list(crcs.values())
+
+
+def source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
+    """`done` has all the file's tasks, in order."""
+    crcs = [0] * len(file.sources)
+    for task, part_crcs in done.items():
+        for part, crc in zip(task.parts(file), part_crcs, strict=True):
+            crcs[part.number] = zlib_ng.crc32_combine(crcs[part.number], crc, part.stop - part.start)
+    return crcs
+
+
+class _Sinks(ExitStack):
+    """Keeps the files that were written last open."""
+
+    def __init__(self, folder: str, capacity: int) -> None:
+        super().__init__()
+        self._folder, self._capacity = folder, capacity
+        self._open: OrderedDict[str, Sink] = OrderedDict()
+        self._begun: set[str] = set()
+
+    def of(self, task: Task) -> Sink:
+        if task.path not in self._open:
+            if len(self._open) >= self._capacity:
+                self._open.popitem(last=False)[1].close()
+            is_new = task.is_whole_file and task.path not in self._begun
+            self._open[task.path] = self.enter_context(Sink(os.path.join(self._folder, task.path), truncate=is_new))
+            self._begun.add(task.path)
+        self._open.move_to_end(task.path)
+        return self._open[task.path]

@@ -1,0 +1,43 @@
+"""Keeps a few source bytes for a moment, for outputs that are made from the same ones."""
+
+from bisect import insort
+from collections.abc import Callable
+
+import numpy as np
+
+from unickpt.model.storage import Record
+
+SHARED_BYTES = 4 << 20
+
+_Read = Callable[[Record, int, memoryview], None]
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")  # until it is needed
+        self._used = 0
+        self._ranges: dict[Record, list[tuple[int, int, int]]] = {}  # start, stop, and the place in memory
+
+    def forget(self) -> None:
+        self._used = 0
+        self._ranges.clear()
+
+    def read(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
+        """Only what is not kept comes from the file."""
+        position, stop = start, start + len(out)
+        for low, high, place in list(self._ranges.get(record, ())):
+            first, last = max(low, position), min(high, stop)
+            if first < last:
+                self._fetch(record, position, out[position - start : first - start], from_file)
+                out[first - start : last - start] = self._memory[place + first - low : place + last - low]
+                position = last
+        self._fetch(record, position, out[position - start :], from_file)
+
+    def _fetch(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
+        if out:
+            from_file(record, start, out)
+        self._memory = self._memory or np.empty(SHARED_BYTES, np.uint8).data
+        if kept := min(len(out), len(self._memory) - self._used):
+            self._memory[self._used : self._used + kept] = out[:kept]
+            insort(self._ranges.setdefault(record, []), (start, start + kept, self._used))
+            self._used += kept
