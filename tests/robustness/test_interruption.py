@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -320,7 +321,8 @@ def test_a_source_that_changes_once_it_is_open_is_an_error(command, name, change
             pending.pop()(tag / name)
         return found
 
-    monkeypatch.setattr(opening, "run_audits", audit_then_change)
+    for module in ("opening", "verify"):
+        monkeypatch.setattr(importlib.import_module(f"unickpt.api.{module}"), "run_audits", audit_then_change)
     status, out, err = cli(command, tag, *{"convert": [tmp_path / "output"], "verify": [], "diff": [NEW]}[command])
     assert status == (1 if command == "verify" else 2) and name in out + err
     assert os.listdir(tmp_path) == ["saved"]
