@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 from unickpt.files.output_file import OutputFile
 from unickpt.files.sink import Sink
 from unickpt.model.dtypes import itemsize
-from unickpt.model.geometry import ceil_div
+from unickpt.model.geometry import ceil_div, is_contiguous
 from unickpt.model.payload import Payload
 from unickpt.model.view import View
 from unickpt.transfer.reader import CHUNK_BYTES, Reader
@@ -83,7 +83,17 @@ class Copier(NamedTuple):
                         own = Part(part.number, alone, offset, elements.start * size, elements.stop * size)
                         alike[key].append(_Piece(task, view, size, own))
         for pieces in alike.values():
-            yield from _in_step(pieces)
+            if len(pieces) > 1 and _may_overlap(pieces):
+                yield from _in_step(pieces)
+            else:
+                yield from ([(piece.task, piece.part)] for piece in pieces)
+
+
+def _may_overlap(pieces: list[_Piece]) -> bool:
+    """Cuts along the rows do not, and are spared the copy that sharing costs."""
+    shards = [part.copies[0].resolve() for piece in pieces for part in piece.view.pieces]
+    starts = {(id(shard.stream), shard.offset) for shard in shards}
+    return len(starts) < len(shards) or not all(is_contiguous(shard.shape, shard.strides) for shard in shards)
 
 
 def _in_step(pieces: list[_Piece]) -> Iterator[_Round]:

@@ -14,7 +14,7 @@ _Read = Callable[[Record, int, memoryview], None]
 
 class Recent:
     def __init__(self) -> None:
-        self._memory = memoryview(b"")  # until it is needed
+        self._memory = np.empty(SHARED_BYTES, np.uint8)  # numpy copies without the interpreter's lock
         self._used = 0
         self._ranges: dict[Record, list[tuple[int, int, int]]] = {}  # start, stop, and the place in memory
 
@@ -29,14 +29,13 @@ class Recent:
             first, last = max(low, position), min(high, stop)
             if first < last:
                 self._fetch(record, position, out[position - start : first - start], from_file)
-                out[first - start : last - start] = self._memory[place + first - low : place + last - low]
+                np.asarray(out)[first - start : last - start] = self._memory[place + first - low : place + last - low]
                 position = last
         self._fetch(record, position, out[position - start :], from_file)
 
     def _fetch(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
         if out:
             from_file(record, start, out)
-        self._memory = self._memory or np.empty(SHARED_BYTES, np.uint8).data
         if kept := min(len(out), len(self._memory) - self._used):
             self._memory[self._used : self._used + kept] = out[:kept]
             insort(self._ranges.setdefault(record, []), (start, start + kept, self._used))
