@@ -10,7 +10,7 @@ import unickpt
 from tests.support.files import digests, flip_data_bit
 from tools import gpt
 from tools.benchmark.sources import synthesize
-from unickpt.model.storage import Record
+from unickpt.model.storage import Record, Span
 from unickpt.transfer import copying, output, recent, tasks
 
 SIZES = gpt.Sizes(vocabulary=500, width=96, heads=12, layers=2, context=8, vocabulary_multiple=4)
@@ -109,6 +109,9 @@ def test_recent_bytes_are_the_files_and_are_read_once_while_they_fit(capacity, m
     for _ in range(100):
         record, start = rng.choice(list(data)), rng.randrange(170)
         out = bytearray(rng.randrange(30))
-        kept.read(record, start, memoryview(out), from_file)
+        if rng.random() < 0.5 and (lent := kept.lend(Span(record, start, len(out)), from_file)) is not None:
+            out[:] = lent.tobytes()
+        else:
+            kept.read(record, start, memoryview(out), from_file)
         assert out == data[record][start : start + len(out)]
     assert (len(read) == len(set(read))) == (capacity > 400)

@@ -90,6 +90,7 @@ def _round_to_bfloat16(out: Array, values: Array) -> None:
     rounded &= np.uint32(1)  # ties go to even
     rounded += np.uint32(0x7FFF)
     rounded += bits
-    np.right_shift(rounded, np.uint32(16), out=out, casting="unsafe")
-    if (is_nan := np.isnan(values)).any():
-        out[is_nan] = 0x7FC0
+    rounded >>= np.uint32(16)
+    out[...] = rounded
+    if np.isnan(values.max(initial=0)):
+        out[np.isnan(values)] = 0x7FC0

@@ -82,13 +82,13 @@ class Pool:
     ) -> None:
         """`total` is the bar's length in bytes. If `shared`, the whole team calls this, and stops when one fails.
 
-        `light` jobs are mostly Python, where threads only fight for the interpreter. One thread runs them, until it
-        is seen to wait for the disk.
+        More threads than cores only fight, so the rest join once the first are seen to wait for the disk. `light` jobs
+        are mostly Python, which has a use for one core.
         """
-        pending = iter(jobs)
+        pending, first_hands = iter(jobs), 1 if light else cores()
 
         def worker(number: int) -> None:
-            if number and light:
+            if number >= first_hands:
                 self._all_hands.wait()
             with Reader(self._checksums, self.open_files) as reader:
                 for job in pending:  # a list's iterator hands each item to one thread
@@ -104,7 +104,7 @@ class Pool:
                 futures = [executor.submit(worker, number) for number in range(min(self.workers, len(jobs)))]
                 for future in futures[:1]:
                     future.add_done_callback(lambda _: self._all_hands.set())
-                self._watch(futures, total, self.team if shared else Team())
+                self._watch(futures, total, self.team if shared else Team(), first_hands)
             finally:
                 self._stop.set()
                 self._all_hands.set()
@@ -112,7 +112,7 @@ class Pool:
             if not isinstance(future.exception(), _Stopped):
                 future.result()
 
-    def _watch(self, futures: list[Future[None]], total: int, team: Team) -> None:
+    def _watch(self, futures: list[Future[None]], total: int, team: Team, first_hands: int) -> None:
         bar: Any = None
         if self._label and total:
             from tqdm import tqdm  # slow to import, and often not wanted
@@ -122,7 +122,7 @@ class Pool:
             while True:
                 worked = time.process_time()
                 done, running = wait(futures, _PULSE_SECONDS, FIRST_EXCEPTION)
-                if time.process_time() - worked < _PULSE_SECONDS / 2:
+                if time.process_time() - worked < _PULSE_SECONDS * (first_hands - 0.5):
                     self._all_hands.set()
                 pulses = team.gather((self._advanced, bool(running), any(future.exception() for future in done)))
                 if bar is not None:

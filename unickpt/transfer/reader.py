@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from math import prod
 
 import numpy as np
@@ -145,16 +146,21 @@ class Reader:
     def _read_shard(self, copy: Copy, out: Array) -> None:
         shard, dtype = copy.resolve(), NUMPY[copy.dtype]
         is_same_type = out.dtype == dtype and out.dtype.metadata == dtype.metadata
-        if is_same_type and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
+        strides = tuple(stride * dtype.itemsize for stride in shard.strides)
+        if self._is_sharing and (lent := self._borrow(list(islice(shard.runs(), 2)))) is not None:
+            assign(out, np.ndarray(shard.shape, dtype, lent, 0, strides))
+        elif is_same_type and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
             self._read_runs(shard.runs(), raw_bytes(out))
         elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
             # One read of the whole span beats a short read for each row.
             self._read_runs(shard.runs(), self._scratch.data[:size])
-            strides = tuple(stride * dtype.itemsize for stride in shard.strides)
             assign(out, np.ndarray(shard.shape, dtype, self._scratch, 0, strides))
         else:
             for part in _halves(shard.shape, shard.strides):
                 self._read_shard(shard.narrow(part), out[part.slices])
+
+    def _borrow(self, runs: list[Span]) -> Array | None:
+        return self._recent.lend(runs[0], self._read_file) if len(runs) == 1 and runs[0].record.data is None else None
 
     def _read_runs(self, runs: Iterable[Span], out: memoryview) -> None:
         for record, start, size in runs:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unickpt.model.storage import Record
+from unickpt.model.dtypes import Array
+from unickpt.model.storage import Record, Span
 
 SHARED_BYTES = 4 << 20
 
@@ -21,6 +22,24 @@ class Recent:
     def forget(self) -> None:
         self._used = 0
         self._ranges.clear()
+
+    def lend(self, span: Span, from_file: _Read) -> Array | None:
+        """The bytes without a copy, if they can be had in one piece. They are valid until `forget`."""
+        ranges, stop = self._ranges.setdefault(span.record, []), span.start + span.size
+        met = [kept for kept in ranges if kept[0] < stop and span.start < kept[1]]
+        low, high, place = met[0] if met else (span.start, span.start, self._used)
+        if len(met) > 1 or low > span.start:
+            return None
+        if stop > high:
+            end = place + stop - low
+            if place + high - low != self._used or end > len(self._memory):
+                return None
+            from_file(span.record, high, self._memory[self._used : end].data)
+            if met:
+                ranges.remove(met[0])
+            insort(ranges, (low, stop, place))
+            self._used = end
+        return self._memory[place + span.start - low :][: span.size]
 
     def read(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
         """Only what is not kept comes from the file."""
