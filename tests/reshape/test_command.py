@@ -113,6 +113,18 @@ def test_what_a_configuration_leaves_open_is_the_sources(config, precision, tmp_
     assert ("precision changes" in notes) == (precision != "bfloat16")
 
 
+def test_a_configuration_file_is_read_as_deepspeed_reads_it(tmp_path):
+    (path := tmp_path / "config.json").write_text('{\n  // new\n  "zero_optimization": {"stage": 3.0,},\n}')
+    assert unickpt.reshape(ZERO, tmp_path / "step", ds_config=path).new_layout.zero_stage == 3
+
+
+@pytest.mark.parametrize("text", ["", "{", "{/* open", "[1]", '{"zero_optimization": {"stage": 1.5}}'])
+def test_a_broken_configuration_file_is_refused(text, tmp_path):
+    (path := tmp_path / "config.json").write_text(text)
+    with pytest.raises(UsageError, match=r"config\.json: is no|no whole number"):
+        unickpt.reshape(ZERO, tmp_path / "step", ds_config=path)
+
+
 def test_no_byte_of_the_source_is_read_twice(tmp_path):
     result, source = unickpt.reshape(ZERO, tmp_path / "step", dp=5, zero_stage=1), unickpt.open(ZERO)
     arrays = [(source.info(name).role, source.read(name)) for name in source]

@@ -83,17 +83,17 @@ def _check_outside(destination: str, folder: str) -> None:
 def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | None:
     if config is None:
         return None
+    if isinstance(config, dict):
+        return dict(json.loads(json.dumps(config, default=str)))
+    import hjson  # DeepSpeed's own parser, which allows comments and trailing commas
+
     try:
-        text = (
-            json.dumps(config, default=str)
-            if isinstance(config, dict)
-            else source.read_text(os.fspath(config), _LARGEST_CONFIG)
-        )
-        parsed = json.loads(text)
+        text = source.read_text(os.fspath(config), _LARGEST_CONFIG)
+        parsed = hjson.loads(text, object_pairs_hook=dict)
     except UnickptError as error:
         raise UsageError(f"--ds-config: {error.problems[0].partition('. ')[0]}.") from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise UsageError(f"{config}: is not valid JSON: {error}.") from None
-    if not isinstance(parsed, dict):
+    if not isinstance(parsed, dict) or not text.strip():
         raise UsageError(f"{config}: is no DeepSpeed configuration, which is one JSON object.")
     return parsed

@@ -145,7 +145,11 @@ def _layout(index: Index, wanted: Wanted, config: dict[str, Any], zero: dict[str
     if wanted.config is not None:
         autotp = fields(config.get("tensor_parallel")).get("autotp_size") or None
         for key, value in {"zero_stage": zero.get("stage"), "tp": autotp}.items():
-            if value is not None and (type(value) is not int or value < 0 or given[key] not in (None, value)):
+            if value is not None and (type(value) is not int or value < 0):
+                raise UsageError(
+                    f"--ds-config: the value for --{key.replace('_', '-')}, {value!r}, is no whole number."
+                )
+            if value is not None and given[key] not in (None, value):
                 raise UsageError(f"--{key.replace('_', '-')} is {given[key]}, but --ds-config says {value!r}.")
             given[key] = value if given[key] is None else given[key]
     changes = given | {"dp": wanted.dp, "pp": wanted.pp or _stages_in(wanted.pp_cuts), "ep": wanted.ep}
