@@ -75,14 +75,9 @@ def importable(tmp_path, monkeypatch):
     assert "marking" not in sys.modules and not (tmp_path / "marking.py.ran").exists()
 
 
-def test_a_nested_file_must_hold_a_storage(importable, tag, stopped, tmp_path):
-    """torch nests nothing else."""
-    put(tag / MODEL, extra=nested(importable, tmp_path))
-    stopped(tag, MODEL, "holds no storage")
-
-
-def test_an_unknown_class_is_carried_and_named(importable, tag, passed):
-    put(tag / MODEL, extra=importable)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_unknown_class_is_carried_and_named(is_nested, importable, tag, passed, tmp_path):
+    put(tag / MODEL, extra=nested(importable, tmp_path) if is_nested else importable)
     carried = unickpt.open(passed(tag, "marking.Thing")).client_state["extra"]
     assert (carried.kind, carried.state) == ("marking.Thing", {"x": 1})
 

@@ -124,8 +124,6 @@ class _Loader:
             if self._form and (storage := self._form.match(args[0])):
                 return storage
             loaded = load_bytes(args[0], self._path, self._depth)
-            if not isinstance(loaded, Storage):
-                raise ValueError("a nested file holds no storage")
             self._form = StorageForm.of(args[0], loaded)
             return loaded
         return rebuild.call(maker, args)

@@ -118,8 +118,7 @@ class Unpickler:
             root = self._run(file, file.tell() + size)
         except struct.error:
             raise ValueError("the pickle ends early") from None
-        if 2 * self._containers > limits.NESTING:  # no object adds more than two levels
-            _check_nesting(self._path, root)
+        _check_nesting(self._path, root)
         return root
 
     def _run(self, file: BinaryIO, end: int) -> Any:
