@@ -83,11 +83,11 @@ def _check_outside(destination: str, folder: str) -> None:
 def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | None:
     if config is None:
         return None
-    if isinstance(config, dict):
-        return dict(json.loads(json.dumps(config, default=str)))
     import hjson  # DeepSpeed's own parser, which allows comments and trailing commas
 
     try:
+        if isinstance(config, dict):
+            return dict(json.loads(json.dumps(config, default=str)))
         text = source.read_text(os.fspath(config), _LARGEST_CONFIG)
         parsed = hjson.loads(text, object_pairs_hook=dict)
     except UnickptError as error:

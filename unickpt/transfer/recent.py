@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -15,9 +16,13 @@ _Read = Callable[[Record, int, memoryview], None]
 
 class Recent:
     def __init__(self) -> None:
-        self._memory = np.empty(SHARED_BYTES, np.uint8)  # numpy copies without the interpreter's lock
         self._used = 0
         self._ranges: dict[Record, list[tuple[int, int, int]]] = {}  # start, stop, and the place in memory
+
+    @cached_property
+    def _memory(self) -> Array:
+        """Most readers never share. It is numpy's, which copies without the interpreter's lock."""
+        return np.empty(SHARED_BYTES, np.uint8)
 
     def forget(self) -> None:
         self._used = 0

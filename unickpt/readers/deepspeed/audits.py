@@ -25,9 +25,7 @@ _TOLERATED_COUNT = 3
 
 def disagreements(path: str, facts: dict[str, Any], other_path: str, other_facts: dict[str, Any]) -> Iterator[str]:
     for what, value in facts.items():
-        if not (_is_plain(value) and value == other_facts[what]) and fingerprint(value) != fingerprint(
-            other_facts[what]
-        ):
+        if not _are_equal(value, other_facts[what]):
             yield (
                 f"{path}: has {what} {_brief(value)}, but {other_path} has {_brief(other_facts[what])}. One of them "
                 f"is from another step or another run. {RESTORE}"
@@ -35,8 +33,10 @@ def disagreements(path: str, facts: dict[str, Any], other_path: str, other_facts
             return
 
 
-def _is_plain(value: Any) -> bool:
-    return all(type(item) in (int, float, str) for item in (value if type(value) is list else [value]))
+def _are_equal(value: Any, other: Any) -> bool:
+    """Most facts are a few numbers, which need no fingerprint."""
+    is_plain = all(type(item) in (int, float, str) for item in (value if type(value) is list else [value]))
+    return (is_plain and value == other) or fingerprint(value) == fingerprint(other)
 
 
 def _brief(value: Any) -> str:
