@@ -18,7 +18,8 @@ import pytest
 import unickpt
 from tests.support.files import digests, edit, save, save_pickle, tag_of, write_manifest
 from tests.support.paths import sample
-from tools import fuzz
+from tools.fuzz import runner
+from tools.fuzz.targets import TARGETS, checkpoint_steps
 from unickpt import DamagedCheckpointError, UnsafeCheckpointError
 from unickpt.files import staging, torch_load
 from unickpt.model import limits
@@ -157,7 +158,7 @@ def test_control_characters_do_not_reach_the_terminal(command, tag, cli):
 
 def refused_under_a_cap(action, kind, words):
     def work():
-        fuzz.cap_resources(seconds=60)
+        runner.cap_resources(seconds=60)
         with pytest.raises(kind, match=words):
             action()
 
@@ -304,19 +305,23 @@ def test_a_pattern_cannot_hang_a_command(tag, monkeypatch):
     assert refused_under_a_cap(lambda: unickpt.convert(tag), UnsafeCheckpointError, "takes more than")
 
 
-@pytest.mark.parametrize("target", fuzz.TARGETS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_any_input_gives_a_result_or_one_of_our_errors(target, tmp_path):
-    count = 20 if fuzz.TARGETS[target].steps is fuzz.checkpoint_steps else 100
-    outcomes = fuzz.fuzz(target, 0, range(count), tmp_path)
+    count = 20 if TARGETS[target].steps is checkpoint_steps else 100
+    outcomes = runner.fuzz(target, 0, range(count), tmp_path)
     assert [outcome for outcome in outcomes if outcome.kind == "failed"] == []
     assert {outcome.kind for outcome in outcomes} == {"accepted", "refused"}
 
 
 @pytest.mark.parametrize(
     ("fault", "detail"),
-    [(lambda: [][0], "IndexError"), (lambda: bytes(4 * fuzz.MEMORY_BYTES), "MemoryError"), (lambda: os._exit(3), "3")],
+    [
+        (lambda: [][0], "IndexError"),
+        (lambda: bytes(4 * runner.MEMORY_BYTES), "MemoryError"),
+        (lambda: os._exit(3), "3"),
+    ],
 )
 def test_the_fuzzer_notices_a_fault(fault, detail, tmp_path, monkeypatch):
-    monkeypatch.setitem(fuzz.TARGETS, "faulty", fuzz.TARGETS["rules"]._replace(steps=lambda path: [fault]))
-    outcomes = fuzz.fuzz("faulty", 0, range(2), tmp_path)
+    monkeypatch.setitem(TARGETS, "faulty", TARGETS["rules"]._replace(steps=lambda path: [fault]))
+    outcomes = runner.fuzz("faulty", 0, range(2), tmp_path)
     assert [(outcome.kind, detail in outcome.detail) for outcome in outcomes] == [("failed", True)] * 2
