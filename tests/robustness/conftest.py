@@ -11,6 +11,7 @@ def no_waiting_for_the_disk(monkeypatch):
     """No test here cuts the power, and flushing is most of a small conversion's time."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(Sink, "_start_writeback", lambda *_: None)
+    monkeypatch.setattr("unickpt.files.sink._uncache", lambda *_: None)
 
 
 @pytest.fixture

@@ -26,11 +26,15 @@ def writing(path: str) -> Iterator[None]:
 
 
 class Sink:
-    """Writes ranges of one file, and has the disk start on them at once, so that little is left to flush."""
+    """Writes ranges of one file, and has the disk start on them at once, so that little is left to flush.
+
+    What has reached the disk leaves the page cache. Its pages serve the next writes, and nothing else is pushed out.
+    """
 
     def __init__(self, path: str, truncate: bool = False) -> None:
         self._path = path
         self._unflushed = 0
+        self._first: int | None = None
         with writing(path):
             if not os.path.isdir(folder := os.path.dirname(path)):
                 os.makedirs(folder, exist_ok=True)
@@ -58,8 +62,13 @@ class Sink:
                 rest, offset = rest[count:], offset + count
         self._unflushed += len(data)
         if self._unflushed >= _WRITEBACK_BYTES:
-            self._start_writeback(max(offset - self._unflushed, 0), self._unflushed)
+            start = max(offset - self._unflushed, 0)
+            self._start_writeback(start, self._unflushed)
             self._unflushed = 0
+            if self._first is not None and self._first < start:
+                _uncache(self._descriptor, self._first, start - self._first)
+            else:
+                self._first = start
 
     def write_parts(self, parts: Iterable[tuple[int, bytes]]) -> None:
         """Parts that touch are written in one call."""
@@ -78,12 +87,20 @@ class Sink:
             )
 
 
+def _uncache(descriptor: int, offset: int, size: int) -> None:
+    """It is only advice, and spares every page that has yet to reach the disk."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 def flush(path: str) -> None:
     """Wait until a file, or a folder's entries, are on the disk."""
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+            _uncache(descriptor, 0, 0)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
                 raise
