@@ -109,7 +109,7 @@ def test_recent_bytes_are_the_files_and_are_read_once_while_they_fit(capacity, m
     for _ in range(100):
         record, start = rng.choice(list(data)), rng.randrange(170)
         out = bytearray(rng.randrange(30))
-        if rng.random() < 0.5 and (lent := kept.lend(Span(record, start, len(out)), from_file)) is not None:
+        if rng.random() < 0.5 and (lent := kept.lend([Span(record, start, len(out))], from_file)) is not None:
             out[:] = lent.tobytes()
         else:
             kept.read(record, start, memoryview(out), from_file)

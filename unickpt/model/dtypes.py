@@ -40,6 +40,10 @@ def itemsize(dtype: str) -> int:
     return NUMPY[dtype].itemsize
 
 
+def same_type(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
+    return first == second and first.metadata == second.metadata
+
+
 def name_of(array: Array) -> str:
     return _carried(array) or array.dtype.name
 
@@ -76,7 +80,7 @@ def numeric(array: Array) -> Array:
 def assign(out: Array, values: Array) -> None:
     """Copy with a cast that rounds as torch's does."""
     with np.errstate(over="ignore", invalid="ignore"):
-        if out.dtype == values.dtype and out.dtype.metadata == values.dtype.metadata:
+        if same_type(out.dtype, values.dtype):
             out[...] = values
         elif _carried(out) == "bfloat16":
             _round_to_bfloat16(out, numeric(values).astype(np.float32, copy=False))

@@ -9,7 +9,7 @@ from operator import add
 from typing import NamedTuple, Protocol
 
 from unickpt.model.dtypes import itemsize
-from unickpt.model.geometry import Box, Shape, extent, row_major
+from unickpt.model.geometry import Box, Shape, extent, is_contiguous, row_major
 from unickpt.model.storage import Span, Stream
 
 
@@ -146,6 +146,15 @@ class View:
         """Whether two pieces claim one element, which only a damaged file makes them do."""
         boxes = [piece.box for piece in self.pieces]
         return _any_overlap(boxes, 0) if self.shape else len(boxes) > 1
+
+    def as_line(self) -> Shard | None:
+        """The flattened tensor as one shard, if it is stored just so. It can be read without any geometry."""
+        if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or self.summed or self.divisor != 1:
+            return None
+        box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
+        if box != Box.whole(self.shape) or not is_contiguous(shard.shape, shard.strides):
+            return None
+        return Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
 
     def within(self, box: Box) -> Iterator[Piece]:
         """The pieces that meet `box`, clipped to it."""

@@ -14,13 +14,14 @@ from unickpt.files.staging import Staging
 from unickpt.transfer.copying import Copier, source_crcs
 from unickpt.transfer.journal import Done, Journal, read_journals
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import CHUNK_BYTES, Reader
+from unickpt.transfer.reader import Reader
 from unickpt.transfer.tasks import Batch, Family, Task, batch_size, plan_batches, share_of
 
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
 _BLOCK_BYTES = 4096
 _TAIL_BYTES = 4 << 10
+_LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
 
 
 @dataclass
@@ -157,7 +158,7 @@ class _Job:
             journal.add(Done(crcs, list(reader.ledger.entries()), dict(reader.doubts)))
 
         with Journal(self._staging.folder, self._staging.new) as journal:
-            light = sum(map(batch_size, batches)) < len(batches) * CHUNK_BYTES
+            light = sum(map(batch_size, batches)) < len(batches) * _LIGHT_BYTES
             pool.run(batches, write, total, shared=True, light=light)
         return written
 

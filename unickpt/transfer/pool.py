@@ -18,7 +18,7 @@ from unickpt.transfer.team import Team
 Job = TypeVar("Job")
 
 _OPEN_FILES = 256  # in all, well under the usual limit of 1,024
-_MOST_WORKERS = 32  # each holds 4 to 8 MiB
+_MOST_WORKERS = 32  # each holds 4 to 16 MiB
 _PULSE_SECONDS = 0.2
 
 

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from math import prod
 
 import numpy as np
@@ -11,15 +10,15 @@ from zlib_ng import zlib_ng
 
 from unickpt.files.source import OpenFiles
 from unickpt.files.torch_load import checksum_error
-from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes
+from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes, same_type
 from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
 from unickpt.model.payload import Payload
 from unickpt.model.storage import Record, Span
-from unickpt.model.view import Copy, Piece, View
+from unickpt.model.view import Copy, Piece, Shard, View
 from unickpt.transfer.ledger import Entry, Ledger
 from unickpt.transfer.recent import Recent
 
-CHUNK_BYTES = 1 << 20  # stays in the CPU's cache between the read, the checksum and the write
+CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 
 
 class Reader:
@@ -57,19 +56,40 @@ class Reader:
 
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
-        position = 0
-        for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
-            self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
-            position += box.numel
+        position, line = 0, view.as_line() if out.size else None
+        for box in flat_boxes(line.shape if line else view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
+            part = out[position : position + box.numel]
+            if line:
+                self._read_shard(line.narrow(box), part)
+            else:
+                self._read_box(view, box, part.reshape(box.shape))
+            position += part.size
 
     def chunks(self, view: View, elements: range | None = None, dtype: str | None = None) -> Iterator[Array]:
-        """The view's elements in flat pieces. Each is valid until the next is asked for."""
-        elements = range(view.numel) if elements is None else elements
-        buffer = self._chunk.view(NUMPY[dtype or view.dtype])
+        """The view's elements in flat pieces. Each is valid until the next is asked for, and must not be changed."""
+        elements, dtype = range(view.numel) if elements is None else elements, dtype or view.dtype
+        buffer = self._chunk.view(NUMPY[dtype])
+        if elements and (line := view.as_line()):
+            yield from self._line_chunks(line, elements, buffer)
+            return
         for box in flat_boxes(view.shape, elements.start, elements.stop, buffer.size):
             out = buffer[: box.numel]
             self._read_box(view, box, out.reshape(box.shape))
             yield out
+
+    def _line_chunks(self, line: Shard, elements: range, buffer: Array) -> Iterator[Array]:
+        stored = NUMPY[line.dtype]
+        is_same_type, step = same_type(stored, buffer.dtype), CHUNK_BYTES // max(stored.itemsize, buffer.itemsize)
+        for start in elements[::step]:
+            out = buffer[: min(step, elements.stop - start)]
+            size = out.size * stored.itemsize
+            runs = list(line.stream.runs((line.offset + start) * stored.itemsize, size))
+            if (found := self._borrow(runs)) is None:
+                found = (self._chunk if is_same_type else self._scratch)[:size]
+                self._read_runs(runs, found.data)
+            if not is_same_type:
+                assign(out, found.view(stored))
+            yield found.view(stored) if is_same_type else out
 
     def fetch(self, source: Payload | Span, first: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """A range of the source's bytes, in pieces. Each is valid until the next is asked for."""
@@ -134,8 +154,9 @@ class Reader:
         first = self.read_shard(piece.copies[0])
         for copy in piece.copies[1:]:
             other = self.read_shard(copy, piece.copies[0].dtype)
-            if view.name not in self.doubts and first.tobytes() != other.tobytes():
-                at = int(np.argmax(np.asarray(raw_bytes(first)) != np.asarray(raw_bytes(other)))) // first.itemsize
+            differs = np.asarray(raw_bytes(first)) != np.asarray(raw_bytes(other))
+            if view.name not in self.doubts and differs.any():
+                at = int(np.argmax(differs)) // first.itemsize
                 self.doubts[view.name] = (
                     f"{_file_of(copy, at)}: its replica of {view.name} differs from the one in "
                     f"{_file_of(piece.copies[0], at)}. If the ranks really differ, give the tensor a rule with "
@@ -145,11 +166,10 @@ class Reader:
 
     def _read_shard(self, copy: Copy, out: Array) -> None:
         shard, dtype = copy.resolve(), NUMPY[copy.dtype]
-        is_same_type = out.dtype == dtype and out.dtype.metadata == dtype.metadata
         strides = tuple(stride * dtype.itemsize for stride in shard.strides)
-        if self._is_sharing and (lent := self._borrow(list(islice(shard.runs(), 2)))) is not None:
+        if (lent := self._borrow(shard.runs())) is not None:
             assign(out, np.ndarray(shard.shape, dtype, lent, 0, strides))
-        elif is_same_type and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
+        elif same_type(out.dtype, dtype) and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
             self._read_runs(shard.runs(), raw_bytes(out))
         elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
             # One read of the whole span beats a short read for each row.
@@ -159,8 +179,8 @@ class Reader:
             for part in _halves(shard.shape, shard.strides):
                 self._read_shard(shard.narrow(part), out[part.slices])
 
-    def _borrow(self, runs: list[Span]) -> Array | None:
-        return self._recent.lend(runs[0], self._read_file) if len(runs) == 1 and runs[0].record.data is None else None
+    def _borrow(self, runs: Iterable[Span]) -> Array | None:
+        return self._recent.lend(runs, self._read_file) if self._is_sharing else None
 
     def _read_runs(self, runs: Iterable[Span], out: memoryview) -> None:
         for record, start, size in runs:

@@ -1,7 +1,7 @@
 """Keeps a few source bytes for a moment, for outputs that are made from the same ones."""
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from unickpt.model.dtypes import Array
 from unickpt.model.storage import Record, Span
 
-SHARED_BYTES = 4 << 20
+SHARED_BYTES = 8 << 20
 
 _Read = Callable[[Record, int, memoryview], None]
 
@@ -28,8 +28,18 @@ class Recent:
         self._used = 0
         self._ranges.clear()
 
-    def lend(self, span: Span, from_file: _Read) -> Array | None:
-        """The bytes without a copy, if they can be had in one piece. They are valid until `forget`."""
+    def lend(self, spans: Iterable[Span], from_file: _Read) -> Array | None:
+        """Their bytes without a copy, if they can be had in one piece. They are valid until `forget`."""
+        first, size = 0, 0
+        for span in spans:
+            place = self._keep(span, from_file) if span.record.data is None else None
+            if place is None or (size and place != first + size):
+                return None
+            first, size = place - size, size + span.size
+        return self._memory[first : first + size]
+
+    def _keep(self, span: Span, from_file: _Read) -> int | None:
+        """Where the span's bytes are in memory, if they are or can be put there in one piece."""
         ranges, stop = self._ranges.setdefault(span.record, []), span.start + span.size
         met = [kept for kept in ranges if kept[0] < stop and span.start < kept[1]]
         low, high, place = met[0] if met else (span.start, span.start, self._used)
@@ -44,7 +54,7 @@ class Recent:
                 ranges.remove(met[0])
             insort(ranges, (low, stop, place))
             self._used = end
-        return self._memory[place + span.start - low :][: span.size]
+        return place + span.start - low
 
     def read(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
         """Only what is not kept comes from the file."""
