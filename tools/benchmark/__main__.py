@@ -44,6 +44,11 @@ class Bench:
     def convert(self, source: Path) -> dict[str, Command]:
         return {"unickpt convert": python("-m", "unickpt", "convert", source, self.output / "universal")}
 
+    def reshape(self, source: Path, *layout: str) -> dict[str, Command]:
+        padding = _PADDING if "--tp" in layout else ()
+        command = python("-m", "unickpt", "reshape", source, self.output / "step", *layout, *padding)
+        return {f"unickpt reshape {' '.join(layout)}": command}
+
     def converters(self, source: Path) -> dict[str, Command]:
         folders = ("--input_folder", source, "--output_folder", self.output / "universal")
         return {"ds_to_universal": python("-m", "deepspeed.checkpoint.ds_to_universal", *folders)} | self.convert(
@@ -81,12 +86,7 @@ def reshape(bench: Bench) -> None:
     ]
     for name, layout in layouts:
         source = bench.source(name)
-        command = python(
-            "-m", "unickpt", "reshape", source, bench.output / "step", *layout, *_PADDING * ("--tp" in layout)
-        )
-        bench.compare(
-            f"Reshaping {name}", source, bench.copy(source) | {f"unickpt reshape {' '.join(layout)}": command}
-        )
+        bench.compare(f"Reshaping {name}", source, bench.copy(source) | bench.reshape(source, *layout))
 
 
 def export(bench: Bench) -> None:
@@ -100,7 +100,10 @@ def export(bench: Bench) -> None:
 
 def large(bench: Bench) -> None:
     source = bench.source("1.3b-tp4-dp2")
-    bench.compare("Converting 1.3b-tp4-dp2", source, bench.copy(source) | bench.convert(source))
+    commands = bench.copy(source) | bench.convert(source) | bench.reshape(source, "--tp", "2", "--dp", "4")
+    bench.compare("Converting and reshaping 1.3b-tp4-dp2", source, commands)
+    source = bench.source("1.3b-zero3-dp4")
+    bench.compare("Reshaping 1.3b-zero3-dp4", source, bench.copy(source) | bench.reshape(source, "--zero-stage", "1"))
 
 
 def shards(bench: Bench) -> None:

@@ -59,15 +59,21 @@ def run(command: Command) -> Cost:
 
 
 def compare(title: str, commands: dict[str, Command], source: Path, output: Path, repeats: int, cold: bool) -> None:
-    """Run the commands in turn, several times, and print each one's median beside the first's."""
+    """Run the commands in turn, several times, and print each one's median beside the first's.
+
+    Each timed run follows an untimed one of the same command. On a virtual machine, the free memory that one command
+    leaves can make another take three times as long.
+    """
     costs: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(repeats):
         for name, command in commands.items():
-            output.mkdir()
-            os.sync()
-            set_page_cache(source, cold)
-            costs[name].append(run(command))
-            shutil.rmtree(output)
+            for _ in range(2):
+                output.mkdir()
+                os.sync()
+                set_page_cache(source, cold)
+                cost = run(command)
+                shutil.rmtree(output)
+            costs[name].append(cost)
     report(f"{title}: {size_of(source) / 1e9:.2f} GB", costs, cold)
 
 

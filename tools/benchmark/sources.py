@@ -10,6 +10,7 @@ from tools import gpt, synthetic
 from tools.ranks import deepspeed, launch, torch
 
 GPT_124M = gpt.Sizes(vocabulary=50257, width=768, heads=12, layers=12, context=1024, vocabulary_multiple=32)
+GPT_1_3B = replace(GPT_124M, width=2048, layers=24)
 CONFIG = Path(__file__).parents[2] / "configs" / "pipeline-bf16.json"
 # For ds_to_universal, which takes no rules file.
 PATTERNS = {
@@ -82,7 +83,8 @@ SOURCES = {
     "124m-dp4": lambda folder: train_124m(folder, tp=1, dp=4),
     "124m-tp4-dp2": lambda folder: train_124m(folder, tp=4, dp=2),
     "124m-zero3-dp4": lambda folder: synthesize(folder, GPT_124M, tp=1, dp=4, stage=3),
-    "1.3b-tp4-dp2": lambda folder: synthesize(folder, replace(GPT_124M, width=2048, layers=24), tp=4, dp=2),
+    "1.3b-tp4-dp2": lambda folder: synthesize(folder, GPT_1_3B, tp=4, dp=2),
+    "1.3b-zero3-dp4": lambda folder: synthesize(folder, GPT_1_3B, tp=1, dp=4, stage=3),
     "11m-tp4-dp256": lambda folder: synthesize(folder, replace(GPT_124M, vocabulary=8000, width=256), tp=4, dp=256),
     "4.3gib-tensor": one_large_tensor,
 }
