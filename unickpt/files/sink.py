@@ -34,7 +34,7 @@ class Sink:
     def __init__(self, path: str, truncate: bool = False) -> None:
         self._path = path
         self._unflushed = 0
-        self._first: int | None = None
+        self._first: int | None = None  # from here on, writeback has been started
         with writing(path):
             if not os.path.isdir(folder := os.path.dirname(path)):
                 os.makedirs(folder, exist_ok=True)

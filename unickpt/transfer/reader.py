@@ -56,14 +56,10 @@ class Reader:
 
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
-        position, line = 0, view.as_line() if out.size else None
-        for box in flat_boxes(line.shape if line else view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
-            part = out[position : position + box.numel]
-            if line:
-                self._read_shard(line.narrow(box), part)
-            else:
-                self._read_box(view, box, part.reshape(box.shape))
-            position += part.size
+        position = 0
+        for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
+            self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
+            position += box.numel
 
     def chunks(self, view: View, elements: range | None = None, dtype: str | None = None) -> Iterator[Array]:
         """The view's elements in flat pieces. Each is valid until the next is asked for, and must not be changed."""
@@ -78,6 +74,7 @@ class Reader:
             yield out
 
     def _line_chunks(self, line: Shard, elements: range, buffer: Array) -> Iterator[Array]:
+        """Unlike `_read_shard`, it can hand out shared bytes without copying them."""
         stored = NUMPY[line.dtype]
         is_same_type, step = same_type(stored, buffer.dtype), CHUNK_BYTES // max(stored.itemsize, buffer.itemsize)
         for start in elements[::step]:
