@@ -76,6 +76,18 @@ class UnknownTensorError(UnickptError, KeyError):
     """The checkpoint has no tensor or state of that name."""
 
 
+class StorageFailure(UnickptError):
+    """The storage did not answer. The data may be sound, so finished work is worth keeping."""
+
+
+class ReadFailure(StorageFailure, DamagedCheckpointError):
+    """A source could not be read."""
+
+
+class WriteFailure(StorageFailure, OutputError):
+    """An output could not be written, though its disk has room."""
+
+
 def listed(items: Sequence[object], most: int = 5) -> str:
     """Join the first few items for a message."""
     shown = ", ".join(str(item) for item in items[:most])

@@ -13,6 +13,8 @@ from typing import Any
 import unickpt
 from unickpt.placement.rules import load_rules
 
+_OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a launcher runs this file by its path
+
 
 class _AfterImport:
     """Waits for the script to import a package, since scripts set environment variables before they do."""
@@ -87,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
         return
     folder = os.path.dirname(os.path.realpath(script))
-    sys.path[: sys.path[0] == os.getcwd()] = [folder]  # as `python SCRIPT` has it
+    sys.path[: sys.path[0] in (os.getcwd(), _OWN_FOLDER)] = [folder]  # as `python SCRIPT` has it
     runpy.run_path(script, run_name="__main__")
 
 

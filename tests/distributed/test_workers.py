@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import time
 
 import pytest
 
@@ -11,9 +12,10 @@ from tests.support.files import digests, flip_bit, tag_of
 from tests.support.paths import sample
 from tools import synthetic
 from tools.ranks import launch, torch
+from unickpt.api import cluster
 from unickpt.api.cluster import first_host
 from unickpt.cli.main import main
-from unickpt.files import torch_load
+from unickpt.files import staging, torch_load
 from unickpt.transfer.copying import Copier
 from unickpt.transfer.tasks import batch_size
 
@@ -124,6 +126,7 @@ def test_a_folder_that_is_not_shared_is_detected_at_the_start(what, tmp_path):
     def prepare(rank):
         hidden = str(ZERO3 if what == "source" else tmp_path)
         if rank == 1:
+            staging._NAME_CACHE_SECONDS = 0.1
             exists = os.path.lexists
             os.path.lexists = lambda path: not str(path).startswith(hidden) and exists(path)
 
@@ -151,3 +154,32 @@ def test_the_flag_without_a_launcher_says_how_to_launch(cli, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     status, _, errors = cli("verify", ZERO3, "--distributed")
     assert status == 2 and "torchrun" in errors
+
+
+def test_a_node_that_remembers_the_new_parent_as_absent_comes_to_see_it(tmp_path):
+    """As an NFS client does, until the parent is listed."""
+
+    def prepare(rank):
+        absent, exists, scandir = {str(tmp_path / "new")} if rank else set(), os.path.lexists, os.scandir
+        os.path.lexists = lambda path: not str(path).startswith(tuple(absent)) and exists(path)
+        os.scandir = lambda path: (str(path) == str(tmp_path) and absent.clear(), scandir(path))[1]
+
+    results = on_workers(2, "convert", ZERO3, tmp_path / "new/out", "-q", prepare=prepare)
+    assert [status for status, _, _ in results] == [0, 0] and unickpt.diff(ZERO3, tmp_path / "new/out").same
+
+
+def test_a_batch_script_without_srun_is_told_at_once(cli, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_NODELIST": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    status, _, err = cli("verify", ZERO3, "--distributed")
+    assert status == 2 and "16 workers" in err and "srun" in err
+
+
+def test_a_worker_says_whom_it_waits_for():
+    def prepare(rank):
+        cluster._QUIET_SECONDS = 0.0
+        time.sleep(rank)
+
+    first, _ = on_workers(2, "verify", ZERO3, "-q", prepare=prepare)
+    assert first[0] == 0 and "waiting for all 2 workers to meet at 127.0.0.1:" in first[2]

@@ -2,15 +2,18 @@
 
 import os
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from unickpt.api.opening import log
 from unickpt.errors import UsageError
 from unickpt.files import source
 from unickpt.transfer.team import Team
 
 _LAUNCH = "Start it with `torchrun --nnodes N ... -m unickpt` or with `srun`."
 _LOOKED_AT = 8
+_QUIET_SECONDS = 10.0
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
@@ -24,8 +27,26 @@ def team_for(distributed: bool) -> Iterator[Team]:
         from unickpt.transfer import torch_team
     except ImportError as error:
         raise UsageError(f"--distributed needs torch, whose CPU build will do ({error}).") from error
-    with torch_team.gloo_team(*(() if torch_team.is_in_a_group() else _place())) as team:
+    with ExitStack() as stack:
+        if torch_team.is_in_a_group():
+            team = stack.enter_context(torch_team.beside_default_group())
+        else:
+            rank, size = _place()
+            with _saying_whom_it_awaits(rank, size):
+                team = stack.enter_context(torch_team.joining(rank, size))
         yield team
+
+
+@contextmanager
+def _saying_whom_it_awaits(rank: int, size: int) -> Iterator[None]:
+    address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    message = f"Worker {rank} is waiting for all {size} workers to meet at {address}. Each has to be running."
+    timer = threading.Timer(_QUIET_SECONDS, log.warning, ["%s", message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def check_visible(stamps: dict[str, tuple[int, int]], team: Team) -> None:
@@ -46,6 +67,11 @@ def _place() -> tuple[int, int]:
         rank, size = env["RANK"], env["WORLD_SIZE"]
     elif "SLURM_PROCID" in env and (tasks := env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")):
         rank, size = env["SLURM_PROCID"], tasks
+        if size != "1" and env.keys().isdisjoint(("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST")):
+            raise UsageError(
+                f"--distributed would wait for {size} workers, but this is the batch script's own process, and the "
+                "only one: SLURM_STEP_ID is not set. Put `srun` before the command."
+            )
         if nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):
             env.setdefault("MASTER_ADDR", first_host(nodes))
         job, step = (int(re.sub(r"\D", "", env.get(name, "")) or 0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))

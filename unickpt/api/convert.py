@@ -76,8 +76,8 @@ def convert(
         growth.treat(index, extra_state)
         return index
 
-    def plan(index: Index) -> list[Output]:
-        return target.outputs(index, target.default_path(index) if dst is None else absolute(dst))
+    def plan(index: Index) -> Output:
+        return target.output(index, target.default_path(index) if dst is None else absolute(dst))
 
     writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)
     return writing.run(to, open_source, plan, target)
@@ -110,19 +110,16 @@ class _Target:
         stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
         return f"{stem}_{self.format}{'.pt' if self.format == 'torch' else ''}"
 
-    def outputs(self, index: Index, path: str) -> list[Output]:
+    def output(self, index: Index, path: str) -> Output:
         if self.format == "universal":
             check_tag_name(path)
-            return [Output(path, universal.plan(index, os.path.basename(path), self.version), is_universal_output)]
+            return Output(path, universal.plan(index, os.path.basename(path), self.version), is_universal_output)
         if self.format == "safetensors":
             plan = safetensors.plan(index, self.dtype or "float32", self.largest_shard, self.exclude_frozen)
-            return [Output(path, plan, safetensors.is_output)]
+            return Output(path, plan, safetensors.is_output)
         if self.format == "dcp":
             same_keys = bool(index.dcp_items) and not (self.dtype or self.exclude_frozen or self.weights_only)
-            return [Output(path, dcp.plan(index, self.dtype, self.exclude_frozen, same_keys), dcp.is_output)]
+            return Output(path, dcp.plan(index, self.dtype, self.exclude_frozen, same_keys), dcp.is_output)
         path = os.path.join(path, "model.pt") if source.is_folder(path) else path
-        plans = {path: torch_file.plan_model(index, path, self.dtype, self.exclude_frozen)}
-        if self.with_optimizer:
-            second = torch_file.optimizer_path(path)
-            plans[second] = torch_file.plan_optimizer(index, second)
-        return [Output(path, plan, torch_file.is_output) for path, plan in plans.items()]
+        plan = torch_file.plan(index, path, self.dtype, self.exclude_frozen, self.with_optimizer)
+        return Output(path, plan, torch_file.is_output)

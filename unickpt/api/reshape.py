@@ -55,9 +55,9 @@ def reshape(
         growth.treat(index, extra_state, keep_keys=True)
         return index
 
-    def plan(index: Index) -> list[Output]:
+    def plan(index: Index) -> Output:
         with expecting(index.path, "a checkpoint that can be reshaped"):
-            return [_output(index, resolve(index, wanted), absolute(dst), keep_layout)]
+            return _output(index, resolve(index, wanted), absolute(dst), keep_layout)
 
     writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))

@@ -63,9 +63,9 @@ class Writing:
     distributed: bool
 
     def run(
-        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], list[Output]], options: object
+        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], Output], options: object
     ) -> Result:
-        """The first output is the main one. `options` are whatever decides the bytes, beside the source."""
+        """`options` are whatever decides the bytes, beside the source."""
         started = time.monotonic()
 
         def open_once() -> Index:
@@ -77,17 +77,17 @@ class Writing:
             pool = Pool(self.workers, self.progress, team)
             index = team.lead(open_once)
             team.together(lambda: check_visible(index.stamps, team))
-            outputs = team.together(lambda: plan(index))
-            reused = self._write(index, outputs, options, pool)
+            output = team.together(lambda: plan(index))
+            reused = self._write(index, output, options, pool)
             counts = team.gather((pool.bytes_read, pool.files_read))
         return Result(
             index.path,
-            outputs[0].path,
+            output.path,
             format_name,
             index.producer,
             index.layout,
             len(index.tensors),
-            {os.path.normpath(path): file.size for output in outputs for path, file in output.plan.files.items()},
+            {os.path.normpath(path): file.size for path, file in output.plan.files.items()},
             sum(bytes_read for bytes_read, _ in counts),
             reused,
             len(set().union(*(paths for _, paths in counts))),
@@ -95,23 +95,24 @@ class Writing:
             self.dry_run,
             list(index.rules_used),
             list(index.warnings),
-            [note for output in outputs for note in output.plan.notes],
-            outputs[0].layout,
+            list(output.plan.notes),
+            output.layout,
         )
 
-    def _write(self, index: Index, outputs: list[Output], options: object, pool: Pool) -> int:
-        """The main output goes last, so that it stands for all. Returns the bytes kept from an interrupted run."""
-        checks = [partial(check_destination, each.path, index, self.force, each.is_earlier) for each in outputs]
-        if self.dry_run or len(outputs) > 1:
-            pool.team.lead(lambda: [check() for check in checks])
+    def _write(self, index: Index, output: Output, options: object, pool: Pool) -> int:
+        """Returns the bytes kept from an interrupted run."""
+        paths = [output.path, *(os.path.join(os.path.dirname(output.path), name) for name in output.plan.companions)]
+
+        def check() -> bool:
+            replaces = [check_destination(path, index, self.force, output.is_earlier) for path in paths]
+            return any(replaces)
+
         if self.dry_run:
+            pool.team.lead(check)
             return 0
         recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
         judge = partial(opening.judge_doubts, index, strict=self.strict)
-        reused = sum(
-            write_output(output.plan, Order(output.path, index.stamps, recipe, check, judge), pool)
-            for output, check in reversed(list(zip(outputs, checks, strict=True)))
-        )
+        reused = write_output(output.plan, Order(output.path, index.stamps, recipe, check, judge), pool)
         unchecked = set(pool.ledger.unchecked_files()).intersection(index.files).difference(index.side_files)
         opening.warn(index, opening.without_checksums(sorted(unchecked)))
         return reused

@@ -1,38 +1,10 @@
 """Files that lie inside other files."""
 
-import io
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 from unickpt.model.objects import Storage
 from unickpt.model.storage import Record
-
-
-class Window(io.RawIOBase):
-    """A range of a file, as a file."""
-
-    def __init__(self, file: BinaryIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("negative position")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
-        data = self._file.read(max(min(len(buffer), self._size - self._position), 0))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 @dataclass

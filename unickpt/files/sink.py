@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from unickpt.errors import OutputError
+from unickpt.errors import OutputError, WriteFailure
+from unickpt.files.source import TRANSIENT_ERRORS
 
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -20,9 +21,12 @@ def writing(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space, or choose another disk." if is_full else "Choose an output that you can write to."
-        raise OutputError(f"{path}: cannot be written ({error.strerror}). {remedy}") from error
+        start = f"{path}: cannot be written ({error.strerror})."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OutputError(f"{start} Free some space, or choose another disk.") from error
+        if error.errno in TRANSIENT_ERRORS:
+            raise WriteFailure(f"{start} Check its storage, and then run the same command to go on.") from error
+        raise WriteFailure(f"{start} Choose an output that you can write to.") from error
 
 
 class Sink:

@@ -1,14 +1,23 @@
 """All reading of checkpoint folders goes through here: list, size, read a range."""
 
+import errno
+import io
 import os
 import stat
+import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
-from unickpt.errors import RESTORE, DamagedCheckpointError
+from unickpt.errors import RESTORE, DamagedCheckpointError, ReadFailure
 from unickpt.model import limits
+
+Result = TypeVar("Result")
+
+# NFS answers so after a failover, and Lustre after an eviction. A new descriptor often works.
+TRANSIENT_ERRORS = frozenset({errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN})
+_RETRY_PAUSES = (0.0, 0.5, 2.0, 8.0)  # seconds
 
 
 class Listing(NamedTuple):
@@ -30,15 +39,42 @@ def _unreadable(path: str, error: OSError) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{path}: is a dangling link to {target}. Mount or restore what it points to.")
     if isinstance(error, FileNotFoundError):
         return DamagedCheckpointError(f"{path}: is missing, or was deleted while it was being read. {RESTORE}")
-    return DamagedCheckpointError(f"{path}: cannot be read ({error.strerror}). Check its permissions and its storage.")
+    if error.errno in TRANSIENT_ERRORS:
+        return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its storage, and then try again.")
+    return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its permissions and its storage.")
+
+
+def _retried(path: str, attempt: Callable[[], Result], reset: Callable[[], None] = lambda: None) -> Result:
+    """`reset` drops whatever the failed attempt used."""
+    pauses = iter(_RETRY_PAUSES)
+    while True:
+        try:
+            return attempt()
+        except OSError as error:
+            reset()
+            if error.errno not in TRANSIENT_ERRORS or (pause := next(pauses, None)) is None:
+                raise _unreadable(path, error) from error
+            time.sleep(pause)
 
 
 def list_folder(path: str) -> Listing:
-    listing = Listing([], [])
-    with reading(path), os.scandir(path) as entries:
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            (listing.folders if os.path.isdir(entry) else listing.files).append(entry.name)
-    return listing
+    def scan() -> Listing:
+        listing = Listing([], [])
+        with os.scandir(path) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                (listing.folders if os.path.isdir(entry) else listing.files).append(entry.name)
+        return listing
+
+    return _retried(path, scan)
+
+
+def refresh(path: str) -> None:
+    """List every folder above a path, which makes an NFS client forget the names that it remembers as absent."""
+    parent = os.path.dirname(path)
+    if parent != path:
+        refresh(parent)
+        with suppress(OSError), os.scandir(parent) as entries:
+            next(entries, None)
 
 
 def is_folder(path: str) -> bool:
@@ -51,8 +87,7 @@ def exists(path: str) -> bool:
 
 def stamp(path: str) -> tuple[int, int]:
     """Size and modification time: it changes when the file does."""
-    with reading(path):
-        status = os.stat(path)
+    status = _retried(path, lambda: os.stat(path))
     return status.st_size, status.st_mtime_ns
 
 
@@ -95,10 +130,14 @@ def _open(path: str) -> int:
 
 
 @contextmanager
-def open_binary(path: str) -> Iterator[BinaryIO]:
-    """Unbuffered, so that reading a header does not read the tensor behind it."""
-    with reading(path), open(_open(path), "rb", buffering=0) as file:
-        yield file
+def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[BinaryIO]:
+    """A file, or a range of it. Unbuffered, so that reading a header does not read the tensor behind it."""
+    files = OpenFiles(1)
+    try:
+        with reading(path):
+            yield cast(BinaryIO, Window(files, path, start, files.size_of(path) - start if size is None else size))
+    finally:
+        files.close()
 
 
 def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
@@ -120,17 +159,19 @@ class OpenFiles:
         self.bytes_read = 0
         self.paths: set[str] = set()
 
+    def size_of(self, path: str) -> int:
+        return _retried(path, lambda: os.fstat(self._descriptor(path)).st_size, self.close)
+
     def read_into(self, path: str, offset: int, buffer: memoryview) -> None:
-        try:
-            descriptor = self._descriptor(path)
-            while buffer:
-                count = os.preadv(descriptor, [buffer], offset)
-                if not count:
-                    raise DamagedCheckpointError(f"{path}: became shorter while it was being read. {RESTORE}")
-                self.bytes_read += count
-                buffer, offset = buffer[count:], offset + count
-        except OSError as error:
-            raise _unreadable(path, error) from error
+        while buffer:
+            count = self._read_some(path, offset, buffer)
+            if not count:
+                raise DamagedCheckpointError(f"{path}: became shorter while it was being read. {RESTORE}")
+            self.bytes_read += count
+            buffer, offset = buffer[count:], offset + count
+
+    def _read_some(self, path: str, offset: int, buffer: memoryview) -> int:
+        return _retried(path, lambda: os.preadv(self._descriptor(path), [buffer], offset), self.close)
 
     def _descriptor(self, path: str) -> int:
         if path not in self._descriptors:
@@ -143,4 +184,34 @@ class OpenFiles:
 
     def close(self) -> None:
         while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+            with suppress(OSError):  # a stale descriptor may fail here too, and is closed all the same
+                os.close(self._descriptors.popitem()[1])
+
+
+class Window(io.RawIOBase):
+    """A range of a file, as a file. Only its end makes a read short."""
+
+    def __init__(self, files: OpenFiles, path: str, start: int, size: int) -> None:
+        self._files, self._path, self._start, self._size, self._position = files, path, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "negative position")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0))
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self._size - self._position, 0)]
+        self._files.read_into(self._path, self._start + self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)

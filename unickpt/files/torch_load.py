@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting
 from unickpt.files import rebuild, source
-from unickpt.files.embedded import StorageForm, Window
+from unickpt.files.embedded import StorageForm
 from unickpt.files.unpickler import Unpickler
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
@@ -62,9 +62,8 @@ def load_pickle(data: bytes, path: str, allowance: int = 1) -> Any:
 
 def load_part(path: str, offset: int, size: int) -> Any:
     """The object in a file that is stored as a range of the file at `path`."""
-    with source.open_binary(path) as file:
-        window: Any = Window(file, offset, size)
-        loaded = _Loader(path, window).load()
+    with source.open_binary(path, offset, size) as file:
+        loaded = _Loader(path, file).load()
     for record in loaded.records.values():
         record.offset += offset
         record.name += f" of the item at byte {offset}"
@@ -88,12 +87,7 @@ class _Loader:
         if not 0 <= offset <= self._size - size:
             raise self._damaged("is truncated: it ends before the data that it lists")
         self._file.seek(offset)
-        data = self._file.read(size)
-        while len(data) < size:
-            if not (more := self._file.read(size - len(data))):
-                raise self._damaged("became shorter while it was being read")
-            data += more
-        return data
+        return self._file.read(size)
 
     def _contents(self, record: Record) -> bytes:
         data = self._read(record.offset, record.size)

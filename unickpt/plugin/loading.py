@@ -15,7 +15,7 @@ from unickpt.model.geometry import Shape
 from unickpt.model.index import Index
 from unickpt.placement.rules import Rules, load_rules
 from unickpt.plugin import megatron
-from unickpt.plugin.adapter.engine import Engine
+from unickpt.plugin.adapter.engine import Engine, current_device
 from unickpt.plugin.choosing import choose
 from unickpt.plugin.cutting import keeping_shards
 from unickpt.plugin.filling import fill
@@ -28,20 +28,22 @@ from unickpt.terminal import printable, printable_lines, size
 from unickpt.transfer.auditing import run_audits
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
-from unickpt.transfer.torch_team import current_team
+from unickpt.transfer.team import Team
+from unickpt.transfer.torch_team import beside_default_group
 
 _HALF_LOADED = "The engine is partly loaded: do not train with it before a load succeeds."
 
 
 def load_into(live_engine: Any, request: Request) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    return _Load(live_engine, request).run()
+    with beside_default_group(current_device()) as team:
+        return _Load(live_engine, request, team).run()
 
 
 class _Load:
-    def __init__(self, live_engine: Any, request: Request) -> None:
+    def __init__(self, live_engine: Any, request: Request, team: Team) -> None:
         self._started = time.monotonic()
         self._request = request
-        self._team = current_team()
+        self._team = team
         self._pool = Pool(team=self._team, checksums=request.verify)
         self._engine, self._rules = self._team.together(lambda: (Engine(live_engine), load_rules(request.rules)))
 

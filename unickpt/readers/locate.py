@@ -1,6 +1,7 @@
 """Finds the checkpoint that a user means by a path."""
 
 import os
+import re
 from typing import NamedTuple
 
 from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
@@ -12,6 +13,7 @@ from unickpt.readers.options import ReadOptions
 POINTERS = ("latest", "latest_universal")
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
 _LONGEST_POINTER = 4096
+_URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib makes one slash of the two
 
 
 class Located(NamedTuple):
@@ -87,6 +89,11 @@ def absolute(path: str | os.PathLike[str]) -> str:
     path = os.fspath(path)
     if "\0" in path:
         raise UsageError(f"The path {path!r} contains a null character.")
+    if _URL.match(path):
+        raise UsageError(
+            f"{path}: is a URL, and unickpt reads and writes only mounted file systems. Give the path of a mount or of "
+            f"a copy. If you do mean a local folder named {path.partition('/')[0]!r}, put ./ before it."
+        )
     return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
 
 

@@ -3,14 +3,18 @@
 import hashlib
 import os
 import shutil
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from unickpt.errors import DamagedCheckpointError, OutputError
+from unickpt.errors import DamagedCheckpointError, OutputError, StorageFailure
 from unickpt.files import sink, source
 from unickpt.files.output_file import OutputFile
-from unickpt.files.staging import Staging
+from unickpt.files.staging import Staging, await_token
 from unickpt.transfer.copying import Copier, source_crcs
 from unickpt.transfer.journal import Done, Journal, read_journals
 from unickpt.transfer.pool import Pool
@@ -21,6 +25,7 @@ Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
 _BLOCK_BYTES = 4096
 _TAIL_BYTES = 4 << 10
+_OWNERSHIP_SECONDS = 1.0  # between two looks at the token
 _LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
 
 
@@ -30,7 +35,8 @@ class Plan:
 
     files: dict[str, OutputFile]
     last_files: Callable[[Crcs], dict[str, bytes]] = lambda crcs: {}
-    single_file: str | None = None  # the output is this one file, not a folder
+    single_file: str | None = None  # the output is this file, not a folder
+    companions: list[str] = field(default_factory=list)  # lie beside that file, and are replaced or removed with it
     pointers: dict[str, str] = field(default_factory=dict)  # written last, in the output's parent
     notes: list[str] = field(default_factory=list)
     families: dict[str, Family] = field(default_factory=dict)  # they save reads, and change no byte
@@ -51,46 +57,65 @@ class Order:
 
 def write_output(plan: Plan, order: Order, pool: Pool) -> int:
     """Returns how many bytes an interrupted run had already written."""
-    team = pool.team
-    staging = Staging(order.destination, plan.single_file)
-    job = _Job(plan, order, pool, staging)
+    job = _Job(plan, order, pool)
+    if pool.team.rank:  # the staging folder is rank 0's: an NFS client would remember that it was absent
+        return job.run()
     try:
         reused = job.run()
     except Exception as error:
-        if team.rank == 0 and not job.is_worth_keeping(error):
-            staging.remove()
+        if not job.is_worth_keeping(error):
+            job.staging.remove()
         raise
     else:
-        staging.remove()
+        job.staging.remove()
         return reused
     finally:
-        staging.release()
+        job.staging.release()
+
+
+class _Start(NamedTuple):
+    folder: str
+    new: str
+    token: str
+    finished: set[Task] | None  # None if the output is in place already
 
 
 class _Job:
-    def __init__(self, plan: Plan, order: Order, pool: Pool, staging: Staging) -> None:
+    def __init__(self, plan: Plan, order: Order, pool: Pool) -> None:
         self._plan = plan
         self._order = order
         self._pool = pool
-        self._staging = staging
         self._crcs: dict[Task, list[int]] = {}
+        self._has_begun = False
         self._is_in_place = False
         self._is_anothers = False
+        self._next_look = 0.0
+
+    @cached_property
+    def staging(self) -> Staging:
+        parent = os.path.dirname(self._order.destination)
+        companions = {name: os.path.join(parent, name) for name in self._plan.companions}
+        return Staging(self._order.destination, self._plan.single_file, companions)
 
     def is_worth_keeping(self, error: Exception) -> bool:
         """Work on a damaged source is useless, and work on a full disk is in the way."""
-        return self._is_in_place or self._is_anothers or not isinstance(error, (DamagedCheckpointError, OutputError))
+        if isinstance(error, StorageFailure):
+            is_useful = self._has_begun and self.staging.can_be_continued
+        else:
+            is_useful = not isinstance(error, (DamagedCheckpointError, OutputError))
+        return self._is_in_place or self._is_anothers or is_useful
 
     def run(self) -> int:
         team, batches = self._pool.team, plan_batches(self._plan.files, self._plan.families)
         tasks = [task for batch in batches for task in batch]
-        self._staging.folder, token, finished = team.lead(lambda: self._start(tasks))
-        if finished is not None:
-            team.together(lambda: self._check_shared(token))
+        start = team.lead(lambda: self._start(tasks))
+        if (finished := start.finished) is not None:
+            team.together(lambda: self._check_shared(start))
+            self._has_begun = True
             pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
             sizes = list(map(batch_size, pending))
             mine = [pending[at] for at in share_of(sizes, team.rank, team.size)]
-            written = team.together(lambda: self._write_batches(mine, sum(sizes)))
+            written = team.together(lambda: self._write_batches(start, mine, sum(sizes)))
             for crcs in team.gather(written):
                 self._crcs |= crcs
             self._pool.check()
@@ -110,17 +135,17 @@ class _Job:
                 digest.update(data)
         return digest.hexdigest()
 
-    def _start(self, tasks: list[Task]) -> tuple[str, str, set[Task] | None]:
-        """The staging folder, a token in it, and the tasks that are done; None if the output is in place already."""
-        staging, digest = self._staging, self._digest()
+    def _start(self, tasks: list[Task]) -> _Start:
+        staging, digest = self.staging, self._digest()
         if not source.exists(staging.folder):
             self._order.check_destination()
         staging.acquire()
         if staging.was_committed(digest):
-            return staging.folder, "", None
+            return _Start(staging.folder, staging.new, "", None)
         self._is_anothers = staging.has_unfinished_work()  # a run that merely lacks --force must not discard it
         self._order.check_destination()
         self._is_anothers = False
+        self._has_begun = staging.has_unfinished_work()
         staging.prepare(digest)
         wanted = set(tasks)
         for done in read_journals(staging.folder, staging.new):
@@ -139,30 +164,47 @@ class _Job:
                 f"{self._order.destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some "
                 "space, or choose another disk."
             )
-        return staging.folder, staging.leave_token() if self._pool.team.size > 1 else "", set(self._crcs)
+        return _Start(staging.folder, staging.new, staging.token, set(self._crcs))
 
-    def _check_shared(self, token: str) -> None:
-        if self._pool.team.rank and not self._staging.has_token(token):
+    def _check_shared(self, start: _Start) -> None:
+        if self._pool.team.rank and not await_token(start.folder, start.token):
             raise OutputError(
                 f"{self._order.destination}: worker {self._pool.team.rank} does not see what worker 0 wrote beside "
                 "it. Choose an output on a file system that all nodes share."
             )
 
-    def _write_batches(self, batches: list[Batch], total: int) -> dict[Task, list[int]]:
+    @contextmanager
+    def _as_owner(self) -> Iterator[None]:
+        """A rival that has taken the staging folder is the cause of whatever fails in it."""
+        try:
+            yield
+        except (DamagedCheckpointError, OutputError):
+            if self._pool.team.rank == 0:
+                self.staging.require_ownership()
+            raise
+
+    def _look_for_a_rival(self) -> None:
+        if self._pool.team.rank == 0 and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
+            self.staging.require_ownership()
+
+    def _write_batches(self, start: _Start, batches: list[Batch], total: int) -> dict[Task, list[int]]:
         pool, written = self._pool, {}
-        copier = Copier(self._plan.files, self._staging.new, pool.advance, pool.open_files)
+        copier = Copier(self._plan.files, start.new, pool.advance, pool.open_files)
 
         def write(batch: Batch, reader: Reader) -> None:
+            self._look_for_a_rival()
             crcs = copier.write(batch, reader)
             written.update(crcs)
             journal.add(Done(crcs, list(reader.ledger.entries()), dict(reader.doubts)))
 
-        with Journal(self._staging.folder, self._staging.new) as journal:
+        with self._as_owner(), Journal(start.folder, start.new) as journal:
             light = sum(map(batch_size, batches)) < len(batches) * _LIGHT_BYTES
             pool.run(batches, write, total, shared=True, light=light)
         return written
 
     def _commit(self) -> None:
+        self.staging.require_ownership()
         by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
         for task, part_crcs in sorted(self._crcs.items()):
             by_file[task.path][task] = part_crcs
@@ -170,18 +212,18 @@ class _Job:
         frames = {path: self._plan.files[path].frame(crcs[path]) for path, done in by_file.items() if len(done) > 1}
         frames |= {path: [(0, data)] for path, data in self._plan.last_files(crcs).items()}
         for path, parts in frames.items():
-            with sink.Sink(os.path.join(self._staging.new, path), truncate=path not in by_file) as out:
+            with sink.Sink(os.path.join(self.staging.new, path), truncate=path not in by_file) as out:
                 out.write_parts(parts)
         for path in frames:
-            sink.flush(os.path.join(self._staging.new, path))
+            sink.flush(os.path.join(self.staging.new, path))
         source.require_unchanged(self._order.stamps)
-        self._staging.commit(replace=self._order.check_destination())
+        self.staging.commit(replace=self._order.check_destination())
 
     def _write_pointers(self) -> None:
         self._is_in_place = True
         parent, name = os.path.split(self._order.destination)
         for pointer, text in self._plan.pointers.items():
-            temporary = os.path.join(self._staging.folder, "pointer")
-            if os.path.realpath(parent) != os.path.dirname(self._staging.folder):  # the output is a link to elsewhere
+            temporary = os.path.join(self.staging.folder, "pointer")
+            if os.path.realpath(parent) != os.path.dirname(self.staging.folder):  # the output is a link to elsewhere
                 temporary = os.path.join(parent, f".{pointer}.{name[:100]}.tmp")
             sink.replace_text(os.path.join(parent, pointer), text, temporary)

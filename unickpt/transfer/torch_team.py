@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from unickpt.errors import WorkerLostError
 from unickpt.transfer.team import Team
 
 _PATIENCE = timedelta(minutes=30)  # for a node that vanishes without closing its connections
+_CONNECTING = timedelta(minutes=5)  # less than NCCL's watchdog allows the ranks that gave up at once
 
 
 @contextmanager
@@ -18,9 +20,11 @@ def _reaching_all(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
         raise WorkerLostError(
             f"Worker {rank} lost contact with another, which has died or cannot be reached ({str(error)[:200]}). Run "
-            "the job again, with any number of workers; finished files are kept."
+            "the job again, with any number of workers. A conversion keeps its finished files."
         ) from error
 
 
@@ -50,26 +54,55 @@ class TorchTeam(Team):
         return value if self.rank == 0 else values[0]
 
 
-def current_team() -> Team:
-    return TorchTeam() if dist.is_initialized() and dist.get_world_size() > 1 else Team()
-
-
 def is_in_a_group() -> bool:
     return bool(dist.is_initialized())
 
 
 @contextmanager
-def gloo_team(rank: int = 0, size: int = 0) -> Iterator[Team]:
-    """Joins the workers at MASTER_ADDR, unless this process is in a group already, which it then leaves as it is."""
-    if is_in_a_group() and dist.get_backend() == "gloo":
-        yield TorchTeam()
-        return
+def joining(rank: int, size: int) -> Iterator[Team]:
+    """The workers that meet at MASTER_ADDR."""
     with _reaching_all(rank):
-        if is_in_a_group():
-            group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        else:
-            group = dist.init_process_group("gloo", rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group("gloo", rank=rank, world_size=size, timeout=_PATIENCE)
+    try:
+        yield TorchTeam()
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def beside_default_group(device: Any = None) -> Iterator[Team]:
+    """The ranks of a running job, over gloo where that connects. `device` is the one that the job's group uses.
+
+    NCCL's watchdog would end a rank that waits for a slow reader, and its object collectives take device memory.
+    """
+    if not is_in_a_group() or dist.get_world_size() == 1:
+        yield Team()
+        return
+    with _reaching_all(dist.get_rank()):
+        group = None if dist.get_backend() == "gloo" else _connect_gloo(device)
     try:
         yield TorchTeam(group)
     finally:
-        dist.destroy_process_group(group)
+        if group is not None:
+            dist.destroy_process_group(group)
+
+
+def _connect_gloo(device: Any) -> Any:
+    """None on every rank if it fails on any, as where gloo finds no route between the nodes."""
+    extend = getattr(dist.distributed_c10d, "_set_pg_timeout", None)
+    try:
+        group = dist.new_group(backend="gloo", timeout=_CONNECTING if extend else _PATIENCE)
+    except RuntimeError:
+        if device is None:
+            raise
+        group = None
+    if device is not None:
+        failures = torch.tensor([int(group is None)], device=device)
+        dist.all_reduce(failures)
+        if failures.item():
+            if group is not None:
+                dist.destroy_process_group(group)
+            return None
+    if extend:
+        extend(_PATIENCE, group)
+    return group

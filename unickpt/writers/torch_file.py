@@ -7,6 +7,7 @@ from typing import Any
 
 from unickpt.errors import UnickptError, UnsupportedCheckpointError
 from unickpt.files import source, torch_load
+from unickpt.files.output_file import OutputFile
 from unickpt.files.torch_save import NewTensor, TorchSave
 from unickpt.model.index import Index
 from unickpt.model.view import View
@@ -21,21 +22,28 @@ def optimizer_path(model_path: str) -> str:
     return f"{stem}_optimizer{suffix}"
 
 
-def _plan(root: Any, path: str, notes: list[str]) -> Plan:
-    name = os.path.basename(path)
-    return Plan({name: TorchSave(root, _INNER_NAME)}, single_file=name, notes=notes)
+def plan(index: Index, path: str, dtype: str | None, exclude_frozen: bool, with_optimizer: bool) -> Plan:
+    notes, beside = state_dicts.omissions(index), optimizer_path(path)
+    name, second = os.path.basename(path), os.path.basename(beside)
+    roots = {name: _model(index, dtype, exclude_frozen, notes)}
+    if with_optimizer:
+        roots[second] = _optimizer(index)
+    elif is_stale := is_output(path) and is_output(beside):
+        notes.append(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
+    files: dict[str, OutputFile] = {file: TorchSave(root, _INNER_NAME) for file, root in roots.items()}
+    return Plan(files, single_file=name, companions=[second] if with_optimizer or is_stale else [], notes=notes)
 
 
-def plan_model(index: Index, path: str, dtype: str | None, exclude_frozen: bool) -> Plan:
-    tensors, notes = state_dicts.weights(index, exclude_frozen), state_dicts.omissions(index)
+def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
+    tensors = state_dicts.weights(index, exclude_frozen)
     made = {
         t.name: NewTensor.of(t.unpadded(t.weight_state), state_dicts.weight_dtype(t, dtype)) for t in tensors.values()
     }
     entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index, notes)
-    return _plan(OrderedDict(entries), path, notes)
+    return OrderedDict(entries)
 
 
-def plan_optimizer(index: Index, path: str) -> Plan:
+def _optimizer(index: Index) -> dict[str, Any]:
     groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
     numbers = {name: at for at, name in enumerate(name for group in groups for name in group["params"])}
     if not numbers or not states.keys() <= numbers.keys():
@@ -43,7 +51,7 @@ def plan_optimizer(index: Index, path: str) -> Plan:
             f"{index.path}: has no optimizer, or does not say which group each parameter is in. Leave out "
             "--with-optimizer."
         )
-    root = {
+    return {
         "state": {
             numbers[name]: {
                 key: NewTensor.of(value) if isinstance(value, View) else value for key, value in state.items()
@@ -55,7 +63,6 @@ def plan_optimizer(index: Index, path: str) -> Plan:
             for group in groups
         ],
     }
-    return _plan(root, path, [])
 
 
 def is_output(path: str) -> bool:

@@ -13,6 +13,10 @@ from unickpt.plugin.adapter.module import LiveTensor, survey
 from unickpt.plugin.adapter.partitions import Partition, find_partitions, unoptimized
 
 
+def current_device() -> str:
+    return str(deepspeed.get_accelerator().current_device_name())
+
+
 class Engine:
     def __init__(self, engine: Any) -> None:
         if not isinstance(engine, deepspeed.DeepSpeedEngine):
