@@ -88,19 +88,50 @@ class WriteFailure(StorageFailure, OutputError):
     """An output could not be written, though its disk has room."""
 
 
+def raise_all(errors: Sequence[UnickptError]) -> None:
+    """As one error, of the first one's class."""
+    if errors:
+        raise type(errors[0])(*dict.fromkeys(problem for error in errors for problem in error.problems))
+
+
 def listed(items: Sequence[object], most: int = 5) -> str:
     """Join the first few items for a message."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+class Malformed(ValueError):
+    """What a file says contradicts itself. The code that knows the file's path reports it as damage."""
+
+
+_SLIPS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+
 @contextmanager
-def expecting(path: str, what: str) -> Iterator[None]:
-    """Report a file whose contents have the wrong structure as damage, not as a traceback."""
+def interpreting(path: str, what: str) -> Iterator[None]:
+    """Around a whole reader or planner, where an unforeseen error is as likely ours as the checkpoint's."""
     try:
         yield
     except UnickptError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        cause = f"{type(error).__name__}: {str(error)[:200]}"
+    except Malformed:
+        with expecting(path, what):
+            raise
+    except _SLIPS as error:
+        raise UnsupportedCheckpointError(
+            f"{path}: unickpt cannot make sense of it as {what} ({type(error).__name__}: {str(error)[:200]}). Either "
+            "it holds something that this release does not know, or this is a bug in unickpt. Nothing was changed. "
+            "Please report it."
+        ) from error
+
+
+@contextmanager
+def expecting(path: str, what: str) -> Iterator[None]:
+    """Around code that takes fields from one file: contents of the wrong structure are damage, not a traceback."""
+    try:
+        yield
+    except UnickptError:
+        raise
+    except _SLIPS as error:
+        cause = str(error) if isinstance(error, Malformed) else f"{type(error).__name__}: {str(error)[:200]}"
         raise DamagedCheckpointError(f"{path}: is not laid out as {what} ({cause}). {RESTORE}") from error

@@ -63,7 +63,7 @@ def test_a_huge_tensor_is_spread_and_headers_are_parsed_once(small_tasks, tmp_pa
     shapes = {"embedding": (3000, 40), "bias": (7,)}
     tag = synthetic.write(tmp_path, shapes, synthetic.random_values(shapes), dp=4, stage=3)
     parsed, written, load, write = [], [], torch_load.load, Copier.write
-    monkeypatch.setattr(torch_load, "load", lambda path: parsed.append(path) or load(path))
+    monkeypatch.setattr(torch_load, "load", lambda path, **options: parsed.append(path) or load(path, **options))
     monkeypatch.setattr(
         Copier, "write", lambda copier, batch, reader: written.append(batch_size(batch)) or write(copier, batch, reader)
     )

@@ -18,7 +18,7 @@ from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
 from tools.ranks import torch
 from unickpt.files import torch_load
-from unickpt.plugin.objects import Builder
+from unickpt.plugin.objects import Builder, untrusted_error
 from unickpt.transfer.reader import Reader
 
 
@@ -43,7 +43,11 @@ def rebuilt(value, tmp_path, trust=()):
     torch.save(value, tmp_path / "state.pt")
     with Reader() as reader:
         root = torch_load.load(str(tmp_path / "state.pt")).root
-        return Builder("state.pt", frozenset(trust), reader).build(root, "client state")
+        builder = Builder("state.pt", frozenset(trust), reader)
+        built = builder.build(root, "client state")
+    if builder.untrusted:
+        raise untrusted_error("state.pt", builder.untrusted)
+    return built
 
 
 VALUES = [
@@ -115,7 +119,8 @@ def test_another_class_is_named_with_the_ways_to_trust_it(tmp_path):
     jobs.uninterrupted(Job(dp=1), tmp_path, client_state=lambda: state)
     name = f"{Progress.__module__}.Progress"
     message = refused(Job(), tmp_path, unickpt.UnsafeCheckpointError)
-    assert all(way in message for way in (f"trust=['{name}']", f"--trust {name}", "add_safe_globals([Progress])"))
+    ways = (f"trust=['{name}', '{name}.Phase']", f"--trust {name} --trust {name}.Phase", "globals([Progress, Phase])")
+    assert all(way in message for way in ways)
     assert loaded(Job(), tmp_path, trust=[name, f"{name}.Phase"]).result[1]["progress"] == state["progress"]
     with torch.serialization.safe_globals([Progress, Progress.Phase]):
         assert loaded(Job(), tmp_path).result[1]["progress"] == state["progress"]

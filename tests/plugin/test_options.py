@@ -138,7 +138,7 @@ def test_a_parameter_can_be_thawed_or_frozen(original):
     run = original(SOURCE)
     outcome = loaded(TARGET.but(features=("extra",)), run.folder)
     np.testing.assert_array_equal(outcome.after.tensors["middle.bias", "fp32"], run.before.working["middle.bias"])
-    assert not outcome.after.tensors["middle.bias", "exp_avg"].any() and "were frozen" in outcome.log
+    assert not outcome.after.tensors["middle.bias", "exp_avg"].any() and "state starts afresh" in outcome.log
     thawed = original(SOURCE.but(features=("extra",)))
     frozen = loaded(TARGET.but(stage=3), thawed.folder)
     np.testing.assert_array_equal(frozen.after.working["middle.weight"], thawed.before.working["middle.weight"])

@@ -11,7 +11,7 @@ import unickpt
 from tests.support import jobs
 from tests.support.files import tag_of
 from tests.support.jobs import Job, assert_goes_on, resumed_by_stock
-from tools.ranks import RankError, deepspeed, torch
+from tools.ranks import deepspeed, torch
 
 FULL = Job(features=("frozen", "extra"))
 BF16 = FULL.but(dtype="bf16")
@@ -168,11 +168,3 @@ def test_deepspeeds_own_tools_read_it(stage, original, tmp_path):
     workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
     subprocess.run([sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *workers, *folders], check=True)
     jobs.assert_reads_as(unickpt.open(tmp_path / "theirs"), run.before)
-
-
-def test_a_factored_optimizer_without_zero_is_named_as_the_cause(tmp_path, monkeypatch):
-    monkeypatch.setitem(jobs.OPTIMIZERS, "adafactor", torch.optim.Adafactor)
-    job = Job(dp=1, stage=0, optimizer="adafactor")
-    jobs.uninterrupted(job, tmp_path)
-    with pytest.raises(RankError, match="not one float for each element"):
-        jobs.resumed_by_plugin(job, tmp_path)

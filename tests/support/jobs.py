@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import unickpt
-from tests.support import models, snapshot
+from tests.support import models, optimizers, snapshot
 from tests.support.paths import CONFIGS
 from tools import gpt
 from tools.ranks import deepspeed, launch, torch
@@ -15,15 +15,7 @@ from tools.ranks import deepspeed, launch, torch
 SAVED_AT = 3
 FURTHER_STEPS = 2
 CLIENT_STATE = {"epoch": 7, "sampler": {"seen": [3, 1, 2]}}
-OPTIMIZERS = {
-    "adamw": torch.optim.AdamW,
-    "amsgrad": lambda groups: torch.optim.Adam(groups, amsgrad=True),
-    "sgd": lambda groups: torch.optim.SGD(groups, momentum=0.9),
-    "plain sgd": torch.optim.SGD,
-    "adagrad": torch.optim.Adagrad,
-    "nadam": torch.optim.NAdam,
-    "rmsprop": lambda groups: torch.optim.RMSprop(groups, centered=True, momentum=0.5),
-}
+OPTIMIZERS = optimizers.ELEMENT_WISE | optimizers.BOUND_TO_LAYOUT
 DEEPSPEED = tuple(int(part) for part in deepspeed.__version__.split(".")[:2])
 
 

@@ -45,7 +45,7 @@ def test_helpers_hand_over_their_headers_and_findings():
 
     audits = audits_that(act)
     with forks.allowed():
-        assert auditing.run_audits(audits) == ([f"doubt {number}" for number in (0, 2, 3, 4, 5)], ["broken"])
+        assert auditing.run_audits(audits) == ([f"doubt {number}" for number in (0, 2, 3, 4, 5)], ["broken"], [])
     assert len(parsers(audits[2:])) == 3
 
 
@@ -62,7 +62,7 @@ def test_the_work_of_a_helper_that_dies_is_done_again():
         lambda number: [str(number)] if os.getpid() == parent else os.kill(os.getpid(), signal.SIGKILL)
     )
     with forks.allowed():
-        assert auditing.run_audits(audits) == (list("012345"), [])
+        assert auditing.run_audits(audits) == (list("012345"), [], [])
 
 
 def test_an_error_in_a_helper_is_raised_by_the_parent():

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from types import EllipsisType
 from typing import Any, SupportsIndex
 
@@ -17,6 +18,7 @@ from unickpt.fp8.merging import joined
 from unickpt.model.dtypes import Array, for_users
 from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Index, Layout, Tensor
+from unickpt.model.names import state_dict_key, unwrapped
 from unickpt.model.objects import StoredTensor, number
 from unickpt.model.placement import MASTER, VALUE
 from unickpt.placement.recorded import INFO_KEY, is_from_client
@@ -63,7 +65,7 @@ class Checkpoint:
         return len(self._index.tensors)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._index.find(name) is not None
+        return isinstance(name, str) and self._find(name) is not None
 
     def read(self, name: str, state: str | None = None, region: Region | None = None, *, padded: bool = False) -> Array:
         """The whole weight (its fp32 master, or the stored value where there is none), or one of its states.
@@ -174,8 +176,16 @@ class Checkpoint:
         value = number(self._index.engine_value(key))
         return value if isinstance(value, int) else None
 
+    @cached_property
+    def _wrapped_names(self) -> dict[str, str]:
+        names = [*self._index.tensors, *self._index.aliases]
+        return {plain(name): name for plain in (unwrapped, state_dict_key) for name in names if plain(name) != name}
+
+    def _find(self, name: str) -> Tensor | None:
+        return self._index.find(name) or self._index.find(self._wrapped_names.get(name, name))
+
     def _tensor(self, name: str) -> Tensor:
-        if tensor := self._index.find(name):
+        if tensor := self._find(name):
             return tensor
         if name in self._index.extra_state:
             raise UnknownTensorError(f"{self.path}: {name} is no tensor. It is in .extra_state.")

@@ -11,6 +11,7 @@ from unickpt.errors import UsageError
 from unickpt.files import source
 from unickpt.fp8 import growth
 from unickpt.model.index import Index
+from unickpt.model.renaming import with_job_names, without_wrappers
 from unickpt.readers.locate import absolute
 from unickpt.writers import dcp, safetensors, torch_file, universal
 from unickpt.writers.stock_loader import Version, parse_version
@@ -70,11 +71,9 @@ def convert(
     needs_optimizer = to in ("universal", "dcp") or with_optimizer
 
     def open_source() -> Index:
-        if not needs_optimizer and not weights_only:  # lost shards must not pass for a save of the 16-bit weights
-            opening.read_index(src, tag, rules, peek=False)
-        index = opening.open_index(src, tag, rules, strict, weights_only or not needs_optimizer, workers)
+        index = opening.open_index(src, tag, rules, strict, weights_only, workers, needs_optimizer)
         growth.treat(index, extra_state)
-        return index
+        return with_job_names(index) if to == "universal" else without_wrappers(index)
 
     def plan(index: Index) -> Output:
         return target.output(index, target.default_path(index) if dst is None else absolute(dst))

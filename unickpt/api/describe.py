@@ -55,7 +55,7 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
         "client_state": [str(_plain(key)) for key in index.client_state],
         "rules_used": index.rules_used,
         "stages": _stages(index),
-        "problems": [*index.doubts, *(problem for error in index.obstacles for problem in error.problems)],
+        "problems": [*index.doubts, *(problem for error in index.refusals for problem in error.problems)],
         "warnings": index.warnings + opening.carried_warnings(index, summaries),
     }
     if with_tensors:

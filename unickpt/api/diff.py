@@ -12,6 +12,8 @@ from unickpt.files import source
 from unickpt.model.dtypes import Array, numeric
 from unickpt.model.geometry import Box, flat_boxes, with_dim
 from unickpt.model.index import Index, Tensor
+from unickpt.model.names import unwrapped
+from unickpt.model.renaming import renamed
 from unickpt.model.view import View
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
@@ -60,7 +62,9 @@ def diff(
     """Compare two checkpoints of any layouts, tensor by tensor and in their training state."""
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
-    first, second = (opening.open_index(path, None, rules, strict, weights_only, workers) for path in (a, b))
+    opened = [opening.open_index(path, None, rules, strict, weights_only, workers) for path in (a, b)]
+    keys = {job_name: name for index in opened for name, job_name in index.job_names.items()}
+    first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
     for index in (first, second):
         opening.warn(index, opening.carried_warnings(index))
     pool = Pool(workers, "Comparing" if progress else None)

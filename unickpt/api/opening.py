@@ -2,29 +2,33 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from unickpt.errors import DamagedCheckpointError, listed
+from unickpt.errors import DamagedCheckpointError, StorageFailure, listed
 from unickpt.files import trust
 from unickpt.fp8 import survey
 from unickpt.model.index import Index
 from unickpt.placement.rules import load_rules
-from unickpt.readers.locate import locate
+from unickpt.readers.deepspeed.folder import is_shard_file
+from unickpt.readers.locate import Located, locate
 from unickpt.readers.options import ReadOptions
 from unickpt.terminal import printable_lines
 from unickpt.transfer.auditing import run_audits
 
 PathLike = str | os.PathLike[str]
 
+Result = TypeVar("Result")
 log = logging.getLogger("unickpt")
 
 
 def read_index(
     path: PathLike, tag: str | None, rules: PathLike | None, weights_only: bool = False, peek: bool = True
 ) -> Index:
-    options = ReadOptions(load_rules(rules), weights_only, peek)
-    located = locate(path, tag)
-    return located.read(options)
+    return locate(path, tag).read(ReadOptions(load_rules(rules), weights_only, salvage=weights_only, peek=peek))
 
 
 def open_index(
@@ -34,17 +38,41 @@ def open_index(
     strict: bool,
     weights_only: bool,
     workers: int | None = None,
+    needs_optimizer: bool = True,
 ) -> Index:
-    """Opens every file, and reads no more than samples of tensor data."""
-    index = read_index(path, tag, rules, weights_only)
-    index.require_usable()
-    doubts, damage = run_audits(index.audits.values(), workers)
-    if damage:
-        raise DamagedCheckpointError(*damage)
+    """Opens every file, and reads no more than samples of tensor data.
+
+    `weights_only` is the user's word. Without it, lost shards must not pass for a save of the 16-bit weights.
+    """
+    options = ReadOptions(load_rules(rules), weights_only or not needs_optimizer, salvage=weights_only)
+    index, doubts = around_damaged_shards(partial(_audited, locate(path, tag), workers=workers), options)
     for warning in index.warnings:
         log.warning(printable_lines(warning))
     judge_doubts(index, [*index.doubts, *doubts], strict)
     return index
+
+
+def _audited(located: Located, options: ReadOptions, workers: int | None) -> tuple[Index, list[str]]:
+    index = located.read(options)
+    index.require_usable()
+    report = run_audits(index.audits.values(), workers)
+    if report.damage:
+        raise DamagedCheckpointError(*report.damage)
+    index.uncuttable += [] if options.weights_only else report.uncuttable
+    return index, report.doubts
+
+
+def around_damaged_shards(read: Callable[[ReadOptions], Result], options: ReadOptions) -> Result:
+    """If only the weights are wanted, and only optimizer shards are damaged, it reads again without them."""
+    try:
+        return read(options)
+    except DamagedCheckpointError as error:
+        names = [os.path.basename(problem.partition(".pt: ")[0]) + ".pt" for problem in error.problems]
+        if not options.salvage or isinstance(error, StorageFailure) or not all(map(is_shard_file, names)):
+            raise
+        with suppress(DamagedCheckpointError):
+            return read(replace(options, without_shards=True))
+        raise
 
 
 def judge_doubts(index: Index, doubts: Sequence[str], strict: bool) -> None:

@@ -9,13 +9,14 @@ from unickpt.api import opening
 from unickpt.api.destination import check_tag_name
 from unickpt.api.opening import PathLike
 from unickpt.api.writing import Output, Result, Writing
-from unickpt.errors import OutputError, UnickptError, UsageError, expecting
+from unickpt.errors import OutputError, UnickptError, UsageError, interpreting
 from unickpt.files import source
 from unickpt.fp8 import growth
 from unickpt.model.index import Index
-from unickpt.readers.locate import absolute
+from unickpt.model.renaming import with_job_names
+from unickpt.readers.locate import absolute, locate, other_engines
 from unickpt.writers.native import framework_folder, tag_folder
-from unickpt.writers.native.target import Target, Wanted, resolve
+from unickpt.writers.native.target import Wanted, resolve
 
 _LARGEST_CONFIG = 1 << 20
 
@@ -50,28 +51,43 @@ def reshape(
     growth.check_treatment(extra_state)
     wanted = Wanted(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
 
-    def open_source() -> Index:
-        index = opening.open_index(src, tag, rules, strict, False, workers)
+    def open_engine(path: PathLike, tag: str | None = None) -> Index:
+        index = opening.open_index(path, tag, rules, strict, False, workers)
         growth.treat(index, extra_state, keep_keys=True)
+        return with_job_names(index)
+
+    def open_source() -> Index:
+        if not keep_layout:
+            return open_engine(src, tag)
+        index = open_engine(locate(src, tag).path)
+        for path in other_engines(index.path):
+            other = opening.read_index(path, None, rules, weights_only=True)
+            if not framework_folder.loads_as_it_is(other, wanted):
+                other = open_engine(path)
+                other.require_usable()
+            index.other_engines.append(other)
+            index.stamps |= other.stamps
         return index
 
     def plan(index: Index) -> Output:
-        with expecting(index.path, "a checkpoint that can be reshaped"):
-            return _output(index, resolve(index, wanted), absolute(dst), keep_layout)
+        with interpreting(index.path, "a checkpoint that can be reshaped"):
+            return (_whole_folder if keep_layout else _tag_folder)(index, wanted, absolute(dst))
 
     writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))
 
 
-def _output(index: Index, target: Target, destination: str, keep_layout: bool) -> Output:
-    layout = target.layout
-    if not keep_layout:
-        check_tag_name(destination)
-        plan = tag_folder.plan(index, target, os.path.basename(destination))
-        return Output(destination, plan, tag_folder.is_output, layout)
+def _tag_folder(index: Index, wanted: Wanted, destination: str) -> Output:
+    target = resolve(index, wanted)
+    check_tag_name(destination)
+    plan = tag_folder.plan(index, target, os.path.basename(destination))
+    return Output(destination, plan, tag_folder.is_output, target.layout)
+
+
+def _whole_folder(index: Index, wanted: Wanted, destination: str) -> Output:
+    layout = resolve(index, wanted).layout
     _check_outside(destination, os.path.dirname(index.path))
-    plan = tag_folder.plan(index, target, framework_folder.tag_of(index))
-    plan = framework_folder.around(index, plan, layout.tp * layout.pp * layout.dp)
+    plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp)
     return Output(destination, plan, framework_folder.is_output, layout)
 
 

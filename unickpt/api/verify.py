@@ -1,6 +1,8 @@
 """`unickpt.verify`."""
 
+import os
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -57,13 +59,34 @@ def verify(
 ) -> Verification:
     """Check that a checkpoint is complete, that its files belong together, every checksum, and that it is finite.
 
-    It lists every problem, and raises only if it cannot tell which checkpoint is meant.
+    Of a folder with several engines it checks all. It lists every problem, and raises only if it cannot tell which
+    checkpoint is meant.
     """
     with team_for(distributed) as team:
-        pool = Pool(workers, "Verifying" if progress else None, team)
-        survey = team.lead(lambda: _Survey(locate(path, tag), ReadOptions(load_rules(rules)), pool))
-        team.together(lambda: check_visible(survey.index.stamps if survey.index else {}, team))
-        return _finish(survey, pool, strict)
+        engines: list[Located] = []  # on worker 0
+        found = []
+        for at in range(team.lead(lambda: _find_engines(path, tag, engines))):
+            pool = Pool(workers, "Verifying" if progress else None, team)
+            survey = team.lead(partial(_survey, engines, at, rules, pool))
+            team.together(partial(check_visible, survey.index.stamps if survey.index else {}, team))
+            found.append(_finish(survey, pool, strict))
+    return Verification(
+        os.path.dirname(found[0].path) if found[1:] else found[0].path,
+        [problem for each in found for problem in each.problems],
+        [warning for each in found for warning in each.warnings],
+        sum(each.files for each in found),
+        sum(each.bytes_read for each in found),
+    )
+
+
+def _find_engines(path: PathLike, tag: str | None, engines: list[Located]) -> int:
+    first = locate(path, tag)
+    engines += [first._replace(others=()), *map(locate, first.others)]
+    return len(engines)
+
+
+def _survey(engines: list[Located], at: int, rules: PathLike | None, pool: Pool) -> "_Survey":
+    return _Survey(engines[at], ReadOptions(load_rules(rules)), pool)
 
 
 def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
@@ -94,12 +117,13 @@ class _Survey:
             paths = located.format.torch_files(located.path)
             self.index = index = located.read(options)
             paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
-            doubts, self.problems = run_audits(index.audits.values(), pool.workers)
+            doubts, self.problems, uncuttable = run_audits(index.audits.values(), pool.workers)
+            index.uncuttable += uncuttable
             self.doubts = index.doubts + doubts
             for record in () if self.problems else _records_beside_tensors(index):
                 pool.ledger.require(record)
             self.warnings = list(index.warnings)
-            self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.obstacles]
+            self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.refusals]
         except _FINDINGS as error:
             self.problems += error.problems
         self.files = len(paths)

@@ -70,6 +70,7 @@ class Writing:
 
         def open_once() -> Index:
             index = open_source()
+            index.require_usable()
             opening.warn(index, opening.carried_warnings(index))
             return index
 

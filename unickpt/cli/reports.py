@@ -10,8 +10,8 @@ from unickpt.api.verify import Verification
 from unickpt.api.writing import Result
 from unickpt.errors import listed
 from unickpt.model.index import Layout
+from unickpt.readers.pytorch.exports import optimizer_path
 from unickpt.terminal import printable, printable_lines, size
-from unickpt.writers.torch_file import optimizer_path
 
 _SHOWN_DIFFERENCES = 40
 

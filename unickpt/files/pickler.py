@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from unickpt.files.unpickler import BATCH
 from unickpt.model import limits
-from unickpt.model.objects import Global, Inert, Size, fingerprint
+from unickpt.model.objects import Global, Inert, Size, fingerprint, is_long_and_flat
+
+_NUMBERS = frozenset({int, float, bool})
 
 
 @dataclass
@@ -27,6 +30,12 @@ def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
     with limits.bounded_nesting():
         pickler.save(root)
     return b"".join([pickle.PROTO, b"\x02", *pickler.parts, pickle.STOP])
+
+
+def _appends(numbers: list[Any]) -> bytes:
+    """What the standard pickler writes for a list, after it has made and memoised the empty one."""
+    head = pickle.PROTO + b"\x02" + pickle.EMPTY_LIST + pickle.BINPUT + b"\0"
+    return pickle.dumps(numbers, 2)[len(head) : -len(pickle.STOP)]
 
 
 class _Pickler:
@@ -89,7 +98,10 @@ class _Pickler:
         return None
 
     def _fill(self, contents: Inert) -> None:
-        if contents.items:
+        if is_long_and_flat(contents.items, _NUMBERS):  # in the batches that the unpickler takes at once
+            for at in range(0, len(contents.items), BATCH):
+                self.parts.append(_appends(contents.items[at : at + BATCH]))
+        elif contents.items:
             self._marked(contents.items, pickle.APPENDS)
         if contents.entries:
             self._marked((part for entry in contents.entries.items() for part in entry), pickle.SETITEMS)

@@ -13,12 +13,12 @@ from unickpt.model.dtypes import FLOATS, NUMPY, STORAGE_CLASSES
 from unickpt.model.geometry import Shape
 from unickpt.model.objects import Global, Inert, Size, Storage, StoredTensor, walk
 
-_STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {
-    "UntypedStorage": "uint8",
-    "QUInt8Storage": "uint8",
+QUANTISED_STORAGES = dict.fromkeys(("QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), "uint8") | {
     "QInt8Storage": "int8",
     "QInt32Storage": "int32",
 }
+_STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | QUANTISED_STORAGES
+_STORAGE_DTYPES["UntypedStorage"] = "uint8"
 _PLAIN_TENSOR_TYPES = (Global("torch", "Tensor"), Global("torch.nn.parameter", "Parameter"))
 DISTRIBUTED_TENSORS = ("DTensor", "ShardedTensor")
 _LARGEST_BROADCAST = 1 << 31

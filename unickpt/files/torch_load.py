@@ -3,18 +3,19 @@
 import io
 import struct
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from zlib_ng import zlib_ng
 
-from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting
-from unickpt.files import rebuild, source
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError, expecting
+from unickpt.files import rebuild, source, trust
 from unickpt.files.embedded import StorageForm
-from unickpt.files.unpickler import Unpickler
+from unickpt.files.unpickler import Unpickler, check_nesting
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
-from unickpt.model.objects import Global, Storage
+from unickpt.model.objects import Global, Storage, walk
 from unickpt.model.storage import Record
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -31,6 +32,7 @@ class TorchFile:
     root: Any
     records: dict[str, Record]
     inner_name: str | None  # torch names the zip's one folder after the file, as it was saved
+    left_out: dict[Any, UnsafeCheckpointError] = field(default_factory=dict)  # keys that `root` had, and why not now
 
     @property
     def has_checksums(self) -> bool:
@@ -43,9 +45,34 @@ def checksum_error(record: Record) -> DamagedCheckpointError:
     )
 
 
-def load(path: str) -> TorchFile:
+def load(path: str, needs: Callable[[Any], bool] | None = None) -> TorchFile:
+    """With `needs`, an unsafe entry of the saved dict is refused only if its key is needed, and else left out."""
     with source.open_binary(path) as file:
-        return _Loader(path, file).load()
+        loader = _Loader(path, file, is_lenient=needs is not None)
+        loaded = loader.load()
+    if needs and loader.has_objections:
+        _leave_out_unsafe(loaded, needs)
+    return loaded
+
+
+def _leave_out_unsafe(file: TorchFile, needs: Callable[[Any], bool]) -> None:
+    def check(value: Any) -> None:
+        check_nesting(file.path, value)
+        for found, _ in walk(value):
+            if isinstance(found, Global):
+                trust.refuse_dangerous(file.path, found)
+
+    for key, value in list(file.root.items()) if isinstance(file.root, dict) else ():
+        try:
+            check([value])
+        except UnsafeCheckpointError as error:
+            if needs(key):
+                raise
+            file.left_out[key] = error
+            del file.root[key]
+    check(file.root)
+    if not file.left_out:  # it is in no entry, as when a call's result was dropped
+        load(file.path)
 
 
 def load_bytes(data: bytes, path: str, depth: int = 0) -> Any:
@@ -54,10 +81,10 @@ def load_bytes(data: bytes, path: str, depth: int = 0) -> Any:
     return _Loader(path, io.BytesIO(data), depth + 1).load().root
 
 
-def load_pickle(data: bytes, path: str, allowance: int = 1) -> Any:
-    """The object in a plain pickle. `allowance` multiplies the limits on its length."""
+def load_pickle(data: bytes, path: str) -> Any:
+    """The object in a plain pickle."""
     with expecting(path, "a pickle"):
-        return _Loader(path, io.BytesIO(), 1).unpickle(io.BytesIO(data), len(data), allowance)
+        return _Loader(path, io.BytesIO(), 1).unpickle(io.BytesIO(data), len(data))
 
 
 def load_part(path: str, offset: int, size: int) -> Any:
@@ -71,7 +98,9 @@ def load_part(path: str, offset: int, size: int) -> Any:
 
 
 class _Loader:
-    def __init__(self, path: str, file: BinaryIO, depth: int = 0) -> None:
+    def __init__(self, path: str, file: BinaryIO, depth: int = 0, is_lenient: bool = False) -> None:
+        self.has_objections = False
+        self._is_lenient = is_lenient
         self._form: StorageForm | None = None
         self._path = path
         self._file = file
@@ -110,8 +139,11 @@ class _Loader:
                 storage.record.data = self._contents(storage.record)
         return loaded
 
-    def unpickle(self, file: BinaryIO, size: int, allowance: int = 1) -> Any:
-        return Unpickler(self._path, self._call, self._storage, allowance).load(file, size)
+    def unpickle(self, file: BinaryIO, size: int) -> Any:
+        unpickler = Unpickler(self._path, self._call, self._storage, self._is_lenient)
+        root = unpickler.load(file, size)
+        self.has_objections |= unpickler.has_objections
+        return root
 
     def _call(self, maker: Any, args: tuple[Any, ...]) -> Any:
         if maker == NESTED_STORAGE and isinstance(args[0], bytes):
@@ -127,7 +159,7 @@ class _Loader:
         if kind != "storage" or not isinstance(key, str) or any(view):
             raise ValueError("a reference is not to a whole storage")
         if key not in self._storages:
-            limits.check(self._path, "the number of its tensors", len(self._storages), limits.TENSORS)
+            limits.check(self._path, "the number of its tensors", len(self._storages), limits.RECORDS)
             dtype = rebuild.storage_dtype(storage_class)
             size = rebuild.as_shape([count])[0] * itemsize(dtype)
             name = f"data/{key}"
@@ -135,7 +167,8 @@ class _Loader:
                 self._records[name] = Record(self._path, name, -1, size)
             if name not in self._records or self._records[name].size != size:
                 raise self._damaged(f"record {name} is absent or does not have the {size} bytes that its tensor needs")
-            self._storages[key] = Storage(self._records[name], dtype)
+            special = storage_class if storage_class.name in rebuild.QUANTISED_STORAGES else None
+            self._storages[key] = Storage(self._records[name], dtype, special)
         return self._storages[key]
 
     def _load_zip(self) -> TorchFile:
@@ -144,7 +177,7 @@ class _Loader:
                 entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
         except (zipfile.BadZipFile, NotImplementedError, struct.error) as error:
             raise self._damaged("is truncated or corrupt: the zip directory at its end is missing or broken") from error
-        limits.check(self._path, "the number of its records", len(entries), limits.TENSORS)
+        limits.check(self._path, "the number of its records", len(entries), limits.RECORDS)
         if sum(entry.file_size for entry in entries if entry.compress_type == zipfile.ZIP_STORED) > self._size:
             raise self._damaged("is corrupt: its records overlap, or claim more bytes than it has")
         has_checksums = any(entry.CRC for entry in entries)

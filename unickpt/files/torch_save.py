@@ -63,16 +63,17 @@ class TorchSave:
         small = zip(self._layout.data_offsets, self._small.values(), strict=False)
         return sorted([*self._layout.frame(list(self.record_crcs(crcs).values())), *small], key=lambda part: part[0])
 
-    def _reference(self, source: Source, dtype: str) -> pickler.Reference:
+    def _reference(self, source: Source, dtype: str, special_class: Global | None = None) -> pickler.Reference:
         key = self._keys.setdefault((source, dtype), str(len(self._keys)))
-        return pickler.Reference(storage_reference(key, dtype, source.size))
+        kind, storage_class, *rest = storage_reference(key, dtype, source.size)
+        return pickler.Reference((kind, special_class or storage_class, *rest))
 
     def _substitute(self, value: Any) -> Any:
         if isinstance(value, NewTensor):
             storage, dtype = self._reference(value.payload, value.payload.dtype), value.payload.dtype
             return _tensor_call(storage, dtype, value.offset, value.shape, row_major(value.shape), False)
         if isinstance(value, Storage):
-            return self._reference(Span(value.record, 0, value.record.size), value.dtype)
+            return self._reference(Span(value.record, 0, value.record.size), value.dtype, value.special_class)
         if not isinstance(value, StoredTensor):
             raise TypeError(f"cannot save a {type(value).__name__}")
         # Only the tensor's own span is kept: its storage may be a whole flat buffer.

@@ -3,14 +3,17 @@
 The standard unpickler cannot serve: it allocates what a file claims, and offers no way to bound its work.
 """
 
+import pickle
+import re
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
+from unickpt.errors import UnsafeCheckpointError
 from unickpt.files import trust
 from unickpt.model import limits
-from unickpt.model.objects import Global, Inert, children
+from unickpt.model.objects import Global, Inert, branches
 
 Call = Callable[[Any, tuple[Any, ...]], Any]
 
@@ -30,6 +33,8 @@ _NUMBERS = {b"K": _U8, b"M": _U16, b"J": struct.Struct("<i"), b"G": struct.Struc
 _CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 _CONTAINERS: dict[bytes, Callable[[], Any]] = {b"}": dict, b"]": list, b"\x8f": set}
 _GETS = {b"h": _U8, b"j": _U32}
+BATCH = 1000  # the standard pickler appends this many at once
+_NUMBERS_TO_APPEND = re.compile(rb"\((?:J.{4}|M..|K.|G.{8}|\x8a\x05.{5}|[N\x88\x89])+e", re.DOTALL)
 _SMALL_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
 
 
@@ -56,6 +61,15 @@ _SIZED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 }
 
 
+def _batch_of_numbers(file: BinaryIO) -> list[Any]:
+    """The next appends to a long list, if they are of numbers alone. The standard unpickler is safe with those."""
+    start = file.tell()
+    match = _NUMBERS_TO_APPEND.match(file.read(BATCH * 12))
+    file.seek(start + (match.end() if match else 0))
+    numbers: list[Any] = pickle.loads(pickle.EMPTY_LIST + match[0] + pickle.STOP) if match else []
+    return numbers
+
+
 def hashable(key: Any) -> Any:
     """Return `key`, once it is clear that hashing it is cheap."""
     if type(key) is int and key.bit_length() > _KEY_BITS:
@@ -72,7 +86,7 @@ def hashable(key: Any) -> Any:
     return key
 
 
-def _check_nesting(path: str, root: Any) -> None:
+def check_nesting(path: str, root: Any) -> None:
     """A shared value counts at the deepest place where it is used."""
     heights: dict[int, int] = {}
     stack, tallest = [(0, iter((root,)))], [0]
@@ -85,7 +99,7 @@ def _check_nesting(path: str, root: Any) -> None:
                 limits.check(path, "the nesting of its pickle", limits.NESTING + 1, limits.NESTING)
             if height is None:
                 heights[id(value)] = 0  # while it is open, so that a cycle adds nothing
-                stack.append((id(value), children(value)))
+                stack.append((id(value), branches(value)))
                 tallest.append(0)
                 break
             if height > tallest[-1]:
@@ -97,29 +111,41 @@ def _check_nesting(path: str, root: Any) -> None:
 
 
 class Unpickler:
-    """`call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages."""
+    """`call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages.
 
-    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any], allowance: int = 1) -> None:
-        self._most_operations = limits.PICKLE_OPERATIONS * allowance
-        self._most_containers = limits.PICKLE_CONTAINERS * allowance
+    If `is_lenient`, dangerous names and deep nesting pass, and only set `has_objections`.
+    """
+
+    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any], is_lenient: bool = False) -> None:
+        self.has_objections = False
+        self._is_lenient = is_lenient
         self._path = path
         self._call = call
         self._persistent = persistent
         self._containers = 0
         self._copied = 0
-        self._most_copied = 0
         self._keys_by_hash: dict[int, tuple[Any, ...]] = {}
 
     def load(self, file: BinaryIO, size: int) -> Any:
         """Read one pickle of at most `size` bytes. Raises ValueError and its like on a malformed one."""
         size = min(size, limits.PICKLE_BYTES)
         self._most_copied = 4 * size + _FREE_COST
+        self._most_operations = max(limits.PICKLE_OPERATIONS, size * 2 // 3)
+        self._most_containers = max(limits.PICKLE_CONTAINERS, size // 6)
         try:
             root = self._run(file, file.tell() + size)
         except struct.error:
             raise ValueError("the pickle ends early") from None
-        _check_nesting(self._path, root)
+        self._object_to(check_nesting, root)
         return root
+
+    def _object_to(self, check: Callable[[str, Any], None], value: Any) -> None:
+        try:
+            check(self._path, value)
+        except UnsafeCheckpointError:
+            if not self._is_lenient:
+                raise
+            self.has_objections = True
 
     def _run(self, file: BinaryIO, end: int) -> Any:
         read = file.read
@@ -155,6 +181,8 @@ class Unpickler:
                 values = stack[start:]
                 del stack[start:]
                 self._use_marked(code, stack, values)
+                while code == b"e" and len(values) >= BATCH and (values := _batch_of_numbers(file)):
+                    self._use_marked(code, stack, values)
             else:
                 self._step(code, stack, file)
         limits.check(self._path, "the length of its pickle", self._most_operations + 1, self._most_operations)
@@ -259,5 +287,5 @@ class Unpickler:
         if module == "__builtin__":
             name = _PYTHON2_BUILTINS.get(name, name)
         found = Global(_PYTHON2_MODULES.get(module, module), name)
-        trust.refuse_dangerous(self._path, found)
+        self._object_to(trust.refuse_dangerous, found)
         return found

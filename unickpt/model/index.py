@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from unickpt.errors import UnickptError
+from unickpt.errors import UnickptError, UnsupportedCheckpointError, raise_all
 from unickpt.model.geometry import Box, Shape
-from unickpt.model.objects import fields, fingerprint, number
+from unickpt.model.objects import as_count, fields, fingerprint
+from unickpt.model.optimizer_state import STEP as STEP
+from unickpt.model.optimizer_state import RankOptimizer, Uncuttable
 from unickpt.model.placement import MASTER, VALUE, Placement
 from unickpt.model.view import View
 
 Role = Literal["trained", "frozen", "buffer"]
-STEP = "step"
 EXTRA_STATE = "_extra_state"
 
 
@@ -85,12 +86,12 @@ class DcpItem(NamedTuple):
 
 
 class Audit(NamedTuple):
-    """`run` opens one file and yields what makes it implausible, or raises if it is unusable.
+    """`run` opens one file and yields what makes it implausible or ties it to its layout, or raises if it is unusable.
 
     The headers that it parses stay in `attribute` of each of the `holders`. Another process can hand them over.
     """
 
-    run: Callable[[], Iterable[str]]
+    run: Callable[[], Iterable[str | Uncuttable]]
     holders: Sequence[object]
     attribute: str
 
@@ -126,13 +127,31 @@ class Index:
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # signs of damage that --no-strict may overrule
     obstacles: list[UnickptError] = field(default_factory=list)  # it can be described and verified, but not used
+    uncuttable: list[Uncuttable] = field(default_factory=list)
+    rank_optimizer: Callable[[int, int, int], RankOptimizer | None] | None = None  # by MP, DP and EP rank
+    left_out: dict[str, UnickptError] = field(default_factory=dict)  # client state that is unsafe, by key
+    module_versions: dict[str, Any] = field(default_factory=dict)  # a state dict's `_metadata`
+    job_names: dict[str, str] = field(default_factory=dict)  # the parameters' own, where the saved keys are shorter
+    other_engines: list["Index"] = field(default_factory=list)  # that are written along with it
     files: list[str] = field(default_factory=list)
     stamps: dict[str, tuple[int, int]] = field(default_factory=dict)  # of `files`, from before they were opened
     audits: dict[str, Audit] = field(default_factory=dict)
 
+    @property
+    def refusals(self) -> list[UnickptError]:
+        """All that stands in the way of using it on any layout."""
+        return [*self.obstacles, *map(self.refusal_of, self.uncuttable[:1])]
+
+    def refusal_of(self, state: Uncuttable) -> UnsupportedCheckpointError:
+        layout = "" if self.layout.zero_stage is None else f" ({self.layout})"
+        return UnsupportedCheckpointError(
+            f"{state} It resumes only with the parameter groups and the layout that saved it{layout}. To keep the "
+            "weights and start the optimizer afresh, use `unickpt convert --weights-only`, or "
+            "load_optimizer_states=False in the job."
+        )
+
     def require_usable(self) -> None:
-        if self.obstacles:
-            raise type(self.obstacles[0])(*(problem for error in self.obstacles for problem in error.problems))
+        raise_all(self.refusals)
 
     def find(self, name: str) -> Tensor | None:
         return self.tensors.get(self.aliases.get(name, name))
@@ -160,12 +179,18 @@ class Index:
         return list(dict.fromkeys(names))
 
     @property
+    def steps(self) -> dict[str, int]:
+        """The optimizer's count for each parameter. It lies in the state, or in the group (apex), or nowhere."""
+        found = {
+            name: group.options.get(STEP) for groups in self.stage_groups for group in groups for name in group.names
+        }
+        found |= {name: tensor.scalars[STEP] for name, tensor in self.tensors.items() if STEP in tensor.scalars}
+        counts = {key: as_count(step) for key, step in {id(step): step for step in found.values()}.items()}
+        return {name: count for name, step in found.items() if (count := counts[id(step)]) is not None}
+
+    @property
     def optimizer_step(self) -> int | None:
-        """Optimizers keep it in each state, or in the groups (Apex), or not at all."""
-        steps = [tensor.scalars[STEP] for tensor in self.tensors.values() if STEP in tensor.scalars]
-        steps = steps or [group.options[STEP] for group in self.groups if STEP in group.options]
-        numbers = [step for step in map(number, steps) if isinstance(step, (int, float)) and abs(step) < 2**63]
-        return int(max(numbers)) if numbers else None
+        return max(self.steps.values(), default=None)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 from unickpt.errors import UnsafeCheckpointError
 
-PICKLE_BYTES = 1 << 30
-PICKLE_OPERATIONS = 12_000_000
-PICKLE_CONTAINERS = 2_000_000
+PICKLE_BYTES = 1 << 33
+PICKLE_OPERATIONS = 12_000_000  # or two for every three bytes, which no real pickle reaches
+PICKLE_CONTAINERS = 2_000_000  # or one for every six bytes, likewise
+RECORDS = 4_000_000
 NESTING = 200
 TENSORS = 500_000
 RANKS = 131_072
@@ -21,8 +22,8 @@ TEXT_BYTES = 256 << 20
 def check(path: str, what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise UnsafeCheckpointError(
-            f"{path}: {what} is past unickpt's limit of {limit:,}. No real checkpoint comes close, so the file is "
-            "corrupt or crafted; get it again from a source that you trust."
+            f"{path}: {what} is past unickpt's limit of {limit:,}, which guards against crafted files. If the job "
+            "did save this much, its own framework still loads it; keep such data in a file of its own."
         )
 
 

@@ -58,6 +58,7 @@ class Size(tuple[int, ...]):
 class Storage:
     record: Record
     dtype: str
+    special_class: Global | None = None  # a quantised one, which `dtype` does not tell
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -95,6 +96,12 @@ def number(value: Any) -> Any:
     return value
 
 
+def as_count(value: Any) -> int | None:
+    """A step or a counter, whichever type holds it."""
+    value = number(value)
+    return int(value) if isinstance(value, (int, float)) and abs(value) < 2**63 else None
+
+
 def own_copy(value: Any) -> Any:
     """A tensor with a storage of its own. A step that several states share would be advanced once for each."""
     return replace(value, record=replace(value.record)) if isinstance(value, StoredTensor) else value
@@ -119,7 +126,18 @@ def children(value: Any) -> Iterator[Any]:
         yield from (value.maker, value.args, value.state, value.items, value.entries)
 
 
-_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+_ATOMS: frozenset[type] = frozenset({int, float, str, bytes, bool, type(None)})
+_LONG = 1000
+
+
+def is_long_and_flat(value: Any, kinds: frozenset[type] = _ATOMS) -> bool:
+    """Such as a sampler's order. It is not worth a step of Python for each element."""
+    return type(value) in (list, tuple) and len(value) > _LONG and kinds.issuperset(map(type, value))
+
+
+def branches(value: Any) -> Iterator[Any]:
+    """The children, unless none can have children of its own."""
+    return iter(()) if is_long_and_flat(value) else children(value)
 
 
 def walk(root: Any) -> Iterator[tuple[Any, int]]:
@@ -131,7 +149,7 @@ def walk(root: Any) -> Iterator[tuple[Any, int]]:
             if type(value) not in _ATOMS and id(value) not in seen:
                 seen.add(id(value))
                 yield value, len(stack)
-                stack.append(children(value))
+                stack.append(branches(value))
                 break
         else:
             stack.pop()
@@ -164,6 +182,8 @@ def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_
                 parts = [b"tensor", repr((value.dtype, value.shape, contents(value))).encode()]
             elif isinstance(value, dict):
                 parts = [b"dict", *sorted(digest(key) + b":" + digest(item) for key, item in value.items())]
+            elif is_long_and_flat(value):
+                parts = [b"flat", ascii(list(value)).encode()]
             elif isinstance(value, (set, frozenset)):
                 parts = [b"set", *sorted(map(digest, value))]
             else:

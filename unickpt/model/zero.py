@@ -64,6 +64,12 @@ class Flat:
         low = rank * self.width
         return range(max(low - offset, 0), min(low + self.width - offset, numel)), max(offset - low, 0)
 
+    @property
+    def splits_a_parameter(self) -> bool:
+        """Or pads one, so that a partition is more than a run of whole parameters."""
+        bounds = range(0, self.offsets[-1], self.width or 1)
+        return self.offsets[-1] != sum(self.numels) or not set(self.offsets).issuperset(bounds)
+
     def stream(self, parameter: int, partitions: Spans, itemsize: int) -> Stream:
         offset = self.offsets[parameter] * itemsize
         if self.per_parameter:

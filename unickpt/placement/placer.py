@@ -32,6 +32,8 @@ class Placer:
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
         """Raises ValueError if what the checkpoint records does not fit the shards."""
         preset = self._preset.find(name)
+        if preset and megatron.has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron_args or {}):
+            preset = replace(preset, blocks=(1, 1))
         if placement := self.rules.find(name):
             return Decision(self._with_vocabulary(name, placement, preset), self.rules.origin)
         if tiling := self.recorded.find_map(name):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from unickpt.errors import Malformed
 from unickpt.model import limits
 from unickpt.model.geometry import Shape
 from unickpt.model.placement import Placement
@@ -49,7 +50,7 @@ class Recorded:
         self._autoep_modules = tuple(f"{layer['module_path']}." for layer in info.get("ds_autoep_layers") or ())
         self.vocab_size: int | None = int(info.get("original_vocab_size") or 0) or None
         if (self.vocab_size or 0) < 0:
-            raise ValueError("the vocabulary's size is negative")
+            raise Malformed("the vocabulary's size is negative")
         # Whoever lists the exceptions follows the format's convention that the rest is split on dim 0.
         self.lists_exceptions = bool(self._specs) or any(info.get(key) for key in _PLAIN)
 

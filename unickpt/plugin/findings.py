@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from unickpt.errors import ModelMismatchError, PlacementError, listed
 from unickpt.model.index import Index, is_extra_state
+from unickpt.placement.megatron import is_never_saved
 from unickpt.placement.placer import rule_examples
 from unickpt.plugin.adapter.module import LiveModule
+from unickpt.plugin.hooks import HookEffects
 from unickpt.plugin.matching import Matches
 
 _SHOWN_NAMES = 30
@@ -17,6 +19,7 @@ class Findings:
     missing: list[str] = field(default_factory=list)
     missing_frozen: list[str] = field(default_factory=list)
     missing_extra_state: list[str] = field(default_factory=list)
+    left_as_built: list[str] = field(default_factory=list)
     thawed: list[str] = field(default_factory=list)
     untied: list[str] = field(default_factory=list)
     unfused: list[str] = field(default_factory=list)
@@ -24,14 +27,19 @@ class Findings:
     unplaced: dict[str, str] = field(default_factory=dict)  # the cause, by name
 
     @classmethod
-    def of_matches(cls, index: Index, live: LiveModule, matches: Matches) -> "Findings":
-        absent = [member for member in live.tensors.values() if member not in matches.tensors and 0 not in member.shape]
+    def of_matches(cls, index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> "Findings":
+        absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
+        absent = [member for member in absent if 0 not in member.shape and not is_never_saved(member.name)]
+        # The saving job's state dict left such a buffer out too.
+        excused = [m for m in absent if m in hooks.excused or (m.role == "buffer" and m.name in index.absent)]
+        absent = [member for member in absent if member not in excused]
         return cls(
             sum(1 << at for at, name in enumerate([*index.tensors, *index.extra_state]) if name in matches.used),
             [member.name for member in absent if member.role != "frozen"]
             + [key for key in live.custom_keys if key not in matches.saved_as],
             [member.name for member in absent if member.role == "frozen"],
             [keys[0] for keys, _ in live.stateful if not any(key in matches.saved_as for key in keys)],
+            [member.name for member in excused],
             [m.name for m, tensor in matches.tensors.items() if m.role == "trained" and tensor.role != "trained"],
             matches.untied,
         )
@@ -72,9 +80,12 @@ class Findings:
         return [
             *tolerable,
             *_about("The checkpoint lacks", self.missing_frozen, "frozen parameters, which keep their values", 3),
+            *_about("The checkpoint lacks", self.left_as_built, "tensors that the model does without", 3),
             *_about("The checkpoint lacks", self.missing_extra_state, "modules' extra state, which starts afresh", 3),
             *_about("The model has no place for", unused_extra_state, "modules' extra state", 3),
-            *_about("The checkpoint has no optimizer state for", self.thawed, "parameters that were frozen", 3),
+            *_about(
+                "The checkpoint has no optimizer state for", self.thawed, "parameters, whose state starts afresh", 3
+            ),
             *(
                 f"{note} If one holds Q, K and V or gate and up in turn, it is scrambled now: give it a rule."
                 for note in _about("No rule gives the blocks of", self.unfused, "tensors, so each is cut as one")

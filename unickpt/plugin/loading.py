@@ -3,27 +3,32 @@
 import logging
 import os
 import time
-from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from unickpt.api import opening
-from unickpt.errors import DamagedCheckpointError, PlacementError, UnickptError
+from unickpt.errors import (
+    DamagedCheckpointError,
+    UnickptError,
+    UnsupportedCheckpointError,
+    UnsupportedEngineError,
+    raise_all,
+)
 from unickpt.files import source
-from unickpt.model.geometry import Shape
 from unickpt.model.index import Index
-from unickpt.placement.rules import Rules, load_rules
+from unickpt.model.optimizer_state import Uncuttable
+from unickpt.placement.rules import load_rules
 from unickpt.plugin import megatron
 from unickpt.plugin.adapter.engine import Engine, current_device
-from unickpt.plugin.choosing import choose
-from unickpt.plugin.cutting import keeping_shards
 from unickpt.plugin.filling import fill
 from unickpt.plugin.findings import Findings
-from unickpt.plugin.optimizer import set_options
-from unickpt.plugin.planning import RankPlan, Shapes
+from unickpt.plugin.objects import untrusted_error
+from unickpt.plugin.opening import Opened, open_for
+from unickpt.plugin.optimizer import set_group_steps, set_options
+from unickpt.plugin.own_load import load_by_deepspeed, model_file_of
+from unickpt.plugin.planning import RankPlan
 from unickpt.plugin.request import Request
-from unickpt.readers.options import GroupNames, ReadOptions
 from unickpt.terminal import printable, printable_lines, size
 from unickpt.transfer.auditing import run_audits
 from unickpt.transfer.pool import Pool
@@ -36,7 +41,27 @@ _HALF_LOADED = "The engine is partly loaded: do not train with it before a load 
 
 def load_into(live_engine: Any, request: Request) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     with beside_default_group(current_device()) as team:
-        return _Load(live_engine, request, team).run()
+        try:
+            load = _Load(live_engine, request, team)
+            plan = load.prepare()
+        except UnsupportedEngineError as refusal:
+            return _hand_over(live_engine, request, team, refusal)
+        if isinstance(plan, UnickptError):
+            return _hand_over(live_engine, request, team, plan)
+        return load.run(plan) if plan else _nothing_yet(request, team)
+
+
+def _hand_over(live_engine: Any, request: Request, team: Team, refusal: UnickptError) -> tuple[Any, Any]:
+    path, client_state = load_by_deepspeed(live_engine, request, team, refusal)
+    if path is None:
+        return _nothing_yet(request, team)
+    _log(team, logging.INFO, [f"checked {os.path.dirname(path)}. It has this job's layout, and DeepSpeed loaded it."])
+    return path, client_state
+
+
+def _nothing_yet(request: Request, team: Team) -> tuple[None, None]:
+    _log(team, logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
+    return None, None
 
 
 class _Load:
@@ -47,61 +72,41 @@ class _Load:
         self._pool = Pool(team=self._team, checksums=request.verify)
         self._engine, self._rules = self._team.together(lambda: (Engine(live_engine), load_rules(request.rules)))
 
-    def run(self) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-        team, request = self._team, self._request
-        tp_shapes, options = self._survey(self._rules)
-        index, rules, stamps = team.lead(lambda: self._open(options, tp_shapes))
-        if index is None:
-            self._log(logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
-            return None, None
-        plan, notes = self._plan(index, rules, tp_shapes[self._engine.stage])
-        notes += self._audit(index, plan)
+    def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
+        """Changes nothing. It gives None if there is no checkpoint, and the cause if it is one that we cannot read."""
+        if (opened := open_for(self._engine, self._request, self._rules, self._team)) is None:
+            return None
+        self._index = index = opened.index
+        if index.obstacles and all(isinstance(error, UnsupportedCheckpointError) for error in index.obstacles):
+            return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.obstacles for p in error.problems))
+        raise_all(index.obstacles)
+        plan, self._notes = self._plan(opened)
+        self._notes += self._audit(index, plan)
+        return plan
+
+    def run(self, plan: RankPlan) -> tuple[str, dict[Any, Any]]:
+        index = self._index
         try:
-            notes += self._restore(index, plan, stamps)
+            self._notes += self._restore(index, plan)
         except UnickptError as error:
             raise type(error)(*error.problems, _HALF_LOADED) from error
         megatron.extend_random_states(index, plan.training.client, self._engine.layout.dp)
-        self._report(index, plan, notes)
-        return _model_file(index, plan.training.mp), plan.training.client
+        self._report(index, plan, self._notes)
+        return model_file_of(index, plan.training.mp), plan.training.client
 
-    def _survey(self, rules: Rules) -> tuple[list[Shapes], ReadOptions]:
-        """The shapes on each stage's TP ranks, and the names that an optimizer saved by position needs."""
-        engine, live = self._engine, self._engine.live
-        shapes = {tensor.local_name: tensor.shape for tensor in live.tensors.values() if engine.layout.tp > 1}
-        groups: list[GroupNames] = [
-            [(m.name, m.role == "trained") for m in members] for members in engine.group_members
-        ]
-        own = (engine.stage, engine.tp_rank), (shapes, groups if engine.tp_rank == 0 else None, live.tied_names)
-        places = dict(filter(None, self._team.gather(own if engine.dp_rank == 0 else None)))
-        options = ReadOptions(
-            rules,
-            weights_only=not (self._request.optimizer and engine.optimized.partitions),
-            live_groups=[places[stage, 0][1] for stage in range(engine.layout.pp)],
-            live_aliases={alias: name for _, _, tied in places.values() for alias, name in tied.items()},
-        )
-        stages = [[places[stage, tp][0] for tp in range(engine.layout.tp)] for stage in range(engine.layout.pp)]
-        return [_by_name(ranks) for ranks in stages], options
-
-    def _open(
-        self, options: ReadOptions, tp_shapes: list[Shapes]
-    ) -> tuple[Index | None, Rules, dict[str, tuple[int, int]]]:
-        rules, index = options.rules, choose(self._request.load_dir, self._request.tag, options)
-        if index is None:
-            return None, rules, {}
-        is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
-        if is_unplaced and index.layout.tp == self._engine.layout.tp > 1:
-            rules = keeping_shards(rules, {name: shapes for stage in tp_shapes for name, shapes in stage.items()})
-            index = choose(index.path, None, replace(options, rules=rules)) or index
-        index.require_usable()
-        return index, rules, index.stamps
-
-    def _plan(self, index: Index, rules: Rules, tp_shapes: Shapes) -> tuple[RankPlan, list[str]]:
-        team, request = self._team, self._request
+    def _plan(self, opened: Opened) -> tuple[RankPlan, list[str]]:
+        team, request, index = self._team, self._request, opened.index
         with Reader(request.verify) as reader:
-            plan = team.together(lambda: RankPlan(index, self._engine, request, rules, tp_shapes, reader))
+            plan = team.together(
+                lambda: RankPlan(index, self._engine, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
+            )
             findings = Findings.joined(team.collect(plan.findings))
             notes = team.lead(lambda: findings.judge(index, request.match_strictly, request.custom_load_fn is not None))
-            team.together(plan.complete)
+            untrusted = {
+                name: place for part in team.gather(team.together(plan.complete)) for name, place in part.items()
+            }
+        if untrusted:
+            raise untrusted_error(index.path, untrusted)
         self._pool.absorb(reader)
         return plan, notes
 
@@ -115,24 +120,30 @@ class _Load:
         mine = [index.audits[path] for path in [*(path for path in paths if path in needed), *spare]]
         results = team.collect(team.together(lambda: run_audits(mine)))
 
-        def judge() -> list[str]:
-            if damage := sorted({problem for _, problems in results for problem in problems}):
+        def judge() -> tuple[list[str], list[Uncuttable]]:
+            if damage := sorted({problem for report in results for problem in report.damage}):
                 raise DamagedCheckpointError(*damage)
-            return self._doubted([*index.doubts, *sorted({doubt for doubts, _ in results for doubt in doubts})])
+            doubts = sorted({doubt for report in results for doubt in report.doubts})
+            return self._doubted([*index.doubts, *doubts]), [each for report in results for each in report.uncuttable][
+                :1
+            ]
 
-        return team.lead(judge)
+        notes, uncuttable = team.lead(judge)
+        if uncuttable:
+            team.together(lambda: plan.require_cuttable(uncuttable))
+        return notes
 
     def _doubted(self, doubts: list[str]) -> list[str]:
         if self._request.strict:
             opening.refuse_doubts(doubts)
         return doubts
 
-    def _restore(self, index: Index, plan: RankPlan, stamps: dict[str, tuple[int, int]]) -> list[str]:
+    def _restore(self, index: Index, plan: RankPlan) -> list[str]:
         team, engine, pool = self._team, self._engine, self._pool
         engine.optimized.before_load()
 
         def read() -> None:
-            targets = list(plan.weights)
+            targets = [*plan.weights, *plan.state_dict_targets]
             for state, contents in plan.states:
                 targets += [(tensor, contents[name]) for name, tensor in state.install().items()]
             engine.synchronize()
@@ -141,7 +152,7 @@ class _Load:
 
         team.together(read)
         pool.check()
-        team.lead(lambda: source.require_unchanged(stamps))
+        team.lead(lambda: source.require_unchanged(index.stamps))
         notes = self._doubted(sorted(pool.doubts.values())) + opening.without_checksums(pool.ledger.unchecked_files())
 
         def apply() -> None:
@@ -149,6 +160,10 @@ class _Load:
             plan.training.apply()
             for group, options in zip(engine.optimized.groups, plan.options, strict=False):
                 set_options(group, options)
+            set_group_steps([state for state, _ in plan.states])
+            if plan.state_dict is not None:
+                engine.optimized.load_state(plan.state_dict)
+            plan.module.finish()
 
         if plan.loads_masters:
             engine.optimized.publish()
@@ -171,22 +186,13 @@ class _Load:
             f"Read {size(amount)}, from at most {files} files a rank, in {time.monotonic() - self._started:.1f} s"
             f"{'' if request.verify else ', without checksums'}."
         )
-        self._log(logging.WARNING if notes else logging.INFO, [summary, *notes])
-
-    def _log(self, level: int, lines: list[str]) -> None:
-        if self._team.rank == 0:
-            log = opening.log
-            if log.level == logging.NOTSET:  # a resume is worth one line in any job's output
-                log.setLevel(logging.INFO)
-            text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])
-            log.log(level if log.hasHandlers() else logging.WARNING, "%s", text)
+        _log(self._team, logging.WARNING if notes else logging.INFO, [summary, *notes])
 
 
-def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
-    return {name: [rank.get(name, shape) for rank in ranks] for own in ranks for name, shape in own.items()}
-
-
-def _model_file(index: Index, mp: int) -> str:
-    """DeepSpeed returns this file's path."""
-    names = (f"{prefix}mp_rank_{mp:02d}_model_states.pt" for prefix in ("", "zero_pp_rank_0_"))
-    return next((path for name in names if (path := os.path.join(index.path, name)) in index.files), index.path)
+def _log(team: Team, level: int, lines: list[str]) -> None:
+    if team.rank == 0:
+        log = opening.log
+        if log.level == logging.NOTSET:  # a resume is worth one line in any job's output
+            log.setLevel(logging.INFO)
+        text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])
+        log.log(level if log.hasHandlers() else logging.WARNING, "%s", text)

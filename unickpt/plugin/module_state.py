@@ -1,21 +1,28 @@
 """What the module restores by its own code: extra state, keys of its own, and whatever `custom_load_fn` wants."""
 
+import os
+import re
+import sys
 from collections import OrderedDict
 from typing import Any
 
 import torch
 
 from unickpt.errors import UnsafeCheckpointError, listed
-from unickpt.fp8.encodings import decode
+from unickpt.fp8 import growth
+from unickpt.fp8.encodings import Decoded, decode
+from unickpt.fp8.layout import recipe_of
 from unickpt.fp8.merging import for_rank
 from unickpt.model.index import Index
-from unickpt.model.objects import Global, walk
 from unickpt.plugin.adapter.engine import Engine
 from unickpt.plugin.adapter.module import LiveTensor
 from unickpt.plugin.cutting import Cut
+from unickpt.plugin.hooks import HookEffects, run_post_hooks
 from unickpt.plugin.matching import Matches
 from unickpt.plugin.objects import Builder
 from unickpt.plugin.request import Request
+
+_OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 
 class ModuleState:
@@ -26,10 +33,12 @@ class ModuleState:
         request: Request,
         matches: Matches,
         cuts: dict[LiveTensor, Cut],
+        hooks: HookEffects,
         builder: Builder,
         notes: list[str],
     ) -> None:
         self._index, self._engine, self._builder = index, engine, builder
+        self._hooks = hooks
         self._load = request.custom_load_fn
         self._views = {cut.tensor.name: cut.view(cut.tensor.weight_state) for cut in cuts.values() if self._load}
         self._unmergeable: list[str] = []
@@ -61,12 +70,14 @@ class ModuleState:
         value, is_whole = for_rank(index.extra_state[name], self._engine.tp_rank, layout.tp, index.path)
         if not is_whole:
             self._unmergeable.append(name)
+        if layout.pp != index.layout.pp:  # its positions in the old releases' buffer hold for one process
+            value = growth.compacted(value, index.path)
         # The module is going to unpickle what is nested in it, with no allow-list.
         decoded = decode(value, index.path)
+        if is_unpickled:
+            _require_opt_in(decoded, index.path, name)
         if decoded.state is not value:
-            for found, _ in walk(decoded.state):
-                if isinstance(found, Global):
-                    self._builder.require_trusted(found, name)
+            self._builder.vet(decoded.state, name)
         elif is_unpickled and decoded.encoding == "other":
             raise UnsafeCheckpointError(
                 f"{index.path}: {name} is in no encoding that can be checked, and its module would unpickle it. "
@@ -82,6 +93,27 @@ class ModuleState:
             torch.nn.Module.load_state_dict(module, self._entries, strict=False)
         for owner, state in self._extra:
             owner.set_extra_state(state)
+        for member, value in self._hooks.supplied.items():
+            member.tensor.copy_(value)
+
+    def finish(self) -> None:
+        """Once the weights are in place. A real `load_state_dict` has run these itself."""
+        if not self._load and not self._entries:
+            run_post_hooks(self._engine.module, *map(list, self._hooks.reported))
+
+
+def _require_opt_in(decoded: Decoded, path: str, name: str) -> None:
+    """Transformer Engine would raise only after the whole read. The check came with 2.16.1 and 2.17.1."""
+    version = getattr(sys.modules.get("transformer_engine"), "__version__", "")
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    has_check = "transformer_engine.pytorch._extra_state" in sys.modules or release >= (2, 17, 1)
+    has_check |= (2, 16, 1) <= release < (2, 17)
+    is_delayed = decoded.encoding == "pickled uint8 tensor" and recipe_of(decoded.state) == "DelayedScaling"
+    if has_check and (is_delayed or decoded.encoding == "BytesIO") and os.environ.get(_OPT_IN) != "1":
+        raise UnsafeCheckpointError(
+            f"{path}: {name} is a pickle, which this Transformer Engine refuses to load. If you trust the checkpoint, "
+            f"set {_OPT_IN}=1 on every rank. `unickpt convert --extra-state drop` writes it without the FP8 scales."
+        )
 
 
 def _unpickles(module: Any) -> bool:

@@ -2,17 +2,19 @@
 
 import enum
 import importlib
+import re
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
 
-from unickpt.errors import UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
+from unickpt.errors import UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError, listed
 from unickpt.files import trust
 from unickpt.model.dtypes import itemsize
-from unickpt.model.objects import Global, Inert, Size, Storage, StoredTensor
+from unickpt.model.objects import Global, Inert, Size, Storage, StoredTensor, is_long_and_flat, walk
 from unickpt.model.view import View
 from unickpt.plugin.filling import host_array
 from unickpt.transfer.reader import Reader
@@ -20,15 +22,31 @@ from unickpt.transfer.values import numpy_value
 
 # Other known classes are only allocated and given their attributes, and other known functions are only named.
 _MAY_BE_CALLED = frozenset(
-    "builtins collections copyreg _codecs io _io random pathlib datetime decimal fractions numpy types".split()
+    "builtins collections copyreg _codecs io _io random pathlib datetime decimal fractions numpy types array".split()
 )
 _CALLABLE_IN_TORCH = ("device", "Size", "Generator", "_get_layout", "TorchVersion")
+# These would take any bytes for addresses, or any size.
+_RAW_ARRAYS = re.compile(r"(numpy|torch)\..*\b((nd|rec|char|Masked)[aA]rray|matrix|Tensor)")
 _GETATTR = Global("builtins", "getattr")
 _LARGEST_RANGE = 1 << 24
 
 
+def untrusted_error(path: str, places: dict[str, str]) -> UnsafeCheckpointError:
+    """`places` says, by name, which part of the checkpoint refers to each class or function."""
+    names, parts = sorted(places), list(dict.fromkeys(places.values()))
+    flags = " ".join(f"--trust {name}" for name in names)
+    return UnsafeCheckpointError(
+        f"{path}: its {listed(parts)} refers to {', '.join(names)}, and rebuilding that would run its code. If you "
+        f"trust it, pass trust={names!r} to unickpt.load or install, or launch with `-m unickpt.run {flags} SCRIPT`, "
+        f"or call torch.serialization.add_safe_globals([{', '.join(name.rpartition('.')[2] for name in names)}]) first."
+    )
+
+
 class Builder:
+    """It notes in `untrusted` what it must not build, and from then on leaves objects inert, so that all get named."""
+
     def __init__(self, path: str, trusted: frozenset[str], reader: Reader) -> None:
+        self.untrusted: dict[str, str] = {}
         self._path = path
         self._trusted = trusted
         self._reader = reader
@@ -37,12 +55,15 @@ class Builder:
             value, name = entry if isinstance(entry, tuple) else (entry, None)
             self._registered[name or f"{value.__module__}.{value.__qualname__}"] = value
 
-    def build(self, root: Any, what: str) -> Any:
-        """Each call gives new objects."""
-        self._made: dict[int, Any] = {}
+    def build(self, root: Any, what: str, ready: dict[int, Any] | None = None) -> Any:
+        """Each call gives new objects, except for those that `ready` has by the id of their inert form."""
+        self._made: dict[int, Any] = dict(ready or {})
         self._what = what
         try:
-            return self._build(root)
+            with torch.sparse.check_sparse_tensor_invariants():
+                built = self._build(root)
+                torch._utils._validate_loaded_sparse_tensors()
+            return built
         except UnickptError:
             raise
         except Exception as error:
@@ -51,28 +72,45 @@ class Builder:
                 "job with the packages and classes that saved it."
             ) from error
 
+    def build_what_may_be(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        """Without the entries that are not trusted or cannot be rebuilt."""
+        built: dict[Any, Any] = {}
+        before = self.untrusted
+        for key, value in entries.items():
+            self.untrusted = {}
+            with suppress(UnsafeCheckpointError, UnsupportedCheckpointError):
+                entry = self.build({key: value}, str(key))
+                built |= {} if self.untrusted else entry
+        self.untrusted = before
+        return built
+
+    def vet(self, root: Any, what: str) -> None:
+        """For data that other code is going to unpickle."""
+        self._what = what
+        for found, _ in walk(root):
+            if isinstance(found, Global):
+                self._is_trusted(found)
+            elif isinstance(found, Inert) and _RAW_ARRAYS.fullmatch(found.kind) and found.kind not in self._trusted:
+                self.untrusted.setdefault(found.kind, what)
+
     def tensor(self, view: View, dtype: str | None = None) -> Any:
         tensor = torch.empty(view.shape, dtype=getattr(torch, dtype or view.dtype), device="cpu")
         if view.numel:
             self._reader.read_into(view, 0, host_array(tensor))
         return tensor
 
-    def require_trusted(self, name: Global, what: str) -> None:
-        if not (self._is_vouched_for(name) or trust.is_known(name)):
-            raise self._refusal(name, what)
+    def _is_trusted(self, name: Global) -> bool:
+        is_trusted = self._is_vouched_for(name) or trust.is_known(name)
+        if not is_trusted:
+            self.untrusted.setdefault(str(name), self._what)
+        return is_trusted
 
     def _is_vouched_for(self, name: Global) -> bool:
         return str(name) in self._registered or str(name) in self._trusted
 
-    def _refusal(self, name: Global, what: str) -> UnsafeCheckpointError:
-        return UnsafeCheckpointError(
-            f"{self._path}: its {what} refers to {name}, and rebuilding that would run its code. If you trust it, pass "
-            f"trust=[{str(name)!r}] to unickpt.load or install, or launch with `-m unickpt.run --trust {name} SCRIPT`, "
-            f"or call torch.serialization.add_safe_globals([{name.name}]) first."
-        )
-
     def _resolve(self, name: Global) -> Any:
-        self.require_trusted(name, self._what)
+        if not self._is_trusted(name):
+            return name
         if str(name) in self._registered:
             return self._registered[str(name)]
         return reduce(getattr, name.name.split("."), importlib.import_module(name.module))
@@ -83,7 +121,9 @@ class Builder:
             return made[id(value)]
         if name := _name_of(value):
             return self._resolve(name)
-        if isinstance(value, dict):
+        if is_long_and_flat(value):
+            made[id(value)] = value[:]
+        elif isinstance(value, dict):
             entries = made[id(value)] = type(value)()
             entries.update((self._build(key), self._build(item)) for key, item in value.items())
             if isinstance(value, OrderedDict):
@@ -101,7 +141,9 @@ class Builder:
             )
         elif isinstance(value, Storage):
             whole = StoredTensor(value.record, value.dtype, (value.record.size // itemsize(value.dtype),), (1,))
-            made[id(value)] = self.tensor(View.of("", whole.shard)).untyped_storage()
+            data = self.tensor(View.of("", whole.shard))
+            dtype = getattr(torch, value.special_class.name)._dtype if value.special_class else data.dtype
+            made[id(value)] = torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
         elif isinstance(value, Inert):
             self._build_object(value)
         return made.get(id(value), value)
@@ -113,8 +155,13 @@ class Builder:
         if (name := _name_of(value.maker)) is None:
             raise UnsafeCheckpointError(f"{self._path}: its {self._what} calls the result of a call. Nothing was run.")
         maker, args = self._resolve(name), [self._build(arg) for arg in value.args]
-        if not self._is_vouched_for(name) and not _is_harmless(name, maker, args, value.new):
-            raise self._refusal(name, self._what)
+        if maker is not name and not self._is_vouched_for(name) and not _is_harmless(name, maker, args, value.new):
+            self.untrusted.setdefault(str(name), self._what)
+        if self.untrusted:
+            self._made[id(value)] = value
+            for part in (value.items, value.entries, value.state):
+                self._build(part)
+            return
         made = self._made[id(value)] = maker.__new__(maker, *args) if value.new else maker(*args)
         for item in value.items:
             made.append(self._build(item))
@@ -140,14 +187,16 @@ def _is_harmless(name: Global, maker: Any, args: list[Any], is_allocation: bool)
         return False
     if name.module == "copyreg" and any(getattr(arg, "__module__", "") in ("numpy", "torch") for arg in args):
         return False
-    if name.name in ("ndarray", "Tensor"):  # these would take any bytes for addresses, or any size
+    if _RAW_ARRAYS.fullmatch(str(name)):
         return False
+    if name.name == "_rebuild_from_type_v2":  # it calls its first argument
+        return getattr(args[0], "__module__", None) == "torch._utils"
     if is_allocation or (isinstance(maker, type) and issubclass(maker, (enum.Enum, dict))):
         return True
     package = name.module.partition(".")[0]
     return (
         package in _MAY_BE_CALLED
-        or (package == "torch" and name.name in _CALLABLE_IN_TORCH)
+        or (package == "torch" and (name.name in _CALLABLE_IN_TORCH or name.module == "torch._utils"))
         or (package == "argparse" and not args)
     )
 

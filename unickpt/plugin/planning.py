@@ -5,15 +5,17 @@ from typing import Any
 
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Group, Index
+from unickpt.model.optimizer_state import RankOptimizer, Uncuttable
 from unickpt.model.payload import Fragment
 from unickpt.placement.rules import Rules
-from unickpt.plugin import megatron, optimizer
+from unickpt.plugin import as_saved, megatron, optimizer
 from unickpt.plugin.adapter.engine import Engine
 from unickpt.plugin.adapter.module import LiveTensor
 from unickpt.plugin.adapter.partitions import Partition
 from unickpt.plugin.cutting import Cut, Misshapen, Unplaced, cut_for
 from unickpt.plugin.filling import Contents
 from unickpt.plugin.findings import Findings
+from unickpt.plugin.hooks import HookEffects
 from unickpt.plugin.matching import match
 from unickpt.plugin.module_state import ModuleState
 from unickpt.plugin.objects import Builder
@@ -28,13 +30,21 @@ class RankPlan:
     """Making it pairs the tensors. `complete` does the rest, once the ranks know that these fit."""
 
     def __init__(
-        self, index: Index, engine: Engine, request: Request, rules: Rules, tp_shapes: Shapes, reader: Reader
+        self,
+        index: Index,
+        engine: Engine,
+        request: Request,
+        rules: Rules,
+        tp_shapes: Shapes,
+        hooks: HookEffects,
+        reader: Reader,
     ) -> None:
         self._index, self._engine, self._request = index, engine, request
         self._builder = Builder(index.path, request.trust, reader)
-        self._matches = match(index, engine.live, request.rename, reader)
-        self.findings = Findings.of_matches(index, engine.live, self._matches)
-        self.notes: list[str] = []
+        self._hooks = hooks
+        self._matches = match(index, engine.live, request.rename, hooks, reader)
+        self.findings = Findings.of_matches(index, engine.live, self._matches, hooks)
+        self.notes = list(hooks.notes)
         self._cuts: dict[LiveTensor, Cut] = {}
         preset = megatron.live_preset(index)
         for live, tensor in self._matches.tensors.items():
@@ -47,18 +57,19 @@ class RankPlan:
                 self.findings.unplaced[live.name] = f"{live.name} is cut over TP{len(shapes)}, but {error}"
             else:
                 is_described = tensor.placement.kind == "split" or rules.find(live.name) or preset.find(live.name)
-                if len(shapes) > 1 and live.may_be_fused and not is_described:
+                if cut.placement.kind == "split" and len(shapes) > 1 and live.may_be_fused and not is_described:
                     self.findings.unfused.append(live.name)
                 if tensor.placement.vocab_size or cut.placement.vocab_size:
                     rows = tensor.weight.shape[0], cut.tiling.shape[0]
                     self.notes += filter(None, [megatron.padding_note(index, tensor.name, *rows, engine.layout.tp)])
 
-    def complete(self) -> None:
+    def complete(self) -> dict[str, str]:
+        """Returns what has to be trusted first, with the part of the checkpoint that refers to each."""
         index, engine, request, builder = self._index, self._engine, self._request, self._builder
         saved = self._matches.tensors
         groups = [Group({}, [saved[m].name for m in members if m in saved]) for members in engine.group_members]
         self.training = TrainingState(index, engine, request, groups, builder, self.notes)
-        self.module = ModuleState(index, engine, request, self._matches, self._cuts, builder, self.notes)
+        self.module = ModuleState(index, engine, request, self._matches, self._cuts, self._hooks, builder, self.notes)
 
         optimized = engine.optimized.partitions
         held = {member for partition in optimized for member in partition.members}
@@ -69,14 +80,36 @@ class RankPlan:
 
         self.options: list[dict[str, Any]] = []
         self.states: list[tuple[optimizer.PartitionState, dict[str, Contents]]] = []
-        if request.optimizer:
-            self.options = optimizer.group_options(index, groups, builder, self.notes)
-            by_group = dict(zip(map(id, engine.optimized.groups), self.options, strict=True))
-            planner = optimizer.StatePlanner(index, builder, self.notes)
-            for partition in optimized:
-                tensors = [saved[member] for member in partition.members if member in saved]
+        self.own_optimizer: RankOptimizer | None = None  # if this rank holds just what one rank saved
+        self.state_dict: Any = None  # for the optimizer's own load_state_dict, in place of `states` and `options`
+        self.state_dict_targets: list[tuple[Any, Contents]] = []
+        if request.optimizer and optimized:
+            self._plan_optimizer(groups)
+        return builder.untrusted
+
+    def _plan_optimizer(self, groups: list[Group]) -> None:
+        index, engine, builder, saved = self._index, self._engine, self._builder, self._matches.tensors
+        planner = optimizer.StatePlanner(index, builder, self.notes)
+        self.own_optimizer = own = as_saved.find_own_optimizer(index, engine, saved)
+        self.require_cuttable(index.uncuttable)
+        if own and as_saved.needs_own_code(index, engine, own, planner):
+            self.state_dict, self.state_dict_targets = as_saved.build_state(own, builder)
+            if index.uncuttable or builder.untrusted or as_saved.can_step_from(self.state_dict, engine):
+                return
+            self.state_dict, self.state_dict_targets = None, []  # another optimizer saved it
+        self.options = optimizer.group_options(index, groups, builder, self.notes)
+        by_group = dict(zip(map(id, engine.optimized.groups), self.options, strict=True))
+        for partition in engine.optimized.partitions:
+            tensors = [saved[member] for member in partition.members if member in saved]
+            if builder.untrusted:
+                builder.build([tensor.scalars for tensor in tensors], "optimizer state")
+            else:
                 state = planner.plan(partition, tensors, by_group[id(partition.group)])
                 self.states.append((state, {name: self._contents(partition, name) for name in state.names}))
+
+    def require_cuttable(self, uncuttable: list[Uncuttable]) -> None:
+        if uncuttable and self._request.optimizer and self._engine.optimized.partitions and not self.own_optimizer:
+            raise self._index.refusal_of(uncuttable[0])
 
     def _contents(self, partition: Partition, state: str | None) -> Contents:
         """A parameter that the checkpoint lacks keeps its weight, and its moments start at zero."""

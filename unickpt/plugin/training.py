@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from unickpt.errors import UnickptError, listed
+from unickpt.errors import listed
 from unickpt.model.index import Group, Index, RankState
 from unickpt.model.objects import fingerprint, number
 from unickpt.model.scheduler import for_groups
 from unickpt.plugin.adapter.engine import Engine
 from unickpt.plugin.objects import Builder
 from unickpt.plugin.request import Request
+from unickpt.plugin.scheduler import load_scheduler
 
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 _SCALER_FIELDS = (
@@ -26,7 +27,12 @@ class TrainingState:
         self._index, self._engine, self._request, self._notes = index, engine, request, notes
         self.mp = mp = index.nearest_rank(engine.layout, engine.stage, engine.tp_rank)
         self._saved = index.ranks[mp] if index.ranks else RankState({}, {})
-        self.client: dict[Any, Any] = self._left_for_client(builder) | builder.build(self._own_client(), "client state")
+        self.client: dict[Any, Any] = self._left_for_client(builder) | self._build_client(builder)
+        known = {name for group in index.groups for name in group.names}
+        self._has_new_groups = bool(known) and any(
+            known.isdisjoint(group.names) and any(member.role == "trained" for member in members)
+            for group, members in zip(groups, engine.group_members, strict=True)
+        )
         self._schedules: list[tuple[Any, Any]] = []
         self._optimizer_fields: list[tuple[Any, str, Any]] = []
         if request.scheduler and not request.module_only and engine.scheduler is not None:
@@ -47,15 +53,23 @@ class TrainingState:
 
     def _left_for_client(self, builder: Builder) -> dict[str, Any]:
         """DeepSpeed returns whatever it did not use itself."""
-        request, left = self._request, {}
+        request = self._request
         used = (*(() if request.module_only else _CONSUMED), *(["lr_scheduler"] if request.scheduler else ()))
-        for key, value in self._saved.engine.items():
-            if key not in used:
-                try:
-                    left[key] = builder.build(value, key)
-                except UnickptError:
-                    self._notes.append(f"The returned client state lacks DeepSpeed's {key}, which cannot be rebuilt.")
-        return left
+        return self._what_may_be_built({k: v for k, v in self._saved.engine.items() if k not in used}, builder)
+
+    def _build_client(self, builder: Builder) -> dict[Any, Any]:
+        """It does not stand in the way of the weights alone."""
+        if self._request.module_only:
+            return self._what_may_be_built(self._own_client(), builder)
+        return dict(builder.build(self._own_client(), "client state"))
+
+    def _what_may_be_built(self, entries: dict[Any, Any], builder: Builder) -> dict[Any, Any]:
+        built = builder.build_what_may_be(entries)
+        if lost := [key for key in entries if key not in built]:
+            self._notes.append(
+                f"The returned client state lacks {listed(lost)}, which is not trusted or cannot be built."
+            )
+        return built
 
     def _own_client(self) -> dict[Any, Any]:
         index, source, target = self._index, self._index.layout, self._engine.layout
@@ -66,7 +80,7 @@ class TrainingState:
             client = read()
         elif source.dp != target.dp and is_leader and index.dp_clients:
             others.append(next(iter(index.dp_clients.values()))())
-        if is_leader:
+        if is_leader and others:
             own = {key: fingerprint(value) for key, value in client.items()}
             if keys := [key for key in own if any(fingerprint(other.get(key)) != own[key] for other in others)]:
                 self._notes.append(
@@ -121,6 +135,9 @@ class TrainingState:
             samples = self.steps * engine.batch_size if samples is None else samples
             engine.set_counters(self.steps, self._counter("skipped_steps") or 0, samples)
         for schedule, state in self._schedules:
-            schedule.load_state_dict(state)
+            if schedule is engine.scheduler:
+                load_scheduler(schedule, state, self._has_new_groups)
+            else:
+                schedule.load_state_dict(state)
         for owner, key, value in self._optimizer_fields:
             setattr(owner, key, value)

@@ -2,15 +2,20 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
 from unickpt.files import source
 from unickpt.model.index import Index
+from unickpt.readers.deepspeed import native
 from unickpt.readers.formats import SINGLE_FILE, Format, recognise
 from unickpt.readers.options import ReadOptions
+from unickpt.readers.steps import settle_steps
+from unickpt.readers.unread import warn_of_unread_files
 
 POINTERS = ("latest", "latest_universal")
+_ENGINE_TAG = re.compile(r"pytorch_model_[0-9]+|\D+")  # accelerate numbers them; other numbers count steps
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
 _LONGEST_POINTER = 4096
 _URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib makes one slash of the two
@@ -19,12 +24,31 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib makes one slash of the two
 class Located(NamedTuple):
     path: str
     format: Format
+    others: Sequence[str] = ()  # the folders of other engines, if the path that was given does not choose among them
 
     def read(self, options: ReadOptions) -> Index:
         before = source.stamps_in(self.path)
         index = self.format.read(self.path, options)
+        _admit_left_out(index, options)
+        settle_steps(index)
+        warn_of_unread_files(index)
+        if self.others:
+            folder, tag = os.path.split(self.path)
+            index.warnings.append(
+                f"{folder}: holds several engines' checkpoints. This is {tag}, which `latest` names. For "
+                f"{listed([*map(os.path.basename, self.others)])}, give its path or its tag."
+            )
         index.stamps = {path: before.get(path) or source.stamp(path) for path in index.files}
         return index
+
+
+def _admit_left_out(index: Index, options: ReadOptions) -> None:
+    errors = list(index.left_out.values())
+    if errors and not options.salvage:
+        raise type(errors[0])(f"{errors[0].problems[0]} --weights-only takes the weights without that client state.")
+    index.warnings += [
+        f"The client state {key!r} is left out. {error.problems[0]}" for key, error in index.left_out.items()
+    ]
 
 
 def clean_tag(tag: str) -> str | None:
@@ -67,7 +91,9 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
     candidates = _search(path, tag, last_resort=False)
     candidates = candidates or ([Located(path, found)] if found else _search(path, tag, last_resort=True))
     if len(candidates) == 1:
-        return candidates[0]
+        return candidates[0]._replace(
+            others=() if tag or candidates[0].path == path else other_engines(candidates[0].path)
+        )
     if candidates:
         names = [os.path.relpath(candidate.path, path) for candidate in candidates]
         raise AmbiguousCheckpointError(
@@ -82,6 +108,17 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
         f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt, "
         ".metadata or model.safetensors. For a file from torch.save, give the file itself."
     )
+
+
+def other_engines(path: str) -> list[str]:
+    """The DeepSpeed checkpoints beside this one that are not other steps of it, as far as their tags tell."""
+    folder, tag = os.path.split(path.removesuffix("_universal"))
+    if not _ENGINE_TAG.fullmatch(tag):
+        return []
+    siblings = [
+        each for each in _subfolders(folder) if _ENGINE_TAG.fullmatch(name := os.path.basename(each)) and name != tag
+    ]
+    return [each for each in siblings if (found := _recognise_quietly(each)) and found.read is native.read]
 
 
 def absolute(path: str | os.PathLike[str]) -> str:

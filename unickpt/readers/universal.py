@@ -97,6 +97,7 @@ def read(path: str, options: ReadOptions) -> Index:
             extra_state={str(name): list(values) for name, values in state["extra_state"].items()},
             optimizer_state=dict(state["optimizer_state"]),
             observed_options=dict(state.get("observed_options", {})),
+            module_versions=dict(state.get("module_versions", {})),
             layer_files={int(layer): int(stage) for layer, stage in state.get("layer_files", {}).items()},
             ranks=[rank_state(files[manifest.model_file(mp)].read_root()) for mp in range(saved["model_files"])],
             rules_used=[str(origin) for origin in saved["rules_used"]],

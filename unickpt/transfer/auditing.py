@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from unickpt.errors import DamagedCheckpointError
 from unickpt.model.index import Audit
+from unickpt.model.optimizer_state import Uncuttable
 from unickpt.transfer import forks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import Reader
@@ -13,14 +14,19 @@ from unickpt.transfer.reader import Reader
 _HEADERS_WORTH_A_PROCESS = 128
 
 
-class _Outcome(NamedTuple):
+class AuditReport(NamedTuple):
     doubts: list[str]
+    damage: list[str]
+    uncuttable: list[Uncuttable]
+
+
+class _Outcome(NamedTuple):
+    found: list[str | Uncuttable]
     damage: list[str]
     headers: list[Any]
 
 
-def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[list[str], list[str]]:
-    """The doubts, and the outright damage."""
+def run_audits(audits: Iterable[Audit], workers: int | None = None) -> AuditReport:
     audits, pool = list(audits), Pool(workers)
     headers = sum(len(audit.holders) for audit in audits)
     processes = max(min(pool.workers, forks.most_processes(), len(audits), headers // _HEADERS_WORTH_A_PROCESS), 1)
@@ -33,8 +39,12 @@ def run_audits(audits: Iterable[Audit], workers: int | None = None) -> tuple[lis
                 for holder, header in zip(audits[at].holders, outcome.headers, strict=False):
                     setattr(holder, audits[at].attribute, header)
     outcomes |= _run(audits, [at for at in range(len(audits)) if at not in outcomes], pool)
-    doubts = {doubt for outcome in outcomes.values() for doubt in outcome.doubts}
-    return sorted(doubts), sorted({problem for outcome in outcomes.values() for problem in outcome.damage})
+    found = {each for outcome in outcomes.values() for each in outcome.found}
+    return AuditReport(
+        sorted(each for each in found if isinstance(each, str)),
+        sorted({problem for outcome in outcomes.values() for problem in outcome.damage}),
+        sorted(each for each in found if isinstance(each, Uncuttable)),
+    )
 
 
 def _run(audits: list[Audit], share: Sequence[int], pool: Pool) -> dict[int, _Outcome]:
@@ -44,7 +54,7 @@ def _run(audits: list[Audit], share: Sequence[int], pool: Pool) -> dict[int, _Ou
         audit = audits[at]
         outcome = outcomes[at] = _Outcome([], [], [])
         try:
-            outcome.doubts.extend(audit.run())
+            outcome.found.extend(audit.run())
             outcome.headers.extend(getattr(holder, audit.attribute) for holder in audit.holders)
         except DamagedCheckpointError as error:
             outcome.damage.extend(error.problems)

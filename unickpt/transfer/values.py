@@ -9,7 +9,7 @@ import numpy as np
 
 from unickpt.model import limits
 from unickpt.model.dtypes import for_users
-from unickpt.model.objects import Global, Inert, Size, StoredTensor
+from unickpt.model.objects import Global, Inert, Size, StoredTensor, is_long_and_flat
 from unickpt.model.view import View
 from unickpt.transfer.reader import Reader
 
@@ -21,7 +21,9 @@ def to_python(root: Any, reader: Reader) -> Any:
     def convert(value: Any) -> Any:
         if id(value) in made:
             return made[id(value)]
-        if isinstance(value, dict):
+        if is_long_and_flat(value):
+            made[id(value)] = value[:]
+        elif isinstance(value, dict):
             entries = made[id(value)] = OrderedDict() if isinstance(value, OrderedDict) else {}
             entries.update((key, convert(item)) for key, item in value.items())
         elif isinstance(value, list):

@@ -19,7 +19,7 @@ from unickpt.model.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.model.scheduler import for_groups
 from unickpt.model.view import View
 from unickpt.readers.pytorch.dcp import MEGATRON_CORE_FILES, METADATA, SUFFIX
-from unickpt.readers.pytorch.indexing import TRAINING_STATE
+from unickpt.readers.pytorch.exports import TRAINING_STATE
 from unickpt.readers.pytorch.saved import ExtraStatePart, Path, dotted, is_sharded
 from unickpt.transfer.output import Plan
 from unickpt.writers import state_dicts
@@ -65,19 +65,17 @@ def _standard_items(
         entries |= {("optim", "state", name, state): value for state, value in states.items()}
     if groups := state_dicts.param_groups(index):
         entries.update(_as_planned(("optim", "param_groups"), groups))
-    engine = dict(index.ranks[0].engine) if index.ranks else {}
+    own = entries[TRAINING_STATE,] = state_dicts.training_state(index, dtype)
     if (scheduler := for_groups(index, index.groups)) is not None:
         entries.update(_as_planned(("lr_scheduler",), scheduler))
-        del engine["lr_scheduler"]
-    roles = {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"}
-    own = {"engine": engine, "client": index.client_state, "optimizer_state": index.optimizer_state, "roles": roles}
-    entries[TRAINING_STATE,] = own
+        del own["engine"]["lr_scheduler"]
     if len(index.ranks) > 1 or index.dp_clients:
         notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
     items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
     if len(items) < len(entries):
         raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")
-    return items, {f"model.{name}": state_dicts.weight_dtype(tensor, dtype) for name, tensor in tensors.items()}
+    dtypes = state_dicts.weight_dtypes(index, dtype)
+    return items, {f"model.{name}": dtypes[tensor.name] for name, tensor in tensors.items()}
 
 
 def _as_planned(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:

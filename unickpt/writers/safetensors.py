@@ -12,15 +12,10 @@ from unickpt.model.geometry import Shape
 from unickpt.model.index import Index
 from unickpt.model.payload import Payload
 from unickpt.transfer.output import Plan
-from unickpt.writers import state_dicts
+from unickpt.writers import hub_files, state_dicts
 
 INDEX_FILE = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
-_COMPANION = re.compile(
-    r"(generation_|preprocessor_|processor_|video_preprocessor_)?config\.json|(special_tokens_map|added_tokens)\.json"
-    r"|tokenizer[\w.]*\.(json|model)|vocab\.(json|txt)|merges\.txt|[\w.-]+\.(model|tiktoken)|chat_template\.\w+"
-    r"|(configuration|modeling|tokenization|processing)_\w+\.py"
-)
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
@@ -33,15 +28,17 @@ def parse_size(size: int | str) -> int:
 
 
 def plan(index: Index, dtype: str, largest_shard: int, exclude_frozen: bool) -> Plan:
-    companions = _companions(index)
+    companions = hub_files.find(index)
     tensors = state_dicts.weights(index, exclude_frozen)
     aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
-    if _ties_word_embeddings(companions.get("config.json")):  # transformers ties these itself; other names get a copy
+    dtypes, notes = state_dicts.weight_dtypes(index, dtype), state_dicts.omissions(index)
+    config = hub_files.Config(companions.get(hub_files.CONFIG), tensors, dtype, notes)
+    if config.ties_embeddings:  # transformers ties these itself; other names get a copy
         tensors = {name: t for name, t in tensors.items() if not (name in aliases and name.endswith("lm_head.weight"))}
     shards: list[dict[str, tuple[Payload, Shape]]] = [{}]
     used = 0
     for name, tensor in tensors.items():
-        payload = Payload.of(tensor.unpadded(tensor.weight_state), state_dicts.weight_dtype(tensor, dtype))
+        payload = Payload.of(tensor.unpadded(tensor.weight_state), dtypes[tensor.name])
         if payload.dtype not in safetensors.CODES:
             raise UnsupportedCheckpointError(f"{index.path}: safetensors has no type for {name}. Use --to torch.")
         if shards[-1] and used + payload.size > largest_shard:
@@ -62,7 +59,7 @@ def plan(index: Index, dtype: str, largest_shard: int, exclude_frozen: bool) -> 
     files[INDEX_FILE] = PlainFile(json.dumps(listing, indent=2).encode() + b"\n")
     files |= {name: copy_of(path) for name, path in companions.items()}
 
-    notes = state_dicts.omissions(index)
+    files |= config.corrected_file()
     if index.extra_state:
         notes.append(f"safetensors has no place for extra state ({listed(list(index.extra_state), 3)}).")
     if "config.json" not in companions:
@@ -70,30 +67,13 @@ def plan(index: Index, dtype: str, largest_shard: int, exclude_frozen: bool) -> 
     return Plan(files, notes=notes)
 
 
-def _companions(index: Index) -> dict[str, str]:
-    """A Trainer saves them one folder above the tag."""
-    for folder in (index.path, os.path.dirname(index.path)):
-        if source.is_folder(folder) and os.access(folder, os.R_OK | os.X_OK):
-            names = [name for name in source.list_folder(folder).files if _COMPANION.fullmatch(name)]
-            if names:
-                return {name: os.path.join(folder, name) for name in names}
-    return {}
-
-
-def _ties_word_embeddings(config: str | None) -> bool:
-    with suppress(ValueError, AttributeError, RecursionError):
-        return bool(config and json.loads(source.read_text(config)).get("tie_word_embeddings") is True)
-    return False
-
-
 def is_output(path: str) -> bool:
     if not source.is_folder(path):
         return False
     files, folders = source.list_folder(path)
     shards = [name for name in files if _SHARD.fullmatch(name)]
-    if folders or not all(
-        name in (*shards, INDEX_FILE) or _COMPANION.fullmatch(name) or name[0] == "." for name in files
-    ):
+    is_ours = (name in (*shards, INDEX_FILE) or hub_files.COMPANION.fullmatch(name) or name[0] == "." for name in files)
+    if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
         return False
     with suppress(UnickptError):
         return bool(shards) and all(

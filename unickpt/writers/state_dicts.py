@@ -1,5 +1,6 @@
 """The index as PyTorch's state dicts, in whole tensors without vocabulary padding."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,47 @@ from unickpt.fp8.merging import for_rank
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.group_order import groups_in_job_order
 from unickpt.model.index import STEP, Index, Tensor
-from unickpt.model.objects import StoredTensor, number, own_copy
+from unickpt.model.objects import StoredTensor, own_copy
 from unickpt.model.view import View
 
+_PACKED = re.compile(r"weight|blocks|packed|proj|^w\d?$")
+_SCALE = re.compile(r"(?i)(^|_)(scales?|absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
 _DEEPSPEEDS_OWN = ("moe", STEP)
 
 
-def weight_dtype(tensor: Tensor, dtype: str | None) -> str:
-    """By default a trained weight is its master, and any other tensor is as it was stored."""
-    return dtype if dtype and tensor.weight.dtype in FLOATS else tensor.weight.dtype
+def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
+    """By default a trained weight is its master, and any other tensor is as it was stored. Scales always are."""
+    is_quantised = any(map(_is_quantised, index.tensors.values()))
+    return {
+        name: dtype
+        if dtype and tensor.weight.dtype in FLOATS and not (is_quantised and _SCALE.search(name.rpartition(".")[2]))
+        else tensor.weight.dtype
+        for name, tensor in index.tensors.items()
+    }
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    dtype = tensor.weight.dtype
+    is_packed = "int" in dtype and len(tensor.shape) > 1 and _PACKED.search(tensor.name.rpartition(".")[2])
+    return dtype.startswith("float8") or bool(is_packed)
+
+
+def training_state(index: Index, dtype: str | None) -> dict[str, Any]:
+    """What a state dict has no place for. `readers.pytorch.exports` reads it."""
+    return {
+        "engine": dict(index.ranks[0].engine) if index.ranks else {},
+        "client": index.client_state,
+        "optimizer_state": index.optimizer_state,
+        "roles": {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"},
+        "aliases": index.aliases,
+        "job_names": index.job_names,
+        "dtypes": {} if dtype else {name: t.dtype for name, t in index.tensors.items() if t.dtype != t.weight.dtype},
+        "precision": dtype or index.precision,
+        "module_versions": index.module_versions,
+        "absent": index.absent,
+        "frozen_excluded": index.frozen_excluded,
+        "group_steps": [group.options.get(STEP) for group in index.groups],
+    }
 
 
 def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
@@ -36,11 +69,11 @@ def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
 
 def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
     """torch's optimizers count their steps in a tensor for each parameter."""
-    states, shared_step = {}, index.optimizer_step
+    states, steps = {}, index.steps
     for tensor in index.with_role("trained"):
         own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
         own |= {key: own_copy(value) for key, value in tensor.scalars.items()}
-        if own and (step := number(own.get(STEP, shared_step))) is not None:
+        if own and (step := steps.get(tensor.name)) is not None:
             own[STEP] = own[STEP] if isinstance(own.get(STEP), StoredTensor) else StoredTensor.of(np.float32(step))
         if own:
             states[tensor.name] = own

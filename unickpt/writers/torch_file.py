@@ -5,21 +5,17 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
-from unickpt.errors import UnickptError, UnsupportedCheckpointError
+from unickpt.errors import UnickptError, UnsupportedCheckpointError, listed
 from unickpt.files import source, torch_load
 from unickpt.files.output_file import OutputFile
 from unickpt.files.torch_save import NewTensor, TorchSave
 from unickpt.model.index import Index
+from unickpt.model.scheduler import for_groups
 from unickpt.model.view import View
+from unickpt.readers.pytorch.exports import INNER_NAME, TRAINING_STATE, optimizer_path
 from unickpt.transfer.output import Plan
+from unickpt.transfer.rendering import render
 from unickpt.writers import state_dicts
-
-_INNER_NAME = "unickpt"  # of the zip's folder; it marks the file as one that --force may replace
-
-
-def optimizer_path(model_path: str) -> str:
-    stem, suffix = os.path.splitext(model_path)
-    return f"{stem}_optimizer{suffix}"
 
 
 def plan(index: Index, path: str, dtype: str | None, exclude_frozen: bool, with_optimizer: bool) -> Plan:
@@ -27,18 +23,18 @@ def plan(index: Index, path: str, dtype: str | None, exclude_frozen: bool, with_
     name, second = os.path.basename(path), os.path.basename(beside)
     roots = {name: _model(index, dtype, exclude_frozen, notes)}
     if with_optimizer:
-        roots[second] = _optimizer(index)
+        roots[second] = _optimizer(index) | {TRAINING_STATE: _training_state(index, dtype)}
+        notes += [f"The client state ({listed([*index.client_state])}) is left out."] if index.client_state else []
     elif is_stale := is_output(path) and is_output(beside):
         notes.append(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
-    files: dict[str, OutputFile] = {file: TorchSave(root, _INNER_NAME) for file, root in roots.items()}
+    files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
     return Plan(files, single_file=name, companions=[second] if with_optimizer or is_stale else [], notes=notes)
 
 
 def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
     tensors = state_dicts.weights(index, exclude_frozen)
-    made = {
-        t.name: NewTensor.of(t.unpadded(t.weight_state), state_dicts.weight_dtype(t, dtype)) for t in tensors.values()
-    }
+    dtypes = state_dicts.weight_dtypes(index, dtype)
+    made = {t.name: NewTensor.of(t.unpadded(t.weight_state), dtypes[t.name]) for t in tensors.values()}
     entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index, notes)
     return OrderedDict(entries)
 
@@ -65,7 +61,15 @@ def _optimizer(index: Index) -> dict[str, Any]:
     }
 
 
+def _training_state(index: Index, dtype: str | None) -> bytes:
+    """As a file within the file, so that `torch.load` with weights_only=True meets no class in it."""
+    state: dict[str, Any] = state_dicts.training_state(index, dtype) | {"client": {}}
+    if index.ranks:
+        state["engine"]["lr_scheduler"] = for_groups(index, index.groups)
+    return render(TorchSave(state))
+
+
 def is_output(path: str) -> bool:
     with suppress(UnickptError):
-        return not source.is_folder(path) and torch_load.load(path).inner_name == _INNER_NAME
+        return not source.is_folder(path) and torch_load.load(path).inner_name == INNER_NAME
     return False

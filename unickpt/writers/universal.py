@@ -10,7 +10,7 @@ from unickpt.files.output_file import OutputFile
 from unickpt.files.torch_save import NewTensor, TorchSave
 from unickpt.model.geometry import Box, Shape, row_major, with_dim
 from unickpt.model.index import STEP, Group, Index, Tensor
-from unickpt.model.objects import fingerprint
+from unickpt.model.objects import as_count, fingerprint
 from unickpt.model.payload import Payload
 from unickpt.model.placement import Placement
 from unickpt.readers import manifest
@@ -132,7 +132,7 @@ def _optimizer_file(index: Index) -> dict[str, Any]:
         if all(key in group and fingerprint(group[key]) == fingerprint(value) for group in groups)
     }
     steps = [tensor.scalars[STEP] for tensor in index.tensors.values() if STEP in tensor.scalars]
-    step = steps[0] if steps else index.optimizer_step
+    step = max(steps, key=lambda step: as_count(step) or 0) if steps else index.optimizer_step
     return index.optimizer_state | {
         "ds_version": index.deepspeed_version or stock_loader.FALLBACK_VERSION,
         "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
@@ -160,6 +160,7 @@ def _state_file(index: Index) -> dict[str, Any]:
         "extra_state": index.extra_state,
         "observed_options": index.observed_options,
         "layer_files": index.layer_files,
+        "module_versions": index.module_versions,
         "engine_keys": [list(rank.engine) for rank in index.ranks],
     }
 

@@ -8,6 +8,7 @@ import deepspeed
 from deepspeed.utils import bwc, groups
 
 from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.model.geometry import Shape
 from unickpt.model.index import Layout
 from unickpt.plugin.adapter.module import LiveTensor, survey
 from unickpt.plugin.adapter.partitions import Partition, find_partitions, unoptimized
@@ -17,27 +18,69 @@ def current_device() -> str:
     return str(deepspeed.get_accelerator().current_device_name())
 
 
-class Engine:
+@contextmanager
+def _understanding(engine: Any) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UnsupportedEngineError(
+            f"unickpt cannot load into this engine (DeepSpeed {deepspeed.__version__}, "
+            f"{type(engine.optimizer).__name__}): {error}. Nothing was changed. Resume once without that feature, on a "
+            "release from 0.16 to 0.20, and save. This engine then loads that checkpoint, on the same layout."
+        ) from error
+
+
+class Place:
+    """This rank in the engine's layout. It can be told of any engine, whatever its optimizer."""
+
     def __init__(self, engine: Any) -> None:
         if not isinstance(engine, deepspeed.DeepSpeedEngine):
             raise UsageError(f"Expected the engine that deepspeed.initialize returns, not a {type(engine).__name__}.")
         self._engine = engine
-        self.module = engine.module
-        self.scheduler = engine.lr_scheduler
-        with self._understanding():
-            self.live = survey(engine.module)
-            self.optimized = find_partitions(engine.optimizer, self.live)
-            self.group_members = self.optimized.group_members()
-            self._freeze_what_is_not_stepped()
+        with _understanding(engine):
             mpu = engine.mpu if engine.mp_world_size > 1 else None
             if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses gives its ranks as model-parallel ones
                 mpu = None
             tp, pp = bwc.bwc_tensor_model_parallel_world_size(mpu), bwc.bwc_pipeline_parallel_world_size(mpu)
-            ep = max(map(groups._get_expert_parallel_world_size, engine.expert_parallel_group or ()), default=1)
+            sizes = {groups._get_expert_parallel_world_size(name): name for name in engine.expert_parallel_group or ()}
+            ep = max(sizes, default=1)
             self.layout = Layout(tp, pp, engine.seq_dp_world_size, ep, int(engine.zero_optimization_stage()))
             self.tp_rank: int = bwc.bwc_tensor_model_parallel_rank(mpu)
             self.stage: int = mpu.get_model_parallel_rank() // tp if mpu and pp > 1 else 0
             self.dp_rank: int = deepspeed.comm.get_rank(engine.seq_data_parallel_group)
+            self.ep_rank: int = groups._get_expert_parallel_rank(sizes[ep]) if ep > 1 else 0
+            replica = groups._get_expert_data_parallel_rank(sizes[ep]) if ep > 1 else self.dp_rank + self.tp_rank
+            self.is_first_replica: bool = replica == 0  # of its stage and EP rank
+
+    @property
+    def mp_rank(self) -> int:
+        return self.stage * self.layout.tp + self.tp_rank
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings that decide which rank has what."""
+        data_first = getattr(self._engine._config, "use_data_before_expert_parallel_", False)
+        return {"use_data_before_expert_parallelism": data_first}
+
+    def flat_shapes(self) -> list[list[tuple[str, Shape]]] | None:
+        """The parameters of each of ZeRO's flat buffers, as a save would list them."""
+        with _understanding(self._engine):
+            if not self.layout.zero_stage or self._engine.optimizer is None:
+                return None
+            flats = self._engine._get_zero_param_shapes()
+            return [[(name, tuple(shape)) for name, shape in flat.items()] for flat in flats]
+
+
+class Engine(Place):
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self.module = engine.module
+        self.scheduler = engine.lr_scheduler
+        with _understanding(engine):
+            self.live = survey(engine.module)
+            self.optimized = find_partitions(engine.optimizer, self.live)
+            self.group_members = self.optimized.group_members()
+            self._freeze_what_is_not_stepped()
             self.is_fp16: bool = engine.fp16_enabled()
             self.batch_size: int = engine.train_batch_size()
 
@@ -48,20 +91,9 @@ class Engine:
                 if tensor.role == "trained" and tensor not in stepped:
                     tensor.role = "frozen"
 
-    @contextmanager
-    def _understanding(self) -> Iterator[None]:
-        try:
-            yield
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UnsupportedEngineError(
-                f"unickpt cannot load into this engine (DeepSpeed {deepspeed.__version__}, "
-                f"{type(self._engine.optimizer).__name__}): {error}. Nothing was changed. Run `unickpt reshape` and "
-                "resume without the plugin, or use a release from 0.16 to 0.20 without that feature."
-            ) from error
-
     def partition_of(self, tensor: LiveTensor) -> Partition:
         """For a tensor that no optimizer holds."""
-        with self._understanding():
+        with _understanding(self._engine):
             return unoptimized(tensor)
 
     def synchronize(self) -> None:

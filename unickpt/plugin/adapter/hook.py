@@ -15,6 +15,12 @@ def replace_load_checkpoint(replacement: Callable[..., Any]) -> None:
     DeepSpeedEngine.load_checkpoint = functools.wraps(_originals[0])(replacement)
 
 
+def own_load_checkpoint() -> Callable[..., Any]:
+    """DeepSpeed's, whether it is replaced or not."""
+    load: Callable[..., Any] = _originals[0] if _originals else DeepSpeedEngine.load_checkpoint
+    return load
+
+
 def restore_load_checkpoint() -> None:
     if _originals:
         DeepSpeedEngine.load_checkpoint = _originals.pop()

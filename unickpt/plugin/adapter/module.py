@@ -1,5 +1,6 @@
 """The live module's tensors: their names in a checkpoint, and what they say about how they are cut."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from deepspeed.utils import groups
 from unickpt.model.geometry import Shape
 from unickpt.model.index import EXTRA_STATE, Role
 from unickpt.model.placement import Placement
-from unickpt.readers.deepspeed.experts import AutoEPLayer, global_name
+from unickpt.readers.deepspeed.experts import AutoEPLayer, global_name, parse_expert_name
 from unickpt.readers.deepspeed.stored import TIED
 
 _PLAIN_AUTOTP_LAYERS = {"LinearLayer": 0, "LinearAllreduce": 1}
@@ -25,6 +26,7 @@ class LiveTensor:
     names: list[str] = field(default_factory=list)  # all that it may have in a checkpoint
     declared: Placement | None = None
     may_be_fused: bool = False  # `declared` gives the dimension, but cannot tell one block from several
+    may_be_whole: bool = False  # `declared` comes from attributes that its module does not bear out
     affine_map: dict[str, Any] | None = None
     why_not_placed: str | None = None
     experts: AutoEPLayer | None = None  # those that this rank stacks in it
@@ -39,7 +41,7 @@ class LiveTensor:
 
     @property
     def is_declared_split(self) -> bool:
-        return self.declared is not None and self.declared.kind == "split"
+        return self.declared is not None and self.declared.kind == "split" and not self.may_be_whole
 
 
 @dataclass
@@ -48,10 +50,13 @@ class LiveModule:
     stateful: list[tuple[list[str], Any]] = field(default_factory=list)  # the keys of each module with extra state
     custom_keys: list[str] = field(default_factory=list)  # what else the module puts in its state dict
     tied_names: dict[str, str] = field(default_factory=dict)  # a pipeline's layer names for its tied tensors
+    slots: dict[tuple[int, str], LiveTensor] = field(default_factory=dict)  # by the id of a module and its key
+    local_key: Callable[[str], str | None] = str  # what this rank calls a saved key; None for other ranks' experts
 
 
 def survey(module: Any) -> LiveModule:
-    live, namer = LiveModule(), _Namer(module)
+    namer = _Namer(module)
+    live = LiveModule(local_key=namer.local_key)
     stateful: dict[int, tuple[list[str], Any]] = {}
     known_keys = set()
     for path, owner in module.named_modules(remove_duplicate=False):
@@ -63,6 +68,7 @@ def survey(module: Any) -> LiveModule:
                     role: Role = "buffer" if key in buffers else "trained" if tensor.requires_grad else "frozen"
                     live.tensors[id(tensor)] = _describe(LiveTensor(tensor, role, prefix + key), owner)
                 live.tensors[id(tensor)].names += namer.names(prefix + key)
+                live.slots[id(owner), key] = live.tensors[id(tensor)]
                 known_keys.add(prefix + key)
         if type(owner).set_extra_state is not torch.nn.Module.set_extra_state:
             stateful.setdefault(id(owner), ([], owner))[0].extend(namer.names(prefix + EXTRA_STATE))
@@ -93,6 +99,13 @@ class _Namer:
         specs = module._layer_specs if isinstance(module, PipelineModule) else ()
         self._tied = [(f"{TIED}{spec.key}.", at) for at, spec in enumerate(specs) if isinstance(spec, TiedLayerSpec)]
 
+    def local_key(self, name: str) -> str | None:
+        parsed, layer = parse_expert_name(name), self._moe_layers.get(name.partition("deepspeed_moe.experts.")[0])
+        if not parsed or not layer:
+            return name
+        rank, number = divmod(parsed[1], layer[1])
+        return f"{parsed[0]}{number}{parsed[2]}" if rank == layer[0] else None
+
     def names(self, name: str) -> list[str]:
         prefix, is_expert, _ = name.partition("deepspeed_moe.experts.")
         if is_expert and prefix in self._moe_layers:
@@ -117,4 +130,8 @@ def _describe(live: LiveTensor, owner: Any) -> LiveTensor:
     elif getattr(tensor, "tensor_model_parallel", False) and getattr(tensor, "partition_dim", -1) >= 0:
         live.declared = Placement("split", tensor.partition_dim, (1,) * getattr(tensor, "partition_stride", 1))
         live.may_be_fused = live.declared == Placement("split", 0)
+        live.may_be_whole = type(owner) is torch.nn.Linear
+        # Transformer Engine marks the weights of a layer that is not parallel too.
+        if getattr(owner, "parallel_mode", "") is None or getattr(owner, "set_parallel_mode", True) is False:
+            live.declared, live.may_be_fused = Placement("replicated"), False
     return live

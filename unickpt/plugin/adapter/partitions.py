@@ -22,6 +22,7 @@ class Partition:
     rank: int = 0
     optimizer: Any = None  # which keeps its state under `values`
     group: dict[str, Any] = field(default_factory=dict)
+    keeps_whole_matrices: bool = False  # if its group is Muon's
 
     @classmethod
     def whole(cls, values: Any, members: list[LiveTensor], optimizer: Any = None, group: Any = None) -> "Partition":
@@ -57,7 +58,6 @@ class Optimized:
             Partition.whole(parameter, self._members([parameter]), self.base, group)
             for group in self.groups
             for parameter in group["params"]
-            if parameter.requires_grad
         ]
 
     def group_members(self) -> list[list[LiveTensor]]:
@@ -66,6 +66,13 @@ class Optimized:
 
     def before_load(self) -> None:
         _call(self.wrapper, "partition_all_parameters")  # ZeRO-3 for inference
+
+    def load_state(self, state_dict: Any) -> None:
+        """By the inner optimizer's own code. Settings that the saving one did not have stay the job's."""
+        before = [dict(group) for group in self.groups]
+        self.base.load_state_dict(state_dict)
+        for old, new in zip(before, self.base.param_groups, strict=False):
+            new |= {key: old[key] for key in getattr(self.base, "defaults", ()) if key in old and key not in new}
 
     def publish(self) -> None:
         """Make the model's weights follow the masters."""
@@ -130,6 +137,7 @@ class _Stage2(Optimized):
                 if member.tensor.numel() and member.tensor.data_ptr() != address:
                     raise ValueError(f"{member.name} does not lie in the optimizer's flat buffer where it should")
             partitions.append(Partition(master, members, flat, dist.get_rank(ranks), self.base, self._group_of(master)))
+            partitions[-1].keeps_whole_matrices = not getattr(self.wrapper, "cpu_offload", True)
         return partitions
 
     def _group_of(self, master: Any) -> dict[str, Any]:
@@ -157,6 +165,14 @@ class _Stage2(Optimized):
                 _share_in_place(partition, flat.detach().view(partition.flat.ranks, -1), ranks)
         else:
             self.wrapper.update_lp_params()
+        self._link_state()
+
+    def load_state(self, state_dict: Any) -> None:
+        super().load_state(state_dict)
+        self._link_state()
+
+    def _link_state(self) -> None:
+        """For DeepSpeed's functions that get a parameter's optimizer state."""
         self.wrapper._hp_optimizer_states_linked = False
         if all(self.base.state.get(partition.values) for partition in self.partitions):
             _call(self.wrapper, "_lazy_init_hp_params_optimizer_state")
@@ -185,6 +201,18 @@ class _Stage3(Optimized):
 
     def before_load(self) -> None:
         self.wrapper.checkpoint_event_prologue()
+
+    def load_state(self, state_dict: Any) -> None:
+        self.wrapper._set_fp32_optimizer_param_groups()
+        try:
+            super().load_state(state_dict)
+        finally:
+            self.wrapper._clear_fp32_optimizer_param_groups()
+        _call(self.wrapper, "_move_state_to_backup_optimizer")
+        # Muon can step from a buffer that lies outside the state.
+        for number, buffer in getattr(self.wrapper, "muon_momentum_buffer_partitioned_groups_flat", {}).items():
+            if (saved := self.base.state[self.partitions[number].values].get("momentum_buffer")) is not None:
+                buffer.copy_(saved)
 
     def publish(self) -> None:
         for number in range(len(self.partitions)):

@@ -1,19 +1,19 @@
 """Checks that files belong together. Each opens one file, so they can be spread over threads or ranks."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from unickpt.errors import RESTORE, expecting
-from unickpt.model.index import Audit, Index
-from unickpt.model.objects import StoredTensor, fingerprint, number
+from unickpt.errors import RESTORE, interpreting
+from unickpt.model.index import Audit
+from unickpt.model.objects import StoredTensor, fingerprint
+from unickpt.model.optimizer_state import STEP, Uncuttable, differing_keys
 from unickpt.readers.deepspeed import samples, zero_shard
 from unickpt.readers.deepspeed.census import Save
 from unickpt.readers.deepspeed.flats import FlatBuffer
-from unickpt.readers.deepspeed.model_file import ModelFile, RankModelFile
-from unickpt.readers.deepspeed.zero_shard import ZeroShard
+from unickpt.readers.deepspeed.model_file import RankModelFile
+from unickpt.readers.deepspeed.zero_shard import Contents, ZeroShard
 from unickpt.transfer.reader import Reader
 
 Weights = dict[str, dict[int, Any]]  # the module's values by name, then TP rank
@@ -63,10 +63,12 @@ def mismatch(path: str, name: str, weights_path: str) -> str:
 
 def _audit_shard(
     shard: ZeroShard, first: ZeroShard, places: list[tuple[list[FlatBuffer], int]], weights: Weights
-) -> Iterator[str]:
+) -> Iterator[str | Uncuttable]:
     yield from shard.contents.doubts
-    with expecting(shard.path, zero_shard.WHAT), Reader(checksums=False) as reader:
+    with interpreting(shard.path, zero_shard.WHAT), Reader(checksums=False) as reader:
         yield from disagreements(shard.path, shard.contents.facts, first.path, first.contents.facts)
+        if keys := list(_own_values(shard.contents, first.contents)):
+            yield Uncuttable.of_each_rank(first.path, keys)
         for buffer, rank in ((buffer, rank) for buffers, rank in places for buffer in buffers):
             for state in buffer.dtypes:
                 buffer.span(state, rank)
@@ -75,18 +77,33 @@ def _audit_shard(
                 return
 
 
+def _own_values(own: Contents, first: Contents) -> Iterator[str]:
+    """Such as Prodigy's step size, which each rank estimates from its partition."""
+    pairs = [*zip(own.group_options, first.group_options, strict=False)]
+    pairs += [(one.scalars, other.scalars) for one, other in zip(own.partitions, first.partitions, strict=False)]
+    return (key for pair in pairs for key in differing_keys(*pair) if key != STEP)
+
+
 def _compare_with_weights(reader: Reader, buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
-    found = []
+    by_file = defaultdict(list)
     for at in buffer.flat.parameters_of(rank):
         name, tp, master = buffer.parameters[at]
         if isinstance(weight := weights.get(name, {}).get(tp), StoredTensor):
-            found.append((buffer.flat.fragment(at, rank)[0], name, master, weight))
-    found = sorted(found, key=lambda entry: -len(entry[0]))[:_SAMPLED_PARAMETERS]
-    counts = [samples.count_mismatches(reader, master, weight.shard, elements) for elements, _, master, weight in found]
-    if not is_mismatch(counts):
-        return None
-    _, name, _, weight = found[counts.index(max(counts))]
-    return mismatch(buffer.shards[rank].path, name, weight.record.path)
+            by_file[weight.record.path].append((buffer.flat.fragment(at, rank)[0], name, master, weight))
+    for path, found in by_file.items():
+        found = sorted(found, key=lambda entry: -len(entry[0]))[:_SAMPLED_PARAMETERS]
+        counts = [samples.count_mismatches(reader, master, weight.shard, part) for part, _, master, weight in found]
+        if is_mismatch(counts):
+            return mismatch(buffer.shards[rank].path, found[counts.index(max(counts))][1], path)
+    return None
+
+
+def compare_tp_ranks(save: Save) -> Iterator[Uncuttable]:
+    for mp, shards in enumerate(save.shards):
+        first = save.shards[mp - mp % save.layout.tp][0]
+        pairs = zip(shards[0].contents.group_options, first.contents.group_options, strict=False)
+        if keys := [key for pair in pairs for key in differing_keys(*pair) if key != STEP]:
+            yield Uncuttable.of_each_rank(first.path, keys)
 
 
 def _audit_model(model: RankModelFile, path: str, counters: dict[str, Any]) -> Iterator[str]:
@@ -112,31 +129,3 @@ def plan_audits(save: Save, buffers: list[FlatBuffer], weights: Weights) -> dict
         for model in models[1:]:
             audits[model.path] = Audit(partial(_audit_model, model, first.path, first.counters), [model], "_kept")
     return audits
-
-
-def compare_model_parallel_ranks(save: Save) -> Iterator[str]:
-    for model in save.models:
-        yield from model.doubts
-        yield from disagreements(model.path, model.counters, save.models[0].path, save.models[0].counters)
-    steps = [{"optimizer step": _latest_step(shards[0])} for shards in save.shards]
-    for shards, step in zip(save.shards, steps, strict=True):
-        yield from disagreements(shards[0].path, step, save.shards[0][0].path, steps[0])
-
-
-def _latest_step(shard: ZeroShard) -> Any:
-    return max(
-        (step for step in shard.contents.facts["optimizer step"] if isinstance(step, (int, float))), default=None
-    )
-
-
-def compare_step_with_tag(index: Index, model: ModelFile) -> Iterator[str]:
-    """Neither a tag nor an optimizer has to count as the engine does, but two against one is telling."""
-    tag = re.fullmatch(r"global_step([0-9]{1,18})", index.path.rpartition("/")[2])
-    steps, skipped = (number(index.engine_value(key)) for key in ("global_steps", "skipped_steps"))
-    if tag and _is_small_int(steps) and _is_small_int(skipped) and index.optimizer_step == int(tag[1]) - skipped:
-        # Megatron can reset the engine's count, and keeps its own.
-        if steps != int(tag[1]) and model.state.client.get("iteration") != int(tag[1]):
-            yield (
-                f"{model.path}: is at step {steps}, but the folder's name and the optimizer shards are at step "
-                f"{tag[1]}. It is from another step. {RESTORE}"
-            )

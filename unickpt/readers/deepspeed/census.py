@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 from typing import Any
 
-from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, listed
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed
 from unickpt.model import limits
 from unickpt.model.index import Layout
 from unickpt.model.objects import fields
@@ -14,6 +14,7 @@ from unickpt.placement import megatron
 from unickpt.readers.deepspeed.folder import Folder
 from unickpt.readers.deepspeed.model_file import ModelFile, RankModelFile
 from unickpt.readers.deepspeed.zero_shard import ZeroShard
+from unickpt.readers.options import ReadOptions
 
 _LAYER_NAME = re.compile(r"([0-9]{1,9})\.")
 
@@ -28,6 +29,7 @@ class Save:
     rank_models: list[list[RankModelFile]] = field(default_factory=list)
     shards: list[list[ZeroShard]] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def mp_ranks(self, stage: int) -> range:
         return range(stage * self.layout.tp, (stage + 1) * self.layout.tp)
@@ -41,13 +43,49 @@ def layer_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = False) -> Save:
+def take_census(folder: Folder, options: ReadOptions, is_converted: bool = False) -> Save:
     """A converted folder has model files only."""
+    try:
+        return _full_census(folder, options, is_converted)
+    except DamagedCheckpointError:
+        if not options.salvage or is_converted or not (save := _salvage(folder, options)):
+            raise
+    save.warnings.append(
+        f"{folder.path}: lacks a whole set of optimizer shards, so these are the model's own weights, in the precision "
+        "that it computed with, and not the fp32 masters."
+    )
+    return save
+
+
+def _salvage(folder: Folder, options: ReadOptions) -> Save | None:
+    """The weights outside the shards. ZeRO-3 has none."""
+    if folder.has_rank_models:
+        return None
+    try:
+        return _full_census(replace(folder, shards={}), options, False, with_shards=False)
+    except DamagedCheckpointError:
+        if not folder.layers or folder.experts:
+            raise
+    tp = 1 + max(rank for _, rank in folder.layers)
+    limits.check(folder.path, "its number of ranks", tp, limits.RANKS)
+    opened = (_open(path, {}) for _, path in sorted(folder.models.items()))
+    model = next(filter(None, opened), None) or ModelFile.standing_for(folder.path)
+    if missing := _missing_layers(folder, [model], tp):
+        raise DamagedCheckpointError(*(f"{folder.path}/{name}: is missing. {RESTORE}" for name in missing))
+    layers = listed(sorted({layer for layer, _ in folder.layers}), 200)
+    warning = f"{folder.path}: lacks model files, so nothing shows whether these are all the layers: {layers}."
+    return Save(folder, Layout(tp), [replace(model, doubts=[])] * tp, warnings=[warning])
+
+
+def _full_census(folder: Folder, options: ReadOptions, is_converted: bool, with_shards: bool = True) -> Save:
     if not folder.models:
         raise DamagedCheckpointError(
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
+            + (" --weights-only takes the weights in the layer files." if folder.layers else "")
         )
+    if options.without_shards and with_shards:
+        raise DamagedCheckpointError(f"{folder.path}: has damaged optimizer shards. {RESTORE}")
     damage: dict[str, tuple[str, ...]] = {}  # the census goes on, so that missing files are named too
     first = next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None)
     if first is None:
@@ -75,13 +113,15 @@ def take_census(folder: Folder, with_shards: bool = True, is_converted: bool = F
     missing += [folder.shard_name(*rank) for rank in ranks if needs_shards and rank not in folder.shards]
     if not is_converted:
         missing += _missing_layers(folder, models.values(), tp) + _missing_experts(folder, models, tp)
+        if not needs_shards and not options.weights_only:
+            missing += _missing_expert_optimizers(folder, models, tp)
     if missing or damage:
         absent = _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path) if missing else []
         raise DamagedCheckpointError(*chain(*damage.values()), *absent)
 
     save = Save(folder, Layout(tp, mp // tp, dp), list(models.values()))
     if folder.has_rank_models:
-        save.rank_models = [[RankModelFile(folder.models[m, d]) for d in range(dp)] for m in range(mp)]
+        save.rank_models = [[RankModelFile(folder.models[m, d], options.salvage) for d in range(dp)] for m in range(mp)]
     if needs_shards:
         save.shards = [[ZeroShard(folder.shards[m, d]) for d in range(dp)] for m in range(mp)]
     stale = [path for (m, d), path in (*folder.shards.items(), *folder.models.items()) if m >= mp or d >= dp]
@@ -180,6 +220,21 @@ def _missing_experts(folder: Folder, models: dict[int, ModelFile], tp: int) -> l
     return missing
 
 
+def _missing_expert_optimizers(folder: Folder, models: dict[int, ModelFile], tp: int) -> list[str]:
+    """Without ZeRO each EP rank saves one. No file records their number, so this finds only gaps."""
+    if not any(model.state.engine.get("num_experts") for model in models.values()):
+        return []
+    if not folder.expert_optimizers:
+        return [folder.expert_optimizer_name(0, 0)]
+    ep = 1 + max(rank for _, rank in folder.expert_optimizers)
+    limits.check(folder.path, "its number of ranks", ep, limits.RANKS)
+    found = {(mp // tp, rank) for mp, rank in folder.expert_optimizers}
+    stages = sorted({mp // tp for mp, model in models.items() if model.state.engine.get("num_experts")})
+    return [
+        folder.expert_optimizer_name(at * tp, rank) for at in stages for rank in range(ep) if (at, rank) not in found
+    ]
+
+
 _NODE_LOCAL = "If the job saved to node-local storage, gather the files of all nodes in this folder."
 
 
@@ -190,6 +245,7 @@ def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str
         f"{folder.path}: is incomplete. {model_path.rpartition('/')[2]} describes a {layout} run, which also saved "
         f"{listed(missing)}. {advice}, or use an earlier checkpoint."
     )
-    if not folder.shards and not folder.has_rank_models and all("optim_states" in name for name in missing):
-        summary += " --weights-only takes the 16-bit weights without the optimizer."
+    is_salvageable = all("optim_states" in name or (folder.layers and "mp_rank" in name) for name in missing)
+    if is_salvageable and not folder.has_rank_models:
+        summary += " --weights-only takes the model's own weights, without the fp32 masters and the optimizer."
     return [summary, *(problems if len(problems) > 5 else ())]

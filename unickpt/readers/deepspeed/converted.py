@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
+from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, expecting, interpreting, listed
 from unickpt.files import source, torch_load
 from unickpt.model.geometry import Box, Shape, is_contiguous, row_major, with_dim
 from unickpt.model.index import STEP, Group, Index, Tensor
@@ -29,8 +29,8 @@ _AGAIN = "Convert the original checkpoint again, with unickpt."
 
 
 def read(path: str, options: ReadOptions) -> Index:
-    with expecting(path, "a universal checkpoint"), Reader(checksums=False) as reader:
-        save = take_census(Folder.scan(path), is_converted=True)
+    with interpreting(path, "a universal checkpoint"), Reader(checksums=False) as reader:
+        save = take_census(Folder.scan(path), options, is_converted=True)
         stored = Stored.read(save, with_weight_files=False)
         index = describe(save, stored, "universal")
         index.producer += ", converted by ds_to_universal"

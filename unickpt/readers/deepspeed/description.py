@@ -35,8 +35,12 @@ def describe(save: Save, stored: Stored, format_name: str) -> Index:
         ranks=[model.state for model in save.models],
         dp_clients={(mp, dp): model.read_client_state for mp, dp, model in rank_models},
         doubts=save.doubts + stored.doubts,
+        warnings=list(save.warnings),
+        left_out={str(key): error for model in save.models for key, error in model.left_out.items()},
+        module_versions=first.module_versions,
         files=[
-            *(model.path for model in save.models),
+            *dict.fromkeys(model.path for model in save.models if model.path != save.folder.path),
+            *save.folder.expert_optimizers.values(),
             *(model.path for _, _, model in rank_models),
             *(shard.path for shards in save.shards for shard in shards),
             *stored.files,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from unickpt.errors import UnsupportedCheckpointError
+from unickpt.errors import Malformed, UnsupportedCheckpointError
 from unickpt.model.geometry import Box, Shape, with_dim
 from unickpt.model.view import Tile, Tiling
 from unickpt.readers.deepspeed.census import Save
@@ -49,7 +49,7 @@ class AutoEPLayer:
         whole = Box.whole(with_dim(shard_shapes[0], 0, self.count))
         ranks = self.experts_by_rank * (len(shard_shapes) // len(self.experts_by_rank))
         if shard_shapes != [with_dim(whole.shape, 0, len(experts)) for experts in ranks]:
-            raise ValueError("the experts' shards do not fit their recorded placement")
+            raise Malformed("the experts' shards do not fit their recorded placement")
         tiles = [
             [Tile(whole.along(0, expert, 1), with_dim(whole.origin, 0, at)) for at, expert in enumerate(experts)]
             for experts in ranks
@@ -69,12 +69,14 @@ def autoep_layers(save: Save) -> dict[str, AutoEPLayer]:
             else:
                 ranks = [list(range(start, start + local)) for start in range(0, min(count, 1 << 16), local)]
             if not all(0 <= expert < count for experts in ranks for expert in experts):
-                raise ValueError("an expert's number is out of range")
+                raise Malformed("an expert's number is out of range")
             layers |= {f"{entry['expert_key_prefix']}.{w}": AutoEPLayer(ranks, count) for w in ("w1", "w2", "w3")}
     return layers
 
 
-def expert_holders(save: Save, ep: int, replicas: int) -> list[tuple[int | None, int, list[tuple[int, int]]]]:
+def expert_holders(
+    save: Save, config: dict[str, Any], ep: int, replicas: int
+) -> list[tuple[int | None, int, list[tuple[int, int]]]]:
     """For each copy of an expert group in a stage: its TP rank (None if not cut), its EP rank, its (tp, dp) ranks."""
     tp, dp = save.layout.tp, save.layout.dp
     pools: dict[int | None, list[tuple[int, int]]]
@@ -88,12 +90,12 @@ def expert_holders(save: Save, ep: int, replicas: int) -> list[tuple[int | None,
             "Resume it with DeepSpeed on the layout that saved it."
         )
     model = save.models[0]
-    if ep > 1 and replicas > 1 and not model.config:
+    if ep > 1 and replicas > 1 and not config:
         raise UnsupportedCheckpointError(
             f"{model.path}: records the path of its DeepSpeed configuration and not its contents, and the experts' "
-            "ranks depend on use_data_before_expert_parallelism. Resume with the configuration as a dict, and save."
+            "ranks depend on use_data_before_expert_parallelism. Resume through the plugin, which asks the job."
         )
-    data_first = model.config.get("use_data_before_expert_parallelism")
+    data_first = config.get("use_data_before_expert_parallelism")
     return [
         (tp_rank, rank, pool[rank * replicas : (rank + 1) * replicas] if data_first else pool[rank::ep])
         for tp_rank, pool in pools.items()

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
 
-from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError, UnsupportedCheckpointError, listed
+from unickpt.errors import RESTORE, DamagedCheckpointError
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Group
+from unickpt.model.optimizer_state import RankOptimizer, Share, Uncuttable, is_whole_matrix_group
 from unickpt.model.placement import MASTER
 from unickpt.model.storage import Span
 from unickpt.model.view import Shard
@@ -15,7 +16,9 @@ from unickpt.model.zero import Flat
 from unickpt.readers.deepspeed import experts
 from unickpt.readers.deepspeed.census import Save
 from unickpt.readers.deepspeed.held import Held
-from unickpt.readers.deepspeed.zero_shard import Partition, ZeroShard
+from unickpt.readers.deepspeed.model_file import is_offloaded
+from unickpt.readers.deepspeed.zero_shard import Contents, Partition, ZeroShard
+from unickpt.readers.options import ReadOptions
 
 
 @dataclass
@@ -28,6 +31,9 @@ class FlatBuffer:
     dtypes: dict[str, str]
     model_path: str
     parameters: list[tuple[str, int, Shard]] = field(default_factory=list)  # name, TP rank, master
+
+    def share(self, rank: int) -> Share:
+        return Share.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
 
     def span(self, state: str, rank: int) -> Span:
         shard = self.shards[rank]
@@ -65,13 +71,14 @@ class _Partitions:
 class FlatReader:
     """Opens one shard for each model-parallel rank. The rest is arithmetic."""
 
-    def __init__(self, save: Save, expert_counts: dict[str, int], weights_only: bool) -> None:
+    def __init__(self, save: Save, expert_counts: dict[str, int], options: ReadOptions) -> None:
         self._save = save
         self._expert_counts = expert_counts
-        self._weights_only = weights_only
+        self._weights_only = options.weights_only
+        self._config = save.models[0].config or options.live_config
         self._autoep = experts.autoep_layers(save)
         self.buffers: list[FlatBuffer] = []
-        self.obstacles: list[UnickptError] = []
+        self.uncuttable: list[Uncuttable] = []
         self.ep = 1
 
     def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, Held], list[Group]]:
@@ -89,7 +96,7 @@ class FlatReader:
             for number, (shapes, partition) in enumerate(zip(flats[tp], contents.partitions, strict=True)):
                 ep = self._ep_size(shapes, partition, contents.group_options[partition.group])
                 for tp_rank, ep_rank, owners in self._holders(shards, tp, ep, partition.ranks):
-                    buffer = self._buffer(number, shapes, partition, owners, model_path, contents.stage == 3)
+                    buffer = self._buffer(number, shapes, partition, owners, model_path, contents)
                     for at, (local_name, shape) in enumerate(shapes.items()):
                         name = self._global_name(local_name, ep_rank, ep or 1)
                         if name not in held:
@@ -131,26 +138,37 @@ class FlatReader:
             yield tp, 0, shards[tp]
             return
         self.ep = max(self.ep, ep)
-        for tp_rank, ep_rank, ranks in experts.expert_holders(self._save, ep, replicas):
+        for tp_rank, ep_rank, ranks in experts.expert_holders(self._save, self._config, ep, replicas):
             if (tp_rank or 0) == tp:
                 yield tp_rank, ep_rank, [shards[owner_tp][dp] for owner_tp, dp in ranks]
 
     def _buffer(
-        self, number: int, shapes: dict[str, Shape], partition: Partition, owners: list[ZeroShard], model: str, z3: bool
+        self,
+        number: int,
+        shapes: dict[str, Shape],
+        partition: Partition,
+        owners: list[ZeroShard],
+        model: str,
+        first: Contents,
     ) -> FlatBuffer:
         numels = [prod(shape) for shape in shapes.values()]
         if partition.paddings and len(partition.paddings) != len(numels):
             cause = f"has {len(partition.paddings)} parameters in group {number}, but {model} lists {len(numels)}"
             raise _misfit(owners[0], cause)
+        z3 = first.stage == 3
         flat = Flat.stage3(numels, len(owners)) if z3 else Flat.stage2(numels, len(owners), partition.paddings)
         master = prod(partition.states[MASTER].shape)
         fitting = {
             name: tensor for name, tensor in partition.states.items() if prod(tensor.shape) in (master, flat.width)
         }
+        is_sliced = first.stage in (3, None) or is_offloaded(self._config) or not flat.splits_a_parameter
+        if is_whole_matrix_group(first.group_options[partition.group]) and not is_sliced:
+            fitting.pop("momentum_buffer", None)
         unusable = partition.unusable + [name for name in partition.states if name not in fitting]
-        if unusable and not self._weights_only and not self.obstacles:
-            self.obstacles.append(unusable_states(owners[0].path, unusable))
-        states = [MASTER] if self._weights_only else fitting
+        if unusable and not self._weights_only:
+            self.uncuttable.append(Uncuttable.not_element_wise(owners[0].path, unusable))
+        # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.
+        states = [MASTER] if self._weights_only or unusable else fitting
         self.buffers.append(FlatBuffer(number, flat, owners, {name: fitting[name].dtype for name in states}, model))
         return self.buffers[-1]
 
@@ -162,9 +180,17 @@ def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Sh
     }
 
 
-def unusable_states(path: str, names: list[str]) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(
-        f"{path}: the optimizer state {listed(names)} is not one float for each element of a parameter (it is "
-        "factored or quantised), so it cannot be cut for another layout. Resume on the same layout, or pass "
-        "--weights-only to keep the fp32 weights and start the optimizer afresh."
-    )
+@dataclass(frozen=True)
+class ShardOptimizers:
+    """Gives each rank's optimizer as it lies in its shard."""
+
+    shards: list[list[ZeroShard]]
+    buffers: list[FlatBuffer]
+
+    def __call__(self, mp: int, dp: int, ep: int) -> RankOptimizer | None:
+        shard = self.shards[mp][dp]
+        if isinstance(shard.contents.base_state, list):
+            return None
+        own = sorted((buffer for buffer in self.buffers if shard in buffer.shards), key=lambda buffer: buffer.number)
+        shares = [buffer.share(buffer.shards.index(shard)) for buffer in own]
+        return RankOptimizer(shares, shard.contents.base_state, shard.path)

@@ -48,6 +48,7 @@ class Folder:
     models: dict[tuple[int, int], str] = field(default_factory=dict)  # by (mp, dp); dp is 0 below stage 3
     layers: dict[tuple[int, int], str] = field(default_factory=dict)  # by (layer, tp)
     experts: dict[tuple[int, int, int], str] = field(default_factory=dict)  # by (mp, layer, expert)
+    expert_optimizers: dict[tuple[int, int], str] = field(default_factory=dict)  # by (mp, ep); empty files under ZeRO
     shard_prefix: str = ""
     has_rank_models: bool = False
     has_tp_layers: bool = False
@@ -74,6 +75,8 @@ class Folder:
                 folder.layers[int(match[1]), int(match[2] or 0)] = file
             elif match := _EXPERT.fullmatch(name):
                 folder.experts[int(match[3]), int(match[1]), int(match[2])] = file
+            elif match := _EXPERT_OPTIMIZER.fullmatch(name):
+                folder.expert_optimizers[int(match[2]), int(match[1])] = file
         if len(prefixes) > 1 or len(model_kinds) > 1:
             kinds = (
                 "bf16_zero_pp_rank_* and zero_pp_rank_* shards"
@@ -94,6 +97,10 @@ class Folder:
 
     def layer_name(self, layer: int, tp: int) -> str:
         return f"layer_{layer:02d}{f'-model_{tp:02d}' if self.has_tp_layers else ''}-model_states.pt"
+
+    @staticmethod
+    def expert_optimizer_name(mp: int, ep: int) -> str:
+        return f"expp_rank_{ep}_mp_rank_{mp:02d}_optim_states.pt"
 
     @staticmethod
     def expert_name(mp: int, layer: int, expert: int) -> str:

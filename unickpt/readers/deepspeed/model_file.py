@@ -1,13 +1,13 @@
 """Model files: the module's values, the names of the optimizer's parameters, and the training state."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from zlib_ng import zlib_ng
 
-from unickpt.errors import expecting
+from unickpt.errors import UnsafeCheckpointError, expecting, raise_all
 from unickpt.files import torch_load
 from unickpt.files.rebuild import as_shape
 from unickpt.model import limits
@@ -26,6 +26,12 @@ _ENGINE_KEYS = frozenset(
     checkpoint_parallel_dimensions ds_config ds_version universal_checkpoint_info num_experts ds_autoep_layers
     autoep_layers folding sparse_tensor_module_names csr_tensor_module_names""".split()
 )
+
+
+def is_offloaded(config: dict[str, Any]) -> bool:
+    """Whether the optimizer runs on the CPU."""
+    zero = fields(config.get("zero_optimization"))
+    return bool(fields(zero.get("offload_optimizer")).get("device") == "cpu" or zero.get("cpu_offload"))
 
 
 def flatten(module: Any, path: str) -> dict[str, Any]:
@@ -73,10 +79,12 @@ class ModelFile:
     optimizer: Any  # without ZeRO
     state: RankState
     doubts: list[str]
+    left_out: dict[Any, UnsafeCheckpointError] = field(default_factory=dict)
+    module_versions: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: str) -> "ModelFile":
-        file = torch_load.load(path)
+        file = torch_load.load(path, needs=_TENSOR_KEYS.__contains__)
         root = file.root
         with expecting(path, WHAT):
             flats, frozen = root.get("param_shapes"), root.get("frozen_param_shapes")
@@ -100,7 +108,14 @@ class ModelFile:
                 root.get("optimizer") if flats is None else None,
                 rank_state(root),
                 misnamed(file),
+                file.left_out,
+                dict(getattr(root["module"], "_metadata", None) or {}),
             )
+
+    @classmethod
+    def standing_for(cls, folder: str) -> "ModelFile":
+        """Where only layer files are left."""
+        return cls(folder, {}, None, [], {}, None, {}, None, RankState({}, {}), [])
 
     @property
     def config(self) -> dict[str, Any]:
@@ -119,12 +134,15 @@ class ModelFile:
 class RankModelFile:
     """Stage 3 writes a model file on every rank. Each is opened on demand, and little of it is kept."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, salvage: bool = False) -> None:
         self.path = path
+        self._salvage = salvage
 
     @cached_property
     def _kept(self) -> tuple[dict[str, StoredTensor], dict[str, Any], list[str], bytes]:
         file = ModelFile.open(self.path)
+        if not self._salvage:
+            raise_all(list(file.left_out.values()))
         # As objects, thousands of ranks' client states would take far more memory. Only inert data is pickled here.
         client = zlib_ng.compress(pickle.dumps(file.state.client), 1)
         return file.frozen_fragments, file.counters, file.doubts, client

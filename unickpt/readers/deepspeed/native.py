@@ -1,10 +1,11 @@
 """Builds the index of an ordinary DeepSpeed checkpoint."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
+from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed
 from unickpt.model import limits
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Group, Index
@@ -12,23 +13,27 @@ from unickpt.model.objects import StoredTensor, fields
 from unickpt.model.placement import MASTER
 from unickpt.placement.placer import Placer
 from unickpt.placement.recorded import INFO_KEY
-from unickpt.readers.deepspeed import audits, experts, samples, stage0
+from unickpt.readers.deepspeed import audits, counters, experts, positional, samples, stage0
 from unickpt.readers.deepspeed.assemble import Assembler
 from unickpt.readers.deepspeed.census import Save, take_census
 from unickpt.readers.deepspeed.description import describe, model_dtype
-from unickpt.readers.deepspeed.flats import FlatBuffer, FlatReader
+from unickpt.readers.deepspeed.flats import FlatBuffer, FlatReader, ShardOptimizers
 from unickpt.readers.deepspeed.folder import Folder
 from unickpt.readers.deepspeed.held import Held
 from unickpt.readers.deepspeed.observed import observe_options
 from unickpt.readers.deepspeed.stored import TIED, Stored
 from unickpt.readers.deepspeed.untrained import sort_untrained
+from unickpt.readers.deepspeed.zero_shard import is_torch_form
 from unickpt.readers.options import ReadOptions
+from unickpt.readers.progress import Progress
 from unickpt.transfer.reader import Reader
+
+_DRIFT = 0.7  # independent weights of one distribution are 1.4 times their size apart
 
 
 def read(path: str, options: ReadOptions) -> Index:
-    with expecting(path, "a DeepSpeed checkpoint"), Reader(checksums=False) as reader:
-        save = take_census(Folder.scan(path), with_shards=not options.weights_only)
+    with interpreting(path, "a DeepSpeed checkpoint"), Reader(checksums=False) as reader:
+        save = take_census(Folder.scan(path), options)
         return _Builder(save, options, reader if options.peek else None).build()
 
 
@@ -41,6 +46,7 @@ class _Builder:
         self._index = describe(save, self._stored, "deepspeed")
         self._trained: dict[str, list[Held]] = defaultdict(list)  # one copy for each stage that has it
         self._buffers: list[FlatBuffer] = []
+        self._progress: list[Progress] = []
 
     def build(self) -> Index:
         save, index, stored = self._save, self._index, self._stored
@@ -48,7 +54,7 @@ class _Builder:
             index.obstacles.append(_nvme_error(save))
         elif save.shards:
             self._read_shards()
-        elif save.models[0].optimizer is not None or save.engine_value("num_experts"):
+        elif save.models[0].flats is None:
             self._read_without_zero()
         self._fill_empty_shards()
         stages = {name: copies[0].stage for name, copies in self._trained.items()}
@@ -57,6 +63,7 @@ class _Builder:
         numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
         candidates = stored.tied_candidates(numels)
         index.doubts += _tied_without_a_file(save, stored, list(numels), candidates)
+        index.doubts += self._stale_tied_layers(candidates)
         stored.tie_layers(candidates, self._layer_holds)
         untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
 
@@ -77,10 +84,7 @@ class _Builder:
             raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
 
         index.audits = audits.plan_audits(save, self._buffers, comparable)
-        index.doubts += [
-            *audits.compare_model_parallel_ranks(save),
-            *audits.compare_step_with_tag(index, save.models[0]),
-        ]
+        counters.check_steps(index, save, self._progress)
         return index
 
     def _add_stage(self, held: dict[str, Held], groups: list[Group]) -> None:
@@ -90,14 +94,17 @@ class _Builder:
 
     def _read_shards(self) -> None:
         save, index = self._save, self._index
-        reader = FlatReader(save, experts.count_experts(list(self._stored.values)), self._options.weights_only)
+        reader = FlatReader(save, experts.count_experts(list(self._stored.values)), self._options)
         for stage in range(save.layout.pp):
             self._add_stage(*reader.read_stage(stage, [self._flats_of(mp) for mp in save.mp_ranks(stage)]))
         self._buffers = reader.buffers
         first = save.shards[0][0].contents
         if index.deepspeed_version is None and isinstance(first.version, str):
             index.deepspeed_version = first.version  # an old MoE model file records none
-        index.obstacles += reader.obstacles
+        if not self._options.weights_only:
+            index.uncuttable += [*reader.uncuttable, *audits.compare_tp_ranks(save)]
+            index.rank_optimizer = ShardOptimizers(save.shards, self._buffers)
+        self._progress = [counters.progress_of(shards[0]) for shards in save.shards]
         index.optimizer_state = first.optimizer_state
         index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
         zero = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
@@ -121,16 +128,27 @@ class _Builder:
 
     def _read_without_zero(self) -> None:
         save, index, live = self._save, self._index, self._options.live_groups
-        index.optimizer = "no ZeRO"
-        if live is None or len(live) != save.layout.pp or save.models[0].optimizer is None:
-            if not self._options.weights_only:
-                index.obstacles.append(stage0.unnamed_optimizer(save))
+        if not (optimizers := {} if self._options.salvage else positional.open_optimizers(save)):
+            index.optimizer = stage0.WRAPPER if save.models[0].optimizer is not None else ""
+            return
+        index.optimizer = stage0.WRAPPER
+        index.doubts += [doubt for optimizer in optimizers.values() for doubt in optimizer.doubts]
+        self._progress = [each.progress for each in optimizers.values() if save.folder.expert_optimizers]
+        if self._options.weights_only:
+            return
+        index.layout = replace(index.layout, ep=positional.require_every_ep_rank(save, optimizers, self._stored))
+        places = {(mp // save.layout.tp, ep) for mp, ep in optimizers}
+        is_plain = all(is_torch_form(each.base) for each in optimizers.values()) and not experts.autoep_layers(save)
+        if live is None or live.keys() != places or not is_plain:
+            index.obstacles.append(stage0.unnamed_optimizer(save))
             return
         values = self._stored.values
         weights = values | {name: values[at] for at, name in self._options.live_aliases.items() if at in values}
-        for stage, groups in enumerate(live):
-            self._add_stage(*stage0.read_stage(index, save, stage, groups, weights))
-        index.optimizer_state = stage0.optimizer_state(save.models[0].optimizer)
+        namer = stage0.Namer(index, self._stored, weights)
+        for stage in range(save.layout.pp):
+            self._add_stage(*namer.read_stage(stage, optimizers, live))
+        index.rank_optimizer = namer.optimizers
+        index.optimizer_state = stage0.optimizer_state(next(iter(optimizers.values())).saved)
         for name, copies in self._trained.items():
             master, weight = copies[0].shards[0][MASTER], weights[name][0]
             if self._reader and audits.is_mismatch([samples.count_mismatches(self._reader, master, weight.shard)]):
@@ -166,6 +184,18 @@ class _Builder:
         names = [name for name in self._trained if name.startswith(module)]
         values = self._stored.values
         return all(any(self._matching_copies(name, values[f"{layer}.{name[len(module) :]}"][0])) for name in names)
+
+    def _stale_tied_layers(self, candidates: dict[int, list[str]]) -> Iterator[str]:
+        """A layer file that has a tied module's weights nearly, but not to the bit, has them from another step."""
+        for layer, modules in candidates.items() if (reader := self._reader) else ():
+            if any(self._layer_holds(layer, module) for module in modules):
+                continue
+            for name in (name for name in self._trained if name.startswith(tuple(modules))):
+                value = self._stored.values[f"{layer}.{name.removeprefix(TIED).partition('.')[2]}"][0]
+                master = self._trained[name][0].shards[0][MASTER]
+                if reader and len(master.shape) > 1 and samples.are_close(reader, master, value.shard, _DRIFT):
+                    yield audits.mismatch(next(master.runs()).record.path, name, value.record.path)
+                    break
 
     def _all_copies_match(self, name: str) -> bool:
         value = self._stored.values[name].get(0)

@@ -37,11 +37,11 @@ def count_mismatches(reader: Reader, master: Shard, weight: Shard, elements: ran
     return int((counted & (found != expected)).sum()), int(counted.sum())
 
 
-def are_close(reader: Reader, first: Shard, second: Shard) -> bool:
-    """Close enough for copies whose gradients were reduced in a different order."""
+def are_close(reader: Reader, first: Shard, second: Shard, share: float = 1e-3) -> bool:
+    """By default, close enough for copies whose gradients were reduced in a different order."""
     elements = sample_range(range(prod(first.shape)))
     a, b = (reader.read(View.of("", shard), elements, "float32") for shard in (first, second))
-    return bool(np.abs(a - b).sum() <= 1e-3 * np.abs(a).sum()) or a.tobytes() == b.tobytes()
+    return bool(np.abs(a - b).sum() <= share * np.abs(a).sum()) or a.tobytes() == b.tobytes()
 
 
 def are_identical_and_varied(reader: Reader, shards: list[Shard]) -> bool:
@@ -56,3 +56,11 @@ def are_identical_and_varied(reader: Reader, shards: list[Shard]) -> bool:
 
 def any_nonzero(reader: Reader, shards: Iterable[Shard]) -> bool:
     return any(chunk.any() for shard in shards for chunk in reader.chunks(View.of("", shard), dtype="float32"))
+
+
+def are_alike(one: View, other: View, reader: Reader) -> bool:
+    """Whether a sample of two tensors is equal."""
+    if one.shape != other.shape:
+        return False
+    first, second = (reader.read(view, sample_range(range(one.numel)), "float64") for view in (one, other))
+    return np.array_equal(first, second, equal_nan=True)

@@ -1,22 +1,29 @@
-"""Without ZeRO the optimizer lies in the model file, by position and without names. Only a live engine can name it."""
+"""Without ZeRO the optimizer is saved by position and without names. Only a live engine can name it."""
 
-from dataclasses import replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
 
-from unickpt.errors import UnsupportedCheckpointError
+from unickpt.errors import UnsupportedCheckpointError, interpreting
 from unickpt.model.geometry import Shape, row_major
 from unickpt.model.index import Group, Index
 from unickpt.model.objects import Global, Inert, StoredTensor
+from unickpt.model.optimizer_state import RankOptimizer, Share, Uncuttable, differing_keys
 from unickpt.model.placement import MASTER
+from unickpt.model.view import Shard
+from unickpt.model.zero import Flat
 from unickpt.readers.deepspeed.census import Save
-from unickpt.readers.deepspeed.flats import unusable_states
 from unickpt.readers.deepspeed.held import Held
-from unickpt.readers.deepspeed.model_file import ModelFile
-from unickpt.readers.deepspeed.zero_shard import split_state, without_params
+from unickpt.readers.deepspeed.positional import PositionalOptimizer
+from unickpt.readers.deepspeed.stored import Stored
+from unickpt.readers.deepspeed.zero_shard import foreign_entries, split_state, without_params
 from unickpt.readers.options import GroupNames
 
+_Named = dict[str, tuple[StoredTensor, dict[str, Any]]]  # each parameter's master and state
+WRAPPER = "no ZeRO"
 _SCALER_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
 
 
@@ -24,7 +31,8 @@ def unnamed_optimizer(save: Save) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{save.models[0].path}: was saved without ZeRO (stage 0), so its optimizer state is listed by position, and "
         "no file names the parameters. It loads on any DP size as it is, and unickpt.load() can name it from a live "
-        "engine with the same groups and pipeline stages. Or pass --weights-only to go without the optimizer."
+        "engine with the same groups, pipeline stages and EP. To go without the optimizer, use `unickpt convert "
+        "--weights-only`, or load_optimizer_states=False in the job."
     )
 
 
@@ -39,83 +47,142 @@ def optimizer_state(saved: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def read_stage(
-    index: Index, save: Save, stage: int, live: list[GroupNames], weights: dict[str, dict[int, Any]]
-) -> tuple[dict[str, Held], list[Group]]:
-    held: dict[str, Held] = {}
-    groups: list[Group] = []
-    for tp, mp in enumerate(save.mp_ranks(stage)):
-        model = save.models[mp]
-        base = model.optimizer.get("optimizer_state_dict", model.optimizer)
+@dataclass
+class NamedOptimizers:
+    """Gives each rank's optimizer as it was saved."""
+
+    by_rank: dict[tuple[int, int], RankOptimizer] = field(default_factory=dict)
+
+    def __call__(self, mp: int, dp: int, ep: int) -> RankOptimizer | None:
+        return self.by_rank.get((mp, ep))
+
+
+class Namer:
+    """`weights` are the module's values, by name and TP rank."""
+
+    def __init__(self, index: Index, stored: Stored, weights: dict[str, dict[int, Any]]) -> None:
+        self._index, self._weights, self._whole_experts = index, weights, stored.whole_experts
+        self.optimizers = NamedOptimizers()
+
+    def read_stage(
+        self,
+        stage: int,
+        saved: dict[tuple[int, int], PositionalOptimizer],
+        live: dict[tuple[int, int], list[GroupNames]],
+    ) -> tuple[dict[str, Held], list[Group]]:
+        held: dict[str, Held] = {}
+        groups: list[Group] = []
+        for (mp, ep), optimizer in sorted(saved.items()):
+            if mp // self._index.layout.tp == stage:
+                with interpreting(optimizer.path, "an optimizer's state dict"):
+                    own = self._read_rank(mp, ep, optimizer, live[stage, ep], held)
+                groups = groups or own
+                for group, other in zip(groups, own, strict=True):
+                    group.names = list(dict.fromkeys(group.names + other.names))
+                    if keys := list(differing_keys(group.options, other.options)):
+                        self._index.uncuttable.append(Uncuttable.of_each_rank(optimizer.path, keys))
+        return held, groups
+
+    def _read_rank(
+        self, mp: int, ep: int, optimizer: PositionalOptimizer, live: list[GroupNames], held: dict[str, Held]
+    ) -> list[Group]:
+        base, (stage, tp) = optimizer.base, divmod(mp, self._index.layout.tp)
         if len(base["param_groups"]) != len(live):
-            raise _misfit(model, f"it has {len(base['param_groups'])} groups and the engine has {len(live)}")
-        groups = []
-        for number, (saved_group, members) in enumerate(zip(base["param_groups"], live, strict=True)):
-            values = {name: weights[name][tp] for name, _ in members if name in weights}
+            raise _misfit(optimizer, f"it has {len(base['param_groups'])} groups and the engine has {len(live)}")
+        ranks = {name: 0 if name in self._whole_experts else tp for members in live for name, _ in members}
+        values = {name: self._weights[name][rank] for name, rank in ranks.items() if name in self._weights}
+        groups, shares = [], []
+        everything: _Named = {}
+        for at, (saved_group, members) in enumerate(zip(base["param_groups"], live, strict=True)):
             states = [base["state"].get(member, {}) for member in saved_group["params"]]
-            named = _name_states(model, number, states, [member for member in members if member[0] in values], values)
-            for name, (master, state) in named.items():
-                tensors, scalars, unusable = split_state(state, master.shape)
-                if master.shape != values[name].shape:
-                    raise _misfit(model, f"the state at the position of {name} has shape {master.shape}")
-                if wrong := unusable + [key for key, tensor in tensors.items() if tensor.shape != master.shape]:
-                    index.obstacles.append(unusable_states(model.path, wrong))
-                shards = {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items() if key not in wrong}
-                held.setdefault(name, Held("trained", stage, scalars=scalars)).shards[tp] = shards
-            groups.append(Group(without_params(saved_group), list(named)))
-    return held, groups
+            is_flat = "fp32_groups_flat" in optimizer.saved
+            named = (_name_flat if is_flat else _name_each)(optimizer, at, states, members, values)
+            shares += _shares(named, is_flat)
+            everything |= named
+            trainable = {name for name, is_trainable in members if is_trainable}
+            kept = [name for name, (_, state) in named.items() if name in trainable or (state and not is_flat)]
+            groups.append(Group(without_params(saved_group), kept))
+        _check_positions(optimizer, everything, values)
+        for name in (name for group in groups for name in group.names):
+            shards, scalars = self._split(optimizer, *everything[name])
+            copy = held.setdefault(name, Held("trained", stage, scalars=scalars, is_whole=name in self._whole_experts))
+            copy.shards.setdefault(ranks[name], shards)
+        if foreign := foreign_entries(base):
+            self._index.uncuttable.append(Uncuttable.not_element_wise(optimizer.path, foreign))
+        self.optimizers.by_rank[mp, ep] = RankOptimizer(shares, base, optimizer.path)
+        return groups
+
+    def _split(
+        self, optimizer: PositionalOptimizer, master: StoredTensor, state: dict[str, Any]
+    ) -> tuple[dict[str, Shard], dict[str, Any]]:
+        tensors, scalars, unusable = split_state(state, master.shape)
+        if wrong := unusable + [key for key, tensor in tensors.items() if tensor.shape != master.shape]:
+            self._index.uncuttable.append(Uncuttable.not_element_wise(optimizer.path, wrong))
+        return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items() if key not in wrong}, scalars
 
 
-def _misfit(model: ModelFile, cause: str) -> UnsupportedCheckpointError:
+def _misfit(optimizer: PositionalOptimizer, cause: str) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
-        f"{model.path}: its optimizer (stage 0) is saved by position, and does not fit the engine's: {cause}. Build "
-        "the same parameter groups as the job that saved it, or load with load_optimizer_states=False."
+        f"{optimizer.path}: its optimizer (stage 0) is saved by position, and does not fit the engine's: {cause}. "
+        "Build the same parameter groups as the job that saved it, or load with load_optimizer_states=False."
     )
 
 
-def _name_states(
-    model: ModelFile, number: int, states: list[dict[str, Any]], members: GroupNames, values: dict[str, StoredTensor]
-) -> dict[str, tuple[StoredTensor, dict[str, Any]]]:
-    """Each trainable parameter's master and state. The saved group may or may not list the frozen ones."""
-    trainable = [name for name, is_trainable in members if is_trainable]
-    orders = [[name for name, _ in members], trainable]
-    if "fp32_groups_flat" in model.optimizer:
-        flat = model.optimizer["fp32_groups_flat"][number]
-        for names in orders:
-            starts = list(accumulate((prod(values[name].shape) for name in names), initial=0))
-            if (starts[-1],) == flat.shape:
-                return {
-                    name: (
-                        _slice(flat, start, values[name].shape),
-                        {
-                            key: _slice(value, start, values[name].shape) if _is_like(value, flat) else value
-                            for key, value in states[0].items()
-                        },
-                    )
-                    for name, start in zip(names, starts, strict=False)
-                    if name in trainable
-                }
-        raise _misfit(model, f"group {number} has {flat.shape[0]} elements")
-    masters = model.optimizer["fp32_groups"][number] if "fp32_groups" in model.optimizer else None
-    positions = list(range(len(states)))
-    names = next((names for names in orders if len(names) == len(states)), trainable)
-    if len(names) != len(states):
-        positions = [at for at in positions if states[at]]
+def _shares(named: _Named, is_flat: bool) -> list[Share]:
+    numels = {name: prod(master.shape) for name, (master, _) in named.items()}
+    if is_flat:
+        return [Share.of(list(numels), Flat.stage3(list(numels.values()), 1), 0, (sum(numels.values()),))]
+    return [Share.of([name], Flat.stage3([numels[name]], 1), 0, master.shape) for name, (master, _) in named.items()]
+
+
+def _orders(members: GroupNames) -> list[list[str]]:
+    """The saved group may or may not list the frozen parameters."""
+    return [[name for name, _ in members], [name for name, is_trainable in members if is_trainable]]
+
+
+def _name_flat(
+    optimizer: PositionalOptimizer, at: int, states: list[Any], members: GroupNames, values: dict[str, StoredTensor]
+) -> _Named:
+    flat, named = optimizer.saved["fp32_groups_flat"][at], {}
+    for names in _orders([member for member in members if member[0] in values]):
+        starts = list(accumulate((prod(values[name].shape) for name in names), initial=0))
+        if (starts[-1],) == flat.shape:
+            for name, start in zip(names, starts, strict=False):
+                part = partial(_slice, start=start, shape=values[name].shape)
+                state = {key: part(value) if _is_like(value, flat) else value for key, value in states[0].items()}
+                named[name] = part(flat), state
+            return named
+    raise _misfit(optimizer, f"group {at} has {flat.shape[0]} elements")
+
+
+def _name_each(
+    optimizer: PositionalOptimizer, at: int, states: list[Any], members: GroupNames, values: dict[str, StoredTensor]
+) -> _Named:
+    masters = optimizer.saved["fp32_groups"][at] if "fp32_groups" in optimizer.saved else None
+    orders = [*_orders(members), *_orders([member for member in members if member[0] in values])]
+    names = next((names for names in orders if len(names) == len(states)), orders[-1])
+    positions = [position for position, state in enumerate(states) if state or len(names) == len(states)]
     if len(names) != len(positions):
-        raise _misfit(model, f"group {number} has {len(states)} parameters and the engine's has {len(members)}")
-    named = {
-        name: (masters[at] if masters else values[name], states[at]) for name, at in zip(names, positions, strict=True)
+        raise _misfit(optimizer, f"group {at} has {len(states)} parameters and the engine's has {len(members)}")
+    return {
+        name: (masters[position] if masters else values[name], states[position])
+        for name, position in zip(names, positions, strict=True)
+        if name in values
     }
+
+
+def _check_positions(optimizer: PositionalOptimizer, named: _Named, values: dict[str, StoredTensor]) -> None:
+    """A state whose shapes are the parameters' own, but in another order, shows that the order has changed."""
+    available = Counter(value.shape for value in values.values())
+    shapes: dict[str, dict[str, Shape]] = defaultdict(dict)
     for name, (master, state) in named.items():
-        shapes = [value.shape for value in state.values() if isinstance(value, StoredTensor) and value.shape]
-        if shapes and master.shape not in shapes and not any(_is_factor(shape, master.shape) for shape in shapes):
-            raise _misfit(model, f"the state at the position of {name} has shape {shapes[0]}")
-    return {name: entry for name, entry in named.items() if name in trainable}
-
-
-def _is_factor(shape: Shape, whole: Shape) -> bool:
-    """Adafactor keeps a row and a column, with or without the reduced dimension. Quantised states are flat."""
-    return len(shape) != len(whole) or all(size in (1, full) for size, full in zip(shape, whole, strict=True))
+        for key, value in (state | {MASTER: master}).items():
+            if isinstance(value, StoredTensor) and (value.shape or key == MASTER):
+                shapes[key][name] = value.shape
+    for key, by_name in shapes.items():
+        moved = [name for name, shape in by_name.items() if shape != values[name].shape]
+        if moved and (key == MASTER or Counter(by_name.values()) <= available):
+            raise _misfit(optimizer, f"the state at the position of {moved[0]} has shape {by_name[moved[0]]}")
 
 
 def _is_like(value: Any, flat: StoredTensor) -> bool:

@@ -1,5 +1,6 @@
 """The module's own values, from model, layer and expert files, under the model's names."""
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 from unickpt.errors import UnsupportedCheckpointError, expecting
 from unickpt.files import torch_load
 from unickpt.model.geometry import Shape
+from unickpt.model.names import CHECKPOINT_WRAPPER, state_dict_key
 from unickpt.model.objects import StoredTensor
 from unickpt.readers.deepspeed.census import Save, layer_of
 from unickpt.readers.deepspeed.experts import parse_expert_name
@@ -41,8 +43,26 @@ class Stored:
         if with_weight_files:
             stored._read_layers(save)
             stored._read_experts(save)
-        stored.values = dict(stored.values)
+        stored._use_parameter_names(save)
         return stored
+
+    def _use_parameter_names(self, save: Save) -> None:
+        """They can have a wrapper in them that the state dict's keys lack."""
+        modules = {
+            state_dict_key(name[: match.end()]): name[: match.end()]
+            for model in save.models
+            for names in (*(model.flats or ()), model.frozen_shapes or (), model.buffer_names, model.shared)
+            for name in names
+            for match in re.finditer(re.escape(CHECKPOINT_WRAPPER), name)
+        }
+
+        def parameter_name(key: str) -> str:
+            ends = [0, *(match.end() for match in re.finditer(r"\.", key))] if modules else []
+            end = next((end for end in reversed(ends) if key[:end] in modules), None)
+            return key if end is None or CHECKPOINT_WRAPPER in key else modules[key[:end]] + key[end:]
+
+        self.values = {parameter_name(key): values for key, values in self.values.items()}
+        self.stages = {parameter_name(key): stage for key, stage in self.stages.items()}
 
     def _open(self, path: str) -> dict[str, Any]:
         file = torch_load.load(path)

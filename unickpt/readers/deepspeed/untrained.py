@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError
+from unickpt.errors import RESTORE, DamagedCheckpointError, Malformed, UnsupportedCheckpointError
 from unickpt.files.rebuild import quantised_error, tensor_class
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.geometry import Shape, ceil_div, is_contiguous
 from unickpt.model.index import EXTRA_STATE, Index, Role
 from unickpt.model.objects import StoredTensor
 from unickpt.model.placement import MASTER, VALUE
-from unickpt.model.storage import Span, Stream
+from unickpt.model.storage import Record, Span, Stream
 from unickpt.model.view import Shard
+from unickpt.placement import megatron
 from unickpt.readers.deepspeed import experts
 from unickpt.readers.deepspeed.census import Save
 from unickpt.readers.deepspeed.held import Held
@@ -77,7 +78,8 @@ def sort_untrained(
     known = held.keys() | trained.keys() | index.extra_state.keys()
     orphans = [alias for alias, name in index.aliases.items() if name not in known]
     index.absent = list(dict.fromkeys([*index.absent, *(index.aliases.pop(alias) for alias in orphans), *orphans]))
-    index.absent += sorted(name for name in buffers - known - index.aliases.keys() if not _is_expert(name))
+    unsaved = buffers - known - index.aliases.keys()
+    index.absent += sorted(name for name in unsaved if not _is_expert(name) and not megatron.is_never_saved(name))
     return held
 
 
@@ -106,12 +108,28 @@ def _find_aliases(save: Save, stored: Stored, trained: dict[str, list[Held]], bu
             owner = owners.setdefault((value.span, value.dtype, value.shape, value.strides), name)
             if owner != name and name not in trained and not name.endswith(EXTRA_STATE):
                 aliases[name] = owner
+    if save.rank_models:
+        aliases = _sharing_a_placeholder(save, stored, trained) | aliases
     cloned = _find_cloned_aliases(save, stored, trained, buffers)
     if save.models[0].frozen_shapes is None:  # a frozen copy would look the same, but AutoEP's routers have two names
         layers = tuple(f"{name.rsplit('.', 2)[0]}." for name in experts.autoep_layers(save))
         cloned = {alias: name for alias, name in cloned.items() if alias.startswith(layers) and name.startswith(layers)}
     aliases = cloned | aliases
     return {alias: aliases.get(name, name) for alias, name in aliases.items()}
+
+
+def _sharing_a_placeholder(save: Save, stored: Stored, trained: dict[str, list[Held]]) -> dict[str, str]:
+    """ZeRO-3 leaves each parameter an empty tensor of its own, which all its names share."""
+    known = trained.keys() | {name for model in save.models for name in model.frozen_shapes or ()}
+    by_storage: dict[Record, list[str]] = defaultdict(list)
+    for name, values in stored.values.items():
+        if isinstance(value := values.get(0), StoredTensor) and value.shape == (0,):
+            by_storage[value.record].append(name)
+    aliases: dict[str, str] = {}
+    for names in by_storage.values():
+        if len(owners := [name for name in names if name in known]) == 1:
+            aliases |= {name: owners[0] for name in names if name not in known}
+    return aliases
 
 
 def _find_cloned_aliases(
@@ -149,7 +167,7 @@ def _frozen_shard(index: Index, save: Save, mp: int, name: str) -> Shard:
         )
     width = ceil_div(prod(shape), save.layout.dp)
     if prod(fragment.shape) != width or not is_contiguous(fragment.shape, fragment.strides):
-        raise ValueError(f"the fragment of {name} does not fit its shape")
+        raise Malformed(f"the fragment of {name} does not fit its shape")
     size = width * itemsize(fragment.dtype)
     stream = Stream(_FrozenFragments(save.rank_models[mp], name, fragment.dtype, size), size)
     return Shard.dense(stream, fragment.dtype, shape)

@@ -8,24 +8,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
+from unickpt.errors import (
+    RESTORE,
+    DamagedCheckpointError,
+    UnsafeCheckpointError,
+    UnsupportedCheckpointError,
+    expecting,
+    listed,
+)
 from unickpt.files import source, torch_load
 from unickpt.files.rebuild import as_shape, quantised_error, tensor_class
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Box, Shape
-from unickpt.model.index import Audit, DcpItem
+from unickpt.model.index import Audit, DcpItem, is_extra_state
 from unickpt.model.objects import StoredTensor, fields
 from unickpt.model.view import Deferred, Piece, Shard, View
-from unickpt.readers.pytorch.saved import Saved, nested, whole_view
+from unickpt.readers.pytorch.saved import MODEL_KEYS, Saved, nested, whole_view
 
 METADATA = ".metadata"
 SUFFIX = ".distcp"
 MEGATRON_CORE_FILES = ("common.pt", "metadata.json")
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
-_DATA_FOR_EACH_ALLOWANCE = 1 << 30
-_LARGEST_ALLOWANCE = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +73,7 @@ def read(folder: str) -> Saved:
             f"it out. {RESTORE}"
         )
     with expecting(path, "DCP metadata"):
-        metadata = fields(_load_metadata(folder, path))
+        metadata = fields(_load_metadata(path))
         limits.check(path, "the number of its items", len(metadata["state_dict_metadata"]), 8 * limits.TENSORS)
         chunks = _locate_chunks(folder, metadata["storage_data"])
         by_file: dict[str, list[Chunk]] = defaultdict(list)
@@ -79,7 +84,15 @@ def read(folder: str) -> Saved:
         saved = Saved("dcp", "PyTorch DCP", ranks=max(ranks, default=0) + 1, files=[path, *by_file])
         paths = metadata.get("planner_data")
         for key, entry in metadata["state_dict_metadata"].items():
-            value = _view(path, key, fields(entry), chunks) if "chunks" in fields(entry) else chunks[key, None].load()
+            try:
+                value = (
+                    _view(path, key, fields(entry), chunks) if "chunks" in fields(entry) else chunks[key, None].load()
+                )
+            except UnsafeCheckpointError as error:
+                if key.partition(".")[0] in MODEL_KEYS or is_extra_state(key):
+                    raise
+                saved.left_out[key] = error
+                continue
             own_path = paths.get(key) if isinstance(paths, dict) else None
             saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
         saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
@@ -90,14 +103,10 @@ def read(folder: str) -> Saved:
     return saved
 
 
-def _load_metadata(folder: str, path: str) -> Any:
-    """It grows with tensors times ranks, so its limits grow with the data that is really there."""
-    names = [name for name in source.list_folder(folder).files if name.endswith(SUFFIX)]
-    data_size = sum(source.stamp(os.path.join(folder, name))[0] for name in names)
-    allowance = min(1 + data_size // _DATA_FOR_EACH_ALLOWANCE, _LARGEST_ALLOWANCE)
+def _load_metadata(path: str) -> Any:
     limits.check(path, "its size", source.stamp(path)[0], limits.PICKLE_BYTES)
     with source.open_binary(path) as file:
-        return torch_load.load_pickle(file.read(), path, allowance)
+        return torch_load.load_pickle(file.read(), path)
 
 
 def _locate_chunks(folder: str, storage_data: dict[Any, Any]) -> dict[tuple[str, Shape | None], Chunk]:

@@ -8,9 +8,9 @@ from typing import Any
 from unickpt.errors import expecting
 from unickpt.files.rebuild import as_shape
 from unickpt.model.geometry import Box, Shape, flat_boxes
+from unickpt.model.names import unwrapped
 from unickpt.model.objects import StoredTensor
 from unickpt.model.view import Piece, Shard, View
-from unickpt.readers.pytorch.names import unwrapped
 from unickpt.readers.pytorch.rank_files import disagreements, open_rank, rank_paths
 from unickpt.readers.pytorch.saved import Path, Saved, nested, whole_view
 

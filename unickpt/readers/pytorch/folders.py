@@ -1,16 +1,17 @@
 """How PyTorch, OLMo and Hugging Face lay their files out in a folder."""
 
+import json
 import os
 import re
 from typing import Any
 
 from unickpt.errors import AmbiguousCheckpointError, expecting, listed
-from unickpt.files import safetensors, source, torch_load
+from unickpt.files import safetensors, source
 from unickpt.files.source import Listing
 from unickpt.model import limits
 from unickpt.model.index import Index
 from unickpt.readers.options import ReadOptions
-from unickpt.readers.pytorch import dcp, flat_parameters, rank_files, single_files
+from unickpt.readers.pytorch import dcp, exports, flat_parameters, rank_files, single_files
 from unickpt.readers.pytorch.indexing import build_index
 from unickpt.readers.pytorch.saved import Saved
 
@@ -25,6 +26,8 @@ _MODELS = (
     "pytorch_model_fsdp.bin adapter_model.safetensors"
 ).split()
 _OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
+_FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
+_TRAINER_STATE, _SCHEDULER = "trainer_state.json", "scheduler.pt"
 _TRAINERS = ("train.pt", "other.pt")
 
 
@@ -55,7 +58,9 @@ def _is_safetensors(name: str) -> bool:
 
 
 def read_file(path: str, options: ReadOptions) -> Index:
-    return build_index(path, single_files.read(path), options)
+    saved = single_files.read(path)
+    exports.add_optimizer_file(path, saved)
+    return build_index(path, saved, options)
 
 
 def read_dcp(path: str, options: ReadOptions) -> Index:
@@ -84,6 +89,7 @@ def read_rank_files(path: str, options: ReadOptions) -> Index:
         other = rank_files.read(path, prefix)
         key = "optim" if "optim" in prefix else re.sub(r"(_world_size_[0-9]+)?[_-]$", "", prefix)
         saved.tree[key] = saved.take_files_of(other)
+        saved.not_model.add(key)
         for rank, state in other.rank_states.items():
             saved.rank_states.setdefault(rank, {})[key] = state
     return _with_trainer_state(path, saved, options)
@@ -96,11 +102,15 @@ def read_flat_parameters(path: str, options: ReadOptions) -> Index:
 
 def read_model_file(path: str, options: ReadOptions) -> Index:
     files = source.list_folder(path).files
-    saved = _read_model(path, files)
+    # The Trainer's model.safetensors has the hub's names, which for experts are not those in the optimizer.
+    is_fsdp = not options.weights_only and {_FSDP_MODEL, _FSDP_OPTIMIZER} <= set(files)
+    saved = _read_model(path, [_FSDP_MODEL] if is_fsdp else files)
+    exports.add_optimizer_file(saved.files[0], saved)
     if name := next((name for name in _OPTIMIZERS if name in files), None):
         optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
         saved.tree = {"model": saved.tree, "optim": optimizer}
-    elif any(name in files for name in _TRAINERS):
+        saved.not_model.add("optim")
+    elif any(name in files for name in (*_TRAINERS, _TRAINER_STATE)):
         saved.tree = {"model": saved.tree}
     return _with_trainer_state(path, saved, options)
 
@@ -130,8 +140,9 @@ def _with_trainer_state(folder: str, saved: Saved, options: ReadOptions) -> Inde
         paths = rank_files.rank_paths(os.path.join(folder, "train"))
         states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
-        saved.files.append(os.path.join(folder, name))
-        states = [torch_load.load(saved.files[-1]).root]
+        states = [saved.open(os.path.join(folder, name)).root]
+    elif _TRAINER_STATE in listing.files:
+        states = [_read_hf_trainer(folder, listing.files, saved)]
     with expecting(saved.files[-1], "a trainer's state"):
         for rank, state in enumerate(states):
             if rank:
@@ -139,5 +150,14 @@ def _with_trainer_state(folder: str, saved: Saved, options: ReadOptions) -> Inde
                 saved.doubts += rank_files.disagreements(paths[rank], own, paths[0], first)
                 saved.rank_states.setdefault(rank, {}).update(state)
             else:
-                saved.tree = dict(state) | saved.tree
+                saved.not_model |= dict(state).keys() - saved.tree.keys()
+                saved.tree, saved.counter_path = dict(state) | saved.tree, saved.files[-len(states)]
     return build_index(folder, saved, options)
+
+
+def _read_hf_trainer(folder: str, files: list[str], saved: Saved) -> dict[str, Any]:
+    """Its step and its scheduler. The Trainer reads the rest of its state itself."""
+    state = {"lr_scheduler": saved.open(os.path.join(folder, _SCHEDULER)).root} if _SCHEDULER in files else {}
+    saved.files.append(os.path.join(folder, _TRAINER_STATE))
+    with expecting(saved.files[-1], "a Trainer's state"):
+        return state | {"global_step": json.loads(source.read_text(saved.files[-1]))["global_step"]}

@@ -6,20 +6,21 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from unickpt.errors import UnsupportedCheckpointError, expecting, listed
+from unickpt.errors import UnsupportedCheckpointError, expecting, interpreting, listed
 from unickpt.files.rebuild import quantised_error, tensor_class
 from unickpt.model import limits
 from unickpt.model.dtypes import FLOATS
 from unickpt.model.index import STEP, DcpItem, Group, Index, Layout, RankState, Role, Tensor, is_extra_state
+from unickpt.model.names import is_parameter_name
 from unickpt.model.objects import Inert, StoredTensor, number
+from unickpt.model.optimizer_state import Uncuttable
 from unickpt.model.placement import MASTER, VALUE, Placement
 from unickpt.model.view import View
-from unickpt.readers.deepspeed.flats import unusable_states
 from unickpt.readers.deepspeed.model_file import rank_state
 from unickpt.readers.options import ReadOptions
-from unickpt.readers.pytorch import optimizers
+from unickpt.readers.pytorch import adapters, exports, optimizers, steps
+from unickpt.readers.pytorch.exports import TRAINING_STATE
 from unickpt.readers.pytorch.model_entries import Model, find_model
-from unickpt.readers.pytorch.names import is_parameter_name
 from unickpt.readers.pytorch.optimizers import Optimizer
 from unickpt.readers.pytorch.saved import (
     ExtraStatePart,
@@ -35,8 +36,6 @@ from unickpt.readers.pytorch.saved import (
 from unickpt.readers.pytorch.ties import join_ties
 from unickpt.readers.whole_tensors import apply_rules
 
-TRAINING_STATE = "unickpt"  # where an export keeps what its format has no place for
-
 
 def build_index(path: str, saved: Saved, options: ReadOptions) -> Index:
     index = Index(
@@ -49,22 +48,26 @@ def build_index(path: str, saved: Saved, options: ReadOptions) -> Index:
         obstacles=saved.obstacles,
         files=saved.files,
         audits=saved.audits,
+        left_out=saved.left_out,
     )
-    with expecting(path, "a state dict"):
+    with interpreting(path, "a state dict"):
         tree = dict(saved.tree)
         own = tree.pop(TRAINING_STATE, {})
         entries = dict(leaves(tree, path))
         found = optimizers.find_entries(entries)
         of_optimizers = {entry.path for each in found.values() for entry in each}
-        model = find_model(_without(entries, of_optimizers), optimizers.candidate_names(found))
+        candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
+        model = find_model(_without(candidates, of_optimizers), optimizers.candidate_names(found))
         limits.check(path, "the number of its tensors", len(model.paths), limits.TENSORS)
         values = {name: entries[at] for name, at in model.paths.items()}
-        optimizer = optimizers.read_optimizers(found, values)
+        index.job_names = adapters.parameter_names(values, optimizers.candidate_names(found))
+        optimizer = optimizers.read_optimizers(found, values, index.job_names)
         _report(index, model, optimizer, options.weights_only)
         _add_model(index, values, optimizer, own.get("roles", {}), options.weights_only)
         if not index.tensors and not index.extra_state and not index.obstacles:
             raise UnsupportedCheckpointError(f"{path}: holds no model's tensors. Give the checkpoint of a model.")
-        join_ties(index, saved.aliases, has_optimizer=bool(optimizer.names))
+        aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
+        join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own)
         rest = _without(entries, {*model.paths.values(), *optimizer.paths})
         sharded = {at: value for at, value in rest.items() if is_sharded(value)}
         if not options.weights_only:
@@ -83,6 +86,9 @@ def build_index(path: str, saved: Saved, options: ReadOptions) -> Index:
     for tensor in index.tensors.values():
         sizes[tensor.dtype] += tensor.weight.numel * (tensor.dtype in FLOATS)
     index.precision = max(sizes, key=sizes.__getitem__, default="float32")
+    with expecting(path, "an export"):
+        exports.restore(index, without_views(own))
+    steps.compare_files(index, saved)
     apply_rules(index, options.rules)
     return index
 
@@ -115,8 +121,8 @@ def _report(index: Index, model: Model, optimizer: Optimizer, weights_only: bool
     if optimizer.unmatched and not weights_only:
         index.warnings.append(
             f"{index.path}: {listed([key or 'its optimizer' for key in optimizer.unmatched])} is saved by position, "
-            "or under names that are not this model's alone, so it is carried along but restores no optimizer. Build "
-            "the optimizer from named_parameters(), or save get_state_dict()'s result."
+            "or under names that are not this model's alone, so it is carried along but restores no optimizer. It "
+            "still loads in the job that saved it, on the same layout."
         )
 
 
@@ -165,8 +171,8 @@ def _add_states(index: Index, tensor: Tensor, states: dict[str, Any], scalar_sta
             tensor.states[state] = _view(tensor.name, value)
         elif prod(value.shape) == 1 if is_tensor(value) else not isinstance(value, Inert):
             tensor.scalars[state] = without_views(value)
-        elif not index.obstacles:
-            index.obstacles.append(unusable_states(index.path, [state]))
+        elif not index.uncuttable:
+            index.uncuttable.append(Uncuttable.not_element_wise(index.path, [state]))
 
 
 def _add_strays(index: Index, sharded: dict[Path, View]) -> None:
@@ -187,8 +193,8 @@ def _add_training_state(index: Index, entries: dict[Path, Any], saved: Saved, ow
     client = nested({path: without_views(value) for path, value in entries.items()})
     engine = rank_state(client).engine
     client = {key: value for key, value in client.items() if key not in engine}
-    if type(steps := number(client.get("global_step"))) is int:
-        engine.setdefault("global_steps", steps)
+    if type(count := number(client.get("global_step"))) is int:
+        engine.setdefault("global_steps", count)
     own = without_views(own)
     index.ranks = [RankState(engine | dict(own.get("engine", {})), client | dict(own.get("client", {})))]
     index.optimizer_state = dict(own.get("optimizer_state", {}))

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from unickpt.files.rebuild import tensor_class
 from unickpt.model.index import is_extra_state
-from unickpt.readers.pytorch.names import is_parameter_name, unwrapped
-from unickpt.readers.pytorch.saved import Path, dotted, is_tensor
+from unickpt.model.names import is_parameter_name, unwrapped
+from unickpt.readers.pytorch.saved import MODEL_KEYS, Path, dotted, is_tensor
 
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
 _AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
 
 
@@ -23,7 +22,7 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> Model:
     """It is the dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""
     members: dict[Path, list[Path]] = defaultdict(list)
     for path, value in entries.items():
-        end = next((at + 1 for at, key in enumerate(path[:-1]) if key in _MODEL_KEYS), None)
+        end = next((at + 1 for at, key in enumerate(path[:-1]) if key in MODEL_KEYS), None)
         if end or _is_module_state(path, value):
             members[path[: end or -1]].append(path)
 
@@ -31,7 +30,7 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> Model:
         own = [path for path in members[root] if _is_module_state(path, entries[path])]
         is_trained = any(_name(path, root) in trained for path in own)
         is_average = not _AVERAGES.isdisjoint(dotted(root).replace("_", ".").lower().split("."))
-        has_usual_key = bool(root) and root[-1] in _MODEL_KEYS
+        has_usual_key = bool(root) and root[-1] in MODEL_KEYS
         size = sum(prod(entries[path].shape) for path in own if is_tensor(entries[path]))
         return bool(own), is_trained, has_usual_key, size + len(own), not is_average, -len(root)
 

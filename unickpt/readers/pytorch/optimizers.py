@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unickpt.model.index import Group
+from unickpt.model.names import unwrapped
 from unickpt.model.objects import Inert, fingerprint
-from unickpt.readers.pytorch.names import unwrapped
 from unickpt.readers.pytorch.saved import Path, dotted, is_tensor
 
 MEGATRON_CORE_MASTERS = ("fp32_param", "param")
@@ -65,15 +65,22 @@ def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
     return {unwrapped(name) for name in names if isinstance(name, str)}
 
 
-def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any]) -> Optimizer:
-    """As one. If two claim a parameter, one is another model's, and nothing says which."""
-    read = {key: _read(entries, model) for key, entries in found.items()}
+def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_names: dict[str, str]) -> Optimizer:
+    """As one. If two claim a parameter, one is another model's, and nothing says which.
+
+    `job_names` has the optimizer's name for each of the model's keys that differs from it.
+    """
+    parameters, keys = (
+        {job_names.get(key, key): value for key, value in model.items()},
+        {v: k for k, v in job_names.items()},
+    )
+    read = {key: _read(entries, parameters) for key, entries in found.items()}
     claims = Counter(name for optimizer in read.values() if optimizer for name in optimizer.names)
     joined = Optimizer(is_flattened=any(entry.section == "distributed" for each in found.values() for entry in each))
     for key, optimizer in read.items():
         if optimizer and all(claims[name] == 1 for name in optimizer.names):
-            joined.states |= optimizer.states
-            joined.groups += optimizer.groups
+            joined.states |= {keys.get(name, name): states for name, states in optimizer.states.items()}
+            joined.groups += [Group(each.options, [keys.get(n, n) for n in each.names]) for each in optimizer.groups]
             joined.paths |= optimizer.paths
         else:
             joined.unmatched.append(key)

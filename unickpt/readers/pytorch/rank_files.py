@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, expecting, listed
-from unickpt.files import source, torch_load
+from unickpt.files import source
 from unickpt.model import limits
 from unickpt.model.index import STEP
 from unickpt.model.objects import StoredTensor, fingerprint, number
@@ -48,8 +48,7 @@ def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
 
 
 def open_rank(path: str, rank: int, saved: Saved) -> Any:
-    file = torch_load.load(path)
-    saved.files.append(path)
+    file = saved.open(path)
     if (match := _NAME.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
         saved.doubts.append(f"{path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}")
     return file.root

@@ -6,15 +6,25 @@ from math import prod
 from typing import Any
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
+from unickpt.files import torch_load
 from unickpt.model import limits
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Box, Shape
 from unickpt.model.index import Audit, DcpItem, is_extra_state
-from unickpt.model.objects import StoredTensor, walk
+from unickpt.model.names import is_parameter_name
+from unickpt.model.objects import StoredTensor, is_long_and_flat, walk
 from unickpt.model.storage import Record
 from unickpt.model.view import Piece, View
 
 Path = tuple[Any, ...]
+
+
+MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
+
+
+def may_hold_model(key: Any) -> bool:
+    """A bare state dict has the names themselves as its keys."""
+    return key in MODEL_KEYS or "." in str(key) or is_parameter_name(str(key)) or is_extra_state(str(key))
 
 
 @dataclass
@@ -31,6 +41,16 @@ class Saved:
     audits: dict[str, Audit] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
     obstacles: list[UnickptError] = field(default_factory=list)
+    left_out: dict[str, UnickptError] = field(default_factory=dict)  # unsafe entries outside the model
+    not_model: set[Any] = field(default_factory=set)  # keys of the tree that came from other files than the model's
+    counter_path: str | None = None  # the file with the trainer's step, if the optimizer is in another
+    is_export: bool = False
+
+    def open(self, path: str) -> torch_load.TorchFile:
+        file = torch_load.load(path, needs=may_hold_model)
+        self.files.append(path)
+        self.left_out |= {str(key): error for key, error in file.left_out.items()}
+        return file
 
     def take_files_of(self, other: "Saved") -> Any:
         """Returns its tree."""
@@ -40,6 +60,7 @@ class Saved:
         self.aliases |= other.aliases
         self.doubts += other.doubts
         self.obstacles += other.obstacles
+        self.left_out |= other.left_out
         return other.tree
 
 
@@ -87,7 +108,7 @@ def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
         for key, value in items:
             count += 1
             limits.check(where, "the number of its entries", count, 8 * limits.TENSORS)
-            is_branch = (isinstance(value, dict) and value) or _lists_state_dicts(value)
+            is_branch = (isinstance(value, dict) and value and not _is_table(value)) or _lists_state_dicts(value)
             if is_branch and not (isinstance(key, str) and is_extra_state(key)):
                 limits.check(where, "the nesting of its state dict", len(pending), limits.NESTING)
                 pending.append(((*prefix, key), iter(value.items()) if isinstance(value, dict) else _positions(value)))
@@ -95,6 +116,11 @@ def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
             yield (*prefix, key), value
         else:
             pending.pop()
+
+
+def _is_table(entries: dict[Any, Any]) -> bool:
+    """Client state such as a count for each sample."""
+    return is_long_and_flat(list(entries.values())) and all(type(key) is int for key in entries)
 
 
 class _Position(int):
@@ -106,9 +132,14 @@ def _positions(items: list[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _lists_state_dicts(value: Any) -> bool:
-    return type(value) is list and any(
-        (isinstance(item, dict) and ("param_groups" in item or any(map(is_sharded, item.values())))) or is_sharded(item)
-        for item in value
+    return (
+        type(value) is list
+        and not is_long_and_flat(value)
+        and any(
+            (isinstance(item, dict) and ("param_groups" in item or any(map(is_sharded, item.values()))))
+            or is_sharded(item)
+            for item in value
+        )
     )
 
 

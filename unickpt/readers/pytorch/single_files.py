@@ -14,6 +14,7 @@ from unickpt.model import limits
 from unickpt.model.objects import StoredTensor, fields
 from unickpt.readers.deepspeed.folder import is_checkpoint_file
 from unickpt.readers.pytorch.distributed_tensors import local_part
+from unickpt.readers.pytorch.exports import INNER_NAME
 from unickpt.readers.pytorch.saved import Path, Saved, dotted, leaves, nested, whole_view
 
 INDEX_SUFFIX = ".index.json"
@@ -36,7 +37,9 @@ def read(path: str) -> Saved:
         raise UnsupportedCheckpointError(
             f"{path}: is one file of a DeepSpeed checkpoint, and has only a part of it. Give the folder that holds it."
         )
-    root = torch_load.load(path).root
+    saved = Saved("torch", "torch.save")
+    file = saved.open(path)
+    root, saved.is_export = file.root, file.inner_name == INNER_NAME
     if not isinstance(root, dict) and not getattr(root, "entries", None):
         raise UnsupportedCheckpointError(f"{path}: holds no state dict. Save `model.state_dict()`, not the model.")
     entries = dict(leaves(fields(root), path))
@@ -44,7 +47,8 @@ def read(path: str) -> Saved:
         for key, value in entries.items():
             if part := local_part(value, path, dotted(key)):
                 entries[key] = whole_view(path, dotted(key), part.shape, part.dtype, part.pieces)
-    return Saved("torch", "torch.save", nested(entries), files=[path])
+    saved.tree = nested(entries)
+    return saved
 
 
 def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | None:

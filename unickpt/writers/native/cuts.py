@@ -63,9 +63,12 @@ class Cuts:
         placement, shape = tensor.placement, tensor.weight.shape
         if placement.vocab_size is None:
             return shape
-        rows = self._target.wanted.padded_vocab_size or (
-            placement.padded_vocab(tp) if placement.vocab_multiple else shape[0]
-        )
+        args = megatron.saved_args(self._index.client_state) or {}
+        if megatron.OWN_MULTIPLE in args and tp == self._index.layout.tp:
+            natural = int(args["padded_vocab_size"])
+        else:
+            natural = placement.padded_vocab(tp) if placement.vocab_multiple else shape[0]
+        rows = self._target.wanted.padded_vocab_size or natural
         if rows < placement.vocab_size:
             raise UsageError(f"--padded-vocab-size {rows} is smaller than the vocabulary of {placement.vocab_size}.")
         return with_dim(shape, 0, rows)

@@ -10,11 +10,13 @@ from unickpt.model import zero
 from unickpt.model.dtypes import itemsize
 from unickpt.model.geometry import Shape
 from unickpt.model.group_order import round_robin
-from unickpt.model.index import STEP, Group, Index, Tensor
-from unickpt.model.objects import number
+from unickpt.model.index import Group, Index, Tensor
+from unickpt.model.objects import fields
+from unickpt.model.optimizer_state import WHOLE_MATRICES, Uncuttable, is_whole_matrix_group, merge_scalars
 from unickpt.model.payload import Fragment, Payload
 from unickpt.model.zero import Flat
 from unickpt.readers.deepspeed.experts import count_experts, global_name, group_ep_size, parse_expert_name
+from unickpt.readers.deepspeed.model_file import is_offloaded
 from unickpt.writers.native.cuts import Cuts
 from unickpt.writers.native.groups import is_expert_group
 from unickpt.writers.native.target import Target
@@ -54,7 +56,7 @@ class Buffer:
 
     @cached_property
     def scalars(self) -> dict[str, Any]:
-        return max((tensor.scalars for tensor in self.members[0]), key=lambda scalars: number(scalars.get(STEP, 0)))
+        return merge_scalars([tensor.scalars for tensor in self.members[0]])[0]
 
     def payload(self, state: str | None, dp_rank: int, dtype: str, padded: bool = True) -> Payload:
         """Of the weights if `state` is None."""
@@ -89,7 +91,17 @@ class FlatPlanner:
                 buffers.append(
                     self._joined(round_robin(names, ranks) if target.round_robin else names, tp_rank, at, ep)
                 )
+        for buffer in buffers:
+            self._require_cuttable(buffer, groups[buffer.group])
         return buffers
+
+    def _require_cuttable(self, buffer: Buffer, group: Group) -> None:
+        index, target = self._index, self._target
+        if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
+            raise index.refusal_of(Uncuttable.of_each_parameter(index.path, disputed))
+        is_sliced = target.is_stage3 or target.is_bf16_optimizer or is_offloaded(fields(target.config))
+        if is_whole_matrix_group(group.options) and buffer.states and not is_sliced and buffer.flat.splits_a_parameter:
+            raise index.refusal_of(Uncuttable(index.path, WHOLE_MATRICES))
 
     def _shapes(self, names: list[str], tp_rank: int) -> tuple[dict[str, Shape], list[int]]:
         shapes = {name: self._cuts.shape(name, tp_rank) for name in names}

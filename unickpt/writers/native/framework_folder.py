@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
-from unickpt.errors import UsageError
+from unickpt.errors import UsageError, listed
 from unickpt.files import source
 from unickpt.files.output_file import OutputFile, PlainFile, copy_of
 from unickpt.model.index import Index
+from unickpt.readers.deepspeed import stage0
+from unickpt.readers.deepspeed.folder import is_shard_file
 from unickpt.readers.formats import recognise
-from unickpt.readers.locate import POINTERS
+from unickpt.readers.locate import POINTERS, other_engines
 from unickpt.transfer.output import Plan
 from unickpt.writers.native import tag_folder
+from unickpt.writers.native.target import Wanted, resolve
 
 _UNIVERSAL_SUFFIX = "_universal"
 _DEEPEST = 8
@@ -22,34 +24,60 @@ def tag_of(index: Index) -> str:
     return os.path.basename(index.path).removesuffix(_UNIVERSAL_SUFFIX)
 
 
-def around(index: Index, tag_plan: Plan, ranks: int) -> Plan:
-    folder, tag = os.path.dirname(index.path), tag_of(index)
+def loads_as_it_is(index: Index, wanted: Wanted) -> bool:
+    """Without ZeRO, as a frozen teacher often is, an engine's checkpoint suits any DP."""
+    saved = index.layout
+    changes = zip((wanted.tp, wanted.pp, wanted.ep), (saved.tp, saved.pp, saved.ep), strict=True)
+    return index.optimizer in ("", stage0.WRAPPER) and saved.zero_stage == 0 and all(n in (None, o) for n, o in changes)
+
+
+def _engine_plan(index: Index, wanted: Wanted) -> Plan:
+    if loads_as_it_is(index, wanted) and index.format == "deepspeed":
+        return Plan({os.path.basename(path): copy_of(path) for path in index.files})
+    return tag_folder.plan(index, resolve(index, wanted), tag_of(index))
+
+
+def plan(index: Index, wanted: Wanted, ranks: int) -> Plan:
     if index.layout.zero_stage is None:
         raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
-    files: dict[str, OutputFile] = {name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "")}
+    folder, left_out = os.path.dirname(index.path), list[str]()
+    plans = {tag_of(each): _engine_plan(each, wanted) for each in (index, *index.other_engines)}
+    files: dict[str, OutputFile] = {
+        name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "", left_out)
+    }
     # The Trainer numbers this file only if there are several ranks.
     old, new = ("rng_state.pth", "rng_state_0.pth")[:: 1 if ranks > 1 else -1]
     if old in files and new not in files:
         files[new] = files.pop(old)
-    files |= {f"{tag}/{name}": file for name, file in tag_plan.files.items()}
-    files |= {name: PlainFile(text.encode()) for name, text in tag_plan.pointers.items()}
-    families = {f"{tag}/{name}": family for name, family in tag_plan.families.items()}
-    return replace(tag_plan, files=files, pointers={}, families=families)
+    files |= {f"{tag}/{name}": file for tag, each in plans.items() for name, file in each.files.items()}
+    files |= {name: PlainFile(text.encode()) for name, text in plans[tag_of(index)].pointers.items()}
+    families = {
+        f"{tag}/{name}": (tag, *family) for tag, each in plans.items() for name, family in each.families.items()
+    }
+    notes = [f"{tag}: {note}" if len(plans) > 1 else note for tag, each in plans.items() for note in each.notes]
+    if others := [name for name in left_out if name.removesuffix(_UNIVERSAL_SUFFIX) not in plans]:
+        notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
+    return Plan(files, notes=notes, families=families)
 
 
-def _other_files(root: str, prefix: str) -> Iterator[str]:
+def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:
     files, folders = source.list_folder(os.path.join(root, prefix))
     yield from (prefix + name for name in files if prefix or name not in POINTERS)
-    for name in folders if prefix.count("/") < _DEEPEST else ():
+    for name in (name for name in folders if not name.startswith(".")):
         found = recognise(os.path.join(root, prefix, name))
-        if not name.startswith(".") and (found is None or found.is_last_resort):
-            yield from _other_files(root, f"{prefix}{name}/")
+        if (found is None or found.is_last_resort) and prefix.count("/") < _DEEPEST:
+            yield from _other_files(root, f"{prefix}{name}/", left_out)
+        else:
+            left_out.append(prefix + name)
 
 
 def is_output(path: str) -> bool:
-    """Every checkpoint in it has to be one that was reshaped."""
+    """The checkpoints in it were reshaped, except for engines without shards, which are copied."""
     if not source.is_folder(path) or not source.exists(os.path.join(path, POINTERS[0])):
         return False
     folders = [os.path.join(path, name) for name in source.list_folder(path).folders]
     tags = [folder for folder in folders if (found := recognise(folder)) and not found.is_last_resort]
-    return len(tags) == 1 and tag_folder.is_output(tags[0])
+    copied = [tag for tag in tags if not tag_folder.is_output(tag)]
+    if len(copied) == len(tags) or any(is_shard_file(name) for tag in copied for name in source.list_folder(tag).files):
+        return False
+    return set(copied) <= set(other_engines(next(tag for tag in tags if tag not in copied)))

@@ -8,11 +8,12 @@ import numpy as np
 from unickpt.fp8.encodings import values_of
 from unickpt.model.index import Index
 from unickpt.model.objects import StoredTensor, fields
-from unickpt.placement.megatron import saved_args
+from unickpt.placement.megatron import OWN_MULTIPLE, saved_args
 from unickpt.writers.native.target import Target, underivable
 
 ITERATION_FILE = "latest_checkpointed_iteration.txt"
 
+_MULTIPLE = "make_vocab_size_divisible_by"
 _PHILOX_SIZES = (16, 816)  # both end with the seed and the offset
 _MERSENNE_SIZE = 5056
 _MERSENNE_WORDS = 624
@@ -34,13 +35,23 @@ def client_state(index: Index, target: Target, client: dict[Any, Any], place: tu
         "moe_expert_parallel_size": target.wanted.ep,
         "zero_stage": layout.zero_stage,
         "padded_vocab_size": rows,
-        "make_vocab_size_divisible_by": vocabulary_multiple(target),
     }
     state = args | {key: value for key, value in changes.items() if key in args and value is not None}
+    state = _with_multiple(state, target, is_recut=layout.tp != index.layout.tp)
     client = client | {"args": replace(client["args"], state=state)}
     if isinstance(client.get("rng_state"), list) and client["rng_state"]:
         client["rng_state"] = _random_states(index, target, client, place)
     return client
+
+
+def _with_multiple(args: dict[str, Any], target: Target, is_recut: bool) -> dict[str, Any]:
+    """A multiple that keeps a size at one TP would blow it up at another, so the job's own is remembered."""
+    if _MULTIPLE not in args:
+        return args
+    own = args.get(OWN_MULTIPLE, args[_MULTIPLE])
+    if multiple := vocabulary_multiple(target):
+        return args | {_MULTIPLE: multiple, OWN_MULTIPLE: own}
+    return {key: value for key, value in args.items() if key != OWN_MULTIPLE} | {_MULTIPLE: own} if is_recut else args
 
 
 def vocabulary_multiple(target: Target) -> int | None:

@@ -8,6 +8,7 @@ from unickpt.errors import listed
 from unickpt.files.torch_save import NewTensor
 from unickpt.fp8.merging import for_rank
 from unickpt.model.index import Group, Index, RankState, Tensor
+from unickpt.model.names import CHECKPOINT_WRAPPER, state_dict_key
 from unickpt.model.objects import Size, fields
 from unickpt.model.payload import Payload
 from unickpt.model.scheduler import for_groups
@@ -61,7 +62,7 @@ class ModelFiles:
         layers: dict[int, dict[str, Any]] = {layer: OrderedDict() for layer in self._index.layer_files}
         for name, value in self._module(tp_rank).items() if layers else ():
             if (layer := layer_of(name)) is not None:
-                layers[layer][name.partition(".")[2]] = value
+                layers[layer][state_dict_key(name.partition(".")[2])] = value
         return layers
 
     def experts(self) -> dict[tuple[int, int], dict[str, Any]]:
@@ -70,7 +71,7 @@ class ModelFiles:
         experts: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
         for name, value in self._module(0).items() if layers else ():
             if parsed := parse_expert_name(name):
-                experts[layers[parsed[0]], parsed[1]][name] = value
+                experts[layers[parsed[0]], parsed[1]][state_dict_key(name)] = value
         return experts
 
     def source_rank(self, stage: int, tp_rank: int) -> int:
@@ -90,11 +91,14 @@ class ModelFiles:
         """Without the client's state. `slices` are the frozen parameters' under ZeRO-3."""
         index, (stage, tp_rank) = self._index, place
         whole = {} if self._is_pipeline else self._module(tp_rank)
-        module = {name: value for name, value in whole.items() if not parse_expert_name(name)}
+        module = OrderedDict(
+            (state_dict_key(name), value) for name, value in whole.items() if not parse_expert_name(name)
+        )
+        vars(module).update({"_metadata": OrderedDict(index.module_versions)} if index.module_versions else {})
         held = [tensor for tensor in self._held[stage] if self._is_on_first_ep_rank(tensor.name)]
         is_nested = saved_args(index.client_state) and not self._is_pipeline
         contents = {
-            "module": None if self._is_pipeline else megatron.nested(module) if is_nested else OrderedDict(module),
+            "module": None if self._is_pipeline else megatron.nested(module) if is_nested else module,
             "buffer_names": [tensor.name for tensor in held if tensor.role == "buffer"],
             "optimizer": None,
             "param_shapes": [OrderedDict((name, Size(shape)) for name, shape in b.shapes.items()) for b in buffers],
@@ -118,7 +122,10 @@ class ModelFiles:
             return {"frozen_param_shapes": None, "frozen_param_fragments": None}
         fragments = OrderedDict((name, (slices if target.is_stage3 else self._module(tp_rank))[name]) for name in names)
         # It would also give every EP rank the first one's frozen experts.
-        is_usable = names and not (target.layout.ep > 1 and any(map(parse_expert_name, names)))
+        is_usable = bool(names) and not (target.layout.ep > 1 and any(map(parse_expert_name, names)))
+        # Below ZeRO-2 no file says whether a frozen block was wrapped, and ZeRO-2 loads it from the state dict too.
+        if index.layout.zero_stage not in (2, 3) and any(CHECKPOINT_WRAPPER in name for name in index.tensors):
+            is_usable = is_usable and target.is_stage3
         shapes = OrderedDict((name, Size(self._cuts.shape(name, tp_rank))) for name in names)
         return {"frozen_param_shapes": shapes, "frozen_param_fragments": fragments if is_usable else None}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from unickpt.files.torch_save import NewTensor
 from unickpt.model.index import Group, Index
-from unickpt.model.objects import Global, Inert, fields, own_copy
+from unickpt.model.objects import Global, Inert, fields, number, own_copy
 from unickpt.model.payload import Payload
 from unickpt.writers.native.flats import Buffer
 from unickpt.writers.native.target import Target
@@ -100,7 +100,8 @@ class ShardWriter:
 def _loss_scaling(index: Index, target: Target) -> dict[str, Any]:
     """The loader replaces the job's scaler by this one, so it has to suit the job's precision."""
     saved = index.optimizer_state
-    if "loss_scaler" in saved and (target.precision == "float16") == (index.precision == "float16"):
+    was_scaled = index.precision == "float16" or number(index.loss_scaler.get("cur_scale", 1)) != 1
+    if "loss_scaler" in saved and (target.precision == "float16") == was_scaled:
         return {"dynamic_loss_scale": False, "overflow": False} | {
             key: value for key, value in saved.items() if key != "clip_grad"
         }

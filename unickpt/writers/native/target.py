@@ -10,6 +10,7 @@ from unickpt.model.index import Index, Layout
 from unickpt.model.objects import fields
 from unickpt.readers.deepspeed.census import layer_of
 from unickpt.readers.deepspeed.experts import parse_expert_name
+from unickpt.readers.deepspeed.model_file import is_offloaded
 from unickpt.readers.deepspeed.stored import TIED
 
 _DEFAULT_SUB_GROUP = 10**9
@@ -66,8 +67,8 @@ class Target:
 
 def underivable(index: Index, cause: str) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
-        f"{index.path}: cannot be reshaped exactly: {cause}. The plugin reads the layout from the live job instead: "
-        "launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
+        f"{index.path}: cannot be reshaped exactly: {cause}. In a DeepSpeed job the plugin reads the layout from the "
+        "live engine instead: launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
     )
 
 
@@ -208,9 +209,7 @@ def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], p
         return layout.zero_stage == 0
     if not config:
         return index.optimizer == "BF16_Optimizer"
-    zero = fields(config.get("zero_optimization"))
-    is_offloaded = fields(zero.get("offload_optimizer")).get("device") == "cpu" or zero.get("cpu_offload")
-    return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded
+    return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded(config)
 
 
 def _recorded(config: dict[str, Any], layout: Layout) -> dict[str, Any]:

@@ -1,0 +1,126 @@
+"""The plugin against DeepSpeed's own load and the uninterrupted run, on drawn jobs.
+
+UNICKPT_SEEDS=0:500 runs more of them, and `-rP` shows what came of each.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+import unickpt
+from tests.differential import cases
+from tests.support.optimizers import ELEMENT_WISE
+from tools.ranks import RankError, launch
+
+SEEDS = range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":")))
+LEG = 2
+
+
+def uninterrupted(case, folder):
+    """The weights at the save, and after each of two legs."""
+    engine = cases.start(case, seed=1)
+    at_save = cases.train(engine, case.saved_at)
+    engine.save_checkpoint(str(folder / "saved"))
+    return at_save, cases.train(engine, LEG), cases.train(engine, LEG)
+
+
+def by_deepspeed(engine, folder):
+    assert engine.load_checkpoint(str(folder))[0]
+
+
+def resumed_twice(case, folder, load):
+    engine = cases.start(case, seed=2)
+    load(engine, folder / "saved")
+    cases.train(engine, LEG)
+    engine.save_checkpoint(str(folder / load.__name__))
+    engine = cases.start(case, seed=3)
+    load(engine, folder / load.__name__)
+    return cases.train(engine, LEG)
+
+
+def resumed_once(case, folder, load):
+    """The weights after the load and after a leg, or the refusal."""
+    engine = cases.start(case, seed=2)
+    before = cases.train(engine, 0)
+    try:
+        load(engine, folder)
+    except (unickpt.UnsupportedCheckpointError, unickpt.ModelMismatchError) as error:
+        assert np.array_equal(before, cases.train(engine, 0))
+        return error
+    return cases.train(engine, 0), cases.train(engine, LEG)
+
+
+def on_ranks(case, work, *args):
+    return launch(case.dp, lambda: work(case, *args), timeout=60)[0]
+
+
+def unless_deepspeed_fails(case, work, *args):
+    try:
+        return on_ranks(case, work, *args)
+    except RankError:
+        return None
+
+
+def assert_goes_on(case, found, expected):
+    np.testing.assert_array_equal(found[0], expected[0])
+    # Under ZeRO-3 apex counts a step for each sub-group, and without ZeRO a parameter without elements gets none.
+    if case.optimizer in ELEMENT_WISE and not (case.optimizer in ("apex", "te") and case.zero and case.stage == 3):
+        drift = np.linalg.norm(found[1] - expected[1]) / np.linalg.norm(expected[1] - expected[0])
+        assert drift < (1e-3 if case.dtype == "fp32" else 0.25)
+
+
+def check_same_layout(case, folder, expected):
+    own = unless_deepspeed_fails(case, resumed_twice, folder, by_deepspeed)
+    found = on_ranks(case, resumed_twice, folder, unickpt.load)
+    if np.array_equal(found, expected[2], equal_nan=True):
+        return "exact" if np.array_equal(own, expected[2], equal_nan=True) else "exact where DeepSpeed is not"
+    np.testing.assert_array_equal(found, own)
+    return "as DeepSpeed, which is not exact"
+
+
+def check_new_layout(case, folder, expected):
+    found = on_ranks(case.moved, resumed_once, folder / "saved", unickpt.load)
+    if isinstance(found, Exception):
+        is_positional = case.stage == 0 and "by position" in str(found)
+        assert case.optimizer not in ELEMENT_WISE or is_positional, found
+        return "refused"
+    assert_goes_on(case, found, expected)
+    return "resumed"
+
+
+def check_chain(case, folder, expected):
+    """It ends in DeepSpeed's own load after a reshape, and else in the plugin."""
+    path, target = folder / "saved", case.moved
+    for at, step in enumerate(case.chain):
+        try:
+            if step == "reshape":
+                unickpt.reshape(path, folder / f"{at}/new", dp=target.dp, zero_stage=target.stage or 1)
+                path = folder / str(at)
+            else:
+                options = {"with_optimizer": True} if step == "torch" else {}
+                path = unickpt.convert(path, folder / f"{at}/out", to=step, **options).destination
+        except unickpt.UnsupportedCheckpointError as error:
+            assert case.stage == 0 or case.optimizer not in ELEMENT_WISE, error
+            assert "bug in unickpt" not in str(error)
+            return "refused"
+        assert unickpt.diff(folder / "saved", path).differences == []
+    load = by_deepspeed if case.chain[-1] == "reshape" and target.stage else unickpt.load
+    if isinstance(found := on_ranks(target, resumed_once, path, load), Exception):
+        assert case.optimizer not in ELEMENT_WISE, found
+        return "refused"
+    assert_goes_on(case, found, expected)
+    return "resumed"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_job(seed, tmp_path):
+    case = cases.draw(seed)
+    print(case)
+    if (expected := unless_deepspeed_fails(case, uninterrupted, tmp_path)) is None:
+        pytest.skip("DeepSpeed cannot train this job")
+    assert unickpt.verify(tmp_path / "saved").problems == []
+    print("OUTCOME same layout:", check_same_layout(case, tmp_path, expected))
+    if unless_deepspeed_fails(case.moved, uninterrupted, tmp_path / "moved") is not None:
+        print("OUTCOME new layout:", check_new_layout(case, tmp_path, expected))
+        print("OUTCOME chain:", check_chain(case, tmp_path, expected))

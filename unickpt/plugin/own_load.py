@@ -1,0 +1,75 @@
+"""Hands the load to DeepSpeed where unickpt cannot do it and the layout is the one that saved, after our checks."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from unickpt.api.verify import verify
+from unickpt.errors import DamagedCheckpointError, UnickptError
+from unickpt.files import torch_load
+from unickpt.model.index import Index
+from unickpt.placement.rules import load_rules
+from unickpt.plugin.adapter.engine import Place
+from unickpt.plugin.adapter.hook import own_load_checkpoint
+from unickpt.plugin.choosing import choose
+from unickpt.plugin.objects import Builder, untrusted_error
+from unickpt.plugin.request import Request
+from unickpt.readers.deepspeed.model_file import ModelFile
+from unickpt.readers.options import ReadOptions
+from unickpt.transfer.reader import Reader
+from unickpt.transfer.team import Team
+
+
+def load_by_deepspeed(engine: Any, request: Request, team: Team, refusal: UnickptError) -> tuple[Any, Any]:
+    """Raises `refusal` unless DeepSpeed's own load is right."""
+    place, rules = team.together(lambda: (Place(engine), load_rules(request.rules)))
+    options = ReadOptions(rules, weights_only=True, live_config=place.config)
+    if (index := team.lead(lambda: choose(request.load_dir, request.tag, options))) is None:
+        return None, None
+    if not all(team.gather(team.together(lambda: _fits(index, engine, place, request)))):
+        raise refusal
+    if request.verify and not (
+        found := verify(index.path, rules=request.rules, strict=request.strict, distributed=True)
+    ):
+        raise DamagedCheckpointError(*found.problems)
+    places = team.gather(team.together(lambda: _untrusted(index, request, team)))
+    if untrusted := {name: where for part in places for name, where in part.items()}:
+        raise untrusted_error(index.path, untrusted)
+    folder, tag = os.path.split(index.path)
+    loaded: tuple[Any, Any] = own_load_checkpoint()(
+        engine,
+        folder,
+        tag,
+        load_module_strict=request.match_strictly,
+        load_optimizer_states=request.optimizer,
+        load_lr_scheduler_states=request.scheduler,
+        load_module_only=request.module_only,
+        custom_load_fn=request.custom_load_fn,
+    )
+    return loaded
+
+
+def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
+    """DeepSpeed matches ZeRO's state by position, and checks no name."""
+    saved, live = index.layout, place.layout
+    if index.format != "deepspeed" or request.rename or engine.load_universal_checkpoint():
+        return False
+    if replace(saved, ep=live.ep, dp=saved.dp if saved.zero_stage else live.dp) != live:
+        return False
+    flats = ModelFile.open(model_file_of(index, place.mp_rank)).flats
+    return place.flat_shapes() == (None if flats is None else [list(flat.items()) for flat in flats])
+
+
+def _untrusted(index: Index, request: Request, team: Team) -> dict[str, str]:
+    """DeepSpeed unpickles the files with no allow-list."""
+    with Reader() as reader:
+        builder = Builder(index.path, request.trust, reader)
+        for path in index.files[team.rank :: team.size]:
+            builder.vet(torch_load.load(path).root, "state")
+    return builder.untrusted
+
+
+def model_file_of(index: Index, mp: int) -> str:
+    """DeepSpeed returns this file's path."""
+    names = (f"{prefix}mp_rank_{mp:02d}_model_states.pt" for prefix in ("", "zero_pp_rank_0_"))
+    return next((path for name in names if (path := os.path.join(index.path, name)) in index.files), index.path)

@@ -1,0 +1,17 @@
+"""PEFT takes the adapter's name out of the keys that it saves, while the optimizer has the parameters' own names."""
+
+import re
+from collections.abc import Collection
+
+_ADAPTER = re.compile(r"\.modules_to_save\.[^.]+|(?<=magnitude_vector)\.[^.]+\.weight$")
+
+
+def parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[str, str]:
+    """By key, where exactly one of the optimizer's names gives it."""
+    found: dict[str, list[str]] = {}
+    for name in (name for name in optimized if name not in keys and name.startswith("base_model.")):
+        parts = name.split(".")
+        shorter = [_ADAPTER.sub("", name), *(".".join(parts[:at] + parts[at + 1 :]) for at in range(len(parts))[-2:])]
+        if key := next((key for key in shorter if key in keys and key not in optimized), None):
+            found.setdefault(key, []).append(name)
+    return {key: names[0] for key, names in found.items() if len(names) == 1}

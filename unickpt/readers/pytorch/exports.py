@@ -1,0 +1,52 @@
+"""What unickpt's own exports record beside their state dicts."""
+
+import os
+from typing import Any
+
+from unickpt.errors import expecting
+from unickpt.files import source, torch_load
+from unickpt.model.dtypes import FLOATS
+from unickpt.model.index import Index
+from unickpt.model.objects import fields
+from unickpt.model.optimizer_state import STEP
+from unickpt.readers.pytorch.saved import Saved
+
+TRAINING_STATE = "unickpt"  # the key of what the format has no place for
+INNER_NAME = "unickpt"  # of the zip's folder in an exported torch file; it marks one that --force may replace
+_SWITCHES = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+
+
+def optimizer_path(model_path: str) -> str:
+    stem, suffix = os.path.splitext(model_path)
+    return f"{stem}_optimizer{suffix}"
+
+
+def add_optimizer_file(path: str, saved: Saved) -> None:
+    """The one that --with-optimizer wrote beside these weights."""
+    beside = optimizer_path(path)
+    if saved.is_export and source.exists(beside) and (file := torch_load.load(beside)).inner_name == INNER_NAME:
+        with expecting(beside, "an optimizer's state dict"):
+            optimizer = dict(file.root)
+            own = optimizer.pop(TRAINING_STATE, None)
+        saved.tree = {"model": saved.tree, "optim": optimizer, TRAINING_STATE: {}}
+        saved.tree[TRAINING_STATE] = torch_load.load_bytes(own, beside) if own else {}
+        saved.files.append(beside)
+
+
+def restore(index: Index, own: dict[str, Any]) -> None:
+    """The earliest exports lack the precision, but have the configuration that set it."""
+    enabled = [dtype for key, dtype in _SWITCHES.items() if fields(index.config.get(key)).get("enabled") is True]
+    dtypes = own.get("dtypes")
+    if dtypes is None and enabled and index.precision == "float32":
+        dtypes = {name: enabled[0] for name, t in index.tensors.items() if t.dtype == "float32" and t.role == "trained"}
+        index.precision = enabled[0]
+    for name, dtype in (dtypes or {}).items():
+        if name in index.tensors and dtype in FLOATS:
+            index.tensors[name].dtype = dtype
+    index.precision = own["precision"] if own.get("precision") in FLOATS else index.precision
+    index.job_names |= {str(name): str(job_name) for name, job_name in own.get("job_names", {}).items()}
+    index.module_versions = dict(own.get("module_versions", {}))
+    index.absent, index.frozen_excluded = list(map(str, own.get("absent", ()))), bool(own.get("frozen_excluded"))
+    for group, step in zip(index.stage_groups[0], own.get("group_steps", ()), strict=False):
+        if step is not None:  # apex counts there, and torch's form has the count in each parameter's state
+            group.options[STEP] = step
