@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unickpt.terminal import printable_lines
 
 RESTORE = "Copy the file again from where it was saved, or use an earlier checkpoint."
+SALVAGE = "`unickpt convert --weights-only`"  # named in full, since jobs and other commands lack the flag
 _LISTED = 12
 
 

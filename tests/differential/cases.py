@@ -105,21 +105,20 @@ def _groups(model, case):
     return [{"params": listed[at :: case.groups], "lr": 0.01 / (1 + at)} for at in range(case.groups)]
 
 
-def _config(case, seed):
+def config(case, seed):
     buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "stage3_param_persistence_threshold": 20}
-    config = {
+    settings = {
         "train_micro_batch_size_per_gpu": 4,
         "steps_per_print": 10**6,
         "gradient_clipping": 0.0,
         "zero_optimization": {"stage": case.stage, "reduce_scatter": False, **buckets, **dict(case.zero)},
         "zero_allow_untested_optimizer": True,
-        "sparse_gradients": "sparse" in case.features,
     }
     if case.dtype == "fp16":
-        config["fp16"] = {"enabled": True, "initial_scale_power": 3 + seed, "loss_scale_window": 100}
+        settings["fp16"] = {"enabled": True, "initial_scale_power": 3 + seed, "loss_scale_window": 100}
     if case.optimizer == "muon":
-        config["optimizer"] = {"type": "muon", "params": {"lr": 0.02, "torch_adam": True}}
-    return config | ({"bf16": {"enabled": True}} if case.dtype == "bf16" else {})
+        settings["optimizer"] = {"type": "muon", "params": {"lr": 0.02, "torch_adam": True}}
+    return settings | ({"bf16": {"enabled": True}} if case.dtype == "bf16" else {})
 
 
 def start(case, seed):
@@ -133,7 +132,7 @@ def start(case, seed):
         model_parameters=list(model.parameters()),
         optimizer=None if case.optimizer == "muon" else make(_groups(model, case)),
         lr_scheduler=SCHEDULERS[case.scheduler],
-        config=_config(case, seed),
+        config=config(case, seed),
     )[0]
 
 

@@ -4,6 +4,7 @@ UNICKPT_SEEDS=0:500 runs more of them, and `-rP` shows what came of each.
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,7 +49,9 @@ def resumed_once(case, folder, load):
     except (unickpt.UnsupportedCheckpointError, unickpt.ModelMismatchError) as error:
         assert np.array_equal(before, cases.train(engine, 0))
         return error
-    return cases.train(engine, 0), cases.train(engine, LEG)
+    found = cases.train(engine, 0), cases.train(engine, LEG)
+    engine.optimizer.state_dict()
+    return found
 
 
 def on_ranks(case, work, *args):
@@ -64,8 +67,10 @@ def unless_deepspeed_fails(case, work, *args):
 
 def assert_goes_on(case, found, expected):
     np.testing.assert_array_equal(found[0], expected[0])
-    # Under ZeRO-3 apex counts a step for each sub-group, and without ZeRO a parameter without elements gets none.
-    if case.optimizer in ELEMENT_WISE and not (case.optimizer in ("apex", "te") and case.zero and case.stage == 3):
+    # In 16 bits DeepSpeed scales the gradients differently without ZeRO, and apex counts a step for each sub-group.
+    is_rescaled = case.dtype != "fp32" and (case.stage == 0) != (case.new_stage == 0)
+    is_recounted = case.optimizer in ("apex", "te") and case.zero and case.stage == 3
+    if case.optimizer in ELEMENT_WISE and not is_rescaled and not is_recounted:
         drift = np.linalg.norm(found[1] - expected[1]) / np.linalg.norm(expected[1] - expected[0])
         assert drift < (1e-3 if case.dtype == "fp32" else 0.25)
 
@@ -95,7 +100,8 @@ def check_chain(case, folder, expected):
     for at, step in enumerate(case.chain):
         try:
             if step == "reshape":
-                unickpt.reshape(path, folder / f"{at}/new", dp=target.dp, zero_stage=target.stage or 1)
+                config = cases.config(replace(target, stage=target.stage or 1), seed=2)
+                unickpt.reshape(path, folder / f"{at}/new", dp=target.dp, ds_config=config)
                 path = folder / str(at)
             else:
                 options = {"with_optimizer": True} if step == "torch" else {}
@@ -113,12 +119,20 @@ def check_chain(case, folder, expected):
     return "resumed"
 
 
+def trainable_case(seed, folder):
+    """DeepSpeed itself cannot train some of the combinations."""
+    for attempt in range(8):
+        case, place = cases.draw(seed + attempt * 10**6), folder / str(attempt)
+        expected = unless_deepspeed_fails(case, uninterrupted, place)
+        if expected is not None and np.isfinite(expected[2]).all():
+            return case, place, expected
+    raise AssertionError("DeepSpeed trains none of the drawn jobs")
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_job(seed, tmp_path):
-    case = cases.draw(seed)
+    case, tmp_path, expected = trainable_case(seed, tmp_path)
     print(case)
-    if (expected := unless_deepspeed_fails(case, uninterrupted, tmp_path)) is None:
-        pytest.skip("DeepSpeed cannot train this job")
     assert unickpt.verify(tmp_path / "saved").problems == []
     print("OUTCOME same layout:", check_same_layout(case, tmp_path, expected))
     if unless_deepspeed_fails(case.moved, uninterrupted, tmp_path / "moved") is not None:

@@ -1,6 +1,7 @@
 """Client state is rebuilt from an allow-list."""
 
 import argparse
+import array
 import collections
 import dataclasses
 import datetime
@@ -8,12 +9,14 @@ import enum
 import io
 import pathlib
 import random
+import re
 
 import numpy as np
 import pytest
 
 import unickpt
 from tests.support import jobs
+from tests.support.files import save
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
 from tools.ranks import torch
@@ -69,6 +72,80 @@ VALUES = [
     [np.float32(1.5), np.arange(6).reshape(2, 3).T, np.array([{"a": 1}, None]), np.random.RandomState(1).get_state()],
     [torch.arange(6).view(2, 3).T, torch.nn.Parameter(torch.ones(2).bfloat16()), torch.empty(0), torch.get_rng_state()],
 ]
+
+
+def quantised(kind):
+    return torch.quantize_per_tensor(torch.rand(4), 0.1, 2, kind)
+
+
+DATA = {
+    "sparse": lambda: [
+        torch.eye(3).to_sparse(),
+        torch.eye(3).to_sparse_csr(),
+        torch.nn.Parameter(torch.eye(2).to_sparse()),
+    ],
+    "quantised": lambda: [
+        *map(quantised, (torch.quint8, torch.qint8, torch.qint32)),
+        torch.quantize_per_channel(torch.rand(2, 2), torch.rand(2), torch.zeros(2).long(), 0, torch.qint8),
+    ],
+    "lazy": lambda: [
+        torch.randn(2, dtype=torch.cfloat).conj(),
+        torch.ones(2).expand(3, 2),
+        torch.empty(2, device="meta"),
+    ],
+    "types": lambda: [
+        torch.ones(2).to(kind) for kind in (torch.float8_e5m2, torch.uint16, torch.complex32, torch.bool)
+    ],
+    "nested": lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    "storages": lambda: [torch.arange(3).untyped_storage().tolist(), torch.arange(3).storage()],
+    "constants": lambda: [
+        torch.sparse_coo,
+        torch.quint8,
+        ...,
+        np.float32,
+    ],
+    "records": lambda: [
+        np.zeros(2, "i4,U3"),
+        np.zeros(2, "i4,f8")[0],
+        np.rec.array([(1, 2.0)], "i4,f8"),
+        np.eye(2).view(np.matrix),
+    ],
+    "times": lambda: [np.array(["2020-01-02"], "M8[D]"), np.timedelta64(3, "s"), np.datetime64("NaT")],
+    "text": lambda: [np.str_("a"), np.array(["ab", ""]), np.array([b"a"]), np.array(["ab"], "T"), np.empty(0, "U1")],
+    "masked": lambda: [np.ma.masked_less(np.arange(3), 1), np.ma.masked],
+    "numbers": lambda: [np.complex64(1j), np.longdouble(2), np.bool_(True), np.arange(3, dtype=">i2"), np.dtype("f2")],
+    "streams": lambda: [
+        np.random.Generator(kind(1)).bit_generator.state for kind in (np.random.Philox, np.random.SFC64)
+    ],
+    "arrays": lambda: array.array("q", [1, 2]),
+    "long": lambda: [[*range(-70_000, 70_000, 7), 2**35, 0.5, None, "end"], tuple(range(2000)), [True] * 2001],
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", DATA)
+def test_plain_data_is_rebuilt_and_written_again_as_it_was(kind, tmp_path):
+    found, expected = rebuilt(DATA[kind](), tmp_path), repr(torch.load(tmp_path / "state.pt", weights_only=False))
+    save(torch_load.load(str(tmp_path / "state.pt")).root, tmp_path / "again.pt")
+    assert repr(found) == expected == repr(torch.load(tmp_path / "again.pt", weights_only=False))
+
+
+def test_a_samplers_order_of_millions_resumes_and_converts(tmp_path):
+    order = list(range(13_000_000))
+    jobs.uninterrupted(Job(dp=1), tmp_path, client_state=lambda: {"order": order})
+    unickpt.reshape(tmp_path, tmp_path / "new/step3", dp=1)
+    load = lambda engine: unickpt.load(engine, tmp_path / "new")[1]["order"] == order  # noqa: E731
+    assert jobs.resumed(Job(dp=1), load).results == [True]
+
+
+def test_one_refusal_names_all_that_needs_trust_on_any_rank(tmp_path):
+    from omegaconf import OmegaConf
+
+    states = [{"settings": OmegaConf.create({"layers": [1, 2]})}, {"phase": Progress.Phase.WARM}]
+    jobs.uninterrupted(Job(stage=3), tmp_path, client_state=lambda: states[torch.distributed.get_rank()])
+    names = re.findall(r"--trust (\S+)", refused(Job(stage=3), tmp_path, unickpt.UnsafeCheckpointError))
+    assert loaded(Job(stage=3), tmp_path, trust=names).result[1]["settings"] == states[0]["settings"]
+    assert "lacks settings" in loaded(Job(stage=3), tmp_path, load_module_only=True).log
 
 
 @pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)

@@ -58,7 +58,7 @@ def test_latest_decides_and_a_tag_overrides_it(save, tmp_path):
 def test_several_tags_without_latest_are_listed_and_none_is_guessed(save, tmp_path):
     for name in ("a", "b"):
         save(name, latest=False)
-    with pytest.raises(unickpt.AmbiguousCheckpointError, match="a, b.*--tag"):
+    with pytest.raises(unickpt.AmbiguousCheckpointError, match="a, b.*its tag"):
         found(tmp_path)
 
 
@@ -99,7 +99,7 @@ def test_latest_may_have_been_written_by_hand(text, save, tmp_path):
 def test_a_broken_latest_is_an_error_that_lists_the_tags(text, cause, save):
     tag = save("run/tag")
     (tag.parent / "latest").write_text(text)
-    with pytest.raises(unickpt.DamagedCheckpointError, match=f"{cause}.*--tag: tag"):
+    with pytest.raises(unickpt.DamagedCheckpointError, match=f"{cause}.*its tag: tag"):
         found(tag.parent)
     assert found(tag.parent, "tag") == tag
 

@@ -80,6 +80,8 @@ def _way_to_load(result: Result) -> str:
         return "; ".join(f"{owner}.load_state_dict(torch.load({file!r}))" for owner, file in pairs)
     if result.format == "dcp":
         return f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
+    if "config.json" not in result.files:
+        return f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
     return f"AutoModel.from_pretrained({path!r})"
 
 

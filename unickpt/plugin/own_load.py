@@ -54,7 +54,8 @@ def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
     saved, live = index.layout, place.layout
     if index.format != "deepspeed" or request.rename or engine.load_universal_checkpoint():
         return False
-    if replace(saved, ep=live.ep, dp=saved.dp if saved.zero_stage else live.dp) != live:
+    # Without ZeRO any DP will do. With it the flat buffers tell EP, which an unread optimizer cannot.
+    if (replace(saved, ep=live.ep) if saved.zero_stage else replace(saved, dp=live.dp)) != live:
         return False
     flats = ModelFile.open(model_file_of(index, place.mp_rank)).flats
     return place.flat_shapes() == (None if flats is None else [list(flat.items()) for flat in flats])

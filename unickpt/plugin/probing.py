@@ -31,7 +31,8 @@ class Expected(NamedTuple):
 
 
 def counts_in_group(optimizer: Any) -> bool:
-    return any(kind.__module__.startswith(_STEP_IN_GROUP) for kind in type(optimizer).__mro__)
+    packages = (kind.__module__ for kind in type(optimizer).__mro__ if kind.__module__.startswith(_FUSED_PACKAGES))
+    return next(packages, "").startswith(_STEP_IN_GROUP)
 
 
 def expected_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expected | None:

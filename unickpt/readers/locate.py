@@ -5,7 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
+from unickpt.errors import (
+    SALVAGE,
+    AmbiguousCheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    UsageError,
+    listed,
+)
 from unickpt.files import source
 from unickpt.model.index import Index
 from unickpt.readers.deepspeed import native
@@ -45,7 +52,7 @@ class Located(NamedTuple):
 def _admit_left_out(index: Index, options: ReadOptions) -> None:
     errors = list(index.left_out.values())
     if errors and not options.salvage:
-        raise type(errors[0])(f"{errors[0].problems[0]} --weights-only takes the weights without that client state.")
+        raise type(errors[0])(f"{errors[0].problems[0]} {SALVAGE} takes the weights without that client state.")
     index.warnings += [
         f"The client state {key!r} is left out. {error.problems[0]}" for key, error in index.left_out.items()
     ]
@@ -70,7 +77,11 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
     else:
         cause = f"names {tag!r}, but there is no checkpoint in that folder"
     tags = [os.path.basename(path) for path in _subfolders(folder) if _recognise_quietly(path)]
-    choice = f"Choose a tag with --tag: {listed(tags, 20)}." if tags else "Restore the folder that it should name."
+    choice = (
+        f"Give the path of one of its checkpoints, or its tag: {listed(tags, 20)}."
+        if tags
+        else "Restore the folder that it should name."
+    )
     raise DamagedCheckpointError(f"{path}: {cause}. {choice}")
 
 
@@ -98,7 +109,7 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
         names = [os.path.relpath(candidate.path, path) for candidate in candidates]
         raise AmbiguousCheckpointError(
             f"{path}: holds several checkpoints and no `latest` file: {listed(names, 50)}. Give the path of one, or "
-            "choose with --tag."
+            "its tag."
         )
     if tag is not None:
         raise CheckpointNotFoundError(

@@ -71,9 +71,10 @@ def numpy_value(value: Inert) -> Any:
     try:
         if value.maker.name == "scalar":
             return np.frombuffer(value.args[1], _dtype(value.args[0]))[0]
-        if value.maker.name == "_reconstruct":
+        if value.maker.name == "_reconstruct" and value.args[0] == Global("numpy", "ndarray"):
             _, shape, dtype, is_fortran, data = value.state
-            return np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C").copy()
+            array = np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C")
+            return array.astype(array.dtype.newbyteorder("="))
         if value.maker.name == "_frombuffer":
             data, dtype, shape, order = value.args
             return np.frombuffer(data, _dtype(dtype)).reshape(shape, order=order).copy()

@@ -9,7 +9,7 @@ from unickpt.errors import listed
 from unickpt.fp8.merging import for_rank
 from unickpt.model.dtypes import FLOATS, itemsize
 from unickpt.model.group_order import groups_in_job_order
-from unickpt.model.index import STEP, Index, Tensor
+from unickpt.model.index import STEP, Group, Index, Tensor
 from unickpt.model.objects import StoredTensor, own_copy
 from unickpt.model.view import View
 
@@ -49,8 +49,13 @@ def training_state(index: Index, dtype: str | None) -> dict[str, Any]:
         "module_versions": index.module_versions,
         "absent": index.absent,
         "frozen_excluded": index.frozen_excluded,
-        "group_steps": [group.options.get(STEP) for group in index.groups],
+        "group_steps": [_own_step(index, group) for group in index.groups],
     }
+
+
+def _own_step(index: Index, group: Group) -> Any:
+    is_in_states = any(STEP in index.tensors[name].scalars for name in group.names if name in index.tensors)
+    return None if is_in_states else group.options.get(STEP)
 
 
 def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:

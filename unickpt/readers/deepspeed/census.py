@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 from typing import Any
 
-from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed
+from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, UnsupportedCheckpointError, listed
 from unickpt.model import limits
 from unickpt.model.index import Layout
 from unickpt.model.objects import fields
@@ -82,7 +82,7 @@ def _full_census(folder: Folder, options: ReadOptions, is_converted: bool, with_
         raise DamagedCheckpointError(
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
-            + (" --weights-only takes the weights in the layer files." if folder.layers else "")
+            + (f" {SALVAGE} takes the weights in the layer files." if folder.layers and not options.salvage else "")
         )
     if options.without_shards and with_shards:
         raise DamagedCheckpointError(f"{folder.path}: has damaged optimizer shards. {RESTORE}")
@@ -116,7 +116,7 @@ def _full_census(folder: Folder, options: ReadOptions, is_converted: bool, with_
         if not needs_shards and not options.weights_only:
             missing += _missing_expert_optimizers(folder, models, tp)
     if missing or damage:
-        absent = _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path) if missing else []
+        absent = _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path, options) if missing else []
         raise DamagedCheckpointError(*chain(*damage.values()), *absent)
 
     save = Save(folder, Layout(tp, mp // tp, dp), list(models.values()))
@@ -238,7 +238,7 @@ def _missing_expert_optimizers(folder: Folder, models: dict[int, ModelFile], tp:
 _NODE_LOCAL = "If the job saved to node-local storage, gather the files of all nodes in this folder."
 
 
-def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str) -> list[str]:
+def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str, options: ReadOptions) -> list[str]:
     problems = [f"{folder.path}/{name}: is missing." for name in missing]
     advice = f"{_NODE_LOCAL} Otherwise restore them" if len(missing) > 1 else "Restore it"
     summary = (
@@ -246,6 +246,6 @@ def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str
         f"{listed(missing)}. {advice}, or use an earlier checkpoint."
     )
     is_salvageable = all("optim_states" in name or (folder.layers and "mp_rank" in name) for name in missing)
-    if is_salvageable and not folder.has_rank_models:
-        summary += " --weights-only takes the model's own weights, without the fp32 masters and the optimizer."
+    if is_salvageable and not folder.has_rank_models and not options.salvage:
+        summary += f" {SALVAGE} takes the model's own weights, without the fp32 masters and the optimizer."
     return [summary, *(problems if len(problems) > 5 else ())]

@@ -134,6 +134,7 @@ class _Builder:
         index.optimizer = stage0.WRAPPER
         index.doubts += [doubt for optimizer in optimizers.values() for doubt in optimizer.doubts]
         self._progress = [each.progress for each in optimizers.values() if save.folder.expert_optimizers]
+        index.layout = replace(index.layout, ep=1 + max(ep for _, ep in optimizers))
         if self._options.weights_only:
             return
         index.layout = replace(index.layout, ep=positional.require_every_ep_rank(save, optimizers, self._stored))
@@ -170,9 +171,9 @@ class _Builder:
                         )
                 held.shards = dict(sorted(held.shards.items()))
 
-    def _matching_copies(self, name: str, value: StoredTensor) -> list[bool]:
+    def _matching_copies(self, name: str, value: StoredTensor, tp: int = 0) -> list[bool]:
         reader = self._reader
-        masters = [copy.shards[0][MASTER] for copy in self._trained.get(name, ())]
+        masters = [copy.shards[tp][MASTER] for copy in self._trained.get(name, ())]
         return [
             master.shape == value.shape
             and not (reader and audits.is_mismatch([samples.count_mismatches(reader, master, value.shard)]))
@@ -188,7 +189,8 @@ class _Builder:
     def _stale_tied_layers(self, candidates: dict[int, list[str]]) -> Iterator[str]:
         """A layer file that has a tied module's weights nearly, but not to the bit, has them from another step."""
         for layer, modules in candidates.items() if (reader := self._reader) else ():
-            if any(self._layer_holds(layer, module) for module in modules):
+            if module := next((module for module in modules if self._layer_holds(layer, module)), None):
+                yield from self._stale_tp_ranks(layer, module)
                 continue
             for name in (name for name in self._trained if name.startswith(tuple(modules))):
                 value = self._stored.values[f"{layer}.{name.removeprefix(TIED).partition('.')[2]}"][0]
@@ -196,6 +198,14 @@ class _Builder:
                 if reader and len(master.shape) > 1 and samples.are_close(reader, master, value.shard, _DRIFT):
                     yield audits.mismatch(next(master.runs()).record.path, name, value.record.path)
                     break
+
+    def _stale_tp_ranks(self, layer: int, module: str) -> Iterator[str]:
+        """The first TP rank's file shows that the layer is tied, so the others' have to follow their masters too."""
+        for name in (name for name in self._trained if name.startswith(module)):
+            for tp, value in self._stored.values[f"{layer}.{name[len(module) :]}"].items():
+                if tp and tp in self._trained[name][0].shards and not any(self._matching_copies(name, value, tp)):
+                    master = self._trained[name][0].shards[tp][MASTER]
+                    yield audits.mismatch(next(master.runs()).record.path, name, value.record.path)
 
     def _all_copies_match(self, name: str) -> bool:
         value = self._stored.values[name].get(0)

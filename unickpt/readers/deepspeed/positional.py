@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from unickpt.errors import DamagedCheckpointError, expecting, listed
+from unickpt.errors import SALVAGE, DamagedCheckpointError, expecting, listed
 from unickpt.files import torch_load
 from unickpt.model.geometry import Shape
 from unickpt.model.index import Layout
@@ -58,7 +58,7 @@ def require_every_ep_rank(save: Save, optimizers: dict[tuple[int, int], Position
     if missing := [save.folder.expert_optimizer_name(0, rank) for rank in range(found, ep)]:
         raise DamagedCheckpointError(
             f"{save.folder.path}: is incomplete. {first.path} holds the optimizer of one of {ep} EP ranks, and "
-            f"{listed(missing)} is missing. Restore it, or use an earlier checkpoint. --weights-only takes the weights."
+            f"{listed(missing)} is missing. Restore it, or use an earlier checkpoint. {SALVAGE} takes the weights."
         )
     return ep
 

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from unickpt.errors import expecting
 from unickpt.files import source, torch_load
 from unickpt.model.dtypes import FLOATS
 from unickpt.model.index import Index
@@ -24,12 +23,12 @@ def optimizer_path(model_path: str) -> str:
 def add_optimizer_file(path: str, saved: Saved) -> None:
     """The one that --with-optimizer wrote beside these weights."""
     beside = optimizer_path(path)
-    if saved.is_export and source.exists(beside) and (file := torch_load.load(beside)).inner_name == INNER_NAME:
-        with expecting(beside, "an optimizer's state dict"):
-            optimizer = dict(file.root)
-            own = optimizer.pop(TRAINING_STATE, None)
-        saved.tree = {"model": saved.tree, "optim": optimizer, TRAINING_STATE: {}}
-        saved.tree[TRAINING_STATE] = torch_load.load_bytes(own, beside) if own else {}
+    if not saved.is_export or not source.exists(beside):
+        return
+    root = torch_load.load(beside).root
+    # Without the key it is no export's, or an early one's, which --force could leave beside other weights.
+    if isinstance(own := fields(root).pop(TRAINING_STATE, None), bytes):
+        saved.tree = {"model": saved.tree, "optim": root, TRAINING_STATE: torch_load.load_bytes(own, beside)}
         saved.files.append(beside)
 
 
@@ -50,3 +49,5 @@ def restore(index: Index, own: dict[str, Any]) -> None:
     for group, step in zip(index.stage_groups[0], own.get("group_steps", ()), strict=False):
         if step is not None:  # apex counts there, and torch's form has the count in each parameter's state
             group.options[STEP] = step
+            for name in group.names:
+                index.tensors[name].scalars.pop(STEP, None)

@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from unickpt.errors import UnsupportedCheckpointError, expecting, interpreting, listed
+from unickpt.errors import SALVAGE, UnsupportedCheckpointError, expecting, interpreting, listed
 from unickpt.files.rebuild import quantised_error, tensor_class
 from unickpt.model import limits
 from unickpt.model.dtypes import FLOATS
@@ -115,7 +115,7 @@ def _report(index: Index, model: Model, optimizer: Optimizer, weights_only: bool
         index.obstacles.append(
             UnsupportedCheckpointError(
                 f"{index.path}: its distributed optimizer is saved in flat buckets, which do not name their "
-                "parameters. Save with --dist-ckpt-optim-fully-reshardable, or pass --weights-only."
+                f"parameters. Save with --dist-ckpt-optim-fully-reshardable. {SALVAGE} takes the weights."
             )
         )
     if optimizer.unmatched and not weights_only:
@@ -185,7 +185,7 @@ def _add_strays(index: Index, sharded: dict[Path, View]) -> None:
     if names:
         index.warnings.append(
             f"{index.path}: has sharded tensors outside its model ({listed(names, 3)}). They are kept as buffers under "
-            "those names; --weights-only leaves them out."
+            f"those names; {SALVAGE} leaves them out."
         )
 
 

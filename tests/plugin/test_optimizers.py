@@ -1,0 +1,204 @@
+"""Optimizers other than torch's Adam, on the layout that saved them and on others."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import unickpt
+from tests.differential import cases
+from tests.support import jobs
+from tests.support.files import edit, flip_data_bit, tag_of
+from tests.support.jobs import Job
+from tests.support.loading import loaded, refused
+from tools.ranks import launch, torch
+from unickpt import ModelMismatchError, UnsupportedCheckpointError
+
+PLAIN = cases.Case((), "adamw", 2, "none", "fp32", 2, 2, (), 3, (), 2, 2)
+
+
+def leg(case, folder, steps, load=unickpt.load, save=True):
+    """The weights after `steps` more steps."""
+
+    def work():
+        engine = cases.start(case, seed=2 if load else 1)
+        if load:
+            load(engine, folder)
+        weights = cases.train(engine, steps)
+        if save:
+            engine.save_checkpoint(str(folder))
+        return weights
+
+    return launch(case.dp, work)[0]
+
+
+def refusal(case, folder):
+    def work():
+        with pytest.raises(unickpt.UnickptError) as raised:
+            unickpt.load(cases.start(case, seed=2), folder)
+        return raised.value
+
+    return launch(case.dp, work)[0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "stage", "dtype"),
+    [
+        ("8-bit", 2, "bf16"),
+        ("8-bit", 3, "fp32"),
+        ("prodigy", 1, "fp32"),
+        ("adafactor", 0, "fp32"),
+        ("hf adafactor", 0, "bf16"),
+        ("muon", 2, "bf16"),
+        ("norms", 3, "fp32"),
+        ("own key", 1, "fp32"),
+    ],
+)
+def test_any_state_resumes_where_it_was_saved_and_nowhere_else(optimizer, stage, dtype, tmp_path):
+    case = replace(PLAIN, optimizer=optimizer, stage=stage, dtype=dtype)
+    leg(case, tmp_path, 3, load=None)
+    np.testing.assert_array_equal(leg(case, tmp_path, 2, save=False), leg(case, tmp_path / "whole", 5, load=None))
+    error = refusal(replace(case, dp=1, stage=2), tmp_path)
+    assert type(error) is UnsupportedCheckpointError and "load_optimizer_states=False" in str(error)
+    with pytest.raises(UnsupportedCheckpointError):
+        unickpt.reshape(tmp_path, tmp_path / "new/step3", dp=1, zero_stage=2)
+    assert not (tmp_path / "new").exists() and unickpt.verify(tmp_path).ok
+
+
+def test_without_zero_factored_state_resumes_on_another_dp(tmp_path):
+    case = replace(PLAIN, optimizer="adafactor", stage=0)
+    leg(case, tmp_path, 3, load=None)
+    np.testing.assert_array_equal(leg(replace(case, dp=1), tmp_path, 2), leg(case, tmp_path / "whole", 5, load=None))
+
+
+def test_state_that_is_loaded_as_saved_is_checked_too(tmp_path):
+    case = replace(PLAIN, optimizer="prodigy")
+    leg(case, tmp_path, 3, load=None)
+    flip_data_bit(tag_of(tmp_path) / "zero_pp_rank_1_mp_rank_00_optim_states.pt")
+    assert "CRC-32" in str(refusal(case, tmp_path))
+
+
+def test_muon_from_one_rank_is_not_split_within_a_matrix(tmp_path):
+    case = replace(PLAIN, optimizer="muon", dtype="bf16", dp=1)
+    leg(case, tmp_path, 3, load=None)
+    assert "whole matrices" in str(refusal(replace(case, dp=2), tmp_path))
+    with pytest.raises(UnsupportedCheckpointError, match="whole matrices"):
+        unickpt.reshape(tmp_path, tmp_path / "new/step3", dp=2)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "error"),
+    [
+        ({"optimizer": "hf adafactor", "dp": 1}, {"optimizer": "hf adafactor", "stage": 0}, ModelMismatchError),
+        ({"optimizer": "adafactor"}, {"optimizer": "adafactor", "stage": 0}, ModelMismatchError),
+        ({}, {"optimizer": "unknown"}, ModelMismatchError),
+        ({}, {"optimizer": "8-bit", "dp": 1}, ModelMismatchError),
+        ({"optimizer": "8-bit"}, {}, ModelMismatchError),
+        ({"optimizer": "norms", "stage": 0}, {"optimizer": "norms"}, UnsupportedCheckpointError),
+    ],
+    ids=str,
+)
+def test_state_that_would_fail_at_the_first_step_is_refused(saved, live, error, tmp_path):
+    leg(replace(PLAIN, **saved), tmp_path, 3, load=None)
+    assert type(refusal(replace(PLAIN, **live), tmp_path)) is error
+
+
+@pytest.mark.parametrize("optimizer", ["apex", "te"])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_step_that_lives_in_the_group_survives_two_resumes(optimizer, stage, tmp_path):
+    case = replace(PLAIN, optimizer=optimizer, stage=stage)
+    leg(case, tmp_path, 3, load=None)
+    leg(replace(case, dp=1), tmp_path, 7)
+    assert unickpt.open(tmp_path).optimizer_step == 10
+    np.testing.assert_allclose(leg(case, tmp_path, 2), leg(case, tmp_path / "whole", 12, load=None), atol=1e-6)
+
+
+def test_a_stale_step_in_the_state_gives_way_to_the_groups(tmp_path):
+    def plant(root):
+        for state in root["optimizer_state_dict"]["base_optimizer_state"]["state"].values():
+            state["step"] = 3
+
+    case, saved = replace(PLAIN, optimizer="te"), tmp_path / "saved"
+    leg(case, saved, 10, load=None)
+    for shard in tag_of(saved).glob("*optim_states.pt"):
+        edit(shard, plant)
+    unickpt.convert(saved, tmp_path / "model.pt", to="torch", with_optimizer=True)
+    assert {int(state["step"]) for state in torch.load(tmp_path / "model_optimizer.pt")["state"].values()} == {10}
+    expected = leg(case, tmp_path / "whole", 12, load=None)
+    unickpt.reshape(saved, tmp_path / "new/step10")
+    by_deepspeed = leg(case, tmp_path / "new", 2, load=lambda engine, folder: engine.load_checkpoint(str(folder)))
+    np.testing.assert_array_equal(by_deepspeed, expected)
+    np.testing.assert_array_equal(leg(case, saved, 2), expected)
+
+
+@pytest.mark.parametrize(("saved", "stage"), [("fused", 0), ("apex", 2)])
+def test_torchs_adam_gets_the_step_of_a_fused_one_for_every_parameter(saved, stage, tmp_path):
+    jobs.uninterrupted(Job(dp=1, stage=stage, optimizer=saved), tmp_path)
+    assert loaded(Job(dp=1, stage=0), tmp_path).after.state["steps"] == [jobs.SAVED_AT]
+
+
+@pytest.mark.parametrize("scheduler", ["lambda", "step", "cosine", "sequential", "warmup"])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_new_group_joins_the_schedule_where_it_stands(scheduler, is_first, tmp_path, monkeypatch):
+    def groups(model, case):
+        new = [{"params": list(model.middle.parameters()), "lr": 0.001}] if not case.features else []
+        old = [{"params": [p for name, p in model.named_parameters() if "middle" not in name], "lr": 0.02}]
+        return new + old if is_first else old + new
+
+    def rates(load):
+        engine = cases.start(replace(case, dp=1), seed=2)
+        unickpt.load(engine, tmp_path) if load else cases.train(engine, 3)
+        seen = []
+        for _ in range(3):
+            seen += [group["lr"] for group in engine.optimizer.param_groups]
+            cases.train(engine, 1)
+        return seen
+
+    monkeypatch.setattr(cases, "_groups", groups)
+    case = replace(PLAIN, scheduler=scheduler)
+    leg(replace(case, features=("frozen",)), tmp_path, 3, load=None)
+    assert launch(1, lambda: rates(True))[0] == pytest.approx(launch(1, lambda: rates(False))[0], rel=1e-12)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_the_loss_scale_grows_at_the_step_that_it_would_have(stage, tmp_path):
+    job = Job(stage=stage, dtype="fp16", config={"fp16": {"enabled": True, "initial_scale_power": 4}})
+    job.config["fp16"]["loss_scale_window"] = jobs.SAVED_AT + 1
+    original = jobs.uninterrupted(job, tmp_path)
+    assert original.after.state["loss scale"][0] == 2 * original.before.state["loss scale"][0]
+    other = job.but(dp=1, config={"fp16": {"enabled": True, "initial_scale_power": 9, "loss_scale_window": 50}})
+    run = jobs.resumed_by_plugin(other, tmp_path)
+    jobs.assert_goes_on(run, original)
+    assert run.after.state["loss scale"] == original.after.state["loss scale"]
+
+
+MOE = Job("moe", stage=0, ep=2)
+
+
+@pytest.mark.parametrize(("dtype", "dp"), [("fp32", 2), ("fp16", 2), ("fp32", 4)])
+def test_experts_without_zero_keep_their_state(dtype, dp, original):
+    run = original(MOE.but(dtype=dtype))
+    jobs.assert_goes_on(jobs.resumed_by_plugin(MOE.but(dtype=dtype, dp=dp), run.folder), run)
+
+
+def test_experts_without_zero_need_their_own_ep(original):
+    assert "same groups" in refused(MOE.but(ep=1), original(MOE).folder, UnsupportedCheckpointError)
+
+
+@pytest.mark.parametrize("ranks", [[0], [1], [0, 1]], ids=str)
+def test_a_lost_optimizer_of_an_ep_rank_is_damage(ranks, original, copy):
+    tag = tag_of(copy(original(MOE).folder))
+    assert unickpt.verify(tag).ok
+    for rank in ranks:
+        (tag / f"expp_rank_{rank}_mp_rank_00_optim_states.pt").unlink()
+    assert f"expp_rank_{ranks[0]}" in unickpt.verify(tag).problems[0]
+    assert "expp_rank" in refused(MOE, tag, unickpt.DamagedCheckpointError)
+    assert len(unickpt.open(tag, weights_only=True)) > 20
+
+
+def test_experts_resume_from_a_save_that_records_only_the_path_of_its_configuration(original, copy):
+    job = Job("moe", dp=4, ep=2)
+    run = original(job)
+    folder = copy(run.folder)
+    edit(tag_of(folder) / "mp_rank_00_model_states.pt", lambda root: root.update(ds_config="ds_config.json"))
+    jobs.assert_goes_on(jobs.resumed_by_plugin(job, folder), run)
