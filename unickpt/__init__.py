@@ -3,6 +3,7 @@
 from unickpt.api.checkpoint import Checkpoint, open
 from unickpt.api.convert import convert
 from unickpt.api.diff import diff
+from unickpt.api.load import install, load, uninstall
 from unickpt.api.reshape import reshape
 from unickpt.api.verify import verify
 from unickpt.errors import (
@@ -20,7 +21,6 @@ from unickpt.errors import (
     UsageError,
     WorkerLostError,
 )
-from unickpt.plugin import install, load, uninstall
 
 __version__ = "0.1.0"
 __all__ = [

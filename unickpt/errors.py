@@ -116,7 +116,7 @@ def interpreting(path: str, what: str) -> Iterator[None]:
     except UnickptError:
         raise
     except Malformed:
-        with expecting(path, what):
+        with parsing(path, what):
             raise
     except _SLIPS as error:
         raise UnsupportedCheckpointError(
@@ -127,7 +127,7 @@ def interpreting(path: str, what: str) -> Iterator[None]:
 
 
 @contextmanager
-def expecting(path: str, what: str) -> Iterator[None]:
+def parsing(path: str, what: str) -> Iterator[None]:
     """Around code that takes fields from one file: contents of the wrong structure are damage, not a traceback."""
     try:
         yield

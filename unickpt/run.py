@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import unickpt
-from unickpt.placement.rules import load_rules
+from unickpt.sharding.rules import load_rules
 
 _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a launcher runs this file by its path
 

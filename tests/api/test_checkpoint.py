@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import unickpt
 from tests.support.files import edit, tag_of
 from tests.support.paths import sample
-from unickpt.model.objects import Global, Inert, StoredTensor
+from unickpt.core.objects import Global, Inert, StoredTensor
 
 MEGATRON = "megatron-gpt-bf16-tp2pp2dp2"
 FROZEN = "ds0.14-zero3-bf16-dp3-frozen-tied"

@@ -12,7 +12,7 @@ import unickpt
 from tests.support.files import digests, edit, tag_of
 from tests.support.paths import ROOT, sample
 from unickpt.api import writing
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import ViewReader
 
 PLAIN = "ds0.20-zero1-bf16-dp2-richclient"
 FROZEN = "ds0.20-zero2-bf16-dp3-frozen-tied"
@@ -274,8 +274,8 @@ def test_inspect_lists_tensors_in_their_whole_shapes(cli):
 
 
 def test_inspect_reads_no_tensor_data(cli, monkeypatch):
-    reads, read_file = [], Reader._read_file
-    monkeypatch.setattr(Reader, "_read_file", lambda *args: reads.append(args[1]) or read_file(*args))
+    reads, read_file = [], ViewReader._read_file
+    monkeypatch.setattr(ViewReader, "_read_file", lambda *args: reads.append(args[1]) or read_file(*args))
     assert cli("inspect", sample(MEGATRON), "--tensors")[0] == 0
     assert reads == []
     cli("verify", sample(MEGATRON))

@@ -15,7 +15,8 @@ from tools.ranks import launch, torch
 from unickpt.api import cluster
 from unickpt.api.cluster import first_host
 from unickpt.cli.main import main
-from unickpt.files import staging, torch_load
+from unickpt.containers import torch_load
+from unickpt.storage.local import staging
 from unickpt.transfer.copying import Copier
 from unickpt.transfer.tasks import batch_size
 

@@ -3,16 +3,16 @@ import os
 import pytest
 
 from tests.support.files import digests
-from unickpt.files.sink import Sink
+from unickpt.storage.local.sink import Sink
 
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     """No test here cuts the power, and flushing is most of a small conversion's time."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("unickpt.files.source._RETRY_PAUSES", (0.0, 0.0))
+    monkeypatch.setattr("unickpt.storage.source._RETRY_PAUSES", (0.0, 0.0))
     monkeypatch.setattr(Sink, "_start_writeback", lambda *_: None)
-    monkeypatch.setattr("unickpt.files.sink._uncache", lambda *_: None)
+    monkeypatch.setattr("unickpt.storage.local.sink._uncache", lambda *_: None)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import unickpt
 from tests.support.files import edit, flip_bit, flip_data_bit, overwrite, save_legacy, tag_of
 from tests.support.paths import sample
-from unickpt.files import torch_load
+from unickpt.containers import torch_load
 
 WIDE = "ds0.20-zero1-bf16-dp11"
 STAGE2 = "ds0.20-zero2-bf16-dp3-frozen-tied"

@@ -18,9 +18,9 @@ import pytest
 import unickpt
 from tests.support.files import digests, edit, flip_data_bit, overwrite, tag_of
 from tests.support.paths import sample
-from unickpt.api import opening
 from unickpt.cli.main import main
-from unickpt.files import sink
+from unickpt.formats import opening
+from unickpt.storage.local import sink
 from unickpt.transfer import journal, tasks
 from unickpt.transfer.pool import Pool
 
@@ -313,16 +313,16 @@ def save_again(path):
 )
 @pytest.mark.parametrize("command", ["convert", "verify", "diff"])
 def test_a_source_that_changes_once_it_is_open_is_an_error(command, name, change, copy, cli, tmp_path, monkeypatch):
-    tag, run_audits, pending = tag_of(copy(NEW)), opening.run_audits, [change]
+    tag, run_checks, pending = tag_of(copy(NEW)), opening.run_checks, [change]
 
     def audit_then_change(*args):
-        found = run_audits(*args)
+        found = run_checks(*args)
         while pending:
             pending.pop()(tag / name)
         return found
 
-    for module in ("opening", "verify"):
-        monkeypatch.setattr(importlib.import_module(f"unickpt.api.{module}"), "run_audits", audit_then_change)
+    for module in ("formats.opening", "api.verify"):
+        monkeypatch.setattr(importlib.import_module(f"unickpt.{module}"), "run_checks", audit_then_change)
     status, out, err = cli(command, tag, *{"convert": [tmp_path / "output"], "verify": [], "diff": [NEW]}[command])
     assert status == (1 if command == "verify" else 2) and name in out + err
     assert os.listdir(tmp_path) == ["saved"]

@@ -11,8 +11,8 @@ from tests.support.files import edit, flip_data_bit, overwrite, save_legacy, sav
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
 from unickpt import AmbiguousCheckpointError, DamagedCheckpointError, UnsafeCheckpointError
-from unickpt.files import torch_load
-from unickpt.model.objects import Global, Inert
+from unickpt.containers import torch_load
+from unickpt.core.objects import Global, Inert
 
 SOURCE, TARGET = Job(dp=4, dtype="bf16", stage=2), Job(dp=2, dtype="bf16")
 MODEL = "mp_rank_00_model_states.pt"

@@ -12,7 +12,7 @@ from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
 from tests.support.paths import sample
 from tools.ranks import torch
-from unickpt.model.objects import Global, Inert
+from unickpt.core.objects import Global, Inert
 
 SAVED = Job(dp=3, stage=2, dtype="bf16")
 SHARD, MODEL = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt", "mp_rank_00_model_states.pt"
@@ -106,6 +106,6 @@ def test_files_that_may_hold_state_are_named(copy, passed):
 
 
 def test_a_slip_of_ours_is_not_called_damage(monkeypatch):
-    monkeypatch.setattr("unickpt.readers.deepspeed.native.sort_untrained", lambda *_, **__: None + 1)
+    monkeypatch.setattr("unickpt.formats.deepspeed.read.native.sort_untrained", lambda *_, **__: None + 1)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="a bug in unickpt"):
         unickpt.open(sample("ds0.20-zero2-bf16-dp3-frozen-tied"))

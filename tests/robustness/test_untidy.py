@@ -8,7 +8,7 @@ import pytest
 import unickpt
 from tests.support.files import digests, tag_of
 from tests.support.paths import CONFIGS, sample
-from unickpt.placement.rules import load_rules
+from unickpt.sharding.rules import load_rules
 
 CASE = "ds0.20-zero2-bf16-dp3-frozen-tied"
 SHARD = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"

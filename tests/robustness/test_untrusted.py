@@ -21,9 +21,10 @@ from tests.support.paths import sample
 from tools.fuzz import runner
 from tools.fuzz.targets import TARGETS, checkpoint_steps
 from unickpt import DamagedCheckpointError, UnsafeCheckpointError
-from unickpt.files import staging, torch_load
-from unickpt.model import limits
-from unickpt.model.objects import Global, Inert, Storage, StoredTensor
+from unickpt.containers import torch_load
+from unickpt.core import limits
+from unickpt.core.objects import Global, Inert, Storage, StoredTensor
+from unickpt.storage.local import staging
 
 CASE = "ds0.20-zero1-bf16-dp2-richclient"
 STAGE3 = "ds0.20-zero3-bf16-dp3-extrastate"
@@ -299,7 +300,7 @@ def test_records_cannot_share_bytes(tmp_path):
 
 
 def test_a_pattern_cannot_hang_a_command(tag, monkeypatch):
-    monkeypatch.setattr("unickpt.placement.patterns._SECONDS", 0.2)
+    monkeypatch.setattr("unickpt.sharding.patterns._SECONDS", 0.2)
     add_buffer(tag, "a" * 60 + "!")
     put(tag / MODEL, universal_checkpoint_info={"tp_replicated_parameter_patterns": [r"(a|aa)+(a|aa)+\1$"]})
     assert refused_under_a_cap(lambda: unickpt.convert(tag), UnsafeCheckpointError, "takes more than")

@@ -4,17 +4,17 @@ import pickle
 import zipfile
 import zlib
 
-from unickpt.files import pickler
-from unickpt.files.torch_save import TorchSave
-from unickpt.model.dtypes import STORAGE_CLASSES, itemsize
-from unickpt.model.objects import Global, Inert, StoredTensor
-from unickpt.transfer.reader import Reader
+from unickpt.containers import pickler
+from unickpt.containers.torch_save import TorchSave
+from unickpt.core.dtypes import STORAGE_CLASSES, itemsize
+from unickpt.core.objects import Global, Inert, StoredTensor
+from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.rendering import render
 from unickpt.transfer.values import to_python
 
 
 def plain(value):
-    with Reader() as reader:
+    with ViewReader() as reader:
         return to_python(value, reader)
 
 
@@ -25,7 +25,7 @@ def save(root, path, inner_name="archive"):
 
 def edit(path, change):
     """Change what a torch file holds, and leave it a valid file under the same name."""
-    from unickpt.files import torch_load
+    from unickpt.containers import torch_load
 
     root = torch_load.load(str(path)).root
     change(root)
@@ -46,7 +46,7 @@ def tag_of(folder):
 
 def flip_bit(path, record, at=None):
     """In a record of a torch zip, by default in its middle."""
-    from unickpt.files import torch_load
+    from unickpt.containers import torch_load
 
     found = torch_load.load(str(path)).records[record]
     data = bytearray(path.read_bytes())
@@ -59,7 +59,7 @@ def save_legacy(root, path):
     storages = []
 
     def substitute(tensor):
-        with Reader() as reader:
+        with ViewReader() as reader:
             data = b"".join(map(bytes, reader.fetch(tensor.span)))
         count = len(data) // itemsize(tensor.dtype)
         identity = ("storage", Global("torch", STORAGE_CLASSES[tensor.dtype]), str(len(storages)), "cpu", count, None)
@@ -87,7 +87,7 @@ def write_manifest(folder, contents):
 
 def flip_data_bit(path):
     """The lowest of the first number in a file's largest tensor, which only a checksum can notice."""
-    from unickpt.files import torch_load
+    from unickpt.containers import torch_load
 
     records = [record for name, record in torch_load.load(str(path)).records.items() if name.startswith("data/")]
     flip_bit(path, max(records, key=lambda record: record.size).name, 0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from unickpt.model.objects import StoredTensor
-from unickpt.transfer.reader import Reader
+from unickpt.core.objects import StoredTensor
+from unickpt.transfer.reader import ViewReader
 
 
 def shard(array):
@@ -11,7 +11,7 @@ def shard(array):
 
 
 def read(view, elements=None):
-    with Reader() as reader:
+    with ViewReader() as reader:
         return reader.read(view, elements)
 
 

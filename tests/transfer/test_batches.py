@@ -10,8 +10,8 @@ import unickpt
 from tests.support.files import digests, flip_data_bit
 from tools import gpt
 from tools.benchmark.sources import synthesize
-from unickpt.model.storage import Record, Span
-from unickpt.transfer import copying, output, recent, tasks
+from unickpt.core.records import Record, Span
+from unickpt.transfer import copying, output, read_cache, tasks
 
 SIZES = gpt.Sizes(vocabulary=500, width=96, heads=12, layers=2, context=8, vocabulary_multiple=4)
 CASES = {
@@ -31,7 +31,7 @@ def case(request, tmp_path):
 def cut_finely(patch):
     patch.setattr(tasks, "TASK_BYTES", 1 << 17)
     patch.setattr(tasks, "_PAGE_BYTES", 64)
-    for module in (recent, copying):
+    for module in (read_cache, copying):
         patch.setattr(module, "SHARED_BYTES", 1 << 14)
 
 
@@ -98,8 +98,8 @@ def test_a_rerun_keeps_the_finished_batches_and_their_checksums(case, is_damaged
 
 @pytest.mark.parametrize("capacity", [10, 1000])
 def test_recent_bytes_are_the_files_and_are_read_once_while_they_fit(capacity, monkeypatch):
-    monkeypatch.setattr(recent, "SHARED_BYTES", capacity)
-    rng, kept, read = Random(0), recent.Recent(), []
+    monkeypatch.setattr(read_cache, "SHARED_BYTES", capacity)
+    rng, kept, read = Random(0), read_cache.ReadCache(), []
     data = {Record(name, "data/0", 0, 200, None): rng.randbytes(200) for name in "ab"}
 
     def from_file(record, start, out):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unickpt import DamagedCheckpointError
-from unickpt.model.geometry import Box
-from unickpt.model.storage import Record, Span, Stream
-from unickpt.model.view import Piece, Shard, View
-from unickpt.transfer import reader, recent
+from unickpt.core.geometry import Box
+from unickpt.core.records import Record, Span, StripedBytes
+from unickpt.core.view import Piece, Shard, View
+from unickpt.transfer import read_cache, reader
 
 WHOLE = torch.randn(12, 10, generator=torch.Generator().manual_seed(0))
 
@@ -27,7 +27,7 @@ def dealt_out(folder, ranks):
         part = data[rank * width :][:width]
         (folder / str(rank)).write_bytes(b"head" + part)
         spans.append(Span(Record(str(folder / str(rank)), "data/0", 4, width, zlib.crc32(part)), 0, width))
-    return Shard.dense(Stream(spans, width), "float32", tuple(WHOLE.shape))
+    return Shard.dense(StripedBytes(spans, width), "float32", tuple(WHOLE.shape))
 
 
 def views(shard):
@@ -51,8 +51,8 @@ def test_any_range_in_any_type_and_order(data, tmp_path_factory):
     found = views(dealt_out(tmp_path_factory.mktemp("ranks"), pick(1, 3, 8)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "CHUNK_BYTES", pick(16, 104, 4096))
-        patch.setattr(recent, "SHARED_BYTES", pick(100, 4096))
-        with reader.Reader() as source:
+        patch.setattr(read_cache, "SHARED_BYTES", pick(100, 4096))
+        with reader.ViewReader() as source:
             with source.sharing(pick(False, True)):
                 for _ in range(6):
                     (view, truth), dtype = found[pick(*found)], pick("float32", "bfloat16", "float16", "float64")
@@ -71,7 +71,7 @@ def test_a_damaged_byte_is_found(dtype, is_sharing, tmp_path):
     damaged = bytearray((tmp_path / "1").read_bytes())
     damaged[20] ^= 1
     (tmp_path / "1").write_bytes(damaged)
-    with reader.Reader() as source:
+    with reader.ViewReader() as source:
         with source.sharing(is_sharing):
             list(source.chunks(view, dtype=dtype))
         with pytest.raises(DamagedCheckpointError, match=str(tmp_path / "1")):
@@ -80,7 +80,7 @@ def test_a_damaged_byte_is_found(dtype, is_sharing, tmp_path):
 
 def test_a_tensor_over_several_ranks_is_read_once_for_two_types(tmp_path):
     view = View.of("w", dealt_out(tmp_path, 8))
-    with reader.Reader() as source, source.sharing(True):
+    with reader.ViewReader() as source, source.sharing(True):
         for dtype in ("float32", "bfloat16"):
             list(source.chunks(view, dtype=dtype))
         assert source.files.bytes_read == view.nbytes

@@ -6,15 +6,15 @@ import sys
 import time
 from math import prod
 
-from unickpt.model.geometry import Shape, with_dim
-from unickpt.model.index import Group, Index, Layout, RankState, Tensor
-from unickpt.model.placement import MASTER, Placement
-from unickpt.model.storage import Record, Span
-from unickpt.model.view import Shard
-from unickpt.model.zero import Flat
+from unickpt.core.flat import Flat
+from unickpt.core.geometry import Shape, with_dim
+from unickpt.core.index import Group, Index, Layout, RankState, Tensor
+from unickpt.core.placement import MASTER, Placement
+from unickpt.core.records import Record, Span
+from unickpt.core.view import Shard
+from unickpt.formats.deepspeed.write import tag_folder
+from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.transfer.tasks import batch_size, plan_batches, share_of
-from unickpt.writers.native import tag_folder
-from unickpt.writers.native.target import Wanted, resolve
 
 STATES = (MASTER, "exp_avg", "exp_avg_sq")
 WORKERS = 64
@@ -75,7 +75,7 @@ def main(layers: int, width: int, tp: int, pp: int, dp: int) -> None:
     start = time.perf_counter()
     index = synthetic_index(layers, width, Layout(tp, pp, dp, zero_stage=1))
     cuts = list(range(0, layers, layers // (2 * pp)))
-    plan = tag_folder.plan(index, resolve(index, Wanted(dp=dp, tp=tp // 2, pp=2 * pp, pp_cuts=cuts)), "step")
+    plan = tag_folder.plan(index, resolve(index, ReshapeOptions(dp=dp, tp=tp // 2, pp=2 * pp, pp_cuts=cuts)), "step")
     share_of(list(map(batch_size, plan_batches(plan.files, plan.families))), 0, WORKERS)
     facts = {
         "parameters": sum(tensor.weight.numel for tensor in index.tensors.values()),

@@ -6,8 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-import unickpt
 import unickpt.plugin.loading
+
+import unickpt
 from tools.benchmark.sources import start_124m
 from tools.ranks import launch, torch
 

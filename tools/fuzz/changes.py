@@ -14,11 +14,11 @@ import numpy as np
 import unickpt
 from tests.support.files import save, write_manifest
 from tools.fuzz.mutations import WORDS, mutate_bytes, mutate_object, mutate_tree
-from unickpt.files import plain_pickle, torch_load
-from unickpt.fp8.encodings import decode, values_of
-from unickpt.model.objects import StoredTensor
-from unickpt.readers import manifest
-from unickpt.readers.pytorch.dcp import METADATA
+from unickpt.containers import plain_pickle, torch_load
+from unickpt.core.objects import StoredTensor
+from unickpt.formats.deepspeed.universal import manifest
+from unickpt.formats.pytorch.read.dcp import METADATA
+from unickpt.frameworks.transformer_engine.encodings import decode, values_of
 
 
 def change_bytes(rng: Random, path: Path, words: list[bytes] = WORDS) -> None:

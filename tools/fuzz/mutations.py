@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unickpt.model.geometry import row_major
-from unickpt.model.objects import Global, Inert, Size, StoredTensor, walk
+from unickpt.core.geometry import row_major
+from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 
 _NUMBERS = [0, 1, -1, 2, 3, 7, 255, 65_536, 2**31, 2**39, 2**61, 2**64, -(2**63), 10**400]
 _ATOMS = [*_NUMBERS, None, True, 0.5, math.nan, math.inf, "", "..", "/", "a/b", "\0", "\x1b[2J", "\ud800", "(", "fp32"]

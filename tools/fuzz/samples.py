@@ -10,8 +10,8 @@ import numpy as np
 import unickpt
 from tests.support.files import save, save_legacy, tag_of
 from tests.support.paths import CONFIGS, DATA, cases, sample
-from unickpt.files import torch_load
-from unickpt.model.objects import Global, Inert, Size, StoredTensor
+from unickpt.containers import torch_load
+from unickpt.core.objects import Global, Inert, Size, StoredTensor
 
 _DEEPSPEED_CASES = ("ds", "megatron")
 OTHER = sample("ds0.20-zero1-bf16-dp2-richclient")

@@ -12,14 +12,14 @@ from tests.support.files import plain, save
 from tools.fuzz import changes, samples
 from tools.fuzz.changes import extra_state
 from tools.fuzz.samples import OTHER
-from unickpt.api import opening
 from unickpt.api.describe import describe
 from unickpt.cli import reports
-from unickpt.files import torch_load
-from unickpt.fp8.growth import compacted, emptied
-from unickpt.fp8.merging import joined
-from unickpt.model.objects import fingerprint
-from unickpt.placement.rules import load_rules
+from unickpt.containers import torch_load
+from unickpt.core.objects import fingerprint
+from unickpt.formats import opening
+from unickpt.frameworks.transformer_engine.growth import compacted, emptied
+from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.sharding.rules import load_rules
 
 _RULE_WORDS = """[[rule]] [rule] match placement dim blocks vocab_size = ' " [ ] { } , \\ ( ) * + ? {9999} (?R) (?i)
     (?V1) (?a) (?L) (?u) {e} \\p{ \\N{ [[: -1 0 99999999999999 1e9 true nan 1979-05-27 'split' \ufeff \0""".split()

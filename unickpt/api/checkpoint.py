@@ -9,21 +9,21 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from unickpt.api import opening
-from unickpt.api.opening import PathLike
+from unickpt.core.dtypes import Array, for_users
+from unickpt.core.geometry import Box, Shape
+from unickpt.core.index import Index, Layout, Tensor
+from unickpt.core.names import state_dict_key, unwrapped
+from unickpt.core.objects import StoredTensor, number
+from unickpt.core.placement import MASTER, VALUE
 from unickpt.errors import UnknownTensorError, UsageError, listed
-from unickpt.fp8.encodings import decode
-from unickpt.fp8.layout import by_name
-from unickpt.fp8.merging import joined
-from unickpt.model.dtypes import Array, for_users
-from unickpt.model.geometry import Box, Shape
-from unickpt.model.index import Index, Layout, Tensor
-from unickpt.model.names import state_dict_key, unwrapped
-from unickpt.model.objects import StoredTensor, number
-from unickpt.model.placement import MASTER, VALUE
-from unickpt.placement.recorded import INFO_KEY, is_from_client
+from unickpt.formats import opening
+from unickpt.formats.opening import PathLike
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
+from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.frameworks.transformer_engine.layout import by_name
+from unickpt.frameworks.transformer_engine.merging import joined
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.values import to_python
 
 Axis = slice | SupportsIndex | EllipsisType
@@ -86,7 +86,7 @@ class Checkpoint:
         view = tensor.states[state] if padded else tensor.unpadded(state)
         box, rest = _resolve(region, view.shape)
         widen = tensor.role == "trained" and view.dtype != "float64"
-        with Reader(self._verify) as reader:
+        with ViewReader(self._verify) as reader:
             values = reader.read(view.crop(box), dtype="float32" if widen else None)
             self._check(reader)
         return np.asarray(for_users(values)[rest])
@@ -194,19 +194,21 @@ class Checkpoint:
         raise UnknownTensorError(f"{self.path}: has no tensor {name!r}. It has {listed(self.names)}.")
 
     def _plain(self, value: Any) -> Any:
-        with Reader(self._verify) as reader:
+        with ViewReader(self._verify) as reader:
             plain = to_python(value, reader)
             self._check(reader)
         return plain
 
-    def _check(self, reader: Reader) -> None:
+    def _check(self, reader: ViewReader) -> None:
         """A checksum covers a whole record, so the first read from each one reads the rest of it too."""
         entries = [
-            entry for entry in reader.ledger.entries() if (entry.record.path, entry.record.offset) not in self._verified
+            entry
+            for entry in reader.tracker.entries()
+            if (entry.record.path, entry.record.offset) not in self._verified
         ]
         if entries:
             pool = Pool()
-            pool.ledger.add(entries)
+            pool.tracker.add(entries)
             pool.check()
             self._verified.update((entry.record.path, entry.record.offset) for entry in entries)
         opening.judge_doubts(self._index, list(reader.doubts.values()), self._strict)

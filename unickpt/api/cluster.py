@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from unickpt.api.opening import log
 from unickpt.errors import UsageError
-from unickpt.files import source
-from unickpt.transfer.team import Team
+from unickpt.formats.opening import log
+from unickpt.storage import source
+from unickpt.transfer.communicator import Communicator
 
 _LAUNCH = "Start it with `torchrun --nnodes N ... -m unickpt` or with `srun`."
 _LOOKED_AT = 8
@@ -18,23 +18,23 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
 @contextmanager
-def team_for(distributed: bool) -> Iterator[Team]:
+def communicator_for(distributed: bool) -> Iterator[Communicator]:
     """Without `distributed`, torch is not even imported, so one rank of a training job can work alone."""
     if not distributed:
-        yield Team()
+        yield Communicator()
         return
     try:
-        from unickpt.transfer import torch_team
+        from unickpt.transfer import torch_communicator
     except ImportError as error:
         raise UsageError(f"--distributed needs torch, whose CPU build will do ({error}).") from error
     with ExitStack() as stack:
-        if torch_team.is_in_a_group():
-            team = stack.enter_context(torch_team.beside_default_group())
+        if torch_communicator.is_in_a_group():
+            comm = stack.enter_context(torch_communicator.beside_default_group())
         else:
             rank, size = _place()
             with _saying_whom_it_awaits(rank, size):
-                team = stack.enter_context(torch_team.joining(rank, size))
-        yield team
+                comm = stack.enter_context(torch_communicator.joining(rank, size))
+        yield comm
 
 
 @contextmanager
@@ -49,13 +49,13 @@ def _saying_whom_it_awaits(rank: int, size: int) -> Iterator[None]:
         timer.cancel()
 
 
-def check_visible(stamps: dict[str, tuple[int, int]], team: Team) -> None:
+def check_visible(stamps: dict[str, tuple[int, int]], comm: Communicator) -> None:
     """Each worker looks at a few of the files that worker 0 has opened."""
     paths = list(stamps)
-    for path in [*paths[:1], *paths[team.rank :: team.size][-_LOOKED_AT:]] if team.rank else ():
+    for path in [*paths[:1], *paths[comm.rank :: comm.size][-_LOOKED_AT:]] if comm.rank else ():
         if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:
             raise UsageError(
-                f"{path}: worker {team.rank} does not see the file that worker 0 sees. With --distributed the source "
+                f"{path}: worker {comm.rank} does not see the file that worker 0 sees. With --distributed the source "
                 "has to lie on a file system that all nodes share, under the same path."
             )
 

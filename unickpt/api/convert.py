@@ -3,18 +3,19 @@
 import os
 from dataclasses import dataclass
 
-from unickpt.api import opening
-from unickpt.api.destination import check_tag_name, is_universal_output
-from unickpt.api.opening import PathLike
 from unickpt.api.writing import Output, Result, Writing
+from unickpt.core.index import Index
 from unickpt.errors import UsageError
-from unickpt.files import source
-from unickpt.fp8 import growth
-from unickpt.model.index import Index
-from unickpt.model.renaming import with_job_names, without_wrappers
-from unickpt.readers.locate import absolute
-from unickpt.writers import dcp, safetensors, torch_file, universal
-from unickpt.writers.stock_loader import Version, parse_version
+from unickpt.formats import opening
+from unickpt.formats.deepspeed.universal import write as universal
+from unickpt.formats.deepspeed.universal.stock_loader import Version, parse_version
+from unickpt.formats.locate import absolute
+from unickpt.formats.opening import PathLike
+from unickpt.formats.pytorch.write import dcp, safetensors, torch_file
+from unickpt.frameworks.transformer_engine import growth
+from unickpt.storage import source
+from unickpt.transfer.destination import check_tag_name, is_universal_output
+from unickpt.transforms.renaming import with_job_names, without_wrappers
 
 TARGETS = ("universal", "safetensors", "dcp", "torch")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from unickpt.api import opening
-from unickpt.files import source
-from unickpt.fp8 import survey
-from unickpt.model.index import Index, Tensor
-from unickpt.model.objects import Global, Inert, number
+from unickpt.core.index import Index, Tensor
+from unickpt.core.objects import Global, Inert, number
+from unickpt.formats import opening
+from unickpt.frameworks.transformer_engine import survey
+from unickpt.storage import source
 
 _NUMBERED = re.compile(r"((?:.*?\.)??)([0-9]{1,9})\.")
 _LONGEST_LIST = 16

@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from unickpt.api import opening, training_state
-from unickpt.api.opening import PathLike
+from unickpt.api import training_state
+from unickpt.core.dtypes import Array, numeric
+from unickpt.core.geometry import Box, flat_boxes, with_dim
+from unickpt.core.index import Index, Tensor
+from unickpt.core.names import unwrapped
+from unickpt.core.view import View
 from unickpt.errors import UsageError
-from unickpt.files import source
-from unickpt.model.dtypes import Array, numeric
-from unickpt.model.geometry import Box, flat_boxes, with_dim
-from unickpt.model.index import Index, Tensor
-from unickpt.model.names import unwrapped
-from unickpt.model.renaming import renamed
-from unickpt.model.view import View
+from unickpt.formats import opening
+from unickpt.formats.opening import PathLike
+from unickpt.storage import source
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import ViewReader
+from unickpt.transforms.renaming import renamed
 
 _CHUNK_ELEMENTS = 1 << 17
 
@@ -83,7 +84,7 @@ def diff(
             differences += _pair_states(one, other, pairs, padding)
     found: dict[int, Difference] = {}
 
-    def compare(number: int, reader: Reader) -> None:
+    def compare(number: int, reader: ViewReader) -> None:
         state, one, other = jobs[number]
         if difference := _compare(state, one, other, atol, reader, pool):
             found[number] = difference
@@ -97,18 +98,18 @@ def diff(
     pool.check()
     source.require_unchanged(second.stamps | first.stamps)
     opening.judge_doubts(first, list(pool.doubts.values()), strict)
-    opening.warn(first, opening.without_checksums(pool.ledger.unchecked_files()))
+    opening.warn(first, opening.without_checksums(pool.tracker.unchecked_files()))
     return Comparison(first.path, second.path, len(seen), differences, notes)
 
 
 def _compare_training_state(first: Index, second: Index, pool: Pool, notes: list[str]) -> Iterator[Difference]:
-    with Reader() as reader:
+    with ViewReader() as reader:
         for name, detail, counts in training_state.differences(first, second, reader):
             if counts:
                 yield Difference(name, None, detail)
             else:
                 notes.append(f"{name}: {detail}")
-    pool.ledger.merge(reader.ledger)
+    pool.tracker.merge(reader.tracker)
 
 
 def _pair_states(
@@ -128,7 +129,7 @@ def _pair_states(
         padding.append((one.weight_state, one.weight.crop(box), other.weight.crop(box)))
 
 
-def _compare(state: str, one: View, other: View, atol: float, reader: Reader, pool: Pool) -> Difference | None:
+def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader, pool: Pool) -> Difference | None:
     count, largest, start = 0, 0.0, 0
     for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS):
         elements = range(start, start := start + box.numel)

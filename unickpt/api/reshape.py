@@ -5,18 +5,18 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from unickpt.api import opening
-from unickpt.api.destination import check_tag_name
-from unickpt.api.opening import PathLike
 from unickpt.api.writing import Output, Result, Writing
+from unickpt.core.index import Index
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting
-from unickpt.files import source
-from unickpt.fp8 import growth
-from unickpt.model.index import Index
-from unickpt.model.renaming import with_job_names
-from unickpt.readers.locate import absolute, locate, other_engines
-from unickpt.writers.native import framework_folder, tag_folder
-from unickpt.writers.native.target import Wanted, resolve
+from unickpt.formats import framework_folder, opening
+from unickpt.formats.deepspeed.write import tag_folder
+from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
+from unickpt.formats.locate import absolute, locate, other_engines
+from unickpt.formats.opening import PathLike
+from unickpt.frameworks.transformer_engine import growth
+from unickpt.storage import source
+from unickpt.transfer.destination import check_tag_name
+from unickpt.transforms.renaming import with_job_names
 
 _LARGEST_CONFIG = 1 << 20
 
@@ -49,7 +49,7 @@ def reshape(
     What is not given stays as in the source. The arguments are the command's flags; see docs/reshape.md.
     """
     growth.check_treatment(extra_state)
-    wanted = Wanted(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
+    wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
 
     def open_engine(path: PathLike, tag: str | None = None) -> Index:
         index = opening.open_index(path, tag, rules, strict, False, workers)
@@ -77,14 +77,14 @@ def reshape(
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))
 
 
-def _tag_folder(index: Index, wanted: Wanted, destination: str) -> Output:
+def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Output:
     target = resolve(index, wanted)
     check_tag_name(destination)
     plan = tag_folder.plan(index, target, os.path.basename(destination))
     return Output(destination, plan, tag_folder.is_output, target.layout)
 
 
-def _whole_folder(index: Index, wanted: Wanted, destination: str) -> Output:
+def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Output:
     layout = resolve(index, wanted).layout
     _check_outside(destination, os.path.dirname(index.path))
     plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp)

@@ -5,16 +5,17 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from unickpt.core.dtypes import raw_bytes
+from unickpt.core.index import Index
+from unickpt.core.objects import Inert, StoredTensor, fields, fingerprint, number
+from unickpt.core.optimizer_state import STEP
+from unickpt.core.scheduler import for_groups
+from unickpt.core.view import View
 from unickpt.errors import listed
-from unickpt.fp8.encodings import decode
-from unickpt.fp8.merging import joined
-from unickpt.model.dtypes import raw_bytes
-from unickpt.model.index import STEP, Index
-from unickpt.model.objects import Inert, StoredTensor, fields, fingerprint, number
-from unickpt.model.scheduler import for_groups
-from unickpt.model.view import View
-from unickpt.placement import megatron
-from unickpt.transfer.reader import Reader
+from unickpt.frameworks.megatron import preset as megatron
+from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.transfer.reader import ViewReader
 
 _ABSENT = Inert("absent")
 _ENGINE_STATE = ("global_steps", "global_samples", "skipped_steps", "data_sampler", "random_ltd")
@@ -24,7 +25,7 @@ _NOT_HYPERPARAMETERS = ("name", "moe", STEP, "foreach", "fused", "capturable", "
 _MEGATRON_PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
 
 
-def differences(first: Index, second: Index, reader: Reader) -> Iterator[tuple[str, str, bool]]:
+def differences(first: Index, second: Index, reader: ViewReader) -> Iterator[tuple[str, str, bool]]:
     """Each as a name, a description, and whether it counts."""
 
     def contents(tensor: StoredTensor) -> bytes:

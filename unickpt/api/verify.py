@@ -6,24 +6,25 @@ from functools import partial
 
 import numpy as np
 
-from unickpt.api import opening
-from unickpt.api.cluster import check_visible, team_for
-from unickpt.api.opening import PathLike
+from unickpt.api.cluster import check_visible, communicator_for
+from unickpt.containers import torch_load, trust
+from unickpt.core.dtypes import FLOATS, numeric
+from unickpt.core.geometry import Box
+from unickpt.core.index import Index, Tensor
+from unickpt.core.objects import StoredTensor, walk
+from unickpt.core.records import Record
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
-from unickpt.files import source, torch_load, trust
-from unickpt.model.dtypes import FLOATS, numeric
-from unickpt.model.geometry import Box
-from unickpt.model.index import Index, Tensor
-from unickpt.model.objects import StoredTensor, walk
-from unickpt.model.storage import Record
-from unickpt.placement.rules import load_rules
-from unickpt.readers.deepspeed.folder import misnamed
-from unickpt.readers.locate import Located, locate
-from unickpt.readers.options import ReadOptions
-from unickpt.readers.pytorch.folders import TORCH_SUFFIXES
-from unickpt.transfer.auditing import run_audits
+from unickpt.formats import opening
+from unickpt.formats.deepspeed.read.folder import misnamed
+from unickpt.formats.locate import Located, locate
+from unickpt.formats.opening import PathLike
+from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.read.folders import TORCH_SUFFIXES
+from unickpt.sharding.rules import load_rules
+from unickpt.storage import source
+from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
 
 _FINDINGS = (DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError)
@@ -62,13 +63,13 @@ def verify(
     Of a folder with several engines it checks all. It lists every problem, and raises only if it cannot tell which
     checkpoint is meant.
     """
-    with team_for(distributed) as team:
+    with communicator_for(distributed) as comm:
         engines: list[Located] = []  # on worker 0
         found = []
-        for at in range(team.lead(lambda: _find_engines(path, tag, engines))):
-            pool = Pool(workers, "Verifying" if progress else None, team)
-            survey = team.lead(partial(_survey, engines, at, rules, pool))
-            team.together(partial(check_visible, survey.index.stamps if survey.index else {}, team))
+        for at in range(comm.on_rank0(lambda: _find_engines(path, tag, engines))):
+            pool = Pool(workers, "Verifying" if progress else None, comm)
+            survey = comm.on_rank0(partial(_survey, engines, at, rules, pool))
+            comm.on_all_ranks(partial(check_visible, survey.index.stamps if survey.index else {}, comm))
             found.append(_finish(survey, pool, strict))
     return Verification(
         os.path.dirname(found[0].path) if found[1:] else found[0].path,
@@ -90,16 +91,16 @@ def _survey(engines: list[Located], at: int, rules: PathLike | None, pool: Pool)
 
 
 def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
-    team, problems = pool.team, survey.problems
+    comm, problems = pool.comm, survey.problems
     if survey.index is not None and not problems:
-        found = team.together(lambda: _scan_tensors(survey.index, pool))
-        problems += sorted({problem for part in team.gather(found) for problem in part})
-    problems = pool.checksum_problems() + problems + team.lead(survey.changes)
+        found = comm.on_all_ranks(lambda: _scan_tensors(survey.index, pool))
+        problems += sorted({problem for part in comm.gather(found) for problem in part})
+    problems = pool.checksum_problems() + problems + comm.on_rank0(survey.changes)
     doubts = sorted({*survey.doubts, *pool.doubts.values()})
-    warnings = survey.warnings + opening.without_checksums(team.lead(pool.ledger.unchecked_files))
+    warnings = survey.warnings + opening.without_checksums(comm.on_rank0(pool.tracker.unchecked_files))
     (problems if strict else warnings).extend(doubts)
     return Verification(
-        survey.path, list(dict.fromkeys(problems)), warnings, survey.files, sum(team.gather(pool.bytes_read))
+        survey.path, list(dict.fromkeys(problems)), warnings, survey.files, sum(comm.gather(pool.bytes_read))
     )
 
 
@@ -117,11 +118,11 @@ class _Survey:
             paths = located.format.torch_files(located.path)
             self.index = index = located.read(options)
             paths = [path for path in dict.fromkeys([*index.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
-            doubts, self.problems, uncuttable = run_audits(index.audits.values(), pool.workers)
+            doubts, self.problems, uncuttable = run_checks(index.checks.values(), pool.workers)
             index.uncuttable += uncuttable
             self.doubts = index.doubts + doubts
             for record in () if self.problems else _records_beside_tensors(index):
-                pool.ledger.require(record)
+                pool.tracker.require(record)
             self.warnings = list(index.warnings)
             self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.refusals]
         except _FINDINGS as error:
@@ -130,7 +131,7 @@ class _Survey:
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
         unknown: set[str] = set()
 
-        def open_file(path: str, _: Reader) -> None:
+        def open_file(path: str, _: ViewReader) -> None:
             try:
                 opened[path] = file = torch_load.load(path)
                 unknown.update(trust.unknown_names(file.root))
@@ -146,7 +147,7 @@ class _Survey:
             self.doubts += misnamed(file)
             for record in file.records.values():
                 if record.data is None:
-                    pool.ledger.require(record)
+                    pool.tracker.require(record)
         try:
             if self.index:  # PyTorch's own files name the classes of their shards, which the reader has consumed
                 is_deepspeed = self.index.layout.zero_stage is not None
@@ -182,7 +183,7 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
     ]
     problems = []
 
-    def scan(job: tuple[Tensor, str, range], reader: Reader) -> None:
+    def scan(job: tuple[Tensor, str, range], reader: ViewReader) -> None:
         tensor, state, elements = job
         view, position, is_reported = tensor.states[state], elements.start, False
         for chunk in reader.chunks(view, elements):
@@ -199,6 +200,6 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
                     )
             position += chunk.size
 
-    team = pool.team
-    pool.run([jobs[at] for at in share_of(sizes, team.rank, team.size)], scan, sum(sizes), shared=True)
+    comm = pool.comm
+    pool.run([jobs[at] for at in share_of(sizes, comm.rank, comm.size)], scan, sum(sizes), shared=True)
     return problems

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from unickpt.api import opening
-from unickpt.api.cluster import check_visible, team_for
-from unickpt.api.destination import check_destination
-from unickpt.model.index import Index, Layout
-from unickpt.transfer.output import Order, Plan, write_output
+from unickpt.api.cluster import check_visible, communicator_for
+from unickpt.core.index import Index, Layout
+from unickpt.formats import opening
+from unickpt.transfer.destination import check_destination
+from unickpt.transfer.output import Plan, WriteRequest, write_output
 from unickpt.transfer.pool import Pool
 
 
@@ -74,13 +74,13 @@ class Writing:
             opening.warn(index, opening.carried_warnings(index))
             return index
 
-        with team_for(self.distributed) as team:
-            pool = Pool(self.workers, self.progress, team)
-            index = team.lead(open_once)
-            team.together(lambda: check_visible(index.stamps, team))
-            output = team.together(lambda: plan(index))
+        with communicator_for(self.distributed) as comm:
+            pool = Pool(self.workers, self.progress, comm)
+            index = comm.on_rank0(open_once)
+            comm.on_all_ranks(lambda: check_visible(index.stamps, comm))
+            output = comm.on_all_ranks(lambda: plan(index))
             reused = self._write(index, output, options, pool)
-            counts = team.gather((pool.bytes_read, pool.files_read))
+            counts = comm.gather((pool.bytes_read, pool.files_read))
         return Result(
             index.path,
             output.path,
@@ -109,11 +109,11 @@ class Writing:
             return any(replaces)
 
         if self.dry_run:
-            pool.team.lead(check)
+            pool.comm.on_rank0(check)
             return 0
         recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
         judge = partial(opening.judge_doubts, index, strict=self.strict)
-        reused = write_output(output.plan, Order(output.path, index.stamps, recipe, check, judge), pool)
-        unchecked = set(pool.ledger.unchecked_files()).intersection(index.files).difference(index.side_files)
+        reused = write_output(output.plan, WriteRequest(output.path, index.stamps, recipe, check, judge), pool)
+        unchecked = set(pool.tracker.unchecked_files()).intersection(index.files).difference(index.side_files)
         opening.warn(index, opening.without_checksums(sorted(unchecked)))
         return reused

@@ -6,7 +6,7 @@ from typing import get_args
 
 from unickpt import __version__
 from unickpt.api.convert import DTYPES, TARGETS
-from unickpt.fp8.growth import Treatment
+from unickpt.frameworks.transformer_engine.growth import Treatment
 
 _CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
 _STOCK_PATHS = ("--input_folder", "--output_folder")

@@ -17,13 +17,13 @@ from dataclasses import asdict
 from typing import Any
 
 import unickpt
-from unickpt.api import opening
-from unickpt.api.cluster import team_for
+from unickpt.api.cluster import communicator_for
 from unickpt.api.describe import describe
 from unickpt.cli import arguments, reports
+from unickpt.formats import opening
 from unickpt.terminal import printable_lines
 from unickpt.transfer import forks
-from unickpt.transfer.team import Team
+from unickpt.transfer.communicator import Communicator
 
 _ERROR = 2
 
@@ -145,27 +145,27 @@ def _report(error: unickpt.UnickptError) -> int:
     return _ERROR
 
 
-def _run_in(team: Team, args: argparse.Namespace) -> int:
+def _run_in(comm: Communicator, args: argparse.Namespace) -> int:
     """All workers get the same result or error, so one speaks for them."""
-    if team.rank:
+    if comm.rank:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             status = _run(args)
     else:
         status = _run(args)
-    team.gather(None)  # a launcher kills the others when one exits, perhaps before worker 0 has spoken or tidied up
+    comm.gather(None)  # a launcher kills the others when one exits, perhaps before worker 0 has spoken or tidied up
     return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
-    team = Team()
+    comm = Communicator()
     try:
-        with _as_command(), forks.allowed(), team_for(getattr(args, "distributed", False)) as team:
-            return _run_in(team, args)
+        with _as_command(), forks.allowed(), communicator_for(getattr(args, "distributed", False)) as comm:
+            return _run_in(comm, args)
     except unickpt.UnickptError as error:
         # Worker 0 may be the one that is lost, so the next one and each node's first report it too.
         is_first = "0" in (os.environ.get("LOCAL_RANK"), os.environ.get("SLURM_LOCALID"))
-        return _report(error) if team.rank < 2 or is_first else _ERROR
+        return _report(error) if comm.rank < 2 or is_first else _ERROR
     except (KeyboardInterrupt, _Terminated) as error:
         _complain(
             "interrupted", "run the same command again to continue." if "force" in args else "nothing was changed."

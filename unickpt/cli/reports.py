@@ -8,9 +8,9 @@ from typing import Any
 from unickpt.api.diff import Comparison
 from unickpt.api.verify import Verification
 from unickpt.api.writing import Result
+from unickpt.core.index import Layout
 from unickpt.errors import listed
-from unickpt.model.index import Layout
-from unickpt.readers.pytorch.exports import optimizer_path
+from unickpt.formats.pytorch.read.exports import optimizer_path
 from unickpt.terminal import printable, printable_lines, size
 
 _SHOWN_DIFFERENCES = 40

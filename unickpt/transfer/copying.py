@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from unickpt.files.output_file import OutputFile
-from unickpt.files.sink import Sink
-from unickpt.model.dtypes import itemsize
-from unickpt.model.geometry import ceil_div, is_contiguous
-from unickpt.model.payload import Payload
-from unickpt.model.view import View
-from unickpt.transfer.reader import CHUNK_BYTES, Reader
-from unickpt.transfer.recent import SHARED_BYTES
+from unickpt.containers.output_file import OutputFile
+from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import ceil_div, is_contiguous
+from unickpt.core.payload import Payload
+from unickpt.core.view import View
+from unickpt.storage.local.sink import Sink
+from unickpt.transfer.read_cache import SHARED_BYTES
+from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.tasks import Batch, Part, Task
 
 _Round = list[tuple[Task, Part]]  # parts that may be made from the same bytes
@@ -35,7 +35,7 @@ class Copier(NamedTuple):
     advance: Callable[[int], None]
     open_files: int
 
-    def write(self, batch: Batch, reader: Reader) -> dict[Task, list[int]]:
+    def write(self, batch: Batch, reader: ViewReader) -> dict[Task, list[int]]:
         """Returns the checksums of each task's parts."""
         written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
         with _Sinks(self.folder, self.open_files) as sinks:
@@ -52,7 +52,7 @@ class Copier(NamedTuple):
                 self.advance(task.size - sum(size for *_, size in written[task]))
         return crcs
 
-    def _copy(self, part: Part, reader: Reader, out: Sink) -> int:
+    def _copy(self, part: Part, reader: ViewReader, out: Sink) -> int:
         crc, offset = 0, part.offset + part.start
         for chunk in reader.fetch(part.source, part.start, part.stop):
             crc = zlib_ng.crc32(chunk, crc)

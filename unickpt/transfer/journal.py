@@ -8,9 +8,10 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unickpt.files import sink, source
-from unickpt.model.storage import Record
-from unickpt.transfer.ledger import Entry
+from unickpt.core.records import Record
+from unickpt.storage import source
+from unickpt.storage.local import sink
+from unickpt.transfer.checksums import Entry
 from unickpt.transfer.tasks import Task
 
 _PAUSE_SECONDS = 0.25  # the files that finish meanwhile share one flush of the file system's own journal

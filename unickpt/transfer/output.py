@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from unickpt.containers.output_file import OutputFile
 from unickpt.errors import DamagedCheckpointError, OutputError, StorageFailure
-from unickpt.files import sink, source
-from unickpt.files.output_file import OutputFile
-from unickpt.files.staging import Staging, await_token
+from unickpt.storage import source
+from unickpt.storage.local import sink
+from unickpt.storage.local.staging import Staging, await_token
 from unickpt.transfer.copying import Copier, source_crcs
 from unickpt.transfer.journal import Done, Journal, read_journals
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import Reader
+from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.tasks import Batch, Family, Task, batch_size, plan_batches, share_of
 
 Crcs = dict[str, list[int]]  # for each file, of each of its sources
@@ -47,7 +48,7 @@ class Plan:
 
 
 @dataclass
-class Order:
+class WriteRequest:
     destination: str
     stamps: dict[str, tuple[int, int]]  # of the source's files, from when they were indexed
     options: str  # whatever else decides the output's bytes
@@ -55,10 +56,10 @@ class Order:
     judge_doubts: Callable[[Sequence[str]], None]
 
 
-def write_output(plan: Plan, order: Order, pool: Pool) -> int:
+def write_output(plan: Plan, order: WriteRequest, pool: Pool) -> int:
     """Returns how many bytes an interrupted run had already written."""
     job = _Job(plan, order, pool)
-    if pool.team.rank:  # the staging folder is rank 0's: an NFS client would remember that it was absent
+    if pool.comm.rank:  # the staging folder is rank 0's: an NFS client would remember that it was absent
         return job.run()
     try:
         reused = job.run()
@@ -81,7 +82,7 @@ class _Start(NamedTuple):
 
 
 class _Job:
-    def __init__(self, plan: Plan, order: Order, pool: Pool) -> None:
+    def __init__(self, plan: Plan, order: WriteRequest, pool: Pool) -> None:
         self._plan = plan
         self._order = order
         self._pool = pool
@@ -106,22 +107,22 @@ class _Job:
         return self._is_in_place or self._is_anothers or is_useful
 
     def run(self) -> int:
-        team, batches = self._pool.team, plan_batches(self._plan.files, self._plan.families)
+        comm, batches = self._pool.comm, plan_batches(self._plan.files, self._plan.families)
         tasks = [task for batch in batches for task in batch]
-        start = team.lead(lambda: self._start(tasks))
+        start = comm.on_rank0(lambda: self._start(tasks))
         if (finished := start.finished) is not None:
-            team.together(lambda: self._check_shared(start))
+            comm.on_all_ranks(lambda: self._check_shared(start))
             self._has_begun = True
             pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
             sizes = list(map(batch_size, pending))
-            mine = [pending[at] for at in share_of(sizes, team.rank, team.size)]
-            written = team.together(lambda: self._write_batches(start, mine, sum(sizes)))
-            for crcs in team.gather(written):
+            mine = [pending[at] for at in share_of(sizes, comm.rank, comm.size)]
+            written = comm.on_all_ranks(lambda: self._write_batches(start, mine, sum(sizes)))
+            for crcs in comm.gather(written):
                 self._crcs |= crcs
             self._pool.check()
             self._order.judge_doubts(list(self._pool.doubts.values()))
-            team.lead(self._commit)
-        team.lead(self._write_pointers)
+            comm.on_rank0(self._commit)
+        comm.on_rank0(self._write_pointers)
         return sum(task.size for task in (tasks if finished is None else finished))
 
     def _digest(self) -> str:
@@ -151,7 +152,7 @@ class _Job:
         for done in read_journals(staging.folder, staging.new):
             if done.crcs.keys() <= wanted and not done.crcs.keys() <= self._crcs.keys():
                 self._crcs |= done.crcs
-                self._pool.ledger.add(done.entries)
+                self._pool.tracker.add(done.entries)
                 self._pool.doubts |= done.doubts
         needed = sum(task.size + _BLOCK_BYTES for task in tasks if task not in self._crcs)
         begun = {
@@ -167,9 +168,9 @@ class _Job:
         return _Start(staging.folder, staging.new, staging.token, set(self._crcs))
 
     def _check_shared(self, start: _Start) -> None:
-        if self._pool.team.rank and not await_token(start.folder, start.token):
+        if self._pool.comm.rank and not await_token(start.folder, start.token):
             raise OutputError(
-                f"{self._order.destination}: worker {self._pool.team.rank} does not see what worker 0 wrote beside "
+                f"{self._order.destination}: worker {self._pool.comm.rank} does not see what worker 0 wrote beside "
                 "it. Choose an output on a file system that all nodes share."
             )
 
@@ -179,12 +180,12 @@ class _Job:
         try:
             yield
         except (DamagedCheckpointError, OutputError):
-            if self._pool.team.rank == 0:
+            if self._pool.comm.rank == 0:
                 self.staging.require_ownership()
             raise
 
     def _look_for_a_rival(self) -> None:
-        if self._pool.team.rank == 0 and time.monotonic() >= self._next_look:
+        if self._pool.comm.rank == 0 and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
             self.staging.require_ownership()
 
@@ -192,11 +193,11 @@ class _Job:
         pool, written = self._pool, {}
         copier = Copier(self._plan.files, start.new, pool.advance, pool.open_files)
 
-        def write(batch: Batch, reader: Reader) -> None:
+        def write(batch: Batch, reader: ViewReader) -> None:
             self._look_for_a_rival()
             crcs = copier.write(batch, reader)
             written.update(crcs)
-            journal.add(Done(crcs, list(reader.ledger.entries()), dict(reader.doubts)))
+            journal.add(Done(crcs, list(reader.tracker.entries()), dict(reader.doubts)))
 
         with self._as_owner(), Journal(start.folder, start.new) as journal:
             light = sum(map(batch_size, batches)) < len(batches) * _LIGHT_BYTES

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from unickpt.containers.torch_load import checksum_error
+from unickpt.core.records import Span
 from unickpt.errors import DamagedCheckpointError, UsageError
-from unickpt.files.torch_load import checksum_error
-from unickpt.model.storage import Span
+from unickpt.transfer.checksums import ChecksumTracker
+from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.forks import cores
-from unickpt.transfer.ledger import Ledger
-from unickpt.transfer.reader import CHUNK_BYTES, Reader
+from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.tasks import TASK_BYTES, share_of
-from unickpt.transfer.team import Team
 
 Job = TypeVar("Job")
 
@@ -37,18 +37,22 @@ class Pool:
     """
 
     def __init__(
-        self, workers: int | None = None, progress: str | None = None, team: Team | None = None, checksums: bool = True
+        self,
+        workers: int | None = None,
+        progress: str | None = None,
+        comm: Communicator | None = None,
+        checksums: bool = True,
     ) -> None:
         if workers is not None and workers < 1:
             raise UsageError(f"workers must be at least 1, not {workers}.")
         self.workers = min(workers or default_workers(), _MOST_WORKERS)
         self.open_files = _OPEN_FILES // self.workers  # for each to read, and as many to write
-        self.team = team or Team()
-        self.ledger = Ledger()
+        self.comm = comm or Communicator()
+        self.tracker = ChecksumTracker()
         self.doubts: dict[str, str] = {}
         self.bytes_read = 0
         self.files_read: set[str] = set()
-        self._label = progress if self.team.rank == 0 else None
+        self._label = progress if self.comm.rank == 0 else None
         self._checksums = checksums
         self._advanced = 0
         self._lock = threading.Lock()
@@ -62,20 +66,20 @@ class Pool:
         with self._lock:
             self._advanced += size
 
-    def absorb(self, reader: Reader) -> None:
+    def absorb(self, reader: ViewReader) -> None:
         """Take over what the reader has noted so far."""
         with self._lock:
-            self.ledger.merge(reader.ledger)
+            self.tracker.merge(reader.tracker)
             self.doubts |= reader.doubts
             self.bytes_read += reader.files.bytes_read
             self.files_read |= reader.files.paths
-        reader.ledger, reader.doubts = Ledger(), {}
+        reader.tracker, reader.doubts = ChecksumTracker(), {}
         reader.files.bytes_read, reader.files.paths = 0, set()
 
     def run(
         self,
         jobs: Sequence[Job],
-        work: Callable[[Job, Reader], None],
+        work: Callable[[Job, ViewReader], None],
         total: int = 0,
         shared: bool = False,
         light: bool = False,
@@ -90,7 +94,7 @@ class Pool:
         def worker(number: int) -> None:
             if number >= first_hands:
                 self._all_hands.wait()
-            with Reader(self._checksums, self.open_files) as reader:
+            with ViewReader(self._checksums, self.open_files) as reader:
                 for job in pending:  # a list's iterator hands each item to one thread
                     self.advance(0)
                     work(job, reader)
@@ -104,7 +108,7 @@ class Pool:
                 futures = [executor.submit(worker, number) for number in range(min(self.workers, len(jobs)))]
                 for future in futures[:1]:
                     future.add_done_callback(lambda _: self._all_hands.set())
-                self._watch(futures, total, self.team if shared else Team(), first_hands)
+                self._watch(futures, total, self.comm if shared else Communicator(), first_hands)
             finally:
                 self._stop.set()
                 self._all_hands.set()
@@ -112,7 +116,7 @@ class Pool:
             if not isinstance(future.exception(), _Stopped):
                 future.result()
 
-    def _watch(self, futures: list[Future[None]], total: int, team: Team, first_hands: int) -> None:
+    def _watch(self, futures: list[Future[None]], total: int, comm: Communicator, first_hands: int) -> None:
         bar: Any = None
         if self._label and total:
             from tqdm import tqdm  # slow to import, and often not wanted
@@ -124,7 +128,7 @@ class Pool:
                 done, running = wait(futures, _PULSE_SECONDS, FIRST_EXCEPTION)
                 if time.process_time() - worked < _PULSE_SECONDS * (first_hands - 0.5):
                     self._all_hands.set()
-                pulses = team.gather((self._advanced, bool(running), any(future.exception() for future in done)))
+                pulses = comm.gather((self._advanced, bool(running), any(future.exception() for future in done)))
                 if bar is not None:
                     bar.update(sum(advanced for advanced, _, _ in pulses) - bar.n)
                 if any(failed for _, _, failed in pulses) or not any(running for _, running, _ in pulses):
@@ -135,41 +139,41 @@ class Pool:
 
     def checksum_problems(self) -> list[str]:
         """Read what is left of every record that was touched, and name those that fail. The whole team calls this."""
-        team = self.team
-        readers = self._pool_ledgers()
-        gaps = team.lead(lambda: [(gap, readers.get(gap.record.path)) for gap in _cut(self.ledger.gaps())])
+        comm = self.comm
+        readers = self._join_trackers()
+        gaps = comm.on_rank0(lambda: [(gap, readers.get(gap.record.path)) for gap in _cut(self.tracker.gaps())])
         # Padding goes to a member that has read from its file, so that nobody opens a file just for that.
-        mine = [gap for gap, reader in gaps if gap.size <= CHUNK_BYTES and reader == team.rank]
+        mine = [gap for gap, reader in gaps if gap.size <= CHUNK_BYTES and reader == comm.rank]
         spread = [gap for gap, reader in gaps if gap.size > CHUNK_BYTES or reader is None]
-        mine += [spread[at] for at in share_of([gap.size for gap in spread], team.rank, team.size)]
+        mine += [spread[at] for at in share_of([gap.size for gap in spread], comm.rank, comm.size)]
 
-        def read(span: Span, reader: Reader) -> None:
+        def read(span: Span, reader: ViewReader) -> None:
             for chunk in reader.fetch(span):
                 self.advance(len(chunk))
 
         total = sum(gap.size for gap, _ in gaps)
-        team.together(lambda: self.run(mine, read, total if total > TASK_BYTES else 0, shared=True))
-        self._pool_ledgers()
-        return team.lead(lambda: sorted(str(checksum_error(record)) for record in self.ledger.failures()))
+        comm.on_all_ranks(lambda: self.run(mine, read, total if total > TASK_BYTES else 0, shared=True))
+        self._join_trackers()
+        return comm.on_rank0(lambda: sorted(str(checksum_error(record)) for record in self.tracker.failures()))
 
     def check(self) -> None:
         if problems := self.checksum_problems():
             raise DamagedCheckpointError(*problems)
 
-    def _pool_ledgers(self) -> dict[str, int]:
+    def _join_trackers(self) -> dict[str, int]:
         """Hand every member's ledger to rank 0, and tell it one member that has read from each file."""
-        team = self.team
+        comm = self.comm
         readers: dict[str, int] = {}
-        if team.size > 1:
-            for rank, (ledger, doubts) in enumerate(
-                team.collect((self.ledger, self.doubts) if team.rank else (Ledger(), {}))
+        if comm.size > 1:
+            for rank, (tracker, doubts) in enumerate(
+                comm.collect((self.tracker, self.doubts) if comm.rank else (ChecksumTracker(), {}))
             ):
-                readers |= {entry.record.path: rank for entry in (ledger if rank else self.ledger).entries()}
-                self.ledger.merge(ledger)
+                readers |= {entry.record.path: rank for entry in (tracker if rank else self.tracker).entries()}
+                self.tracker.merge(tracker)
                 self.doubts |= doubts
-            if team.rank:
-                self.ledger = Ledger()
-            self.doubts = team.broadcast(self.doubts)
+            if comm.rank:
+                self.tracker = ChecksumTracker()
+            self.doubts = comm.broadcast(self.doubts)
         return readers
 
 

@@ -8,34 +8,34 @@ from math import prod
 import numpy as np
 from zlib_ng import zlib_ng
 
-from unickpt.files.source import OpenFiles
-from unickpt.files.torch_load import checksum_error
-from unickpt.model.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes, same_type
-from unickpt.model.geometry import Box, Shape, extent, flat_boxes, is_contiguous
-from unickpt.model.payload import Payload
-from unickpt.model.storage import Record, Span
-from unickpt.model.view import Copy, Piece, Shard, View
-from unickpt.transfer.ledger import Entry, Ledger
-from unickpt.transfer.recent import Recent
+from unickpt.containers.torch_load import checksum_error
+from unickpt.core.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes, same_type
+from unickpt.core.geometry import Box, Shape, extent, flat_boxes, is_contiguous
+from unickpt.core.payload import Payload
+from unickpt.core.records import Record, Span
+from unickpt.core.view import Copy, Piece, Shard, View
+from unickpt.storage.source import OpenFiles
+from unickpt.transfer.checksums import ChecksumTracker, Entry
+from unickpt.transfer.read_cache import ReadCache
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 
 
-class Reader:
-    """For one thread. It notes in `ledger` the checksum of all that it reads, and in `doubts` replicas that differ."""
+class ViewReader:
+    """For one thread. It notes in `tracker` the checksum of all that it reads, and in `doubts` replicas that differ."""
 
     def __init__(self, checksums: bool = True, open_files: int = 32) -> None:
         self.files = OpenFiles(open_files)
-        self.ledger = Ledger()
+        self.tracker = ChecksumTracker()
         self.doubts: dict[str, str] = {}
         self._checksums = checksums
         self._chunk = np.empty(CHUNK_BYTES, np.uint8)
         self._scratch = np.empty(CHUNK_BYTES, np.uint8)
-        self._recent = Recent()
+        self._cache = ReadCache()
         self._is_sharing = False
         self._is_repeating = False
 
-    def __enter__(self) -> "Reader":
+    def __enter__(self) -> "ViewReader":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -43,9 +43,9 @@ class Reader:
 
     def check(self) -> None:
         """Read the rest of every record that was touched, and raise if one fails its checksum."""
-        for gap in self.ledger.gaps():
+        for gap in self.tracker.gaps():
             deque(self.fetch(gap), maxlen=0)
-        if failures := self.ledger.failures():
+        if failures := self.tracker.failures():
             raise checksum_error(failures[0])
 
     def read(self, view: View, elements: range | None = None, dtype: str | None = None) -> Array:
@@ -115,7 +115,7 @@ class Reader:
             yield
         finally:
             self._is_sharing = False
-            self._recent.forget()
+            self._cache.forget()
 
     def _zeros(self, size: int) -> Iterator[memoryview]:
         for start in range(0, size, CHUNK_BYTES):
@@ -177,7 +177,7 @@ class Reader:
                 self._read_shard(shard.narrow(part), out[part.slices])
 
     def _borrow(self, runs: Iterable[Span]) -> Array | None:
-        return self._recent.lend(runs, self._read_file) if self._is_sharing else None
+        return self._cache.lend(runs, self._read_file) if self._is_sharing else None
 
     def _read_runs(self, runs: Iterable[Span], out: memoryview) -> None:
         for record, start, size in runs:
@@ -185,16 +185,16 @@ class Reader:
             if record.data is not None:
                 part[:] = memoryview(record.data)[start : start + size]
             elif self._is_sharing:
-                self._recent.read(record, start, part, self._read_file)
+                self._cache.read(record, start, part, self._read_file)
             else:
                 self._read_file(record, start, part)
 
     def _read_file(self, record: Record, start: int, out: memoryview) -> None:
         self.files.read_into(record.path, record.offset + start, out)
         if self._is_repeating:  # ranges that overlap cannot be combined, and would have to be read again
-            self.ledger.require(record)
+            self.tracker.require(record)
         elif self._checksums:
-            self.ledger.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
+            self.tracker.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
 
 
 def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:

@@ -2,13 +2,13 @@
 
 from zlib_ng import zlib_ng
 
-from unickpt.files.output_file import OutputFile
-from unickpt.transfer.reader import Reader
+from unickpt.containers.output_file import OutputFile
+from unickpt.transfer.reader import ViewReader
 
 
 def render(file: OutputFile) -> bytes:
     data, crcs = bytearray(file.size), []
-    with Reader() as reader:
+    with ViewReader() as reader:
         for offset, source in file.sources:
             data[offset : offset + source.size] = contents = b"".join(map(bytes, reader.fetch(source)))
             crcs.append(zlib_ng.crc32(contents))

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeGuard
 
-from unickpt.files.output_file import OutputFile, Source
-from unickpt.model.dtypes import itemsize
-from unickpt.model.geometry import round_up
-from unickpt.model.payload import Payload
+from unickpt.containers.output_file import OutputFile, Source
+from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import round_up
+from unickpt.core.payload import Payload
 
 # Tasks meet at page boundaries of the file, where network file systems let several nodes write.
 TASK_BYTES = 64 << 20

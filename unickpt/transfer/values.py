@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from unickpt.model import limits
-from unickpt.model.dtypes import for_users
-from unickpt.model.objects import Global, Inert, Size, StoredTensor, is_long_and_flat
-from unickpt.model.view import View
-from unickpt.transfer.reader import Reader
+from unickpt.core import limits
+from unickpt.core.dtypes import for_users
+from unickpt.core.objects import Global, Inert, Size, StoredTensor, is_long_and_flat
+from unickpt.core.view import View
+from unickpt.transfer.reader import ViewReader
 
 
-def to_python(root: Any, reader: Reader) -> Any:
+def to_python(root: Any, reader: ViewReader) -> Any:
     """Objects of other classes stay `Inert`, with their contents converted."""
     made: dict[int, Any] = {}
 

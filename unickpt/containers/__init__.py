@@ -1,0 +1,1 @@
+"""File formats that hold tensors: the zip of torch.save, inert pickles, safetensors."""

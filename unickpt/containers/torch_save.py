@@ -1,0 +1,102 @@
+"""Plans a file that `torch.load` opens. The tensors' bytes are streamed into it from wherever they lie."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from unickpt.containers import pickler
+from unickpt.containers.output_file import Source
+from unickpt.containers.torch_load import PICKLE_RECORD
+from unickpt.containers.zip_writer import ZipLayout
+from unickpt.core.dtypes import STORAGE_CLASSES, itemsize
+from unickpt.core.geometry import Shape, row_major
+from unickpt.core.objects import Global, Inert, Storage, StoredTensor
+from unickpt.core.payload import Payload
+from unickpt.core.records import Span
+from unickpt.core.view import View
+
+
+@dataclass(frozen=True)
+class NewTensor:
+    """A contiguous tensor that starts `offset` elements into a payload. Several can share one."""
+
+    payload: Payload
+    shape: Shape
+    offset: int = 0
+
+    @classmethod
+    def of(cls, view: View, dtype: str | None = None) -> "NewTensor":
+        return cls(Payload.of(view, dtype), view.shape)
+
+
+class TorchSave:
+    """A planned file. `root` is inert data, in which tensors are `StoredTensor`s or `NewTensor`s."""
+
+    def __init__(self, root: Any, inner_name: str = "archive") -> None:
+        self._keys: dict[tuple[Source, str], str] = {}
+        pickled = pickler.dumps(root, self._substitute)
+        self._small = {PICKLE_RECORD: pickled, "byteorder": b"little", "version": b"3\n"}
+        self._sizes = {name: len(data) for name, data in self._small.items()}
+        self._sizes |= {f"data/{key}": source.size for (source, _), key in self._keys.items()}
+        self._place(inner_name, [source for source, _ in self._keys])
+
+    def _place(self, inner_name: str, sources: list[Source]) -> None:
+        self._layout = ZipLayout(inner_name, self._sizes)
+        self.size = self._layout.size
+        offsets = self._layout.data_offsets[len(self._small) :]
+        self.sources: Sequence[tuple[int, Source]] = list(zip(offsets, sources, strict=True))
+
+    def variant(self, inner_name: str, payloads: Mapping[Source, Source]) -> "TorchSave":
+        """The same pickle, shared in memory, around other data of the same sizes."""
+        other = copy(self)
+        other._place(inner_name, [payloads.get(source, source) for _, source in self.sources])
+        return other
+
+    def record_crcs(self, crcs: Sequence[int]) -> dict[str, int]:
+        return dict(zip(self._sizes, [*map(zlib_ng.crc32, self._small.values()), *crcs], strict=True))
+
+    def frame(self, crcs: Sequence[int]) -> list[tuple[int, bytes]]:
+        small = zip(self._layout.data_offsets, self._small.values(), strict=False)
+        return sorted([*self._layout.frame(list(self.record_crcs(crcs).values())), *small], key=lambda part: part[0])
+
+    def _reference(self, source: Source, dtype: str, special_class: Global | None = None) -> pickler.Reference:
+        key = self._keys.setdefault((source, dtype), str(len(self._keys)))
+        kind, storage_class, *rest = storage_reference(key, dtype, source.size)
+        return pickler.Reference((kind, special_class or storage_class, *rest))
+
+    def _substitute(self, value: Any) -> Any:
+        if isinstance(value, NewTensor):
+            storage, dtype = self._reference(value.payload, value.payload.dtype), value.payload.dtype
+            return _tensor_call(storage, dtype, value.offset, value.shape, row_major(value.shape), False)
+        if isinstance(value, Storage):
+            return self._reference(Span(value.record, 0, value.record.size), value.dtype, value.special_class)
+        if not isinstance(value, StoredTensor):
+            raise TypeError(f"cannot save a {type(value).__name__}")
+        # Only the tensor's own span is kept: its storage may be a whole flat buffer.
+        return stored_tensor_call(value, self._reference(value.span, value.dtype))
+
+
+def _tensor_call(storage: Any, dtype: str, offset: int, shape: Shape, strides: Shape, grad: bool) -> Inert:
+    args: tuple[Any, ...] = (storage, offset, tuple(shape), strides, grad, OrderedDict())
+    if dtype in STORAGE_CLASSES:
+        return Inert(Global("torch._utils", "_rebuild_tensor_v2"), args)
+    return Inert(Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", dtype)))
+
+
+def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
+    """`storage` stands for the tensor's span."""
+    grad = value.requires_grad
+    tensor = _tensor_call(storage, value.dtype, 0, value.shape, value.strides, grad and not value.is_parameter)
+    if value.is_parameter:
+        return Inert(Global("torch._utils", "_rebuild_parameter"), (tensor, grad, OrderedDict()))
+    return tensor
+
+
+def storage_reference(key: str, dtype: str, size: int) -> tuple[str, Global, str, str, int]:
+    if dtype not in STORAGE_CLASSES:
+        return "storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size
+    return "storage", Global("torch", STORAGE_CLASSES[dtype]), key, "cpu", size // itemsize(dtype)

@@ -1,0 +1,1 @@
+"""The index, views and geometry. No I/O."""

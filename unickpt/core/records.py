@@ -1,0 +1,60 @@
+"""Where bytes lie."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """A range of a file that has one checksum. Small ones can be held in `data` instead."""
+
+    path: str
+    name: str
+    offset: int
+    size: int
+    crc: int | None = None
+    data: bytes | None = None
+
+    @classmethod
+    def of(cls, data: bytes, path: str = "") -> "Record":
+        return cls(path, "", 0, len(data), data=data)
+
+
+class Span(NamedTuple):
+    record: Record
+    start: int
+    size: int
+
+
+class RankSpans(Protocol):
+    """One span for each rank. Readers look them up on demand, so that a file that nobody needs stays closed."""
+
+    def __getitem__(self, rank: int, /) -> Span: ...
+
+
+@dataclass(frozen=True, slots=True)
+class StripedBytes:
+    """Bytes dealt out to ranks: `width` bytes from each span in turn, `skip` bytes into it, beginning at `first`.
+
+    ZeRO-1 and 2 cut a whole group, so a parameter begins at some `first`. ZeRO-3 cuts each parameter, so it
+    lies at some `skip`. Either way the parameters share `spans`, and the index grows with tensors plus ranks.
+    """
+
+    spans: RankSpans
+    width: int
+    skip: int = 0
+    first: int = 0
+
+    @classmethod
+    def of(cls, span: Span) -> "StripedBytes":
+        return cls((span,), span.size)
+
+    def runs(self, start: int, size: int) -> Iterator[Span]:
+        position, stop = self.first + start, self.first + start + size
+        while position < stop:
+            rank, within = divmod(position, self.width)
+            length = min(self.width - within, stop - position)
+            span = self.spans[rank]
+            yield Span(span.record, span.start + self.skip + within, length)
+            position += length

@@ -1,0 +1,68 @@
+"""A scheduler's state lists values by parameter group, so it has to follow the groups to a new layout."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from unickpt.core.index import Group, Index
+
+# Of torch's and DeepSpeed's schedulers. Going by length alone would also catch lists such as `milestones`.
+_BY_GROUP = frozenset("base_lrs _last_lr lr_lambdas max_lrs min_lrs base_momentums max_momentums base_values".split())
+_NESTED = "_schedulers"
+_DEEPEST = 8
+_Place = tuple[int, int]  # a stage, and a position among its groups
+
+
+class NewGroup:
+    """Stands for the value of a group that the checkpoint does not have, until the job's scheduler gives its own."""
+
+
+def for_groups(index: Index, groups: Sequence[Group], mp: int = 0) -> Any:
+    """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names."""
+    if not index.ranks:
+        return None
+    own = index.ranks[mp].engine.get("lr_scheduler")
+    tp = max(len(index.ranks) // max(len(index.stage_groups), 1), 1)
+    places: dict[str, tuple[int, int]] = {}
+    for stage, saved_groups in enumerate(index.stage_groups):
+        for position, group in enumerate(saved_groups):
+            for name in group.names:
+                places.setdefault(name, (stage, position))
+    origins = [next((places[name] for name in group.names if name in places), None) for group in groups]
+    if not origins or len(index.ranks) < len(index.stage_groups):
+        return own
+    stage_states = [index.ranks[stage * tp].engine.get("lr_scheduler") for stage in range(len(index.stage_groups))]
+    counts = [len(saved_groups) for saved_groups in index.stage_groups]
+    # A group of which the checkpoint names nothing, such as one of frozen parameters, keeps its position.
+    unnamed = {(0, at) for at, group in enumerate(index.stage_groups[0]) if not group.names} if counts else set()
+    resolved = [origin or ((0, at) if (0, at) in unnamed else None) for at, origin in enumerate(origins)]
+    return _regroup(own, stage_states, counts, resolved, 0) if counts else own
+
+
+def lists_by_group(state: Any, live: Any) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Each such list in a saved state, with its counterpart in the state of the job's scheduler."""
+    for key, value in state.items() if isinstance(state, dict) and isinstance(live, dict) else ():
+        if isinstance(value, list) and isinstance(live.get(key), list):
+            if key in _BY_GROUP:
+                yield value, live[key]
+            elif key == _NESTED:
+                for inner, live_inner in zip(value, live[key], strict=False):
+                    yield from lists_by_group(inner, live_inner)
+
+
+def _regroup(state: Any, stage_states: list[Any], counts: list[int], origins: list[_Place | None], depth: int) -> Any:
+    if not all(isinstance(each, dict) for each in (state, *stage_states)) or depth > _DEEPEST:
+        return state
+    result = OrderedDict(state) if isinstance(state, OrderedDict) else dict(state)
+    for key, value in state.items():
+        lists = [each.get(key) for each in stage_states]
+        if not all(isinstance(each, list) for each in (value, *lists)):
+            continue
+        if key == _NESTED and len(value) <= _DEEPEST and all(len(each) == len(value) for each in lists):
+            result[key] = [
+                _regroup(inner, [each[at] for each in lists], counts, origins, depth + 1)
+                for at, inner in enumerate(value)
+            ]
+        elif key in _BY_GROUP and list(map(len, lists)) == counts:
+            result[key] = [lists[origin[0]][origin[1]] if origin else NewGroup for origin in origins]
+    return result

@@ -1,0 +1,202 @@
+"""A tensor as pieces of files: shards, and the tilings that put shards together or cut them anew."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise, product
+from math import prod
+from operator import add
+from typing import NamedTuple, Protocol
+
+from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import Box, Shape, extent, is_contiguous, row_major
+from unickpt.core.records import Span, StripedBytes
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A strided array in a stream. `offset` and `strides` count elements."""
+
+    stream: StripedBytes
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, stream: StripedBytes, dtype: str, shape: Shape) -> "Shard":
+        return cls(stream, dtype, shape, row_major(shape))
+
+    def narrow(self, box: Box) -> "Shard":
+        offset = self.offset + sum(start * stride for start, stride in zip(box.origin, self.strides, strict=True))
+        return Shard(self.stream, self.dtype, box.shape, self.strides, offset)
+
+    def resolve(self) -> "Shard":
+        return self
+
+    def runs(self) -> Iterator[Span]:
+        """The bytes from the first element to the last."""
+        size = itemsize(self.dtype)
+        return self.stream.runs(self.offset * size, extent(self.shape, self.strides) * size)
+
+
+class Chunk(Protocol):
+    @property
+    def shard(self) -> Shard: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """Part of a shard whose strides only its own header tells. That is not opened until the bytes are needed."""
+
+    chunk: Chunk
+    dtype: str
+    shape: Shape
+    origin: Shape
+
+    def narrow(self, box: Box) -> "Deferred":
+        return Deferred(self.chunk, self.dtype, box.shape, tuple(map(add, self.origin, box.origin)))
+
+    def resolve(self) -> Shard:
+        return self.chunk.shard.narrow(Box(self.origin, self.shape))
+
+    def runs(self) -> Iterator[Span]:
+        return self.resolve().runs()
+
+
+Copy = Shard | Deferred
+
+
+class Piece(NamedTuple):
+    """One box of a tensor, with the copy of it that each of its holders saved."""
+
+    box: Box
+    copies: tuple[Copy, ...]
+
+
+class Tile(NamedTuple):
+    """A box of the whole tensor, and where it starts in one rank's shard."""
+
+    box: Box
+    local_origin: Shape
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a whole tensor is spread over ranks. It serves both ways: to join a source and to cut a target."""
+
+    shape: Shape
+    shard_shapes: Sequence[Shape]
+    tiles: Sequence[Sequence[Tile]]
+
+    @classmethod
+    def replicated(cls, shape: Shape, ranks: int = 1) -> "Tiling":
+        box = Box.whole(shape)
+        return cls(shape, [shape] * ranks, [[Tile(box, box.origin)]] * ranks)
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """A tensor made of disjoint pieces. Elements outside them are zero.
+
+    The copies of a piece must be equal, unless `summed`. The values are divided by `divisor`.
+    """
+
+    name: str
+    shape: Shape
+    dtype: str
+    pieces: tuple[Piece, ...]
+    summed: bool = False
+    divisor: int = 1
+
+    @classmethod
+    def of(cls, name: str, shard: Shard) -> "View":
+        return cls(name, shard.shape, shard.dtype, (Piece(Box.whole(shard.shape), (shard,)),))
+
+    @classmethod
+    def join(cls, name: str, tiling: Tiling, shards: Sequence[Shard]) -> "View":
+        """Place the shards. Tiles that overlap are cut at each other's edges and become copies of one piece."""
+        placed = [(tile, shard) for tiles, shard in zip(tiling.tiles, shards, strict=True) for tile in tiles]
+        placed = [(tile, shard) for tile, shard in placed if tile.box.numel]
+        edges = [
+            sorted({tile.box.origin[dim] + end for tile, _ in placed for end in (0, tile.box.shape[dim])})
+            for dim in range(len(tiling.shape))
+        ]
+        copies: dict[Box, list[Shard]] = {}
+        for tile, shard in placed:
+            for cell in _cells(tile.box, edges):
+                copies.setdefault(cell, []).append(shard.narrow(cell.moved(tile.box.origin, tile.local_origin)))
+        pieces = tuple(Piece(box, tuple(found)) for box, found in copies.items())
+        return cls(name, tiling.shape, shards[0].dtype, pieces)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * itemsize(self.dtype)
+
+    @property
+    def is_complete(self) -> bool:
+        return sum(piece.box.numel for piece in self.pieces) == self.numel
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two pieces claim one element, which only a damaged file makes them do."""
+        boxes = [piece.box for piece in self.pieces]
+        return _any_overlap(boxes, 0) if self.shape else len(boxes) > 1
+
+    def as_line(self) -> Shard | None:
+        """The flattened tensor as one shard, if it is stored just so. It can be read without any geometry."""
+        if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or self.summed or self.divisor != 1:
+            return None
+        box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
+        if box != Box.whole(self.shape) or not is_contiguous(shard.shape, shard.strides):
+            return None
+        return Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
+
+    def within(self, box: Box) -> Iterator[Piece]:
+        """The pieces that meet `box`, clipped to it."""
+        low, high = (box.origin[0], box.origin[0] + box.shape[0]) if box.shape else (0, 0)
+        for piece in self.pieces:
+            origin, shape = piece.box
+            if shape and (origin[0] >= high or origin[0] + shape[0] <= low):  # quickly, since there may be thousands
+                continue
+            if (part := piece.box.overlap(box)) is not None:
+                inner = part.moved(piece.box.origin)
+                yield Piece(part, tuple(copy.narrow(inner) for copy in piece.copies))
+
+    def cut(self, tiling: Tiling, rank: int) -> "View":
+        """What `rank` holds under `tiling`."""
+        pieces = tuple(
+            Piece(piece.box.moved(tile.box.origin, tile.local_origin), piece.copies)
+            for tile in tiling.tiles[rank]
+            for piece in self.within(tile.box)
+        )
+        return replace(self, shape=tiling.shard_shapes[rank], pieces=pieces)
+
+    def crop(self, box: Box) -> "View":
+        pieces = tuple(Piece(piece.box.moved(box.origin), piece.copies) for piece in self.within(box))
+        return replace(self, shape=box.shape, pieces=pieces)
+
+
+def _cells(box: Box, edges: list[list[int]]) -> Iterator[Box]:
+    intervals = [
+        list(pairwise(marks[bisect_left(marks, start) : bisect_left(marks, start + size) + 1]))
+        for start, size, marks in zip(*box, edges, strict=True)
+    ]
+    for cell in product(*intervals):
+        yield Box(tuple(low for low, _ in cell), tuple(high - low for low, high in cell))
+
+
+def _any_overlap(boxes: list[Box], dim: int) -> bool:
+    """Sweeps along `dim`. Boxes that are open at the same time have to be apart in a later dimension."""
+    if len(boxes) < 2 or dim == len(boxes[0].shape):
+        return len(boxes) > 1
+    active: list[Box] = []
+    for start, starting in groupby(sorted(boxes, key=lambda box: box.origin[dim]), lambda box: box.origin[dim]):
+        active = [box for box in active if box.origin[dim] + box.shape[dim] > start] + list(starting)
+        if _any_overlap(active, dim + 1):
+            return True
+    return False

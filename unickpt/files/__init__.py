@@ -1,1 +1,0 @@
-"""File access, torch.save containers, the inert pickle, staging and commit."""

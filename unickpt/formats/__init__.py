@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and chooses the format that reads or writes it."""

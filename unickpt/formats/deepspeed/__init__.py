@@ -1,0 +1,1 @@
+"""DeepSpeed's checkpoints, ordinary and universal."""

@@ -1,0 +1,147 @@
+"""Joins what the ranks hold into whole tensors."""
+
+from dataclasses import replace
+from typing import Any
+
+from unickpt.core.index import Index, Tensor
+from unickpt.core.objects import StoredTensor
+from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.view import Shard, View
+from unickpt.errors import PlacementError, UnsupportedCheckpointError, listed
+from unickpt.formats.deepspeed.read.module_values import TIED
+from unickpt.formats.deepspeed.read.placer import BY_CONVENTION, Decision, Placer, rule_examples
+from unickpt.formats.deepspeed.read.stage_shards import StageShards
+from unickpt.frameworks.megatron import preset as megatron
+from unickpt.transfer import samples
+from unickpt.transfer.reader import ViewReader
+
+_WORKING = "/working"  # joined like a state, under a name that none can have
+
+
+class Assembler:
+    """Without a `reader`, no tensor data is looked at."""
+
+    def __init__(self, index: Index, placer: Placer, reader: ViewReader | None) -> None:
+        self._index = index
+        self._placer = placer
+        self._reader = reader
+        self._unplaced: dict[str, str] = {}
+
+    def add(self, name: str, copies: list[StageShards], dtype: str, values: dict[int, Any] | None = None) -> None:
+        """`copies` has the tensor as each stage holds it, and `values` the model's own weight on each TP rank."""
+        held = self._choose_copy(name, copies)
+        by_rank = _with_working_weights(held, values or {})
+        try:
+            placement, states = self._join(name, held, by_rank)
+        except ValueError as error:
+            self._unplaced[name] = str(error)
+            placement, states = Placement(), {state: View.of(name, shard) for state, shard in by_rank[0].items()}
+        stages = tuple(copy.stage for copy in copies)
+        working = states.pop(_WORKING, None)
+        working = None if working is None or working.summed else working  # it would be rounded twice
+        self._index.tensors[name] = Tensor(name, held.role, states, placement, dtype, held.scalars, stages, working)
+
+    def finish(self) -> None:
+        index = self._index
+        unmatched = self._placer.rules.unmatched([*index.tensors, *index.aliases])
+        index.warnings += unmatched
+        if not self._unplaced:
+            return
+        cut = f"is cut over TP{index.layout.tp}, but"
+        problems = rule_examples(
+            {name: f"{index.path}: {name} {cut} {cause}" for name, cause in self._unplaced.items()}
+        )
+        if len(self._unplaced) > len(problems):
+            problems.append(f"In all, {len(self._unplaced)} tensors lack a placement: {listed([*self._unplaced], 30)}.")
+        index.obstacles.append(PlacementError(*problems, *unmatched))
+
+    def _join(self, name: str, held: StageShards, by_rank: list[dict[str, Shard]]) -> tuple[Placement, dict[str, View]]:
+        weights = [_weight(states) for states in by_rank]
+        if held.expert_tiling:
+            decision = Decision(Placement("experts"), "AutoEP's expert placement", held.expert_tiling)
+        else:
+            decision = self._decide(name, held, weights)
+        placement, origin, tiling = decision
+        if any(states.keys() != by_rank[0].keys() for states in by_rank):
+            raise ValueError("its ranks have different optimizer states")
+        states = {
+            state: placement.join(name, state, [states[state] for states in by_rank], tiling) for state in by_rank[0]
+        }
+        weight = next(iter(states.values()))
+        if not weight.is_complete:
+            raise ValueError("its shards do not cover it")
+        if placement.vocab_size and placement.vocab_size > weight.shape[0]:
+            if origin == self._placer.rules.origin:
+                raise ValueError(f"it has {weight.shape[0]} rows, fewer than the rule's vocab_size")
+            placement = replace(placement, vocab_size=None, vocab_multiple=None)
+        if origin and origin not in self._index.rules_used:
+            self._index.rules_used.append(origin)
+        return placement, states
+
+    def _decide(self, name: str, held: StageShards, weights: list[Shard]) -> Decision:
+        if not held.is_whole and len(weights) != self._index.layout.tp:
+            raise ValueError(f"only {len(weights)} of the ranks have it")
+        decision = self._placer.decide(name, [shard.shape for shard in weights], held.role != "buffer")
+        if decision is None:
+            if len(weights) == 1:
+                return Decision(Placement(), "")
+            if held.role == "buffer":  # the copies are compared when they are read
+                return Decision(Placement("replicated"), "")
+            raise ValueError("nothing says how")
+        if decision.origin == BY_CONVENTION and len(weights) > 1 and self._reader:
+            if samples.are_identical_and_varied(self._reader, weights):
+                raise ValueError("the checkpoint's patterns omit it, and its shards are identical, unlike a split's")
+        try:
+            decision.tiling or decision.placement.tiling([shard.shape for shard in weights])
+        except ValueError as error:
+            if decision.placement.kind != "first":
+                raise ValueError(f"{decision.origin} makes it '{decision.placement}', and {error}") from None
+        return decision
+
+    def _choose_copy(self, name: str, copies: list[StageShards]) -> StageShards:
+        """A tied module is saved by every stage that uses it, but only its tied weights are kept the same."""
+        first, index = copies[0], self._index
+        if len(copies) == 1:
+            return first
+        if not name.startswith(TIED) and not self._placer.recorded.tied.find(name):
+            index.obstacles.append(
+                UnsupportedCheckpointError(
+                    f"{index.path}: stages {listed([copy.stage for copy in copies])} each have a parameter {name}, "
+                    "and it is not tied. Give the layers names that are unique in the whole model, and save again."
+                )
+            )
+            return first
+        reader = self._reader
+        if not reader or (self._placer.megatron_args and megatron.is_trained_on_first_stage_only(name)):
+            return first
+        if all(samples.are_close(reader, _weight(first.shards[0]), _weight(copy.shards[0])) for copy in copies[1:]):
+            return first
+        moved = [
+            copy
+            for copy in copies
+            if samples.any_nonzero(reader, (shard for state, shard in copy.shards[0].items() if state != MASTER))
+        ]
+        chosen = (moved or copies)[0]
+        if len(moved) != 1:
+            index.warnings.append(
+                f"The copies of {name} on stages {listed([copy.stage for copy in copies])} differ, so the job did not "
+                f"keep them tied. Stage {chosen.stage}'s is taken for all."
+            )
+        return chosen
+
+
+def _with_working_weights(held: StageShards, values: dict[int, Any]) -> list[dict[str, Shard]]:
+    if (
+        held.role != "trained"
+        or held.expert_tiling
+        or not all(
+            isinstance(values.get(rank), StoredTensor) and values[rank].shape == states[MASTER].shape
+            for rank, states in held.shards.items()
+        )
+    ):
+        return list(held.shards.values())
+    return [states | {_WORKING: values[rank].shard} for rank, states in held.shards.items()]
+
+
+def _weight(states: dict[str, Shard]) -> Shard:
+    return states[MASTER if MASTER in states else VALUE]

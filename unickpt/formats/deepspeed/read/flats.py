@@ -1,0 +1,196 @@
+"""The optimizer's flat buffers, cut back into parameters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+
+from unickpt.core.dtypes import itemsize
+from unickpt.core.flat import Flat
+from unickpt.core.geometry import Shape
+from unickpt.core.index import Group
+from unickpt.core.optimizer_state import RankOptimizer, Share, Uncuttable, is_whole_matrix_group
+from unickpt.core.placement import MASTER
+from unickpt.core.records import Span
+from unickpt.core.view import Shard
+from unickpt.errors import RESTORE, DamagedCheckpointError
+from unickpt.formats.deepspeed.read import experts
+from unickpt.formats.deepspeed.read.model_file import is_offloaded
+from unickpt.formats.deepspeed.read.rank_files import RankFiles
+from unickpt.formats.deepspeed.read.stage_shards import StageShards
+from unickpt.formats.deepspeed.read.zero_shard import SavedPartition, ShardHeader, ZeroShard
+from unickpt.formats.options import ReadOptions
+
+
+@dataclass
+class FlatBuffer:
+    """One flat buffer, and the shards that hold its partitions."""
+
+    number: int
+    flat: Flat
+    shards: list[ZeroShard]
+    dtypes: dict[str, str]
+    model_path: str
+    parameters: list[tuple[str, int, Shard]] = field(default_factory=list)  # name, TP rank, master
+
+    def share(self, rank: int) -> Share:
+        return Share.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
+
+    def span(self, state: str, rank: int) -> Span:
+        shard = self.shards[rank]
+        partitions = shard.contents.partitions
+        partition = partitions[self.number] if self.number < len(partitions) else None
+        tensor = partition.states.get(state) if partition else None
+        if partition is None or tensor is None or tensor.dtype != self.dtypes[state]:
+            cause = f"lacks the {self.dtypes[state]} state {state} that {self.shards[0].path} has"
+        elif partition.ranks != self.flat.ranks:
+            cause = f"is one of {partition.ranks} partitions, but {self.model_path} has {self.flat.ranks}"
+        elif not self.flat.unpadded_width(rank) <= prod(tensor.shape) <= self.flat.width:
+            cause = (
+                f"has {prod(tensor.shape)} elements of {state} in group {self.number}, but the parameters in "
+                f"{self.model_path} give this rank {self.flat.unpadded_width(rank)}"
+            )
+        else:
+            return tensor.span
+        raise _misfit(shard, cause)
+
+
+def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
+    problem = f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}"
+    return DamagedCheckpointError(*shard.contents.doubts, problem)
+
+
+@dataclass(frozen=True)
+class _Partitions:
+    buffer: FlatBuffer
+    state: str
+
+    def __getitem__(self, rank: int) -> Span:
+        return self.buffer.span(self.state, rank)
+
+
+class FlatReader:
+    """Opens one shard for each model-parallel rank. The rest is arithmetic."""
+
+    def __init__(self, save: RankFiles, expert_counts: dict[str, int], options: ReadOptions) -> None:
+        self._save = save
+        self._expert_counts = expert_counts
+        self._weights_only = options.weights_only
+        self._config = save.models[0].config or options.live_config
+        self._autoep = experts.autoep_layers(save)
+        self.buffers: list[FlatBuffer] = []
+        self.uncuttable: list[Uncuttable] = []
+        self.ep = 1
+
+    def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, StageShards], list[Group]]:
+        """`flats` lists each TP rank's flat buffers."""
+        held: dict[str, StageShards] = {}
+        shards = [self._save.shards[mp] for mp in self._save.mp_ranks(stage)]
+        groups = [Group(options, []) for options in shards[0][0].contents.group_options]
+        for tp, mp in enumerate(self._save.mp_ranks(stage)):
+            contents, model_path = shards[tp][0].contents, self._save.models[mp].path
+            if len(contents.partitions) != len(flats[tp]):
+                raise DamagedCheckpointError(
+                    f"{shards[tp][0].path}: has {len(contents.partitions)} flat buffers, but {model_path} lists "
+                    f"{len(flats[tp])}. One of them is from another run. {RESTORE}"
+                )
+            for number, (shapes, partition) in enumerate(zip(flats[tp], contents.partitions, strict=True)):
+                ep = self._ep_size(shapes, partition, contents.group_options[partition.group])
+                for tp_rank, ep_rank, owners in self._holders(shards, tp, ep, partition.ranks):
+                    buffer = self._buffer(number, shapes, partition, owners, model_path, contents)
+                    for at, (local_name, shape) in enumerate(shapes.items()):
+                        name = self._global_name(local_name, ep_rank, ep or 1)
+                        if name not in held:
+                            held[name] = StageShards("trained", stage, is_whole=tp_rank is None)
+                            held[name].scalars = {} if self._weights_only else partition.scalars
+                            groups[partition.group].names.append(name)
+                        rank = tp * (ep or 1) + ep_rank if name in self._autoep else tp
+                        held[name].shards[rank] = _shards_of(buffer, at, shape)
+                        buffer.parameters.append((name, tp, held[name].shards[rank][MASTER]))
+        for name in held.keys() & self._autoep.keys():
+            shapes_by_rank = [states[MASTER].shape for states in held[name].shards.values()]
+            held[name].expert_tiling = self._autoep[name].tiling(shapes_by_rank)
+        return held, groups
+
+    def _global_name(self, name: str, ep_rank: int, ep: int) -> str:
+        parsed = experts.parse_expert_name(name)
+        return experts.global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
+
+    def _ep_size(self, shapes: dict[str, Shape], partition: SavedPartition, options: dict[str, object]) -> int | None:
+        """None for a buffer without experts."""
+        name = next(iter(shapes), "")
+        if name in self._autoep:
+            return len(self._autoep[name].experts_by_rank)
+        if experts.parse_expert_name(name):
+            return experts.group_ep_size(options) or self._ep_from_files(partition)
+        return None
+
+    def _ep_from_files(self, partition: SavedPartition) -> int:
+        layout = self._save.layout
+        writers = {
+            mp for mp, layer, expert in self._save.folder.experts if (layer, expert) == (0, 0) and mp < layout.tp
+        }
+        return layout.dp * (1 if len(writers) == layout.tp else layout.tp) // partition.ranks
+
+    def _holders(
+        self, shards: list[list[ZeroShard]], tp: int, ep: int | None, replicas: int
+    ) -> Iterator[tuple[int | None, int, list[ZeroShard]]]:
+        if ep is None:
+            yield tp, 0, shards[tp]
+            return
+        self.ep = max(self.ep, ep)
+        for tp_rank, ep_rank, ranks in experts.expert_holders(self._save, self._config, ep, replicas):
+            if (tp_rank or 0) == tp:
+                yield tp_rank, ep_rank, [shards[owner_tp][dp] for owner_tp, dp in ranks]
+
+    def _buffer(
+        self,
+        number: int,
+        shapes: dict[str, Shape],
+        partition: SavedPartition,
+        owners: list[ZeroShard],
+        model: str,
+        first: ShardHeader,
+    ) -> FlatBuffer:
+        numels = [prod(shape) for shape in shapes.values()]
+        if partition.paddings and len(partition.paddings) != len(numels):
+            cause = f"has {len(partition.paddings)} parameters in group {number}, but {model} lists {len(numels)}"
+            raise _misfit(owners[0], cause)
+        z3 = first.stage == 3
+        flat = Flat.stage3(numels, len(owners)) if z3 else Flat.stage2(numels, len(owners), partition.paddings)
+        master = prod(partition.states[MASTER].shape)
+        fitting = {
+            name: tensor for name, tensor in partition.states.items() if prod(tensor.shape) in (master, flat.width)
+        }
+        is_sliced = first.stage in (3, None) or is_offloaded(self._config) or not flat.splits_a_parameter
+        if is_whole_matrix_group(first.group_options[partition.group]) and not is_sliced:
+            fitting.pop("momentum_buffer", None)
+        unusable = partition.unusable + [name for name in partition.states if name not in fitting]
+        if unusable and not self._weights_only:
+            self.uncuttable.append(Uncuttable.not_element_wise(owners[0].path, unusable))
+        # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.
+        states = [MASTER] if self._weights_only or unusable else fitting
+        self.buffers.append(FlatBuffer(number, flat, owners, {name: fitting[name].dtype for name in states}, model))
+        return self.buffers[-1]
+
+
+def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Shard]:
+    return {
+        state: Shard.dense(buffer.flat.stream(parameter, _Partitions(buffer, state), itemsize(dtype)), dtype, shape)
+        for state, dtype in buffer.dtypes.items()
+    }
+
+
+@dataclass(frozen=True)
+class ShardOptimizers:
+    """Gives each rank's optimizer as it lies in its shard."""
+
+    shards: list[list[ZeroShard]]
+    buffers: list[FlatBuffer]
+
+    def __call__(self, mp: int, dp: int, ep: int) -> RankOptimizer | None:
+        shard = self.shards[mp][dp]
+        if isinstance(shard.contents.base_state, list):
+            return None
+        own = sorted((buffer for buffer in self.buffers if shard in buffer.shards), key=lambda buffer: buffer.number)
+        shares = [buffer.share(buffer.shards.index(shard)) for buffer in own]
+        return RankOptimizer(shares, shard.contents.base_state, shard.path)

@@ -1,0 +1,154 @@
+"""The module's own values, from model, layer and expert files, under the model's names."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from unickpt.containers import torch_load
+from unickpt.core.geometry import Shape
+from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
+from unickpt.core.objects import StoredTensor
+from unickpt.errors import UnsupportedCheckpointError, parsing
+from unickpt.formats.deepspeed.read.experts import parse_expert_name
+from unickpt.formats.deepspeed.read.folder import misnamed
+from unickpt.formats.deepspeed.read.model_file import flatten
+from unickpt.formats.deepspeed.read.rank_files import RankFiles, layer_of
+
+TIED = "tied_modules."
+
+
+@dataclass
+class ModuleValues:
+    values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))  # by name, then TP rank
+    stages: dict[str, int] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    layers: dict[int, list[str]] = field(default_factory=dict)  # the keys in each layer's file
+    whole_experts: set[str] = field(default_factory=set)
+    files: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, save: RankFiles, with_weight_files: bool = True) -> "ModuleValues":
+        stored, tp = cls(), save.layout.tp
+        for mp, model in enumerate(save.models):
+            for name, value in model.values.items():
+                # Megatron leaves rank 0's experts in the model file, under mangled names.
+                if not parse_expert_name(name):
+                    stored.values[name].setdefault(mp % tp, value)
+                    stored.stages.setdefault(name, mp // tp)
+        if with_weight_files:
+            stored._read_layers(save)
+            stored._read_experts(save)
+        stored._use_parameter_names(save)
+        return stored
+
+    def _use_parameter_names(self, save: RankFiles) -> None:
+        """They can have a wrapper in them that the state dict's keys lack."""
+        modules = {
+            state_dict_key(name[: match.end()]): name[: match.end()]
+            for model in save.models
+            for names in (*(model.flats or ()), model.frozen_shapes or (), model.buffer_names, model.shared)
+            for name in names
+            for match in re.finditer(re.escape(CHECKPOINT_WRAPPER), name)
+        }
+
+        def parameter_name(key: str) -> str:
+            ends = [0, *(match.end() for match in re.finditer(r"\.", key))] if modules else []
+            end = next((end for end in reversed(ends) if key[:end] in modules), None)
+            return key if end is None or CHECKPOINT_WRAPPER in key else modules[key[:end]] + key[end:]
+
+        self.values = {parameter_name(key): values for key, values in self.values.items()}
+        self.stages = {parameter_name(key): stage for key, stage in self.stages.items()}
+
+    def _open(self, path: str) -> dict[str, Any]:
+        file = torch_load.load(path)
+        self.files.append(path)
+        self.doubts += misnamed(file)
+        with parsing(path, "a state dict"):
+            return flatten({key: value for key, value in file.root.items() if key != "folding"}, path)
+
+    def _read_layers(self, save: RankFiles) -> None:
+        for (layer, tp), path in sorted(save.folder.layers.items()):
+            if tp < save.layout.tp:
+                values = self._open(path)
+                self.layers.setdefault(layer, list(values))
+                for key, value in values.items():
+                    self.values[f"{layer}.{key}"][tp] = value
+
+    def _read_experts(self, save: RankFiles) -> None:
+        tp, writers = save.layout.tp, defaultdict(list)
+        for (mp, layer, expert), path in sorted(save.folder.experts.items()):
+            if mp < len(save.models):
+                writers[mp // tp, layer, expert].append(path)
+        for (stage, _, _), paths in writers.items():
+            for rank, path in enumerate(paths):
+                for name, value in self._open(path).items():
+                    self.values[name][rank] = value
+                    self.stages[name] = stage
+                    if len(paths) < tp:
+                        self.whole_experts.add(name)
+
+    def place_layers(self, stage_of_name: dict[str, int]) -> dict[int, int]:
+        """Layer files do not record their stage. One with nothing to train is put with its predecessor."""
+        known = {layer: stage for name, stage in stage_of_name.items() if (layer := layer_of(name)) is not None}
+        starts = sorted(known)
+        placed = {}
+        for layer, keys in self.layers.items():
+            position = bisect_right(starts, layer)
+            placed[layer] = known[starts[position - 1]] if position else 0
+            self.stages |= {f"{layer}.{key}": placed[layer] for key in keys}
+        return placed
+
+    def tied_candidates(self, numels: dict[str, int]) -> dict[int, list[str]]:
+        """For each layer file that no parameter is named after, the tied modules whose parameters it could hold."""
+        modules: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, numel in numels.items():
+            if name.startswith(TIED):
+                module, _, key = name.removeprefix(TIED).partition(".")
+                modules[f"{TIED}{module}."][key] = numel
+        named = set(map(layer_of, numels))
+        return {
+            layer: [
+                module
+                for module, keys in modules.items()
+                if all(self._numel(f"{layer}.{key}") == numel for key, numel in keys.items())
+            ]
+            for layer in self.layers
+            if layer not in named
+        }
+
+    def _numel(self, name: str) -> int | None:
+        value = self.values.get(name, {}).get(0)
+        return prod(value.shape) if isinstance(value, StoredTensor) else None
+
+    def tie_layers(self, candidates: dict[int, list[str]], holds: Callable[[int, str], bool]) -> None:
+        """Give a tied layer's values the names that the optimizer uses, and keep the layer's as aliases."""
+        for layer, modules in candidates.items():
+            if module := next((module for module in modules if holds(layer, module)), None):
+                self.aliases |= {f"{layer}.{key}": module + key for key in self.layers[layer]}
+        values: dict[str, dict[int, Any]] = {}
+        for name, by_rank in self.values.items():
+            values.setdefault(self.aliases.get(name, name), by_rank)
+            self.stages.setdefault(self.aliases.get(name, name), self.stages[name])
+        self.values = values
+
+    def shape_of(self, name: str, tp: int, candidates: dict[int, list[str]], path: str) -> Shape:
+        """For a save that names its parameters but does not record their shapes."""
+        names = [name] + [
+            f"{layer}.{name.removeprefix(module)}"
+            for layer, modules in candidates.items()
+            for module in modules
+            if name.startswith(module)
+        ]
+        shapes = {self.values[found][tp].shape for found in names if found in self.values}
+        if len(shapes) != 1:
+            raise UnsupportedCheckpointError(
+                f"{path}: no file gives the one shape of {name}. If a layer file is missing, restore it; otherwise "
+                "resume on the same layout with ZeRO stage 1, which records shapes, and save again."
+            )
+        shape: Shape = shapes.pop()
+        return shape

@@ -1,0 +1,1 @@
+"""DeepSpeed's universal format, as unickpt and `ds_to_universal` write it."""

@@ -1,0 +1,180 @@
+"""Builds the index of a universal folder that DeepSpeed's `ds_to_universal` wrote."""
+
+import os
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from unickpt.containers import torch_load
+from unickpt.core.geometry import Box, Shape, is_contiguous, row_major, with_dim
+from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.optimizer_state import STEP
+from unickpt.core.placement import MASTER, Placement
+from unickpt.core.view import Shard, View
+from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed, parsing
+from unickpt.formats.deepspeed.read import checks, experts
+from unickpt.formats.deepspeed.read.assemble import Assembler
+from unickpt.formats.deepspeed.read.description import describe, model_dtype
+from unickpt.formats.deepspeed.read.folder import Folder
+from unickpt.formats.deepspeed.read.module_values import ModuleValues
+from unickpt.formats.deepspeed.read.placer import Placer
+from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
+from unickpt.formats.deepspeed.read.untrained import sort_untrained
+from unickpt.formats.deepspeed.read.zero_shard import OPTIMIZER_KEYS, without_params
+from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, sub_param_placement
+from unickpt.storage import source
+from unickpt.transfer import samples
+from unickpt.transfer.reader import ViewReader
+
+_AGAIN = "Convert the original checkpoint again, with unickpt."
+
+
+def read(path: str, options: ReadOptions) -> Index:
+    with interpreting(path, "a universal checkpoint"), ViewReader(checksums=False) as reader:
+        save = scan_ranks(Folder.scan(path), options, is_converted=True)
+        stored = ModuleValues.read(save, with_weight_files=False)
+        index = describe(save, stored, "universal")
+        index.producer += ", converted by ds_to_universal"
+        index.optimizer = "universal"
+        placer = Placer(options.rules, fields(save.engine_value(INFO_KEY)), index.client_state, path)
+        trained = _read_trained(index, save, placer, options.weights_only)
+        untrained = sort_untrained(index, save, stored, {name: [] for name in trained}, has_optimizer=True)
+        assembler = Assembler(index, placer, reader if options.peek else None)
+        for name in dict.fromkeys([*stored.values, *trained, *untrained]):
+            if name in trained:
+                index.tensors[name] = replace(trained[name], dtype=model_dtype(index, stored, name))
+            elif name in untrained:
+                assembler.add(name, [untrained[name]], model_dtype(index, stored, name))
+        assembler.finish()
+        if options.peek and not save.rank_models and save.layout.tp == 1:
+            index.doubts += _compare_with_weights(reader, trained, stored)
+        if any(map(experts.parse_expert_name, trained)) and _lacks_experts(save, list(trained)):
+            index.obstacles.append(
+                UnsupportedCheckpointError(f"{path}: ds_to_universal keeps only one rank's experts. {_AGAIN}")
+            )
+        return index
+
+
+def _lacks_experts(save: RankFiles, names: list[str]) -> bool:
+    return max(experts.count_experts(names).values()) < int(max(save.engine_value("num_experts") or [0]))
+
+
+def _read_trained(index: Index, save: RankFiles, placer: Placer, weights_only: bool) -> dict[str, Tensor]:
+    zero = os.path.join(index.path, "zero")
+    index.files.append(os.path.join(zero, "optimizer_state.pt"))
+    saved = torch_load.load(index.files[-1]).root
+    index.optimizer_state = {key: saved[key] for key in OPTIMIZER_KEYS if key in saved}
+    stage3_step = saved.get("optimizer_state_dict", {}).get("state", {}).get(0, {}).get(STEP)
+    folders = source.list_folder(zero).folders
+    tensors: dict[str, Tensor] = {}
+    for stage in range(save.layout.pp):
+        models = [save.models[mp] for mp in save.mp_ranks(stage)]
+        flats = models[0].flats or [dict.fromkeys(folders, Shape())]
+        shapes = [{name: shape for flat in model.flats or () for name, shape in flat.items()} for model in models]
+        if missing := sorted({name for flat in flats for name in flat} - set(folders)):
+            raise DamagedCheckpointError(f"{zero}: has no folder for the parameters {listed(missing)}. {_AGAIN}")
+        index.stage_groups.append(_groups(index, saved["param_groups"], flats, bool(save.rank_models)))
+        for name in (name for flat in flats for name in flat):
+            if name in tensors:
+                tensors[name].stages += (stage,)
+                continue
+            shard_shapes = [known[name] for known in shapes if name in known]
+            tensors[name] = _read_tensor(index, os.path.join(zero, name), name, shard_shapes, placer)
+            tensors[name].stages = (stage,)
+            if stage3_step is not None:
+                tensors[name].scalars.setdefault(STEP, stage3_step)
+    states = {state for tensor in tensors.values() for state in tensor.states}
+    for name, tensor in tensors.items():
+        if weights_only:
+            tensor.states, tensor.scalars = {MASTER: tensor.states[MASTER]}, {}
+        elif lacking := sorted(states - tensor.states.keys()):
+            raise DamagedCheckpointError(f"{zero}/{name}/{lacking[0]}.pt: is missing. {_AGAIN}")
+    return tensors
+
+
+def _groups(index: Index, saved: list[dict[str, Any]], flats: list[dict[str, Shape]], is_stage3: bool) -> list[Group]:
+    """The converter keeps the first stage's groups only."""
+    members = [list(group["params"]) for group in saved] if is_stage3 else [[at] for at in range(len(saved))]
+    if sum(map(len, members)) != len(flats):
+        index.warnings.append("ds_to_universal did not keep every stage's groups, so some hyperparameters are unknown.")
+        return [Group({}, list(flat)) for flat in flats]
+    return [
+        Group(without_params(group), [name for at in numbers for name in flats[at]])
+        for group, numbers in zip(saved, members, strict=True)
+    ]
+
+
+def _read_tensor(index: Index, folder: str, name: str, shard_shapes: list[Shape], placer: Placer) -> Tensor:
+    tensor = Tensor(name, "trained", {}, Placement(), index.precision)
+    names = {file[:-3] for file in source.list_folder(folder).files if file.endswith(".pt")}
+    for state in [MASTER, *sorted(state for state in names - {MASTER} if state.isidentifier())]:
+        index.files.append(os.path.join(folder, f"{state}.pt"))
+        root = torch_load.load(index.files[-1]).root
+        if state == STEP:
+            tensor.scalars[STEP] = root
+            continue
+        with parsing(index.files[-1], "a universal checkpoint's tensor"):
+            entry = root if isinstance(root, dict) else {"param": root}
+            shard = _in_shape(entry["param"], shard_shapes, entry)
+            tensor.placement, tensor.states[state] = _place(index, name, state, shard, entry, shard_shapes, placer)
+            if tensor.states[state].shape != tensor.states[MASTER].shape:
+                raise ValueError(f"its shape is {shard.shape}, unlike the master's")
+    return tensor
+
+
+def _in_shape(stored: StoredTensor, shard_shapes: list[Shape], entry: dict[str, Any]) -> Shard:
+    """Stage 3 comes out flat, and with its padding in some releases."""
+    if len(shard_shapes) != 1 or entry.get("vocab_tensor") or entry.get("is_expert_param"):
+        return stored.shard
+    shape = shard_shapes[0]
+    if stored.shape == shape:
+        return stored.shard
+    if prod(stored.shape) < prod(shape) or not is_contiguous(stored.shape, stored.strides):
+        raise ValueError(f"it has shape {stored.shape}, and the model file says {shape}")
+    return replace(stored.shard, shape=shape, strides=row_major(shape))
+
+
+def _place(
+    index: Index, name: str, state: str, shard: Shard, entry: dict[str, Any], shard_shapes: list[Shape], placer: Placer
+) -> tuple[Placement, View]:
+    view = View.of(name, shard)
+    if entry.get("is_expert_param"):
+        return Placement("experts"), view
+    decision = placer.decide(name, shard_shapes or [shard.shape])
+    if decision is None:
+        return (_written_placement(entry, shard.shape) if len(shard_shapes) > 1 else Placement()), view
+    placement = decision.placement
+    if decision.origin not in index.rules_used:
+        index.rules_used.append(decision.origin)
+    if placement.vocab_size:
+        return replace(placement, vocab_size=min(placement.vocab_size, shard.shape[0])), view
+    written = _written_placement(entry, shard.shape)
+    if len(shard_shapes) > 1 and written != placement and written == Placement("split", written.dim):
+        # It joined the shards end to end where it knew no better, so they can be taken apart and joined rightly.
+        if "cat_dim" in entry and written.tiling(shard_shapes).shape == shard.shape:
+            boxes = [tiles[0].box for tiles in written.tiling(shard_shapes).tiles]
+            view = placement.join(name, state, [shard.narrow(box) for box in boxes], decision.tiling)
+    return placement, view
+
+
+def _written_placement(entry: dict[str, Any], shape: Shape) -> Placement:
+    if blocks := fields(entry.get("sub_param_shape")):
+        return sub_param_placement(blocks["shape"], blocks["partition_dim"], [shape])
+    if "cat_dim" not in entry:
+        return Placement("replicated")
+    return Placement("split", int(entry["cat_dim"]), (1,) * min(int(entry.get("param_n_sub_params", 1)), 4096))
+
+
+def _compare_with_weights(reader: ViewReader, trained: dict[str, Tensor], stored: ModuleValues) -> list[str]:
+    """The converter scrambles a round-robin checkpoint without a word."""
+    for name, tensor in trained.items():
+        weight = stored.values.get(name, {}).get(0)
+        if isinstance(weight, StoredTensor) and tensor.weight.pieces and weight.shape[1:] == tensor.shape[1:]:
+            master = tensor.weight.pieces[0].copies[0].resolve()
+            box = Box.whole(with_dim(master.shape, 0, min(master.shape[0], weight.shape[0])) if master.shape else ())
+            if checks.is_mismatch([samples.count_mismatches(reader, master.narrow(box), weight.shard.narrow(box))]):
+                path = next(master.runs()).record.path
+                return [f"{path}: does not round to the 16-bit weights in {weight.record.path}. {_AGAIN}"]
+    return []

@@ -1,0 +1,201 @@
+"""DeepSpeed's universal format, with a manifest and what that format has no place for."""
+
+from collections import OrderedDict
+from dataclasses import asdict
+from typing import Any
+
+from unickpt.containers.output_file import OutputFile
+from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.geometry import Box, Shape, row_major, with_dim
+from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.objects import as_count, fingerprint
+from unickpt.core.optimizer_state import STEP
+from unickpt.core.payload import Payload
+from unickpt.core.placement import Placement
+from unickpt.errors import UnsafeCheckpointError
+from unickpt.formats.deepspeed.universal import manifest, stock_loader
+from unickpt.formats.deepspeed.universal.stock_loader import Version
+from unickpt.storage import source
+from unickpt.transfer.output import Crcs, Plan
+
+PADDING_KEY = "vocab_padding"
+_LONGEST_NAME = 255
+
+
+def plan(index: Index, tag: str, version: Version | None) -> Plan:
+    bare = version is not None and version < stock_loader.STAGE3_READS_DICTS
+    files: dict[str, TorchSave] = {}
+    for tensor in index.tensors.values():
+        _check_name(index, tensor)
+        for state in tensor.states:
+            files[manifest.tensor_file(tensor.name, state)] = TorchSave(_tensor_entry(index, tensor, state, bare))
+        if STEP in tensor.scalars:
+            files[manifest.tensor_file(tensor.name, STEP)] = TorchSave(tensor.scalars[STEP])
+    files[manifest.OPTIMIZER_FILE] = TorchSave(_optimizer_file(index))
+    for mp in range(len(index.ranks)):
+        files[manifest.model_file(mp)] = files[f"zero_pp_rank_0_{manifest.model_file(mp)}"] = TorchSave(
+            _model_file(index, mp)
+        )
+    own_clients = []
+    for (mp, dp), read_client in index.dp_clients.items():
+        if fingerprint(client := read_client()) != fingerprint(index.ranks[mp].client):
+            files[manifest.client_file(mp, dp)] = TorchSave(client)
+            own_clients.append([mp, dp])
+    files[manifest.STATE_FILE] = TorchSave(_state_file(index))
+
+    def last_files(crcs: Crcs) -> dict[str, bytes]:
+        listed = {path: {"bytes": file.size, "crc32": file.record_crcs(crcs[path])} for path, file in files.items()}
+        return {manifest.NAME: manifest.dumps(_description(index) | {"dp_clients": own_clients, "files": listed})}
+
+    outputs: dict[str, OutputFile] = dict(files)
+    return Plan(
+        outputs, last_files, pointers={"latest_universal": tag}, notes=stock_loader.loader_limits(index, version)
+    )
+
+
+def _check_name(index: Index, tensor: Tensor) -> None:
+    for name in (tensor.name, *tensor.states):
+        parts = [part.encode("utf-8", "replace") for part in name.split("/")]
+        is_text = name.encode("utf-8", "replace").decode() == name
+        if (
+            not (source.stays_inside(name) and is_text)
+            or max(map(len, parts)) > _LONGEST_NAME
+            or ("/" in name and name != tensor.name)
+        ):
+            raise UnsafeCheckpointError(
+                f"{index.path}: the name {name[:300]!r} cannot be a path inside the output. Rename it in the model."
+            )
+
+
+def _rows_at_tp1(index: Index, tensor: Tensor) -> int:
+    placement = tensor.placement
+    if placement.vocab_multiple:
+        return placement.padded_vocab(1)
+    return tensor.weight.shape[0] if index.layout.tp == 1 else tensor.shape[0]
+
+
+def _stored_shape(index: Index, tensor: Tensor) -> Shape:
+    shape = tensor.weight.shape
+    return with_dim(shape, 0, max(shape[0], _rows_at_tp1(index, tensor))) if tensor.placement.vocab_size else shape
+
+
+def _stored_dtype(tensor: Tensor, state: str) -> str:
+    dtype = tensor.states[state].dtype
+    return "float32" if tensor.role == "trained" and dtype != "float64" else dtype
+
+
+def _tensor_entry(index: Index, tensor: Tensor, state: str, bare: bool) -> Any:
+    shape = _stored_shape(index, tensor)
+    payload = Payload.of(tensor.states[state].crop(Box.whole(shape)), _stored_dtype(tensor, state))
+    entry: dict[str, Any] = {"param": NewTensor(payload, shape)}
+    if tensor.placement.vocab_size:
+        # The stock loaders add rows or take them as they are, but never drop any.
+        rows = _rows_at_tp1(index, tensor)
+        entry = {"param": NewTensor(payload, with_dim(shape, 0, rows)), "vocab_tensor": True}
+        if rows < shape[0]:
+            entry[PADDING_KEY] = NewTensor(payload, with_dim(shape, 0, shape[0] - rows), rows * row_major(shape)[0])
+    return entry["param"] if bare else entry | _cutting_keys(tensor.placement, shape)
+
+
+def _cutting_keys(placement: Placement, shape: Shape) -> dict[str, Any]:
+    if not shape:  # the stock loader cannot cut a 0-dim tensor, but can be told to view it as 1-dim
+        return _blocks((1,), 0)
+    if placement.kind == "experts":
+        return {"is_expert_param": True, "ep_num_experts": shape[0]}
+    if placement.kind != "split":
+        return {}
+    dim, blocks = placement.dim, placement.blocks
+    if len(set(blocks)) == 1:
+        return {"cat_dim": dim} | ({"param_n_sub_params": len(blocks)} if len(blocks) > 1 else {})
+    sizes = tuple(shape[dim] // sum(blocks) * block for block in blocks)
+    return _blocks((*shape[:dim], sizes, *shape[dim + 1 :]), dim)
+
+
+def _blocks(view: tuple[Any, ...], dim: int) -> dict[str, Any]:
+    """The loader reads attributes. An OrderedDict can have them, and unlike DeepSpeed's class needs no trust."""
+    spec: OrderedDict[str, Any] = OrderedDict(shape=view, partition_dim=dim)
+    vars(spec).update(spec)
+    return {"cat_dim": dim, "sub_param_shape": spec}
+
+
+def _portable_options(group: Group) -> dict[str, Any]:
+    """An expert group's name says which process group it uses, which is for the new job to decide."""
+    return {
+        key: value for key, value in group.options.items() if not (group.options.get("moe") and key in ("name", "moe"))
+    }
+
+
+def _optimizer_file(index: Index) -> dict[str, Any]:
+    groups = [_portable_options(group) for group in index.groups] or [{}]
+    # The stage-3 loader applies one group's settings to all, so it gets only those on which all agree.
+    agreed = {
+        key: value
+        for key, value in groups[0].items()
+        if all(key in group and fingerprint(group[key]) == fingerprint(value) for group in groups)
+    }
+    steps = [tensor.scalars[STEP] for tensor in index.tensors.values() if STEP in tensor.scalars]
+    step = max(steps, key=lambda step: as_count(step) or 0) if steps else index.optimizer_step
+    return index.optimizer_state | {
+        "ds_version": index.deepspeed_version or stock_loader.FALLBACK_VERSION,
+        "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
+        "optimizer_state_dict": {
+            "state": {0: {} if step is None else {STEP: step}},
+            "param_groups": [agreed | {"params": [0]}],
+        },
+    }
+
+
+def _model_file(index: Index, mp: int) -> dict[str, Any]:
+    """One for each of the source's, so that a resume on the same TP and PP gets each rank's own random state."""
+    buffers = {tensor.name: NewTensor.of(tensor.weight) for tensor in index.with_role("buffer")}
+    required = {"lr_scheduler": None, "global_steps": index.optimizer_step or 0, "skipped_steps": 0, "dp_world_size": 1}
+    own = {"module": buffers, "buffer_names": list(buffers), "mp_world_size": len(index.ranks)}
+    rank = index.ranks[mp]
+    return required | rank.engine | rank.client | own | {"param_shapes": []}
+
+
+def _state_file(index: Index) -> dict[str, Any]:
+    return {
+        "group_options": [[group.options for group in groups] for groups in index.stage_groups],
+        "scalars": {name: tensor.scalars for name, tensor in index.tensors.items() if tensor.scalars},
+        "optimizer_state": index.optimizer_state,
+        "extra_state": index.extra_state,
+        "observed_options": index.inferred_options,
+        "layer_files": index.layer_files,
+        "module_versions": index.module_versions,
+        "engine_keys": [list(rank.engine) for rank in index.ranks],
+    }
+
+
+def _description(index: Index) -> dict[str, Any]:
+    plain = asdict(Placement())
+    return {
+        "source": {
+            "producer": index.producer,
+            "deepspeed_version": index.deepspeed_version,
+            "layout": asdict(index.layout),
+            "precision": index.precision,
+            "optimizer": index.optimizer,
+        },
+        "rules_used": index.rules_used,
+        "tensors": {
+            name: {
+                "role": tensor.role,
+                "shape": _stored_shape(index, tensor),
+                "dtype": tensor.dtype,
+                "states": {state: _stored_dtype(tensor, state) for state in tensor.states},
+                "placement": {
+                    key: value
+                    for key, value in asdict(tensor.placement).items()
+                    if key == "kind" or value != plain[key]
+                },
+                "stages": tensor.stages,
+            }
+            for name, tensor in index.tensors.items()
+        },
+        "aliases": index.aliases,
+        "absent": index.absent,
+        "frozen_excluded": index.frozen_excluded,
+        "groups": [[group.names for group in groups] for groups in index.stage_groups],
+        "model_files": len(index.ranks),
+    }

@@ -1,0 +1,147 @@
+"""Each tensor's shards for the target's TP."""
+
+import json
+import os
+from contextlib import suppress
+from itertools import filterfalse
+from typing import Any
+
+from unickpt.core.geometry import Shape, with_dim
+from unickpt.core.index import Index, Tensor
+from unickpt.core.objects import fields
+from unickpt.core.placement import Placement
+from unickpt.core.view import Tiling, View
+from unickpt.errors import PlacementError, UsageError, listed
+from unickpt.formats.deepspeed.read.placer import rule_examples
+from unickpt.formats.deepspeed.write.target import ZeroTarget, cannot_reshape
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded
+from unickpt.frameworks.megatron import preset as megatron
+from unickpt.storage import source
+
+_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
+_NOT_BY_HEADS = ("mlp", "lm_head")
+_LARGEST_LISTED_DEGREE = 256
+
+
+class Cuts:
+    def __init__(self, index: Index, target: ZeroTarget) -> None:
+        self._index, self._target, self._tp = index, target, target.layout.tp
+        self._tilings: dict[str, Tiling] = {}
+        self._views: dict[tuple[str, str, int], View] = {}
+        self.padded_vocab_size: int | None = None
+        self._is_autotp = "affine_map" in fields(index.engine_value(INFO_KEY))
+        recorded = Recorded(fields(index.engine_value(INFO_KEY)), index.path)
+        if self._tp == index.layout.tp > 1:  # its shards may be uneven
+            maps = ((name, recorded.find_map(name)) for name in index.tensors)
+            self._tilings = {name: tiling for name, tiling in maps if tiling}
+        rest = [tensor for name, tensor in index.tensors.items() if name not in self._tilings]
+        if self._tp > 1:
+            self._check_placements(rest)
+            self._check_divisibility(rest)
+        self._tilings |= {tensor.name: self._tiling(tensor) for tensor in rest}
+        self._note_padding()
+
+    def shape(self, name: str, rank: int) -> Shape:
+        return self._tilings[name].shard_shapes[rank]
+
+    def view(self, name: str, state: str, rank: int) -> View:
+        if (name, state, rank) not in self._views:
+            tensor = self._index.tensors[name]
+            self._views[name, state, rank] = tensor.placement.cut(
+                tensor.states[state], state, self._tilings[name], rank
+            )
+        return self._views[name, state, rank]
+
+    def weight(self, name: str, dtype: str, rank: int) -> View:
+        """The model's own copy where the source has it in this type, which saves reading the master twice."""
+        tensor = self._index.tensors[name]
+        if tensor.working is None or tensor.working.dtype != dtype or tensor.placement.kind == "sum":
+            return self.view(name, tensor.weight_state, rank)
+        return tensor.working.cut(self._tilings[name], rank)
+
+    def _whole_shape(self, tensor: Tensor, tp: int) -> Shape:
+        placement, shape = tensor.placement, tensor.weight.shape
+        if placement.vocab_size is None:
+            return shape
+        args = megatron.saved_args(self._index.client_state) or {}
+        if megatron.OWN_MULTIPLE in args and tp == self._index.layout.tp:
+            natural = int(args["padded_vocab_size"])
+        else:
+            natural = placement.padded_vocab(tp) if placement.vocab_multiple else shape[0]
+        rows = self._target.wanted.padded_vocab_size or natural
+        if rows < placement.vocab_size:
+            raise UsageError(f"--padded-vocab-size {rows} is smaller than the vocabulary of {placement.vocab_size}.")
+        return with_dim(shape, 0, rows)
+
+    def _tiling(self, tensor: Tensor) -> Tiling:
+        placement, whole = tensor.placement, self._whole_shape(tensor, self._tp)
+        if placement.kind != "split" or self._tp == 1:
+            return Tiling.replicated(whole, self._tp)
+        size, rest = divmod(whole[placement.dim], self._tp)
+        return placement.tiling([with_dim(whole, placement.dim, size + (rank < rest)) for rank in range(self._tp)])
+
+    def _may_be_uneven(self, tensor: Tensor) -> bool:
+        """Outside attention, AutoTP gives what is left over to the first ranks."""
+        is_unconstrained = tensor.placement.vocab_size is not None or any(word in tensor.name for word in _NOT_BY_HEADS)
+        return self._is_autotp and is_unconstrained and tensor.placement.blocks == (1,)
+
+    def _check_placements(self, tensors: list[Tensor]) -> None:
+        index = self._index
+        if mapped := [tensor.name for tensor in tensors if tensor.placement.kind == "mapped"]:
+            raise cannot_reshape(
+                index, f"AutoTP cuts {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
+            )
+        unknown = [t.name for t in tensors if t.placement == Placement() and t.role != "buffer" and t.shape]
+        if unknown:
+            problems = {name: f"{index.path}: nothing says how TP{self._tp} cuts {name}" for name in unknown}
+            raise PlacementError(*rule_examples(problems))
+
+    def _check_divisibility(self, tensors: list[Tensor]) -> None:
+        split = [tensor for tensor in tensors if tensor.placement.kind == "split"]
+        heads = _head_counts(self._index) if split else {}
+
+        def obstacles(tp: int) -> list[str]:
+            found = [f"{key} ({count})" for key, count in heads.items() if count % tp]
+            for tensor in filterfalse(self._may_be_uneven, split):
+                size = self._whole_shape(tensor, tp)[tensor.placement.dim]
+                if size % (tp * sum(tensor.placement.blocks)):
+                    hint = "; --padded-vocab-size can pad it" if tensor.placement.vocab_size else ""
+                    found.append(f"{tensor.name} ({size} on dim {tensor.placement.dim}{hint})")
+            return found
+
+        if found := obstacles(self._tp):
+            degrees = [tp for tp in range(1, _LARGEST_LISTED_DEGREE + 1) if not obstacles(tp)]
+            raise UsageError(
+                f"{self._index.path}: TP{self._tp} does not divide {listed(found, 3)}. TP can be "
+                f"{listed(degrees, 20)}. For uneven shards, resume with the plugin (`python -m unickpt.run SCRIPT`)."
+            )
+        if split and not heads and self._tp != self._index.layout.tp:
+            self._target.notes.append(f"Assumed that the heads and KV heads divide by {self._tp}: no file counts them.")
+
+    def _note_padding(self) -> None:
+        index, target = self._index, self._target
+        vocabularies = [tensor for tensor in index.tensors.values() if tensor.placement.vocab_size]
+        if not vocabularies:
+            if target.wanted.padded_vocab_size:
+                raise UsageError(f"{index.path}: no tensor is known as a vocabulary. Give it a rule with vocab_size.")
+            return
+        args, tensor = megatron.saved_args(index.client_state), vocabularies[0]
+        before = int(args["padded_vocab_size"]) if args else tensor.weight.shape[0]
+        self.padded_vocab_size = rows = self._tilings[tensor.name].shape[0]
+        if rows != before:
+            lost = ", and the trained rows past that are left out" if rows < before else ""
+            remedy = f" --padded-vocab-size {before} keeps it." if before % self._tp == 0 else ""
+            target.notes.append(
+                f"The padded vocabulary changes from {before} to {rows} rows{lost}. Where padding takes part in the "
+                f"softmax, the loss shifts.{remedy}"
+            )
+
+
+def _head_counts(index: Index) -> dict[str, int]:
+    """From Megatron's arguments, or the config.json that a Trainer saves above the tag."""
+    settings: Any = megatron.saved_args(index.client_state)
+    path = os.path.join(os.path.dirname(index.path), "config.json")
+    if settings is None and source.exists(path):
+        with suppress(ValueError, RecursionError):
+            settings = json.loads(source.read_text(path))
+    return {key: count for key in _HEAD_KEYS if type(count := fields(settings).get(key)) is int}

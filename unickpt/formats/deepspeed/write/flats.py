@@ -1,0 +1,132 @@
+"""The flat buffers of one model-parallel rank, and each DP rank's part of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+from unickpt.core.dtypes import itemsize
+from unickpt.core.flat import Flat, alignment_paddings, sub_groups
+from unickpt.core.geometry import Shape
+from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.objects import fields
+from unickpt.core.optimizer_state import WHOLE_MATRICES, Uncuttable, is_whole_matrix_group, merge_scalars
+from unickpt.core.payload import Fragment, Payload
+from unickpt.formats.deepspeed.read.experts import count_experts, global_name, group_ep_size, parse_expert_name
+from unickpt.formats.deepspeed.read.model_file import is_offloaded
+from unickpt.formats.deepspeed.write.cuts import Cuts
+from unickpt.formats.deepspeed.write.groups import is_expert_group
+from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed.group_order import round_robin
+
+
+def model_dtype(index: Index, target: ZeroTarget, tensor: Tensor) -> str:
+    """A buffer keeps its type, as DeepSpeed may not cast it. If the job does, so does its loader."""
+    return target.precision if tensor.dtype == index.precision and tensor.role != "buffer" else tensor.dtype
+
+
+@dataclass
+class Buffer:
+    cuts: Cuts
+    tp_rank: int
+    group: int
+    shapes: dict[str, Shape]  # by local name
+    flat: Flat
+    paddings: list[int]
+    members: list[list[Tensor]]  # for each EP rank
+    data_first: bool = False
+
+    def place(self, dp_rank: int) -> tuple[int, int]:
+        """A DP rank's EP rank, and its rank among those that share this buffer."""
+        if self.data_first:
+            return divmod(dp_rank, self.flat.ranks)
+        return dp_rank % len(self.members), dp_rank // len(self.members)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.shapes)
+
+    @cached_property
+    def states(self) -> dict[str, str]:
+        """The optimizer's element-wise states, with their types."""
+        views = {state: view for t in self.members[0] for state, view in t.states.items() if state != t.weight_state}
+        return {state: "float64" if view.dtype == "float64" else "float32" for state, view in views.items()}
+
+    @cached_property
+    def scalars(self) -> dict[str, Any]:
+        return merge_scalars([tensor.scalars for tensor in self.members[0]])[0]
+
+    def payload(self, state: str | None, dp_rank: int, dtype: str, padded: bool = True) -> Payload:
+        """Of the weights if `state` is None."""
+        ep_rank, rank = self.place(dp_rank)
+        numel = self.flat.width if padded else self.flat.unpadded_width(rank)
+        return Payload(dtype, numel, partial(self._fragments, state, ep_rank, rank))
+
+    def _fragments(self, state: str | None, ep_rank: int, rank: int) -> Iterator[Fragment]:
+        for at in self.flat.parameters_of(rank):
+            tensor, (elements, position) = self.members[ep_rank][at], self.flat.fragment(at, rank)
+            if elements and (state is None or state in tensor.states):
+                yield Fragment(
+                    self.cuts.view(tensor.name, state or tensor.weight_state, self.tp_rank), elements, position
+                )
+
+
+class FlatPlanner:
+    def __init__(self, index: Index, target: ZeroTarget, cuts: Cuts) -> None:
+        self._index, self._target, self._cuts = index, target, cuts
+        self._experts = count_experts(list(index.tensors))
+
+    def buffers(self, groups: list[Group], tp_rank: int) -> list[Buffer]:
+        target, buffers = self._target, []
+        for at, group in enumerate(groups):
+            ep = (group_ep_size(group.options) or target.layout.ep) if is_expert_group(group) else 1
+            # A rank whose shard has no elements leaves it out of its optimizer.
+            names = [name for name in group.names if prod(self._cuts.shape(name, tp_rank))]
+            if target.is_stage3:
+                buffers += [self.sliced(part, tp_rank, at) for part in self._sub_groups(names, tp_rank)]
+            else:
+                ranks = target.layout.dp // ep
+                buffers.append(
+                    self._joined(round_robin(names, ranks) if target.round_robin else names, tp_rank, at, ep)
+                )
+        for buffer in buffers:
+            self._require_cuttable(buffer, groups[buffer.group])
+        return buffers
+
+    def _require_cuttable(self, buffer: Buffer, group: Group) -> None:
+        index, target = self._index, self._target
+        if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
+            raise index.refusal_of(Uncuttable.of_each_parameter(index.path, disputed))
+        is_sliced = target.is_stage3 or target.is_bf16_optimizer or is_offloaded(fields(target.config))
+        if is_whole_matrix_group(group.options) and buffer.states and not is_sliced and buffer.flat.splits_a_parameter:
+            raise index.refusal_of(Uncuttable(index.path, WHOLE_MATRICES))
+
+    def _shapes(self, names: list[str], tp_rank: int) -> tuple[dict[str, Shape], list[int]]:
+        shapes = {name: self._cuts.shape(name, tp_rank) for name in names}
+        return shapes, list(map(prod, shapes.values()))
+
+    def _sub_groups(self, names: list[str], tp_rank: int) -> Iterator[list[str]]:
+        dtypes = {name: model_dtype(self._index, self._target, self._index.tensors[name]) for name in names}
+        for dtype in sorted(set(dtypes.values())):
+            alike = [name for name in names if dtypes[name] == dtype]
+            for part in sub_groups(
+                self._shapes(alike, tp_rank)[1], self._target.layout.dp, self._target.sub_group_size
+            ):
+                yield alike[part.start : part.stop]
+
+    def sliced(self, names: list[str], tp_rank: int, group: int = 0) -> Buffer:
+        shapes, numels = self._shapes(names, tp_rank)
+        members = [[self._index.tensors[name] for name in names]]
+        return Buffer(self._cuts, tp_rank, group, shapes, Flat.stage3(numels, self._target.layout.dp), [], members)
+
+    def _joined(self, names: list[str], tp_rank: int, group: int, ep: int) -> Buffer:
+        target, (shapes, numels) = self._target, self._shapes(names, tp_rank)
+        paddings = alignment_paddings(numels, itemsize(target.precision)) if target.aligned else [0] * len(numels)
+        flat = Flat.stage2(numels, target.layout.dp // ep, paddings)
+        members = [[self._member(name, ep_rank, ep) for name in names] for ep_rank in range(ep)]
+        return Buffer(self._cuts, tp_rank, group, shapes, flat, paddings, members, target.experts_data_first)
+
+    def _member(self, name: str, ep_rank: int, ep: int) -> Tensor:
+        parsed = parse_expert_name(name)
+        return self._index.tensors[global_name(name, ep_rank, self._experts[parsed[0]] // ep) if parsed else name]

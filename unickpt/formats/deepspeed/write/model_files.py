@@ -1,0 +1,159 @@
+"""What the model, layer and expert files hold."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.containers.torch_save import NewTensor
+from unickpt.core.index import Group, Index, RankState, Tensor
+from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
+from unickpt.core.objects import Size, fields
+from unickpt.core.payload import Payload
+from unickpt.core.scheduler import for_groups
+from unickpt.errors import listed
+from unickpt.formats.deepspeed.read.experts import count_experts, parse_expert_name
+from unickpt.formats.deepspeed.read.rank_files import layer_of
+from unickpt.formats.deepspeed.universal.stock_loader import FALLBACK_VERSION
+from unickpt.formats.deepspeed.write.cuts import Cuts
+from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, model_dtype
+from unickpt.formats.deepspeed.write.stages import Stages
+from unickpt.formats.deepspeed.write.target import ZeroTarget, is_pipeline
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY
+from unickpt.frameworks.megatron import relayout as megatron
+from unickpt.frameworks.megatron.preset import saved_args
+from unickpt.frameworks.transformer_engine.merging import for_rank
+
+
+class ModelFiles:
+    def __init__(self, index: Index, target: ZeroTarget, stages: Stages, cuts: Cuts) -> None:
+        self._index, self._target, self._stages, self._cuts = index, target, stages, cuts
+        self._planner = FlatPlanner(index, target, cuts)
+        self._is_pipeline = is_pipeline(index)
+        self._experts = count_experts(list(index.tensors))
+        self._modules: dict[int, dict[str, Any]] = {}
+        self._schedulers: dict[tuple[int, int], Any] = {}
+        self._held: dict[int, list[Tensor]] = defaultdict(list)
+        for name, tensor in index.tensors.items():
+            for stage in stages.holding(name):
+                self._held[stage].append(tensor)
+
+    def _module(self, tp_rank: int) -> dict[str, Any]:
+        """The whole model's state dict on one TP rank."""
+        if tp_rank not in self._modules:
+            index, target, values, unjoined = self._index, self._target, {}, []
+            placeholders: dict[str, NewTensor] = {}
+            for name, tensor in index.tensors.items():
+                dtype = model_dtype(index, target, tensor)
+                if target.is_stage3 and tensor.role != "buffer":
+                    values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
+                else:
+                    view = self._cuts.weight(name, dtype, tp_rank)
+                    is_master = tensor.role == "trained" and view is self._cuts.view(name, tensor.weight_state, tp_rank)
+                    values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
+            for name, saved in index.extra_state.items():
+                values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
+                unjoined += [] if is_whole else [name]
+            if unjoined:
+                target.notes.append(f"The TP ranks' extra state differs, and cannot be joined ({listed(unjoined, 3)}).")
+            self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.aliases.items()}
+        return self._modules[tp_rank]
+
+    def layers(self, tp_rank: int) -> dict[int, dict[str, Any]]:
+        layers: dict[int, dict[str, Any]] = {layer: OrderedDict() for layer in self._index.layer_files}
+        for name, value in self._module(tp_rank).items() if layers else ():
+            if (layer := layer_of(name)) is not None:
+                layers[layer][state_dict_key(name.partition(".")[2])] = value
+        return layers
+
+    def experts(self) -> dict[tuple[int, int], dict[str, Any]]:
+        """By the number of the MoE layer and of the expert."""
+        layers = {prefix: at for at, prefix in enumerate(self._experts)}
+        experts: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
+        for name, value in self._module(0).items() if layers else ():
+            if parsed := parse_expert_name(name):
+                experts[layers[parsed[0]], parsed[1]][state_dict_key(name)] = value
+        return experts
+
+    def source_rank(self, stage: int, tp_rank: int) -> int:
+        return self._index.nearest_rank(self._target.layout, stage, tp_rank)
+
+    def frozen_buffers(self, stage: int, tp_rank: int) -> dict[str, Buffer]:
+        """Under ZeRO-3, by type. One record for all of a rank's slices keeps the plan small."""
+        by_dtype = defaultdict(list)
+        for tensor in self._held[stage] if self._target.is_stage3 else ():
+            if tensor.role == "frozen":
+                by_dtype[model_dtype(self._index, self._target, tensor)].append(tensor.name)
+        return {dtype: self._planner.sliced(names, tp_rank) for dtype, names in by_dtype.items()}
+
+    def model_file(
+        self, place: tuple[int, int], groups: list[Group], buffers: list[Buffer], slices: dict[str, NewTensor]
+    ) -> dict[Any, Any]:
+        """Without the client's state. `slices` are the frozen parameters' under ZeRO-3."""
+        index, (stage, tp_rank) = self._index, place
+        whole = {} if self._is_pipeline else self._module(tp_rank)
+        module = OrderedDict(
+            (state_dict_key(name), value) for name, value in whole.items() if not parse_expert_name(name)
+        )
+        vars(module).update({"_metadata": OrderedDict(index.module_versions)} if index.module_versions else {})
+        held = [tensor for tensor in self._held[stage] if self._is_on_first_ep_rank(tensor.name)]
+        is_nested = saved_args(index.client_state) and not self._is_pipeline
+        contents = {
+            "module": None if self._is_pipeline else megatron.nested(module) if is_nested else module,
+            "buffer_names": [tensor.name for tensor in held if tensor.role == "buffer"],
+            "optimizer": None,
+            "param_shapes": [OrderedDict((name, Size(shape)) for name, shape in b.shapes.items()) for b in buffers],
+            "shared_params": {
+                alias: name
+                for alias, name in index.aliases.items()
+                if name in index.tensors and index.tensors[name].role != "buffer" and not self._is_pipeline
+            },
+        }
+        frozen = self._frozen([tensor.name for tensor in held if tensor.role == "frozen"], tp_rank, slices)
+        return contents | frozen | self._engine_state(index.ranks[self.source_rank(*place)], place, groups)
+
+    def _is_on_first_ep_rank(self, name: str) -> bool:
+        parsed = parse_expert_name(name)
+        return not parsed or parsed[1] < self._experts[parsed[0]] // self._target.layout.ep
+
+    def _frozen(self, names: list[str], tp_rank: int, slices: dict[str, NewTensor]) -> dict[str, Any]:
+        """The loader wants a fragment for every frozen parameter of the job, unless there are none at all."""
+        index, target = self._index, self._target
+        if target.layout.zero_stage not in (2, 3) or ((index.frozen_excluded or index.absent) and not names):
+            return {"frozen_param_shapes": None, "frozen_param_fragments": None}
+        fragments = OrderedDict((name, (slices if target.is_stage3 else self._module(tp_rank))[name]) for name in names)
+        # It would also give every EP rank the first one's frozen experts.
+        is_usable = bool(names) and not (target.layout.ep > 1 and any(map(parse_expert_name, names)))
+        # Below ZeRO-2 no file says whether a frozen block was wrapped, and ZeRO-2 loads it from the state dict too.
+        if index.layout.zero_stage not in (2, 3) and any(CHECKPOINT_WRAPPER in name for name in index.tensors):
+            is_usable = is_usable and target.is_stage3
+        shapes = OrderedDict((name, Size(self._cuts.shape(name, tp_rank))) for name in names)
+        return {"frozen_param_shapes": shapes, "frozen_param_fragments": fragments if is_usable else None}
+
+    def _engine_state(self, saved: RankState, place: tuple[int, int], groups: list[Group]) -> dict[str, Any]:
+        index, layout, key = self._index, self._target.layout, (place[0], self.source_rank(place[0], 0))
+        if key not in self._schedulers:
+            self._schedulers[key] = for_groups(index, groups, key[1])
+        required = {"global_steps": index.optimizer_step or 0, "skipped_steps": 0, "ds_version": FALLBACK_VERSION}
+        changed = {
+            "lr_scheduler": self._schedulers[key],
+            "dp_world_size": layout.dp,
+            "mp_world_size": layout.tp * layout.pp,
+            "checkpoint_parallel_dimensions": {"pp_degree": layout.pp, "tp_degree": layout.tp},
+            "ds_config": self._target.config,
+        }
+        if self._experts:
+            changed["num_experts"] = list(self._experts.values())
+        if INFO_KEY in saved.engine:
+            changed[INFO_KEY] = dict(self._info(fields(saved.engine[INFO_KEY])))
+        return required | saved.engine | changed
+
+    def _info(self, info: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Maps and widths hold for one TP. The patterns, which hold for any, describe an even cut."""
+        is_recut = self._target.layout.tp != self._index.layout.tp
+        for key, value in info.items():
+            if key == "affine_map" and is_recut:
+                yield key, fields(value) | {"params": {}}
+            elif key == "padded_vocab_size":
+                yield key, self._cuts.padded_vocab_size or value
+            elif key != "sub_param_shard_widths" or not is_recut:
+                yield key, value

@@ -1,0 +1,124 @@
+"""All the files of the new tag folder."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.containers.output_file import OutputFile, Source
+from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.index import Group, Index
+from unickpt.formats.deepspeed.read.folder import Folder, is_checkpoint_file
+from unickpt.formats.deepspeed.write import stages
+from unickpt.formats.deepspeed.write.cuts import Cuts
+from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
+from unickpt.formats.deepspeed.write.groups import stage_groups
+from unickpt.formats.deepspeed.write.model_files import ModelFiles
+from unickpt.formats.deepspeed.write.shards import ShardWriter
+from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.megatron import relayout as megatron
+from unickpt.frameworks.megatron.preset import saved_args
+from unickpt.storage import source
+from unickpt.transfer.output import Plan
+from unickpt.transfer.tasks import Family
+
+_MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
+
+_File = tuple[str, TorchSave, Family]
+
+
+def _inner_name(name: str) -> str:
+    return _MARK + name.removesuffix(".pt")
+
+
+def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
+    planned = list(_Planner(index, target).files())
+    files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
+    pointers = {"latest": tag}
+    if saved_args(index.client_state):
+        if type(iteration := index.client_state.get("iteration")) is int:
+            pointers = {megatron.ITERATION_FILE: str(iteration)} | pointers
+        if multiple := megatron.vocabulary_multiple(target):
+            target.notes.append(f"Launch Megatron with --make-vocab-size-divisible-by {multiple}.")
+    if not index.state_names and index.engine_value("global_steps") != 0:
+        target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
+    if index.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
+        target.notes.append("Every DP rank gets DP rank 0's client state.")
+    families = {name: family for name, _, family in planned}
+    return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
+
+
+class _Planner:
+    def __init__(self, index: Index, target: ZeroTarget) -> None:
+        self._index, self._target = index, target
+        assignment = stages.assign(index, target)
+        self._groups = stage_groups(index, target, assignment)
+        self._cuts = Cuts(index, target)
+        self._models = ModelFiles(index, target, assignment, self._cuts)
+        self._names = Folder(
+            "",
+            shard_prefix="bf16_" if target.precision == "bfloat16" else "",
+            has_rank_models=target.is_stage3,
+            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(saved_args(index.client_state)),
+        )
+
+    def files(self) -> Iterator[_File]:
+        layout, names = self._target.layout, self._names
+        planner, shards = FlatPlanner(self._index, self._target, self._cuts), ShardWriter(self._index, self._target)
+        for stage, groups in enumerate(self._groups):
+            for tp_rank in range(layout.tp):
+                buffers = planner.buffers(groups, tp_rank)
+                yield from self._model_files((stage, tp_rank), groups, buffers)
+                for dp_rank in range(layout.dp):
+                    name = names.shard_name(stage * layout.tp + tp_rank, dp_rank)
+                    yield _file(name, shards.shard(groups, buffers, dp_rank), ("shard", stage, dp_rank))
+        for tp_rank in range(layout.tp):
+            for at, layer in self._models.layers(tp_rank).items():
+                yield _file(names.layer_name(at, tp_rank), layer, ("layer", at))
+        for key, expert in self._models.experts().items():
+            yield _file(names.expert_name(0, *key), expert, ("expert", *key))
+
+    def _model_files(self, place: tuple[int, int], groups: list[Group], buffers: list[Buffer]) -> Iterator[_File]:
+        """Under ZeRO-3 every DP rank has one. They share their pickle, which lists all the tensors."""
+        index, target = self._index, self._target
+        frozen = self._models.frozen_buffers(*place)
+        payloads = {dtype: buffer.payload(None, 0, dtype) for dtype, buffer in frozen.items()}
+        slices = {
+            name: NewTensor(
+                payloads[dtype], (buffer.flat.offsets[at + 1] - buffer.flat.offsets[at],), buffer.flat.offsets[at]
+            )
+            for dtype, buffer in frozen.items()
+            for at, name in enumerate(buffer.names)
+        }
+        contents, mp = self._models.model_file(place, groups, buffers, slices), self._models.source_rank(*place)
+
+        def with_client(client: dict[Any, Any]) -> TorchSave:
+            return TorchSave(
+                contents | megatron.client_state(index, target, client, place, self._cuts.padded_vocab_size)
+            )
+
+        shared = with_client(index.ranks[mp].client)
+        for dp_rank in range(target.layout.dp if target.is_stage3 else 1):
+            read_own = index.dp_clients.get((mp, dp_rank)) if target.layout.dp == index.layout.dp else None
+            own: dict[Source, Source] = {
+                payloads[dtype]: b.payload(None, dp_rank, dtype) for dtype, b in frozen.items()
+            }
+            name = self._names.model_name(place[0] * target.layout.tp + place[1], dp_rank)
+            file = (with_client(read_own()) if read_own else shared).variant(_inner_name(name), own)
+            yield name, file, ("model", place[0], dp_rank)
+
+
+def _file(name: str, root: Any, family: Family) -> _File:
+    return name, TorchSave(root, _inner_name(name)), family
+
+
+def is_output(path: str) -> bool:
+    if not source.is_folder(path):
+        return False
+    files, folders = source.list_folder(path)
+    names = [name for name in files if not name.startswith(".")]
+    return bool(names) and not folders and all(is_checkpoint_file(name) and _is_marked(path, name) for name in names)
+
+
+def _is_marked(folder: str, name: str) -> bool:
+    with source.open_binary(os.path.join(folder, name)) as file:
+        return file.read(64)[30:].startswith(_MARK.encode())

@@ -1,0 +1,248 @@
+"""The layout and the options of the job that is going to load the output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from unickpt.core import limits
+from unickpt.core.index import Index, Layout
+from unickpt.core.objects import fields
+from unickpt.errors import UnsupportedCheckpointError, UsageError
+from unickpt.formats.deepspeed.read.experts import parse_expert_name
+from unickpt.formats.deepspeed.read.model_file import is_offloaded
+from unickpt.formats.deepspeed.read.module_values import TIED
+from unickpt.formats.deepspeed.read.rank_files import layer_of
+
+_DEFAULT_SUB_GROUP = 10**9
+_SHAPING_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
+_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+_FIRST_WITHOUT_STAGE0_SHARDS = (0, 17)
+
+
+@dataclass(frozen=True)
+class ReshapeOptions:
+    """What the user gave. The rest stays as in the source."""
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    zero_stage: int | None = None
+    config: dict[str, Any] | None = None
+    padded_vocab_size: int | None = None
+    pp_cuts: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("dp", "tp", "pp", "ep", "padded_vocab_size"):
+            value = getattr(self, name)
+            if value is not None and not (
+                type(value) is int and 1 <= value <= (limits.RANKS if len(name) == 2 else 2**31)
+            ):
+                raise UsageError(f"--{name.replace('_', '-')} must be a whole number from 1 up, not {value!r}.")
+        if self.zero_stage not in (None, 1, 2, 3):
+            raise UsageError(f"--zero-stage must be 1, 2 or 3, not {self.zero_stage!r}.")
+        cuts = () if self.pp_cuts is None else self.pp_cuts
+        if not isinstance(cuts, Sequence) or not all(type(cut) is int and 0 <= cut <= limits.TENSORS for cut in cuts):
+            raise UsageError(f"--pp-cuts must be a list of layer numbers, not {cuts!r}.")
+
+
+@dataclass
+class ZeroTarget:
+    wanted: ReshapeOptions
+    layout: Layout
+    config: Any  # to be recorded
+    precision: str
+    is_bf16_optimizer: bool
+    round_robin: bool
+    aligned: bool
+    elastic: bool
+    sub_group_size: int
+    experts_data_first: bool
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_stage3(self) -> bool:
+        return self.layout.zero_stage == 3
+
+
+def cannot_reshape(index: Index, cause: str) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{index.path}: cannot be reshaped exactly: {cause}. In a DeepSpeed job the plugin reads the layout from the "
+        "live engine instead: launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
+    )
+
+
+def is_pipeline(index: Index) -> bool:
+    return bool(index.layer_files) or index.layout.pp > 1 or any(name.startswith(TIED) for name in index.tensors)
+
+
+def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
+    config = index.config if wanted.config is None else _completed(wanted.config, index)
+    zero = index.zero_options if wanted.config is None else fields(config.get("zero_optimization"))
+    layout = _layout(index, wanted, config, zero)
+    _check_supported(index, layout, zero, wanted.config is not None)
+    precision = index.precision if wanted.config is None else _precision(config)
+    is_bf16 = _uses_bf16_optimizer(index, layout, config, precision)
+    is_stage2 = layout.zero_stage != 3 and not is_bf16
+    target = ZeroTarget(
+        wanted,
+        layout,
+        _recorded(config, layout) if config else index.engine_value("ds_config"),
+        precision,
+        is_bf16,
+        is_stage2 and bool(zero.get("round_robin_gradients")),
+        is_stage2 and bool(zero.get("parameter_alignment")),
+        is_stage2 and bool(zero.get("elastic_checkpoint")),
+        int(float(zero.get("sub_group_size") or _DEFAULT_SUB_GROUP)),
+        bool(config.get("use_data_before_expert_parallelism")),
+    )
+    if wanted.config is not None and wanted.zero_stage is None and "stage" not in zero:
+        target.notes.append(f"Assumed ZeRO-{layout.zero_stage}, as in the source: --ds-config names no stage.")
+    if precision != index.precision:
+        target.notes.append(f"The precision changes from {index.precision} to {precision}, as --ds-config has it.")
+    target.notes += [_assumptions(index, target), *_batch_notes(index, layout, config, wanted.config is not None)]
+    return target
+
+
+def _completed(given: dict[str, Any], index: Index) -> dict[str, Any]:
+    """The source's precision holds where it is "auto", or left out of what is only a part of a configuration."""
+    config: dict[str, Any] = _without_auto(given, index.config)
+    switches = {key: fields(given.get(key)).get("enabled") for key in _PRECISIONS if key in given}
+    automatic = [key for key, value in switches.items() if value == "auto"]
+    is_part = not switches and given.keys().isdisjoint(("train_batch_size", "train_micro_batch_size_per_gpu"))
+    for key in ["fp16", "bf16"] if is_part else automatic:
+        is_on = _PRECISIONS[key] == index.precision and True not in switches.values()
+        config[key] = fields(config.get(key)) | {"enabled": is_on}
+    _check_options(config)
+    return config
+
+
+def _check_options(config: dict[str, Any]) -> None:
+    """DeepSpeed reads "false" as off, where Python would take it for on."""
+    zero = config.get("zero_optimization", {})
+    if not isinstance(zero, dict):
+        raise UsageError(f"--ds-config: zero_optimization must be an object, not {zero!r}.")
+    switches = {key: zero.get(key) for key in ("round_robin_gradients", "parameter_alignment", "elastic_checkpoint")}
+    for key, value in (
+        switches | {f"{key}.enabled": fields(config.get(key)).get("enabled") for key in _PRECISIONS}
+    ).items():
+        if value not in (None, False, True):
+            raise UsageError(f"--ds-config: {key} must be true or false, not {value!r}.")
+    for key, least in (("stage", 0), ("sub_group_size", 1), ("mics_shard_size", -1)):
+        if type(value := zero.get(key, least)) not in (int, float) or not least <= value < 2**63:
+            raise UsageError(f"--ds-config: {key} must be a number from {least} up, not {value!r}.")
+
+
+def _without_auto(config: Any, recorded: Any) -> Any:
+    """The Trainer fills in "auto", and what it chose was recorded."""
+    if not isinstance(config, dict):
+        return recorded if config == "auto" else config
+    filled = {key: _without_auto(value, fields(recorded).get(key)) for key, value in config.items()}
+    return {key: value for key, value in filled.items() if value is not None}
+
+
+def _layout(index: Index, wanted: ReshapeOptions, config: dict[str, Any], zero: dict[str, Any]) -> Layout:
+    source, given = index.layout, {"tp": wanted.tp, "zero_stage": wanted.zero_stage}
+    if wanted.config is not None:
+        autotp = fields(config.get("tensor_parallel")).get("autotp_size") or None
+        for key, value in {"zero_stage": zero.get("stage"), "tp": autotp}.items():
+            if value is not None and (type(value) is not int or value < 0):
+                raise UsageError(
+                    f"--ds-config: the value for --{key.replace('_', '-')}, {value!r}, is no whole number."
+                )
+            if value is not None and given[key] not in (None, value):
+                raise UsageError(f"--{key.replace('_', '-')} is {given[key]}, but --ds-config says {value!r}.")
+            given[key] = value if given[key] is None else given[key]
+    changes = given | {"dp": wanted.dp, "pp": wanted.pp or _stages_in(wanted.pp_cuts), "ep": wanted.ep}
+    layout = replace(source, **{key: value for key, value in changes.items() if value is not None})
+    if layout.tp * layout.pp * layout.dp > limits.RANKS:
+        raise UsageError(f"{layout} has more than {limits.RANKS:,} ranks.")
+    return layout
+
+
+def _stages_in(cuts: Sequence[int] | None) -> int | None:
+    """Without --pp, only cuts that do not begin with 0 leave no doubt about their number."""
+    return len(cuts) + 1 if cuts and cuts[0] else None
+
+
+def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_config: bool) -> None:
+    has_experts = any(map(parse_expert_name, index.tensors))
+    if not any(group.names for group in index.groups):
+        raise cannot_reshape(index, "it does not say which group each parameter is in")
+    if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
+        raise UsageError(f"{index.path}: give --zero-stage 1, 2 or 3. Without ZeRO there are no shards to write.")
+    if layout.pp > 1 and not is_pipeline(index):
+        raise UsageError(
+            f"{index.path}: is not from a PipelineModule, so it has no layers to put on {layout.pp} stages."
+        )
+    if is_pipeline(index) and layout.zero_stage in (2, 3):
+        raise UsageError(f"DeepSpeed runs a pipeline only up to ZeRO-1, not under ZeRO-{layout.zero_stage}.")
+    if is_pipeline(index) and not index.layer_files and any(layer_of(name) is not None for name in index.tensors):
+        raise cannot_reshape(index, "it does not keep the list of the pipeline's layer files")
+    if any(tensor.placement.kind == "experts" for tensor in index.tensors.values()):
+        raise cannot_reshape(index, "AutoEP decides in the live job where its experts go")
+    if layout.ep > 1 and not has_experts:
+        raise UsageError(f"{index.path}: has no experts, so --ep does not apply.")
+    if has_experts and layout.zero_stage == 3:
+        raise UsageError("DeepSpeed runs its native MoE only up to ZeRO-2.")
+    if has_experts and (layout.tp > 1 or is_pipeline(index)):
+        raise cannot_reshape(index, "with TP or a pipeline, only the live job knows which ranks share an expert")
+    if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
+        raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
+    if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
+        raise cannot_reshape(index, "MiCS cuts its shards in groups of its own")
+    if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
+        raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
+
+
+def _loads_stage0_shards(index: Index) -> bool:
+    release = tuple(int(part) for part in (index.deepspeed_version or "").split(".")[:2] if part.isdecimal())
+    return index.optimizer == "BF16_Optimizer" and () < release < _FIRST_WITHOUT_STAGE0_SHARDS
+
+
+def _precision(config: dict[str, Any]) -> str:
+    return next((name for key, name in _PRECISIONS.items() if fields(config.get(key)).get("enabled")), "float32")
+
+
+def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], precision: str) -> bool:
+    if layout.zero_stage != 1 or precision != "bfloat16":
+        return layout.zero_stage == 0
+    if not config:
+        return index.optimizer == "BF16_Optimizer"
+    return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded(config)
+
+
+def _recorded(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    changed = {"zero_optimization": fields(config.get("zero_optimization")) | {"stage": layout.zero_stage}}
+    if "autotp_size" in fields(config.get("tensor_parallel")):
+        changed["tensor_parallel"] = config["tensor_parallel"] | {"autotp_size": layout.tp}
+    return config | changed
+
+
+def _assumptions(index: Index, target: ZeroTarget) -> str:
+    options: list[str] = [target.precision]
+    if target.is_stage3:
+        options.append(f"sub_group_size {target.sub_group_size}")
+    elif target.is_bf16_optimizer:
+        options.append("BF16_Optimizer")
+    else:
+        states = zip(_SHAPING_OPTIONS, (target.round_robin, target.aligned), strict=False)
+        options += [f"{name} {'on' if is_on else 'off'}" for name, is_on in states]
+    if target.layout.ep > 1:
+        options.append(f"use_data_before_expert_parallelism {'on' if target.experts_data_first else 'off'}")
+    groups = "The job has to build the same parameter groups, in the same order."
+    if target.wanted.config is not None:
+        return f"From --ds-config: {', '.join(options)}. {groups}"
+    origin = "recorded options" if index.config else "shards and DeepSpeed's defaults"
+    return f"Assumed from the source's {origin}: {', '.join(options)}. If the job's differ, give --ds-config. {groups}"
+
+
+def _batch_notes(index: Index, layout: Layout, config: dict[str, Any], has_config: bool) -> list[str]:
+    before, micro = index.batch_size, config.get("train_micro_batch_size_per_gpu", 1)
+    if not before or type(micro) is not int or micro < 1 or (layout.dp == index.layout.dp and not has_config):
+        return []
+    steps, rest = divmod(before, micro * layout.dp)
+    if not rest:
+        return [f"To keep the global batch size {before} at micro-batch {micro}, accumulate over {steps} steps."]
+    remedy = "choose another DP, or let it change" if before % layout.dp else "choose another micro-batch size"
+    return [f"The global batch size {before} no longer divides into DP{layout.dp} x micro-batch {micro}: {remedy}."]

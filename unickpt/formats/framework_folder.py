@@ -1,0 +1,83 @@
+"""The folder that a Trainer, accelerate or Lightning saves around the tag folder."""
+
+import os
+from collections.abc import Iterator
+
+from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.core.index import Index
+from unickpt.errors import UsageError, listed
+from unickpt.formats.deepspeed.read import stage0
+from unickpt.formats.deepspeed.read.folder import is_shard_file
+from unickpt.formats.deepspeed.write import tag_folder
+from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
+from unickpt.formats.locate import POINTERS, other_engines
+from unickpt.formats.registry import recognise
+from unickpt.storage import source
+from unickpt.transfer.output import Plan
+
+_UNIVERSAL_SUFFIX = "_universal"
+_DEEPEST = 8
+
+
+def tag_of(index: Index) -> str:
+    """accelerate asks for its tag by name."""
+    return os.path.basename(index.path).removesuffix(_UNIVERSAL_SUFFIX)
+
+
+def loads_as_it_is(index: Index, wanted: ReshapeOptions) -> bool:
+    """Without ZeRO, as a frozen teacher often is, an engine's checkpoint suits any DP."""
+    saved = index.layout
+    changes = zip((wanted.tp, wanted.pp, wanted.ep), (saved.tp, saved.pp, saved.ep), strict=True)
+    return index.optimizer in ("", stage0.WRAPPER) and saved.zero_stage == 0 and all(n in (None, o) for n, o in changes)
+
+
+def _engine_plan(index: Index, wanted: ReshapeOptions) -> Plan:
+    if loads_as_it_is(index, wanted) and index.format == "deepspeed":
+        return Plan({os.path.basename(path): copy_of(path) for path in index.files})
+    return tag_folder.plan(index, resolve(index, wanted), tag_of(index))
+
+
+def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
+    if index.layout.zero_stage is None:
+        raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
+    folder, left_out = os.path.dirname(index.path), list[str]()
+    plans = {tag_of(each): _engine_plan(each, wanted) for each in (index, *index.other_engines)}
+    files: dict[str, OutputFile] = {
+        name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "", left_out)
+    }
+    # The Trainer numbers this file only if there are several ranks.
+    old, new = ("rng_state.pth", "rng_state_0.pth")[:: 1 if ranks > 1 else -1]
+    if old in files and new not in files:
+        files[new] = files.pop(old)
+    files |= {f"{tag}/{name}": file for tag, each in plans.items() for name, file in each.files.items()}
+    files |= {name: PlainFile(text.encode()) for name, text in plans[tag_of(index)].pointers.items()}
+    families = {
+        f"{tag}/{name}": (tag, *family) for tag, each in plans.items() for name, family in each.families.items()
+    }
+    notes = [f"{tag}: {note}" if len(plans) > 1 else note for tag, each in plans.items() for note in each.notes]
+    if others := [name for name in left_out if name.removesuffix(_UNIVERSAL_SUFFIX) not in plans]:
+        notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
+    return Plan(files, notes=notes, families=families)
+
+
+def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:
+    files, folders = source.list_folder(os.path.join(root, prefix))
+    yield from (prefix + name for name in files if prefix or name not in POINTERS)
+    for name in (name for name in folders if not name.startswith(".")):
+        found = recognise(os.path.join(root, prefix, name))
+        if (found is None or found.is_last_resort) and prefix.count("/") < _DEEPEST:
+            yield from _other_files(root, f"{prefix}{name}/", left_out)
+        else:
+            left_out.append(prefix + name)
+
+
+def is_output(path: str) -> bool:
+    """The checkpoints in it were reshaped, except for engines without shards, which are copied."""
+    if not source.is_folder(path) or not source.exists(os.path.join(path, POINTERS[0])):
+        return False
+    folders = [os.path.join(path, name) for name in source.list_folder(path).folders]
+    tags = [folder for folder in folders if (found := recognise(folder)) and not found.is_last_resort]
+    copied = [tag for tag in tags if not tag_folder.is_output(tag)]
+    if len(copied) == len(tags) or any(is_shard_file(name) for tag in copied for name in source.list_folder(tag).files):
+        return False
+    return set(copied) <= set(other_engines(next(tag for tag in tags if tag not in copied)))

@@ -1,0 +1,1 @@
+"""PyTorch's formats: DCP, a file for each rank, torch.save and safetensors."""

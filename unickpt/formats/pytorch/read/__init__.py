@@ -1,0 +1,1 @@
+"""Each container is read into one nested state dict, and that into the index."""

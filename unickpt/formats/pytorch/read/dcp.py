@@ -1,0 +1,179 @@
+"""PyTorch's distributed checkpoint: `.metadata` lists chunks, each a torch file inside a `.distcp` file."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from unickpt.containers import torch_load
+from unickpt.containers.rebuild import as_shape, quantised_error, tensor_class
+from unickpt.core import limits
+from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import Box, Shape
+from unickpt.core.index import DcpItem, FileCheck, is_extra_state
+from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.view import Deferred, Piece, Shard, View
+from unickpt.errors import (
+    RESTORE,
+    DamagedCheckpointError,
+    UnsafeCheckpointError,
+    UnsupportedCheckpointError,
+    listed,
+    parsing,
+)
+from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, nested, whole_view
+from unickpt.storage import source
+
+METADATA = ".metadata"
+SUFFIX = ".distcp"
+MEGATRON_CORE_FILES = ("common.pt", "metadata.json")
+
+_RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    name: str
+    path: str
+    offset: int
+    length: int
+    dtype: str = ""
+    shape: Shape = ()
+    _tensor: StoredTensor | None = None
+
+    def load(self) -> Any:
+        return torch_load.load_part(self.path, self.offset, self.length)
+
+    @property
+    def tensor(self) -> StoredTensor:
+        if self._tensor is None:
+            found = self.load()
+            if kind := tensor_class(found):
+                raise quantised_error(self.path, self.name, kind)
+            if not isinstance(found, StoredTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
+                raise DamagedCheckpointError(
+                    f"{self.path}: does not hold the {self.dtype} chunk {list(self.shape)} of {self.name} that "
+                    f"{METADATA} lists. It is from another rank or another save. {RESTORE}"
+                )
+            self._tensor = found
+        return self._tensor
+
+    @property
+    def shard(self) -> Shard:
+        return self.tensor.shard
+
+
+def read(folder: str) -> StateDict:
+    path = os.path.join(folder, METADATA)
+    if not source.exists(path):
+        raise DamagedCheckpointError(
+            f"{path}: is missing. It is written last, so the save may have been cut short; a copy with `*` also leaves "
+            f"it out. {RESTORE}"
+        )
+    with parsing(path, "DCP metadata"):
+        metadata = fields(_load_metadata(path))
+        limits.check(path, "the number of its items", len(metadata["state_dict_metadata"]), 8 * limits.TENSORS)
+        chunks = _locate_chunks(folder, metadata["storage_data"])
+        by_file: dict[str, list[Chunk]] = defaultdict(list)
+        for chunk in dict.fromkeys(chunks.values()):
+            by_file[chunk.path].append(chunk)
+        _check_sizes(by_file)
+        ranks = [int(match[1]) for file in by_file if (match := _RANK_IN_NAME.match(os.path.basename(file)))]
+        saved = StateDict("dcp", "PyTorch DCP", ranks=max(ranks, default=0) + 1, files=[path, *by_file])
+        paths = metadata.get("planner_data")
+        for key, entry in metadata["state_dict_metadata"].items():
+            try:
+                value = (
+                    _view(path, key, fields(entry), chunks) if "chunks" in fields(entry) else chunks[key, None].load()
+                )
+            except UnsafeCheckpointError as error:
+                if key.partition(".")[0] in MODEL_KEYS or is_extra_state(key):
+                    raise
+                saved.left_out[key] = error
+                continue
+            own_path = paths.get(key) if isinstance(paths, dict) else None
+            saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
+        saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
+        saved.checks = {
+            file: FileCheck(partial(_open_chunks, within), within, "_tensor") for file, within in by_file.items()
+        }
+    _add_megatron_core(folder, saved)
+    return saved
+
+
+def _load_metadata(path: str) -> Any:
+    limits.check(path, "its size", source.stamp(path)[0], limits.PICKLE_BYTES)
+    with source.open_binary(path) as file:
+        return torch_load.load_pickle(file.read(), path)
+
+
+def _locate_chunks(folder: str, storage_data: dict[Any, Any]) -> dict[tuple[str, Shape | None], Chunk]:
+    chunks: dict[tuple[str, Shape | None], Chunk] = {}
+    by_place: dict[tuple[str, int], Chunk] = {}
+    for position, place in storage_data.items():
+        position, place = fields(position), fields(place)
+        if not source.stays_inside(place["relative_path"]):
+            raise ValueError(f"{place['relative_path']!r} leads out of its folder")
+        if transforms := place.get("transform_descriptors"):
+            raise UnsupportedCheckpointError(
+                f"{folder}: was saved through {listed(transforms)}, which compresses or encrypts it. Load it with "
+                "torch, and save it again without that extension."
+            )
+        offset, length = as_shape((place["offset"], place["length"]))
+        chunk = Chunk(position["fqn"], os.path.join(folder, place["relative_path"]), offset, length)
+        origin = None if position.get("offset") is None else as_shape(position["offset"])
+        chunks[position["fqn"], origin] = by_place.setdefault((chunk.path, offset), chunk)
+    return chunks
+
+
+def _check_sizes(by_file: dict[str, list[Chunk]]) -> None:
+    problems = []
+    for path, chunks in by_file.items():
+        if not source.exists(path):
+            problems.append(
+                f"{path}: is missing. If the job saved to node-local storage, gather all nodes' files here."
+            )
+        elif (size := source.stamp(path)[0]) < (needed := max(chunk.offset + chunk.length for chunk in chunks)):
+            problems.append(
+                f"{path}: has {size:,} bytes, but {METADATA} lists {needed:,}. It is truncated, a Git LFS pointer, "
+                f"or from another rank. {RESTORE}"
+            )
+    if problems:
+        raise DamagedCheckpointError(*problems)
+
+
+def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Shape | None], Chunk]) -> View:
+    properties = entry["properties"].state
+    dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
+    shape, pieces = as_shape(entry["size"]), []
+    for listed_chunk in map(fields, entry["chunks"]):
+        box = Box(as_shape(listed_chunk["offsets"]), as_shape(listed_chunk["sizes"]))
+        if box.numel:
+            chunk = chunks[key, box.origin]
+            if chunk.dtype and (chunk.dtype, chunk.shape) != (dtype, box.shape):
+                raise ValueError(f"{key} claims the bytes of {chunk.name}")
+            if box.numel * itemsize(dtype) > max(chunk.length * 8, 1 << 31):
+                raise ValueError(f"a chunk of {key} claims more bytes than it has")
+            chunk.dtype, chunk.shape = dtype, box.shape
+            pieces.append(Piece(box, (Deferred(chunk, dtype, box.shape, (0,) * len(shape)),)))
+    return whole_view(path, key, shape, dtype, pieces)
+
+
+def _open_chunks(chunks: list[Chunk]) -> Iterator[str]:
+    for chunk in chunks:
+        if chunk.dtype:
+            _ = chunk.tensor
+    return iter(())
+
+
+def _add_megatron_core(folder: str, saved: StateDict) -> None:
+    common, settings = (os.path.join(folder, name) for name in MEGATRON_CORE_FILES)
+    if source.exists(settings) and "sharded_backend" in source.read_text(settings):
+        saved.producer = "Megatron-Core (torch_dist)"
+        saved.side_files = [common, settings]
+        saved.files += saved.side_files
+        with parsing(common, "a state dict"):
+            saved.tree = dict(torch_load.load(common).root) | saved.tree

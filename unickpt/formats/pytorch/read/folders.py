@@ -1,0 +1,164 @@
+"""How PyTorch, OLMo and Hugging Face lay their files out in a folder."""
+
+import json
+import os
+import re
+from typing import Any
+
+from unickpt.containers import safetensors
+from unickpt.core import limits
+from unickpt.core.index import Index
+from unickpt.errors import AmbiguousCheckpointError, listed, parsing
+from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
+from unickpt.formats.pytorch.read.indexing import build_index
+from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.storage import source
+from unickpt.storage.source import Listing
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+FILE_SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX, single_files.INDEX_SUFFIX)
+
+_OLMO_CONFIG = "config.yaml"
+_DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
+_DCP_OPTIMIZER = "optimizer_0"
+_MODELS = (
+    "model.safetensors.index.json model.safetensors model.pt pytorch_model.bin.index.json pytorch_model.bin "
+    "pytorch_model_fsdp.bin adapter_model.safetensors"
+).split()
+_OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
+_FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
+_TRAINER_STATE, _SCHEDULER = "trainer_state.json", "scheduler.pt"
+_TRAINERS = ("train.pt", "other.pt")
+
+
+def is_dcp(listing: Listing) -> bool:
+    return any(name.endswith(dcp.SUFFIX) and not name.startswith(".") for name in listing.files) or (
+        dcp.METADATA in listing.files
+    )
+
+
+def has_dcp_inside(listing: Listing) -> bool:
+    return any(name in listing.folders for name in _DCP_MODELS)
+
+
+def has_rank_files(listing: Listing) -> bool:
+    return any(map(rank_files.holds_weights, rank_files.series_in(listing.files)))
+
+
+def has_flat_parameters(listing: Listing) -> bool:
+    return "model" in listing.folders and "metadata.yaml" in listing.files
+
+
+def has_model_file(listing: Listing) -> bool:
+    return any(name in _MODELS or _is_safetensors(name) for name in listing.files)
+
+
+def _is_safetensors(name: str) -> bool:
+    return name.endswith(safetensors.SUFFIX) and not name.startswith(".")
+
+
+def read_file(path: str, options: ReadOptions) -> Index:
+    saved = single_files.read(path)
+    exports.add_optimizer_file(path, saved)
+    return build_index(path, saved, options)
+
+
+def read_dcp(path: str, options: ReadOptions) -> Index:
+    return build_index(path, dcp.read(path), options)
+
+
+def read_dcp_inside(path: str, options: ReadOptions) -> Index:
+    folders = source.list_folder(path).folders
+    saved = dcp.read(os.path.join(path, next(name for name in _DCP_MODELS if name in folders)))
+    saved.dcp_items = {}  # the folder holds more than they do
+    if _DCP_OPTIMIZER in folders:
+        saved.tree |= saved.take_files_of(dcp.read(os.path.join(path, _DCP_OPTIMIZER)))
+    return _with_trainer_state(path, saved, options)
+
+
+def read_rank_files(path: str, options: ReadOptions) -> Index:
+    series = rank_files.series_in(source.list_folder(path).files)
+    models = list(filter(rank_files.holds_weights, series))
+    if len(models) > 1:
+        raise AmbiguousCheckpointError(
+            f"{path}: holds several sets of ranks' files: {listed([f'{prefix}rank*' for prefix in models])}. Move all "
+            "but one away."
+        )
+    saved = rank_files.read(path, models[0])
+    for prefix in sorted(series.keys() - {models[0]}):
+        other = rank_files.read(path, prefix)
+        key = "optim" if "optim" in prefix else re.sub(r"(_world_size_[0-9]+)?[_-]$", "", prefix)
+        saved.tree[key] = saved.take_files_of(other)
+        saved.not_model.add(key)
+        for rank, state in other.rank_states.items():
+            saved.rank_states.setdefault(rank, {})[key] = state
+    return _with_trainer_state(path, saved, options)
+
+
+def read_flat_parameters(path: str, options: ReadOptions) -> Index:
+    size = re.search(r"world_size:\s*([0-9]{1,6})", source.read_text(os.path.join(path, "metadata.yaml")))
+    return _with_trainer_state(path, olmo.read(path, int(size[1]) if size else 0), options)
+
+
+def read_model_file(path: str, options: ReadOptions) -> Index:
+    files = source.list_folder(path).files
+    # The Trainer's model.safetensors has the hub's names, which for experts are not those in the optimizer.
+    is_fsdp = not options.weights_only and {_FSDP_MODEL, _FSDP_OPTIMIZER} <= set(files)
+    saved = _read_model(path, [_FSDP_MODEL] if is_fsdp else files)
+    exports.add_optimizer_file(saved.files[0], saved)
+    if name := next((name for name in _OPTIMIZERS if name in files), None):
+        optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
+        saved.tree = {"model": saved.tree, "optim": optimizer}
+        saved.not_model.add("optim")
+    elif any(name in files for name in (*_TRAINERS, _TRAINER_STATE)):
+        saved.tree = {"model": saved.tree}
+    return _with_trainer_state(path, saved, options)
+
+
+def _read_model(folder: str, files: list[str]) -> StateDict:
+    if name := next((name for name in _MODELS if name in files), None):
+        return single_files.read(os.path.join(folder, name))
+    names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{single_files.INDEX_SUFFIX}")]
+    names = names or [name for name in files if _is_safetensors(name) and name not in _OPTIMIZERS]
+    numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
+    if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
+        stem, first, count = numbered[0].groups()
+        limits.check(folder, "the number of its shards", int(count), limits.RANKS)
+        shards = [f"{stem}-{at:0{len(first)}}-of-{count}{safetensors.SUFFIX}" for at in range(1, int(count) + 1)]
+        return single_files.read_shards(folder, shards)
+    if len(names) != 1:
+        raise AmbiguousCheckpointError(f"{folder}: holds no one model ({listed(names or files)}). Name a file.")
+    return single_files.read(os.path.join(folder, names[0]))
+
+
+def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> Index:
+    listing = source.list_folder(folder)
+    if _OLMO_CONFIG in listing.files and "d_model:" in source.read_text(os.path.join(folder, _OLMO_CONFIG)):
+        saved.producer = f"OLMo ({saved.producer})"
+    states: list[Any] = []
+    if "train" in listing.folders:
+        paths = rank_files.rank_paths(os.path.join(folder, "train"))
+        states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
+    elif name := next((name for name in _TRAINERS if name in listing.files), None):
+        states = [saved.open(os.path.join(folder, name)).root]
+    elif _TRAINER_STATE in listing.files:
+        states = [_read_hf_trainer(folder, listing.files, saved)]
+    with parsing(saved.files[-1], "a trainer's state"):
+        for rank, state in enumerate(states):
+            if rank:
+                own, first = ({(key,): value for key, value in each.items()} for each in (state, states[0]))
+                saved.doubts += rank_files.disagreements(paths[rank], own, paths[0], first)
+                saved.rank_states.setdefault(rank, {}).update(state)
+            else:
+                saved.not_model |= dict(state).keys() - saved.tree.keys()
+                saved.tree, saved.counter_path = dict(state) | saved.tree, saved.files[-len(states)]
+    return build_index(folder, saved, options)
+
+
+def _read_hf_trainer(folder: str, files: list[str], saved: StateDict) -> dict[str, Any]:
+    """Its step and its scheduler. The Trainer reads the rest of its state itself."""
+    state = {"lr_scheduler": saved.open(os.path.join(folder, _SCHEDULER)).root} if _SCHEDULER in files else {}
+    saved.files.append(os.path.join(folder, _TRAINER_STATE))
+    with parsing(saved.files[-1], "a Trainer's state"):
+        return state | {"global_step": json.loads(source.read_text(saved.files[-1]))["global_step"]}

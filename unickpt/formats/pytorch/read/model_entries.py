@@ -1,0 +1,57 @@
+"""Finds the model in a state dict."""
+
+from collections import defaultdict
+from math import prod
+from typing import Any, NamedTuple
+
+from unickpt.containers.rebuild import tensor_class
+from unickpt.core.index import is_extra_state
+from unickpt.core.names import is_parameter_name, unwrapped
+from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, Path, dotted, is_tensor
+
+_AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
+
+
+class Model(NamedTuple):
+    key: str
+    paths: dict[str, Path]  # by name
+    others: list[str]  # the keys of other dicts with weights in them
+
+
+def find_model(entries: dict[Path, Any], trained: set[str]) -> Model:
+    """It is the dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""
+    members: dict[Path, list[Path]] = defaultdict(list)
+    for path, value in entries.items():
+        end = next((at + 1 for at, key in enumerate(path[:-1]) if key in MODEL_KEYS), None)
+        if end or _is_module_state(path, value):
+            members[path[: end or -1]].append(path)
+
+    def merit(root: Path) -> tuple[int, ...]:
+        own = [path for path in members[root] if _is_module_state(path, entries[path])]
+        is_trained = any(_name(path, root) in trained for path in own)
+        is_average = not _AVERAGES.isdisjoint(dotted(root).replace("_", ".").lower().split("."))
+        has_usual_key = bool(root) and root[-1] in MODEL_KEYS
+        size = sum(prod(entries[path].shape) for path in own if is_tensor(entries[path]))
+        return bool(own), is_trained, has_usual_key, size + len(own), not is_average, -len(root)
+
+    root = max(members, key=merit, default=())
+    paths = {_name(path, root): path for path in members[root]}
+    if len(paths) < len(members[root]):
+        raise ValueError("two of its keys name the same tensor")
+    # A job that flattens its own keys leaves the wrapper in them. In a Hugging Face model it is part of the name.
+    if trained.isdisjoint(paths) and not trained.isdisjoint(name.removeprefix("model.") for name in paths):
+        paths = {name.removeprefix("model."): path for name, path in paths.items() if name.startswith("model.")}
+    others = [
+        dotted(other) or "its top level"
+        for other, found in members.items()
+        if other != root and any(is_tensor(entries[path]) and is_parameter_name(dotted(path)) for path in found)
+    ]
+    return Model(dotted(root) or "its top level", paths, others)
+
+
+def _name(path: Path, root: Path) -> str:
+    return unwrapped(dotted(path[len(root) :]))
+
+
+def _is_module_state(path: Path, value: Any) -> bool:
+    return is_tensor(value) or is_extra_state(dotted(path)) or tensor_class(value) is not None

@@ -1,0 +1,152 @@
+"""Finds the optimizers in a state dict, and gives their state the parameters' names."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from unickpt.core.index import Group
+from unickpt.core.names import unwrapped
+from unickpt.core.objects import Inert, fingerprint
+from unickpt.formats.pytorch.read.state_dict import Path, dotted, is_tensor
+
+MEGATRON_CORE_MASTERS = ("fp32_param", "param")
+
+# Keys that were joined with dots, by the job or by Megatron-Core.
+_FLATTENED = re.compile(
+    r"(?<![^.])((?:\w{1,40}_)?opt(?:im|imi[sz]ers?)?(?:_\w{1,40})?)\.(state|param_groups|distributed)(?:\.|$)",
+    re.IGNORECASE,
+)
+_LISTS_OF_NAMES = ("params", "param_names")
+
+
+class Entry(NamedTuple):
+    path: Path
+    section: str  # state, param_groups or distributed
+    rest: Path  # within the section
+    value: Any
+
+
+@dataclass
+class Optimizer:
+    states: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    groups: list[Group] = field(default_factory=list)
+    paths: set[Path] = field(default_factory=set)  # the entries that it accounts for
+    unmatched: list[str] = field(default_factory=list)  # the keys of optimizers that cannot be tied to the model
+    is_flattened: bool = False  # Megatron-Core's distributed optimizer, in buckets
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.states, *(name for group in self.groups for name in group.names)}
+
+
+def find_entries(entries: dict[Path, Any]) -> dict[str, list[Entry]]:
+    """By the key of their optimizer."""
+    roots = {path[:at] for path in entries for at, key in enumerate(path) if key == "param_groups"}
+    found: dict[str, list[Entry]] = defaultdict(list)
+    for path, value in entries.items():
+        at = next((at for at, key in enumerate(path) if key in ("state", "param_groups") and path[:at] in roots), None)
+        if at is not None:
+            found[dotted(path[:at])].append(Entry(path, path[at], path[at + 1 :], value))
+        elif "model" not in path[:-1] and (match := _FLATTENED.search(text := dotted(path))):
+            rest = text[match.end() :]
+            found[text[: match.end(1)]].append(Entry(path, match[2], (rest,) if rest else (), value))
+    return found
+
+
+def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
+    """What the optimizers call their parameters, as far as that can be told without the model."""
+    names: list[Any] = []
+    for _, section, rest, value in (entry for entries in found.values() for entry in entries):
+        if section == "state" and rest:
+            names.append(rest[0] if len(rest) > 1 else str(rest[0]).rpartition(".")[0])
+        elif section == "param_groups" and not rest:
+            names += [name for group in value for key in _LISTS_OF_NAMES for name in group.get(key) or ()]
+    return {unwrapped(name) for name in names if isinstance(name, str)}
+
+
+def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_names: dict[str, str]) -> Optimizer:
+    """As one. If two claim a parameter, one is another model's, and nothing says which.
+
+    `job_names` has the optimizer's name for each of the model's keys that differs from it.
+    """
+    parameters, keys = (
+        {job_names.get(key, key): value for key, value in model.items()},
+        {v: k for k, v in job_names.items()},
+    )
+    read = {key: _read(entries, parameters) for key, entries in found.items()}
+    claims = Counter(name for optimizer in read.values() if optimizer for name in optimizer.names)
+    joined = Optimizer(is_flattened=any(entry.section == "distributed" for each in found.values() for entry in each))
+    for key, optimizer in read.items():
+        if optimizer and all(claims[name] == 1 for name in optimizer.names):
+            joined.states |= {keys.get(name, name): states for name, states in optimizer.states.items()}
+            joined.groups += [Group(each.options, [keys.get(n, n) for n in each.names]) for each in optimizer.groups]
+            joined.paths |= optimizer.paths
+        else:
+            joined.unmatched.append(key)
+    if len(joined.groups) == 1 and not joined.groups[0].names:
+        joined.groups[0].names = list(joined.states)
+    return joined
+
+
+def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
+    """None unless it names parameters of this model."""
+    optimizer = Optimizer(paths={entry.path for entry in entries})
+    numbered: dict[str, str] = {}
+    for group in _saved_groups(entries, model):
+        members = list(group.get("params") or ())
+        if members and not isinstance(members[0], str):
+            if "param_names" not in group:
+                return None
+            numbered |= zip(map(str, members), map(unwrapped, group["param_names"]), strict=True)
+            members = group["param_names"]
+        options = {key: value for key, value in group.items() if key not in _LISTS_OF_NAMES}
+        optimizer.groups.append(Group(options, [unwrapped(name) for name in members]))
+    for path, section, rest, value in entries:
+        if section != "state" or not rest or (isinstance(value, dict) and not value):
+            continue
+        if place := _place(rest, numbered, model):
+            name, state, is_nested = place
+            optimizer.states[name][state] = Inert("nested") if is_nested else value
+        elif "." in dotted(rest) or str(rest[0]).isdecimal():
+            return None
+        else:  # of no one parameter
+            optimizer.paths.discard(path)
+    names = optimizer.names
+    if (names and names.isdisjoint(model)) or not all(is_tensor(model.get(name)) for name in optimizer.states):
+        return None
+    return optimizer
+
+
+def _saved_groups(entries: list[Entry], model: dict[str, Any]) -> list[dict[str, Any]]:
+    """They come as one list, or field by field: for each group, or for each parameter."""
+    groups: list[dict[str, Any]] = []
+    by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
+    for _, section, rest, value in entries:
+        if section == "param_groups" and rest:
+            owner, _, key = dotted(rest).rpartition(".")
+            by_owner[owner][key] = value
+        elif section == "param_groups":
+            groups += value
+    by_options: dict[bytes, dict[str, Any]] = {}
+    for owner, options in by_owner.items():
+        if owner in model:
+            by_options.setdefault(fingerprint(options), options | {"params": []})["params"].append(owner)
+        else:
+            groups.append(options)
+    return [*groups, *by_options.values()]
+
+
+def _place(rest: Path, numbered: dict[str, str], model: dict[str, Any]) -> tuple[str, str, bool] | None:
+    """The parameter and the state that an entry belongs to, and whether it lies further inside that state."""
+    text = unwrapped(dotted(rest))
+    owner, _, state = text.rpartition(".")
+    if owner in numbered or owner in model:
+        return numbered.get(owner, owner), state, False
+    state, _, owner = text.partition(".")
+    if owner in model:  # Megatron-Core puts the state first
+        return owner, state, False
+    owner = unwrapped(str(rest[0]))
+    if len(rest) > 2 and (owner in numbered or owner in model):
+        return numbered.get(owner, owner), str(rest[1]), True
+    return None

@@ -1,0 +1,112 @@
+"""One `torch.save` file for each rank, with ShardedTensors or DTensors in it."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.core import limits
+from unickpt.core.objects import StoredTensor, fingerprint, number
+from unickpt.core.optimizer_state import STEP
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
+from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, local_part
+from unickpt.formats.pytorch.read.state_dict import Path, StateDict, dotted, is_in_list, leaves, nested, whole_view
+from unickpt.storage import source
+
+_NAME = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
+_NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
+_SAME_ON_ALL_RANKS = (STEP, "global_step", "world_size", "lr")
+
+
+def series_in(names: list[str]) -> dict[str, dict[int, str]]:
+    """Files by what precedes `rank` in their names, then by rank."""
+    series: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in names:
+        if match := _NAME.fullmatch(name):
+            series[match[1]][int(match[2])] = name
+    return dict(series)
+
+
+def holds_weights(prefix: str) -> bool:
+    return not any(word in prefix for word in ("optim", *_NOT_WEIGHTS))
+
+
+def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
+    """In numeric order. Raises if one of the first `count`, or one below the highest, is missing."""
+    names = series_in(source.list_folder(folder).files).get(prefix, {})
+    if match := re.search(r"world_size_([0-9]{1,6})", prefix):
+        count = int(match[1])
+    count = max(count, max(names, default=0) + 1)
+    limits.check(folder, "its number of ranks", count, limits.RANKS)
+    if missing := [f"{prefix}rank{rank}.pt" for rank in range(count) if rank not in names]:
+        raise DamagedCheckpointError(
+            f"{folder}: is incomplete. Of {count} ranks' files it lacks {listed(missing)}. If the job saved to "
+            "node-local storage, gather the files of all nodes here; otherwise restore them."
+        )
+    return [os.path.join(folder, names[rank]) for rank in range(count)]
+
+
+def open_rank(path: str, rank: int, saved: StateDict) -> Any:
+    file = saved.open(path)
+    if (match := _NAME.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
+        saved.doubts.append(f"{path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}")
+    return file.root
+
+
+def disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[Path, Any]) -> Iterator[str]:
+    for key, value in own.items():
+        if key[-1] in _SAME_ON_ALL_RANKS and fingerprint(number(value)) != fingerprint(number(first.get(key, value))):
+            yield f"{path}: has another {key[-1]} than {first_path}, so one is from another step or run. {RESTORE}"
+            return
+
+
+def read(folder: str, prefix: str) -> StateDict:
+    paths = rank_paths(folder, prefix)
+    saved = StateDict("rank files", "PyTorch, a file for each rank", ranks=len(paths))
+    entries: dict[Path, Any] = {}
+    parts: dict[Path, LocalPart] = {}
+    boxes: dict[Path, set[Any]] = defaultdict(set)
+    for rank, path in enumerate(paths):
+        with parsing(path, "a state dict"):
+            own = dict(leaves(open_rank(path, rank, saved), path))
+            for key, value in list(own.items()):
+                if part := local_part(value, path, dotted(key)):
+                    whole = parts.setdefault(key, LocalPart(part.shape, part.dtype, [], part.ranks))
+                    if (whole.shape, whole.dtype) != (part.shape, part.dtype):
+                        raise ValueError(f"its {dotted(key)} has another shape or type than rank 0's")
+                    whole.pieces += [piece for piece in part.pieces if piece.box not in boxes[key]]  # skips replicas
+                    boxes[key].update(piece.box for piece in part.pieces)
+                    entries.setdefault(key, None)
+                    del own[key]
+            saved.doubts += disagreements(path, own, paths[0], entries)
+            if rank and (different := {k: v for k, v in own.items() if k in entries and _differ(v, entries[k])}):
+                lists = {key: value for key, value in own.items() if is_in_list(key)}  # a list is replaced as a whole
+                saved.rank_states[rank] = nested(different | lists if any(map(is_in_list, different)) else different)
+            entries |= {key: value for key, value in own.items() if key not in entries}
+    if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
+        raise UnsupportedCheckpointError(
+            f"{folder}: its ranks' files hold different plain tensors, and nothing says how they fit together. Save "
+            "with torch.distributed.checkpoint, or name one rank's file to read that alone."
+        )
+    if parts and (expected := max(part.ranks for part in parts.values())) > len(paths):
+        rank_paths(folder, prefix, expected)
+    entries |= {
+        key: whole_view(folder, dotted(key), part.shape, part.dtype, part.pieces) for key, part in parts.items()
+    }
+    saved.tree = nested(entries)
+    return saved
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return fingerprint(one) != fingerprint(other)
+
+
+def _differ_in_weights(saved: StateDict, sharded_dicts: set[Path]) -> bool:
+    """Where some dicts hold sharded tensors, only those are a model's."""
+    return any(
+        isinstance(value, StoredTensor) and dotted(key).endswith(("weight", "flat_param", "bias"))
+        for state in saved.rank_states.values()
+        for key, value in leaves(state, "")
+        if not sharded_dicts or key[:-1] in sharded_dicts
+    )

@@ -1,0 +1,99 @@
+"""A `torch.save` or safetensors file, or several that a Hugging Face index joins."""
+
+import base64
+import binascii
+import json
+import os
+import re
+from typing import Any
+
+from unickpt.containers import safetensors, torch_load
+from unickpt.core import limits
+from unickpt.core.objects import StoredTensor, fields
+from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
+from unickpt.formats.deepspeed.read.folder import is_checkpoint_file
+from unickpt.formats.pytorch.read.distributed_tensors import local_part
+from unickpt.formats.pytorch.read.exports import INNER_NAME
+from unickpt.formats.pytorch.read.state_dict import Path, StateDict, dotted, leaves, nested, whole_view
+from unickpt.frameworks.transformer_engine.encodings import values_of
+from unickpt.storage import source
+
+INDEX_SUFFIX = ".index.json"
+NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
+
+
+def read(path: str) -> StateDict:
+    if path.endswith(INDEX_SUFFIX):
+        return _read_indexed(path)
+    if path.endswith(safetensors.SUFFIX):
+        contents = safetensors.load(path)
+        with parsing(path, "a safetensors file"):
+            # Our checksums no longer apply once another program has rewritten the file, and nor do our aliases.
+            is_ours = any(tensor.record.crc is not None for tensor in contents.tensors.values())
+            aliases = json.loads(contents.metadata.get(safetensors.ALIASES, "{}")) if is_ours else {}
+            aliases = {alias: str.__str__(name) for alias, name in aliases.items()}
+            tree = _olmo_tree(contents.tensors, path) or contents.tensors
+        return StateDict("safetensors", "safetensors", tree, files=[path], aliases=aliases)
+    if is_checkpoint_file(os.path.basename(path)):
+        raise UnsupportedCheckpointError(
+            f"{path}: is one file of a DeepSpeed checkpoint, and has only a part of it. Give the folder that holds it."
+        )
+    saved = StateDict("torch", "torch.save")
+    file = saved.open(path)
+    root, saved.is_export = file.root, file.inner_name == INNER_NAME
+    if not isinstance(root, dict) and not getattr(root, "entries", None):
+        raise UnsupportedCheckpointError(f"{path}: holds no state dict. Save `model.state_dict()`, not the model.")
+    entries = dict(leaves(fields(root), path))
+    with parsing(path, "a state dict"):
+        for key, value in entries.items():
+            if part := local_part(value, path, dotted(key)):
+                entries[key] = whole_view(path, dotted(key), part.shape, part.dtype, part.pieces)
+    saved.tree = nested(entries)
+    return saved
+
+
+def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | None:
+    """OLMo's keys are pickles, in base64, of a path and of whether the value is a pickle too."""
+    if not all(key.startswith("gA") and "." not in key for key in tensors):
+        return None
+    entries: dict[Path, Any] = {}
+    for key, tensor in tensors.items():
+        try:
+            keys, is_pickled = torch_load.load_pickle(base64.urlsafe_b64decode(key), path)
+        except (binascii.Error, DamagedCheckpointError):
+            return None
+        if is_pickled:
+            limits.check(path, "the size of a pickle", tensor.span.size, limits.PICKLE_BYTES)
+        entries[tuple(keys)] = torch_load.load_pickle(values_of(tensor).tobytes(), path) if is_pickled else tensor
+    return nested(entries)
+
+
+def _read_indexed(path: str) -> StateDict:
+    with parsing(path, "an index of shards"):
+        owners: dict[str, str] = json.loads(source.read_text(path))["weight_map"]
+        names = list(dict.fromkeys(owners.values()))
+        if outside := [name for name in names if not source.stays_inside(name) or name.endswith(INDEX_SUFFIX)]:
+            raise ValueError(f"{outside[0]!r} is no shard inside its folder")
+    saved = read_shards(os.path.dirname(path), names)
+    saved.files.insert(0, path)
+    if strays := sorted(owners.keys() ^ saved.tree.keys(), key=str):
+        raise DamagedCheckpointError(
+            f"{path}: and its shards do not list the same tensors ({listed(strays)}), so they are from different "
+            f"saves. {RESTORE}"
+        )
+    saved.tree = {name: saved.tree[name] for name in owners}
+    return saved
+
+
+def read_shards(folder: str, names: list[str]) -> StateDict:
+    paths = [os.path.join(folder, name) for name in names]
+    if missing := [f"{path}: is missing. {RESTORE}" for path in paths if not source.exists(path)]:
+        raise DamagedCheckpointError(*missing)
+    saved = StateDict("safetensors", "safetensors")
+    for path in paths:
+        shard = read(path)
+        saved.format, saved.producer = shard.format, shard.producer
+        if twice := saved.tree.keys() & shard.tree.keys():
+            raise DamagedCheckpointError(f"{path}: holds {listed([*twice])}, as another shard does. {RESTORE}")
+        saved.tree |= saved.take_files_of(shard)
+    return saved

@@ -1,0 +1,43 @@
+"""Checks that the files of a PyTorch checkpoint are at one step."""
+
+from collections import Counter, defaultdict
+
+from unickpt.core.index import Index
+from unickpt.core.objects import StoredTensor, as_count, number
+from unickpt.core.optimizer_state import STEP
+from unickpt.errors import RESTORE
+from unickpt.formats import progress
+from unickpt.formats.progress import Progress
+from unickpt.formats.pytorch.read.exports import TRAINING_STATE
+from unickpt.formats.pytorch.read.state_dict import StateDict
+
+
+def compare_files(index: Index, saved: StateDict) -> None:
+    by_file: dict[str, list[int]] = defaultdict(list)
+    for tensor in index.tensors.values():
+        if isinstance(step := tensor.scalars.get(STEP), StoredTensor) and (count := as_count(step)) is not None:
+            by_file[step.record.path].append(count)
+    if TRAINING_STATE not in saved.tree:  # an export lays its steps out in the model's order
+        _compare_steps(index, by_file)
+    count = as_count(index.engine_value("global_steps"))
+    if saved.counter_path and by_file and count is not None:
+        path = max(by_file, key=lambda path: max(by_file[path]))
+        own = Progress(path, index.optimizer_step, [number(group.options.get("lr")) for group in index.groups])
+        # fp16 skips steps, and nothing records how many.
+        verdict = progress.judge(own, {count}, index.engine_value("lr_scheduler"))
+        progress.report(index, verdict, progress.describe(own, saved.counter_path, count), may_be_torn=False)
+
+
+def _compare_steps(index: Index, by_file: dict[str, list[int]]) -> None:
+    """Parameters can have taken different numbers of steps, but then not file by file."""
+    if any(len(set(steps)) > 1 for steps in by_file.values()) or len({steps[0] for steps in by_file.values()}) < 2:
+        return
+    counts = Counter(step for steps in by_file.values() for step in steps)
+    usual = max(counts, key=lambda step: (counts[step], step))
+    odd = next(path for path, steps in by_file.items() if steps[0] != usual)
+    other = next(path for path, steps in by_file.items() if steps[0] == usual)
+    facts = f"{odd}: has its parameters at optimizer step {by_file[odd][0]}, but {other} at step {usual}."
+    if len(by_file[odd]) > 1:
+        index.doubts.append(f"{facts} They are from different saves. {RESTORE}")
+    else:
+        index.warnings.append(f"{facts} They are from different saves, unless the job trained these parameters less.")

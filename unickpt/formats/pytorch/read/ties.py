@@ -1,0 +1,69 @@
+"""A state dict lists a tied parameter under each of its names."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from unickpt.core.index import Index, Tensor
+from unickpt.core.view import Deferred
+
+
+def join_ties(index: Index, recorded: dict[str, str], has_optimizer: bool) -> None:
+    """Keeps one tensor for all the names of a parameter. `recorded` are the aliases that an export wrote down."""
+    _join(index, {alias: name for alias, name in recorded.items() if name in index.tensors and name not in recorded})
+    _join(index, _sharing_storage(index))
+    if has_optimizer:
+        _join(index, _equal_to_a_trained_one(index))
+
+
+def _join(index: Index, aliases: dict[str, str]) -> None:
+    index.aliases = {alias: aliases.get(name, name) for alias, name in index.aliases.items()} | aliases
+    index.spare_copies += [index.tensors.pop(alias).weight for alias in aliases if alias in index.tensors]
+
+
+def _sharing_storage(index: Index) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    owners: dict[Any, str] = {}
+    for tensor in sorted(index.tensors.values(), key=lambda tensor: (-len(tensor.states), tensor.role != "trained")):
+        if tensor.weight.numel and tensor.role != "buffer":
+            owner = owners.setdefault(tuple(_addresses(tensor)), tensor.name)
+            if owner != tensor.name and len(tensor.states) == 1:
+                aliases[tensor.name] = owner
+    return aliases
+
+
+def _equal_to_a_trained_one(index: Index) -> dict[str, str]:
+    """FSDP saves each name apart. A matrix that the optimizer does not update follows a trained one by being it."""
+    trained: dict[Any, list[Tensor]] = defaultdict(list)
+    for tensor in index.with_role("trained"):
+        trained[tensor.shape, tensor.dtype].append(tensor)
+    aliases = {}
+    for tensor in index.with_role("frozen"):
+        if len(tensor.shape) > 1 and tensor.weight.numel:
+            same = [other for other in trained[tensor.shape, tensor.dtype] if _have_same_checksums(tensor, other)]
+            if len(same) == 1:
+                aliases[tensor.name] = same[0].name
+    return aliases
+
+
+def _addresses(tensor: Tensor) -> Iterator[Any]:
+    for box, (copy, *_) in tensor.weight.pieces:
+        if isinstance(copy, Deferred):
+            yield box, id(copy.chunk)
+        else:
+            record, start, _ = next(copy.runs())
+            yield box, id(record), start, copy.strides, copy.dtype
+
+
+def _have_same_checksums(one: Tensor, other: Tensor) -> bool:
+    """It stops at the first that differs, so it opens few chunks."""
+    if [piece.box for piece in one.weight.pieces] != [piece.box for piece in other.weight.pieces]:
+        return False
+    for pieces in zip(one.weight.pieces, other.weight.pieces, strict=True):
+        shards = [piece.copies[0].resolve() for piece in pieces]
+        first, second = (next(shard.runs()) for shard in shards)
+        if first.record.crc is None or shards[0].strides != shards[1].strides:
+            return False
+        if (first.record.crc, *first[1:]) != (second.record.crc, *second[1:]):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Plans the index as state dicts of whole tensors."""

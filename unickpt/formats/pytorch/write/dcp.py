@@ -1,0 +1,177 @@
+"""PyTorch's distributed checkpoint, with plain tensors that load under `weights_only`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from unickpt.containers import plain_pickle
+from unickpt.containers.output_file import Concatenated, OutputFile, PlainFile, copy_of
+from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import Box, ceil_div, flat_boxes
+from unickpt.core.index import DcpItem, Index
+from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
+from unickpt.core.scheduler import for_groups
+from unickpt.core.view import View
+from unickpt.errors import UnsupportedCheckpointError
+from unickpt.formats.pytorch.read.dcp import MEGATRON_CORE_FILES, METADATA, SUFFIX
+from unickpt.formats.pytorch.read.exports import TRAINING_STATE
+from unickpt.formats.pytorch.read.state_dict import ExtraStatePart, Path, dotted, is_sharded
+from unickpt.formats.pytorch.write import state_dicts
+from unickpt.storage import source
+from unickpt.transfer.output import Plan
+
+_CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
+_FILE_BYTES = 1 << 30
+_MARK = "written-by-unickpt"
+_PACKAGE = "torch.distributed.checkpoint"
+
+
+def plan(index: Index, dtype: str | None, exclude_frozen: bool, same_keys: bool) -> Plan:
+    notes = state_dicts.omissions(index)
+    items, dtypes = (_own_items(index), {}) if same_keys else _standard_items(index, dtype, exclude_frozen, notes)
+    layout = _Layout()
+    for key, item in items.items():
+        layout.add(key, item.value, dtypes.get(key), same_keys)
+    files = layout.files({key: item.path for key, item in items.items() if item.path})
+    files |= {os.path.basename(path): copy_of(path) for path in index.side_files if same_keys}
+    return Plan(files, notes=notes)
+
+
+def _own_items(index: Index) -> dict[str, DcpItem]:
+    """Extra state may have been compacted or dropped."""
+    items = {}
+    for key, (path, value) in index.dcp_items.items():
+        with suppress(LookupError):
+            if isinstance(value, ExtraStatePart):
+                whole = index.extra_state[value.name][0]
+                value = value.value if whole is value.whole else reduce(getitem, value.within, whole)
+            items[key] = DcpItem(path, value)
+    return items
+
+
+def _standard_items(
+    index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]
+) -> tuple[dict[str, DcpItem], dict[str, str]]:
+    tensors = state_dicts.weights(index, exclude_frozen)
+    views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
+    entries: dict[Path, Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
+    for name, value in state_dicts.extra_state(index, notes).items():
+        entries.update(_as_planned(("model", name), value))
+    for name, states in state_dicts.optimizer_states(index).items():
+        entries |= {("optim", "state", name, state): value for state, value in states.items()}
+    if groups := state_dicts.param_groups(index):
+        entries.update(_as_planned(("optim", "param_groups"), groups))
+    own = entries[TRAINING_STATE,] = state_dicts.training_state(index, dtype)
+    if (scheduler := for_groups(index, index.groups)) is not None:
+        entries.update(_as_planned(("lr_scheduler",), scheduler))
+        del own["engine"]["lr_scheduler"]
+    if len(index.ranks) > 1 or index.dp_clients:
+        notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
+    items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
+    if len(items) < len(entries):
+        raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")
+    dtypes = state_dicts.weight_dtypes(index, dtype)
+    return items, {f"model.{name}": dtypes[tensor.name] for name, tensor in tensors.items()}
+
+
+def _as_planned(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    """DCP's loader asks for each entry of a dict or list that has tensors in it."""
+    if not _has_tensors(value) or isinstance(value, StoredTensor):
+        yield path, value
+        return
+    entries = [(str(key), item) for key, item in value.items()] if isinstance(value, dict) else enumerate(value)
+    for key, item in entries:
+        yield from _as_planned((*path, key), item)
+
+
+def _has_tensors(value: Any) -> bool:
+    if isinstance(value, (dict, list)):
+        items = value.values() if isinstance(value, dict) else value
+        return any(isinstance(found, StoredTensor) for found, _ in walk(value)) and any(map(_has_tensors, items))
+    return isinstance(value, StoredTensor)
+
+
+def _object(name: str, state: Any) -> Inert:
+    module, _, kind = name.partition(".")
+    return Inert(Global(f"{_PACKAGE}.{module}", kind), new=True, state=state)
+
+
+@dataclass
+class _Layout:
+    _batches: list[list[TorchSave]] = field(default_factory=lambda: [[]])
+    _used: int = 0
+    _entries: dict[str, Inert] = field(default_factory=dict)
+    _places: list[tuple[dict[str, Any], int, int]] = field(default_factory=list)  # position, batch, number in it
+    _written: dict[tuple[int, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share their chunks
+
+    def add(self, key: str, value: Any, dtype: str | None, same_keys: bool) -> None:
+        view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
+        if not isinstance(view, View):
+            self._entries[key] = _object("metadata.BytesStorageMetadata", None)
+            self._places.append(({"fqn": key, "index": None}, *self._append(TorchSave(value))))
+            return
+        dtype = dtype or view.dtype
+        most = _CHUNK_BYTES // itemsize(dtype)
+        # Outside the model, a tensor in one chunk is read back as client state and one in several as a buffer.
+        if same_keys and is_sharded(value):
+            most = min(most, ceil_div(view.numel, 2))
+        elif same_keys or view is not value:
+            most = max(view.numel, 1)
+        boxes = list(flat_boxes(view.shape, 0, view.numel, most)) or [Box.whole(view.shape)]
+        for number, box in enumerate(boxes):
+            if (id(view), number) not in self._written:
+                self._written[id(view), number] = view, *self._append(TorchSave(NewTensor.of(view.crop(box), dtype)))
+            position = {"fqn": key, "index": number, "offset": Size(box.origin)}
+            self._places.append((position, *self._written[id(view), number][1:]))
+        strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+        contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
+        properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))
+        chunks = [
+            _object("metadata.ChunkStorageMetadata", {"offsets": Size(box.origin), "sizes": Size(box.shape)})
+            for box in boxes
+        ]
+        entry = {"properties": properties, "size": Size(view.shape), "chunks": chunks}
+        self._entries[key] = _object("metadata.TensorStorageMetadata", entry)
+
+    def _append(self, file: TorchSave) -> tuple[int, int]:
+        if self._used and self._used + file.size > _FILE_BYTES:
+            self._batches.append([])
+            self._used = 0
+        self._batches[-1].append(file)
+        self._used += file.size
+        return len(self._batches) - 1, len(self._batches[-1]) - 1
+
+    def files(self, paths: dict[str, Any]) -> dict[str, OutputFile]:
+        joined = [Concatenated(batch) for batch in self._batches]
+        names = [f"__0_{number}{SUFFIX}" for number in range(len(joined))]
+        storage = {
+            _object("metadata.MetadataIndex", position): _object(
+                "filesystem._StorageInfo",
+                {
+                    "relative_path": names[batch],
+                    "offset": joined[batch].offsets[at],
+                    "length": self._batches[batch][at].size,
+                },
+            )
+            for position, batch, at in self._places
+        }
+        # The mark is a field of its own, which torch ignores.
+        contents = {"state_dict_metadata": self._entries, "planner_data": paths or None, "storage_data": storage}
+        metadata = _object("metadata.Metadata", {_MARK: True} | contents | {"storage_meta": None, "version": "1.0.0"})
+        return dict(zip(names, joined, strict=True)) | {METADATA: PlainFile(plain_pickle.dumps(metadata))}
+
+
+def is_output(path: str) -> bool:
+    if not source.is_folder(path):
+        return False
+    files, folders = source.list_folder(path)
+    if folders or METADATA not in files:
+        return False
+    with source.open_binary(os.path.join(path, METADATA)) as file:
+        is_ours = _MARK.encode() in file.read(256)
+    return is_ours and all(name.endswith(SUFFIX) or name in MEGATRON_CORE_FILES or name[0] == "." for name in files)

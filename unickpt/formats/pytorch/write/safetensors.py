@@ -1,0 +1,83 @@
+"""The weights, in Hugging Face's layout."""
+
+import json
+import os
+import re
+from contextlib import suppress
+
+from unickpt.containers import safetensors
+from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.core.geometry import Shape
+from unickpt.core.index import Index
+from unickpt.core.payload import Payload
+from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
+from unickpt.formats.pytorch.write import hub_files, state_dicts
+from unickpt.storage import source
+from unickpt.transfer.output import Plan
+
+INDEX_FILE = "model.safetensors.index.json"
+_SHARD = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
+_SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    match = _SIZE.fullmatch(str(size))
+    power = "KMGT".index(match[2].upper()) + 1 if match and match[2] else 0
+    if not match or (amount := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) < 1:
+        raise UsageError(f"{size!r} is no size for a shard. Give one such as 5GB, 500MiB or 1000000.")
+    return amount
+
+
+def plan(index: Index, dtype: str, largest_shard: int, exclude_frozen: bool) -> Plan:
+    companions = hub_files.find(index)
+    tensors = state_dicts.weights(index, exclude_frozen)
+    aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
+    dtypes, notes = state_dicts.weight_dtypes(index, dtype), state_dicts.omissions(index)
+    config = hub_files.Config(companions.get(hub_files.CONFIG), tensors, dtype, notes)
+    if config.ties_embeddings:  # transformers ties these itself; other names get a copy
+        tensors = {name: t for name, t in tensors.items() if not (name in aliases and name.endswith("lm_head.weight"))}
+    shards: list[dict[str, tuple[Payload, Shape]]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        payload = Payload.of(tensor.unpadded(tensor.weight_state), dtypes[tensor.name])
+        if payload.dtype not in safetensors.CODES:
+            raise UnsupportedCheckpointError(f"{index.path}: safetensors has no type for {name}. Use --to torch.")
+        if shards[-1] and used + payload.size > largest_shard:
+            shards.append({})
+            used = 0
+        shards[-1][name] = payload, tensor.shape
+        used += payload.size
+
+    numbered = [f"model-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
+    by_file = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+    metadata = {"format": "pt", safetensors.ALIASES: json.dumps(aliases)}
+    files: dict[str, OutputFile] = {
+        name: safetensors.SafetensorsFile(shard, metadata) for name, shard in by_file.items()
+    }
+    owners = {name: file for file, shard in by_file.items() for name in shard}
+    total = sum(payload.size for shard in shards for payload, _ in shard.values())
+    listing = {"metadata": {"total_size": total}, "weight_map": {name: owners[name] for name in tensors}}
+    files[INDEX_FILE] = PlainFile(json.dumps(listing, indent=2).encode() + b"\n")
+    files |= {name: copy_of(path) for name, path in companions.items()}
+
+    files |= config.corrected_file()
+    if index.extra_state:
+        notes.append(f"safetensors has no place for extra state ({listed(list(index.extra_state), 3)}).")
+    if "config.json" not in companions:
+        notes.append("There is no config.json beside the source. Add the model's before you call from_pretrained.")
+    return Plan(files, notes=notes)
+
+
+def is_output(path: str) -> bool:
+    if not source.is_folder(path):
+        return False
+    files, folders = source.list_folder(path)
+    shards = [name for name in files if _SHARD.fullmatch(name)]
+    is_ours = (name in (*shards, INDEX_FILE) or hub_files.COMPANION.fullmatch(name) or name[0] == "." for name in files)
+    if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
+        return False
+    with suppress(UnickptError):
+        return bool(shards) and all(
+            safetensors.CHECKSUMS in safetensors.load(os.path.join(path, name)).metadata for name in shards
+        )
+    return False

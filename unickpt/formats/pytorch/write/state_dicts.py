@@ -1,0 +1,106 @@
+"""The index as PyTorch's state dicts, in whole tensors without vocabulary padding."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from unickpt.core.dtypes import FLOATS, itemsize
+from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.objects import StoredTensor, own_copy
+from unickpt.core.optimizer_state import STEP
+from unickpt.core.view import View
+from unickpt.errors import listed
+from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
+from unickpt.frameworks.transformer_engine.merging import for_rank
+
+_PACKED = re.compile(r"weight|blocks|packed|proj|^w\d?$")
+_SCALE = re.compile(r"(?i)(^|_)(scales?|absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
+_DEEPSPEEDS_OWN = ("moe", STEP)
+
+
+def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
+    """By default a trained weight is its master, and any other tensor is as it was stored. Scales always are."""
+    is_quantised = any(map(_is_quantised, index.tensors.values()))
+    return {
+        name: dtype
+        if dtype and tensor.weight.dtype in FLOATS and not (is_quantised and _SCALE.search(name.rpartition(".")[2]))
+        else tensor.weight.dtype
+        for name, tensor in index.tensors.items()
+    }
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    dtype = tensor.weight.dtype
+    is_packed = "int" in dtype and len(tensor.shape) > 1 and _PACKED.search(tensor.name.rpartition(".")[2])
+    return dtype.startswith("float8") or bool(is_packed)
+
+
+def training_state(index: Index, dtype: str | None) -> dict[str, Any]:
+    """What a state dict has no place for. `readers.pytorch.exports` reads it."""
+    return {
+        "engine": dict(index.ranks[0].engine) if index.ranks else {},
+        "client": index.client_state,
+        "optimizer_state": index.optimizer_state,
+        "roles": {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"},
+        "aliases": index.aliases,
+        "job_names": index.job_names,
+        "dtypes": {} if dtype else {name: t.dtype for name, t in index.tensors.items() if t.dtype != t.weight.dtype},
+        "precision": dtype or index.precision,
+        "module_versions": index.module_versions,
+        "absent": index.absent,
+        "frozen_excluded": index.frozen_excluded,
+        "group_steps": [_own_step(index, group) for group in index.groups],
+    }
+
+
+def _own_step(index: Index, group: Group) -> Any:
+    is_in_states = any(STEP in index.tensors[name].scalars for name in group.names if name in index.tensors)
+    return None if is_in_states else group.options.get(STEP)
+
+
+def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
+    """Under all their names."""
+    kept = {name: tensor for name, tensor in index.tensors.items() if not (exclude_frozen and tensor.role == "frozen")}
+    return kept | {alias: kept[name] for alias, name in index.aliases.items() if name in kept}
+
+
+def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
+    joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.extra_state.items()}
+    if partial := [name for name, (_, is_whole) in joined.items() if not is_whole]:
+        notes.append(f"The TP ranks saved different extra state ({listed(partial, 3)}). This is the first rank's.")
+    values = {name: value for name, (value, _) in joined.items()}
+    return values | {alias: values[name] for alias, name in index.aliases.items() if name in values}
+
+
+def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
+    """torch's optimizers count their steps in a tensor for each parameter."""
+    states, steps = {}, index.steps
+    for tensor in index.with_role("trained"):
+        own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
+        own |= {key: own_copy(value) for key, value in tensor.scalars.items()}
+        if own and (step := steps.get(tensor.name)) is not None:
+            own[STEP] = own[STEP] if isinstance(own.get(STEP), StoredTensor) else StoredTensor.of(np.float32(step))
+        if own:
+            states[tensor.name] = own
+    return states
+
+
+def param_groups(index: Index) -> list[dict[str, Any]]:
+    """With the parameters' names under "params"."""
+    return [
+        {key: value for key, value in group.options.items() if key not in _DEEPSPEEDS_OWN} | {"params": group.names}
+        for group in groups_in_job_order(index)
+    ]
+
+
+def omissions(index: Index) -> list[str]:
+    notes = []
+    if padded := [name for name, tensor in index.tensors.items() if tensor.shape != tensor.weight.shape]:
+        notes.append(f"The rows that pad the vocabulary are left out ({listed(padded, 3)}).")
+    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.with_role("trained"))
+    if is_rounded and index.layout.zero_stage is not None:
+        notes.append("These are the model's 16-bit weights: no fp32 masters could be read.")
+    if index.absent or index.frozen_excluded:
+        notes.append("The source was saved without its frozen parameters, so load these from the base model.")
+    return notes

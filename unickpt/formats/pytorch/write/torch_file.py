@@ -1,0 +1,76 @@
+"""Plain `torch.save` files: the model's state dict, and the optimizer's."""
+
+import os
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any
+
+from unickpt.containers import torch_load
+from unickpt.containers.output_file import OutputFile
+from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.index import Index
+from unickpt.core.scheduler import for_groups
+from unickpt.core.view import View
+from unickpt.errors import UnickptError, UnsupportedCheckpointError, listed
+from unickpt.formats.pytorch.read.exports import INNER_NAME, TRAINING_STATE, optimizer_path
+from unickpt.formats.pytorch.write import state_dicts
+from unickpt.storage import source
+from unickpt.transfer.output import Plan
+from unickpt.transfer.rendering import render
+
+
+def plan(index: Index, path: str, dtype: str | None, exclude_frozen: bool, with_optimizer: bool) -> Plan:
+    notes, beside = state_dicts.omissions(index), optimizer_path(path)
+    name, second = os.path.basename(path), os.path.basename(beside)
+    roots = {name: _model(index, dtype, exclude_frozen, notes)}
+    if with_optimizer:
+        roots[second] = _optimizer(index) | {TRAINING_STATE: _training_state(index, dtype)}
+        notes += [f"The client state ({listed([*index.client_state])}) is left out."] if index.client_state else []
+    elif is_stale := is_output(path) and is_output(beside):
+        notes.append(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
+    files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
+    return Plan(files, single_file=name, companions=[second] if with_optimizer or is_stale else [], notes=notes)
+
+
+def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
+    tensors = state_dicts.weights(index, exclude_frozen)
+    dtypes = state_dicts.weight_dtypes(index, dtype)
+    made = {t.name: NewTensor.of(t.unpadded(t.weight_state), dtypes[t.name]) for t in tensors.values()}
+    entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index, notes)
+    return OrderedDict(entries)
+
+
+def _optimizer(index: Index) -> dict[str, Any]:
+    groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
+    numbers = {name: at for at, name in enumerate(name for group in groups for name in group["params"])}
+    if not numbers or not states.keys() <= numbers.keys():
+        raise UnsupportedCheckpointError(
+            f"{index.path}: has no optimizer, or does not say which group each parameter is in. Leave out "
+            "--with-optimizer."
+        )
+    return {
+        "state": {
+            numbers[name]: {
+                key: NewTensor.of(value) if isinstance(value, View) else value for key, value in state.items()
+            }
+            for name, state in states.items()
+        },
+        "param_groups": [
+            group | {"params": [numbers[name] for name in group["params"]], "param_names": group["params"]}
+            for group in groups
+        ],
+    }
+
+
+def _training_state(index: Index, dtype: str | None) -> bytes:
+    """As a file within the file, so that `torch.load` with weights_only=True meets no class in it."""
+    state: dict[str, Any] = state_dicts.training_state(index, dtype) | {"client": {}}
+    if index.ranks:
+        state["engine"]["lr_scheduler"] = for_groups(index, index.groups)
+    return render(TorchSave(state))
+
+
+def is_output(path: str) -> bool:
+    with suppress(UnickptError):
+        return not source.is_folder(path) and torch_load.load(path).inner_name == INNER_NAME
+    return False

@@ -1,0 +1,37 @@
+"""Names the files in a checkpoint's folder that nothing reads, unless they are known to hold no training state."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from unickpt.core.index import Index
+from unickpt.errors import listed
+from unickpt.storage import source
+
+_STATELESS = re.compile(
+    r"\..*|latest(_universal|_checkpointed_iteration\.txt)?|training_args\.bin|events\.out\.tfevents\..*"
+    r"|(LICENSE|NOTICE|README|Thumbs\.db|__pycache__|__MACOSX|additional_chat_templates|huggingface)"
+    r"|(?!trainer_state).*\.(json|jsonl|yaml|yml|toml|md|txt|log|py|sh|jinja|model|tiktoken|png|jpg|csv)"
+)
+
+
+def warn_of_unread_files(index: Index) -> None:
+    if source.is_folder(index.path) and (names := list(_unread(index.path, index.files))):
+        index.warnings.append(
+            f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in "
+            "it is not carried over."
+        )
+
+
+def _unread(folder: str, read: list[str]) -> Iterator[str]:
+    """A folder of which nothing was read is named as a whole."""
+    files = set(read)
+    entered = {path[len(folder) + 1 :].partition(os.sep)[0] for path in read}
+    listing = source.list_folder(folder)
+    for name in (*listing.files, *listing.folders):
+        path = os.path.join(folder, name)
+        if name not in entered and not _STATELESS.fullmatch(name):
+            yield name + "/" * (name in listing.folders)
+        elif name in entered and path not in files:
+            inside = [file for file in source.list_folder(path).files if os.path.join(path, file) not in files]
+            yield from (f"{name}/{file}" for file in inside if not _STATELESS.fullmatch(file))

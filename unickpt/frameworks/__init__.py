@@ -1,0 +1,1 @@
+"""Facts that readers, writers and adapters share. No framework is imported here."""

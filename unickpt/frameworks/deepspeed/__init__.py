@@ -1,0 +1,1 @@
+"""DeepSpeed's names, configuration and recorded state."""

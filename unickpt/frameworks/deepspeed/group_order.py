@@ -1,0 +1,36 @@
+"""The order in which the job listed each group's parameters. Loaders that match by position depend on it."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from unickpt.core.index import Group, Index
+
+Item = TypeVar("Item")
+
+
+def round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
+    """How `round_robin_gradients` shuffles a group."""
+    return [item for rank in range(ranks) for item in items[rank::ranks]]
+
+
+def without_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
+    return [item for _, item in sorted(zip(round_robin(range(len(items)), ranks), items, strict=True))]
+
+
+def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
+    """The members of one saved group, whose flat buffer was cut for `ranks` ranks."""
+    is_stage2 = index.layout.zero_stage in (1, 2) and index.optimizer != "BF16_Optimizer"
+    if is_stage2 and index.zero_options.get("round_robin_gradients"):
+        return without_round_robin(names, ranks)
+    if index.layout.zero_stage == 3 and len({index.tensors[name].dtype for name in names}) > 1:  # it sorts them by type
+        members = set(names)
+        return [name for name in index.tensors if name in members]
+    return names
+
+
+def groups_in_job_order(index: Index) -> list[Group]:
+    """Of the whole model. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
+    if index.layout.pp == index.layout.ep == 1:
+        return [Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.groups]
+    position = {name: at for at, name in enumerate(index.tensors)}
+    return [Group(group.options, sorted(group.names, key=position.__getitem__)) for group in index.groups]

@@ -1,0 +1,1 @@
+"""Megatron's arguments, placements, vocabulary padding and random state."""

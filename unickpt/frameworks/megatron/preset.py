@@ -1,0 +1,75 @@
+"""Megatron-DeepSpeed's placements, from the `args` that it saves. Its own patterns leave too much out."""
+
+from typing import Any
+
+from unickpt.core import limits
+from unickpt.core.objects import Inert
+from unickpt.core.placement import Placement
+from unickpt.errors import Malformed
+from unickpt.sharding.patterns import Pattern
+from unickpt.sharding.rules import Rule, Rules, ratios
+
+OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
+_ATTENTION = r"(self_|inter_)?attention"
+# Transformer Engine fuses each norm into the layer after it: `layernorm_qkv.weight` is the QKV weight.
+_REPLICATED = (
+    r"(?!layernorm_(qkv|query|mlp|linear)\.)\w*norm\w*\.(weight|bias)|layer_norm_(weight|bias)"
+    rf"|(position|tokentype)_embeddings\.weight|({_ATTENTION}\.(dense|proj)|dense_4h_to_h)\.bias|fc2_bias"
+    r"|deepspeed_moe\.gate\.wg\.weight|(mlp\.(coefficient|router)|(pooler|lm_head)\.dense|binary_head)\.(weight|bias)"
+    r"|inv_freq"
+)
+
+
+def saved_args(client_state: dict[Any, Any]) -> dict[str, Any] | None:
+    """The launch arguments, if Megatron saved this client state."""
+    args = client_state.get("args")
+    if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
+        return args.attributes
+    return None
+
+
+def has_qkv_blocks(args: dict[str, Any]) -> bool:
+    """The commit that added this argument also made each rank hold [Q|K|V], not rows interleaved by head."""
+    return "ds_sequence_parallel_fpdt" in args
+
+
+def is_trained_on_first_stage_only(name: str) -> bool:
+    return name.endswith(("position_embeddings.weight", "tokentype_embeddings.weight"))
+
+
+def has_gate(name: str, rows: int, args: dict[str, Any]) -> bool:
+    """Only some forks pass --swiglu on to Transformer Engine, so the size of its first MLP layer has to tell."""
+    return name.endswith(("fc1_weight", "fc1_bias")) and rows == 2 * (args.get("ffn_hidden_size") or -1)
+
+
+def is_never_saved(name: str) -> bool:
+    """Without a pipeline it lists by hand what it saves, and leaves out this buffer, which follows from `args`."""
+    return name.endswith("language_model.rotary_pos_emb.inv_freq")
+
+
+def preset(args: dict[str, Any], vocab_size: int | None) -> Rules:
+    heads = args["num_attention_heads"]
+    kv_heads = args.get("num_key_value_heads") or heads
+    qkv = ratios([heads, kv_heads, kv_heads]) if has_qkv_blocks(args) else (1,)
+    multiple = (args.get(OWN_MULTIPLE) or args.get("make_vocab_size_divisible_by")) if vocab_size else None
+    size, multiple = int(vocab_size or args["padded_vocab_size"]), int(multiple or 0)
+    if size < 1 or not 0 <= multiple <= limits.VOCABULARY_MULTIPLE:
+        raise Malformed("the vocabulary's size or padding is out of range")
+    by_suffix = {
+        r"(word_embeddings|lm_head|output_layer)\.weight|lm_head\.bias": Placement(
+            "split", vocab_size=size, vocab_multiple=multiple or None
+        ),
+        r"query_key_value\.(weight|bias)": Placement("split", blocks=qkv),
+        rf"{_ATTENTION}\.(query|key_value)\.(weight|bias)": Placement("split"),
+        r"dense_h_to_4h\.(weight|bias)": Placement("split", blocks=(1, 1) if args.get("swiglu") else (1,)),
+        # Transformer Engine interleaves by head, whichever order Megatron's own layer has.
+        rf"{_ATTENTION}\.(layernorm_)?(qkv|query)\.((query|key|value)_)?(weight|bias)": Placement("split"),
+        r"fc1_(weight|bias)": Placement("split"),
+        rf"({_ATTENTION}\.(dense|proj)|dense_4h_to_h)\.weight|fc2_weight": Placement("split", dim=1),
+        _REPLICATED: Placement("replicated"),
+    }
+    layout = "[Q|K|V] on each rank" if has_qkv_blocks(args) else "QKV interleaved by head"
+    origin = f"the Megatron-DeepSpeed preset ({layout})"
+    rules = [Rule(Pattern(rf"(.*\.)?({suffix})", origin), placement) for suffix, placement in by_suffix.items()]
+    final_norm = Rule(Pattern(r"\d+\.(weight|bias)", origin), Placement("replicated"))
+    return Rules(origin, (*rules, final_norm))

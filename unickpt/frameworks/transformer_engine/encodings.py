@@ -1,0 +1,81 @@
+"""Takes the state out of its encoding, and puts it back into the same one. Nested pickles stay inert too."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from unickpt.containers import plain_pickle, torch_load
+from unickpt.containers.torch_save import TorchSave
+from unickpt.core import limits
+from unickpt.core.dtypes import Array
+from unickpt.core.objects import Global, Inert, StoredTensor
+from unickpt.core.view import View
+from unickpt.errors import DamagedCheckpointError
+from unickpt.transfer.reader import ViewReader
+from unickpt.transfer.rendering import render
+
+Encoding = Literal["None", "list", "dict", "pickled uint8 tensor", "empty tensor", "BytesIO", "other"]
+
+_BYTES_IO = Global("_io", "BytesIO")
+
+
+@dataclass(frozen=True)
+class Decoded:
+    encoding: Encoding
+    state: Any
+    is_listed: bool = False  # Megatron-Core saves it in a list of one
+
+    def encode(self, state: Any) -> Any:
+        if self.encoding == "pickled uint8 tensor":
+            state = StoredTensor.of(np.frombuffer(plain_pickle.dumps(state), np.uint8))
+        elif self.encoding == "BytesIO":
+            data = render(TorchSave(state))
+            state = Inert(_BYTES_IO, new=True, state=(data, len(data), None))
+        return [state] if self.is_listed else state
+
+
+def values_of(tensor: StoredTensor) -> Array:
+    with ViewReader() as reader:
+        values = reader.read(View.of("", tensor.shard))
+        reader.check()
+    return values
+
+
+def is_byte_tensor(value: Any) -> bool:
+    return isinstance(value, StoredTensor) and value.dtype == "uint8" and len(value.shape) == 1
+
+
+def buffer_of(value: Any) -> bytes | None:
+    """All that a BytesIO holds, wherever its position is."""
+    if isinstance(value, Inert) and value.maker == _BYTES_IO and isinstance(value.state, tuple) and value.state:
+        return value.state[0] if isinstance(value.state[0], bytes) else None
+    return None
+
+
+def unlisted(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def decode(value: Any, path: str) -> Decoded:
+    """Raises if a nested pickle names dangerous code. Bytes that are no pickle are some other module's."""
+    if (inner := unlisted(value)) is not value:
+        return replace(_decode(inner, path), is_listed=True)
+    return _decode(value, path)
+
+
+def _decode(value: Any, path: str) -> Decoded:
+    if isinstance(value, StoredTensor) and value.shape == (0,):
+        return Decoded("empty tensor", value)
+    data = buffer_of(value)
+    if is_byte_tensor(value) and value.span.size <= limits.PICKLE_BYTES:
+        data = values_of(value).tobytes()
+    try:
+        if data and isinstance(value, Inert):
+            return Decoded("BytesIO", torch_load.load_bytes(data, path))
+        if data:
+            return Decoded("pickled uint8 tensor", torch_load.load_pickle(data, path))
+    except DamagedCheckpointError:
+        pass
+    plain: Encoding = "dict" if isinstance(value, dict) else "list" if isinstance(value, list) else "other"
+    return Decoded("None" if value is None else plain, value)

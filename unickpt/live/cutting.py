@@ -1,0 +1,112 @@
+"""Which part of a whole tensor this TP or EP rank holds."""
+
+import re
+from dataclasses import dataclass, replace
+from math import prod
+
+from unickpt.core.geometry import Box, Shape, with_dim
+from unickpt.core.index import Tensor
+from unickpt.core.placement import Placement
+from unickpt.core.view import Tiling, View
+from unickpt.frameworks.deepspeed import affine
+from unickpt.live.deepspeed.module import LiveTensor
+from unickpt.sharding.patterns import Pattern
+from unickpt.sharding.rules import Rule, Rules
+
+_EXPERT = "deepspeed_moe.experts."
+
+
+class Misshapen(ValueError):
+    pass
+
+
+class Unplaced(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Cut:
+    tensor: Tensor
+    placement: Placement
+    tiling: Tiling
+    rank: int
+
+    def view(self, state: str) -> View:
+        return self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+
+
+def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
+    """At an unchanged TP, any join that the cut undoes gives each rank its own shard back, so none need be known."""
+    origin = rules.origin or "the unchanged TP"
+    placements = {}
+    for name, shards in shapes.items():
+        uneven = [dim for dim, sizes in enumerate(zip(*shards, strict=False)) if len(set(sizes)) > 1]
+        if not shards[0]:
+            placements[re.escape(name)] = Placement("replicated")
+        elif uneven and uneven[0]:
+            placements[re.escape(name)] = Placement("split", uneven[0])
+    placements[".*"] = Placement("split")
+    return Rules(origin, (*rules.rules, *(Rule(Pattern(text, origin), how) for text, how in placements.items())))
+
+
+def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules) -> Cut:
+    """`shapes` are those of the tensor on every TP rank. The result leaves only a vocabulary's padding unfilled."""
+    try:
+        cut = _choose(live, tensor, shapes, tp_rank, rules.find(live.name), preset.find(live.name))
+    except Unplaced:
+        raise
+    except ValueError as error:
+        raise Misshapen(f"{live.name} ({error})") from None
+    whole, saved = cut.tiling.shape, tensor.weight.shape
+    rows = cut.placement.vocab_size or tensor.placement.vocab_size
+    is_repadded = rows and len(whole) == len(saved) and whole[1:] == saved[1:] and min(whole[0], saved[0]) >= rows
+    if (whole != saved and not is_repadded) or cut.tiling.shard_shapes[cut.rank] != live.shape:
+        raise Misshapen(f"{live.name} (saved as {list(saved)}; the model has {list(whole)})")
+    real = Box.whole(with_dim(saved, 0, min(whole[0], saved[0])) if is_repadded else saved)
+    wanted = sum(part.numel for tile in cut.tiling.tiles[cut.rank] if (part := tile.box.overlap(real)))
+    covered = sum(tile.box.numel for tile in cut.tiling.tiles[cut.rank]) == prod(live.shape)
+    for state, view in tensor.states.items():
+        held = sum(piece.box.numel for piece in cut.view(state).pieces)
+        if not covered or held != wanted or view.shape != saved:
+            raise Misshapen(f"{live.name} (the checkpoint has only {held:,} of this rank's {wanted:,} elements)")
+    return cut
+
+
+def _choose(
+    live: LiveTensor, tensor: Tensor, shapes: list[Shape], rank: int, rule: Placement | None, preset: Placement | None
+) -> Cut:
+    if live.experts:
+        return Cut(tensor, Placement("experts"), live.experts.tiling([live.shape]), 0)
+    if len(shapes) == 1:
+        return Cut(tensor, rule or tensor.placement, Tiling.replicated(live.shape), 0)
+    if live.affine_map and not rule:
+        return Cut(tensor, Placement("mapped"), affine.tiling_of(live.affine_map), rank)
+    placement = rule or _placement(live, tensor, shapes, preset)
+    # Megatron marks its experts as cut even where they are whole. Elsewhere a shard of the saved size is a coincidence.
+    may_be_whole = _EXPERT in live.name or not (placement.vocab_size or live.is_declared_split)
+    if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
+        placement = Placement("replicated")
+    return Cut(tensor, placement, placement.tiling(shapes), rank)
+
+
+def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Placement | None) -> Placement:
+    """A parameter's attributes give the dimension, but know nothing of blocks and padding."""
+    declared, saved = live.declared, tensor.placement
+    if live.why_not_placed:
+        raise Unplaced(f"AutoTP cannot describe how it cuts it ({live.why_not_placed})")
+    known = saved if saved.kind not in ("unknown", "mapped", "experts") else preset
+    if declared and declared.kind == "split":
+        if known and known.kind == "split" and known.dim == declared.dim and declared.blocks == (1,):
+            return known
+        return replace(declared, vocab_size=saved.vocab_size if declared.dim == 0 else None)
+    if known and known.kind != "split":
+        return known
+    if declared or all(shape == tensor.weight.shape for shape in shapes):
+        return Placement("replicated")
+    if known:
+        return known
+    if any(
+        sum(shape[dim] for shape in shapes) == size for dim, size in enumerate(tensor.weight.shape[: len(live.shape)])
+    ):
+        raise Unplaced("nothing says how")
+    return Placement("replicated")

@@ -1,0 +1,1 @@
+"""The adapter for DeepSpeed, and the only code that imports it. It detects features, not versions."""

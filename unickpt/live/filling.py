@@ -1,0 +1,105 @@
+"""Moves this rank's bytes into live tensors."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from unickpt.core.dtypes import NUMPY, Array
+from unickpt.core.geometry import flat_boxes, round_up
+from unickpt.core.payload import Fragment
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
+
+_JOB_ELEMENTS = 1 << 22
+_WORTH_HUGE_PAGES = 8 << 20
+_STAGED_ELEMENTS = CHUNK_BYTES
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def host_array(tensor: Any) -> Array:
+    """A contiguous CPU tensor's memory, flat."""
+    array: Array = tensor.detach().view(-1).view(torch.uint8).numpy().view(NUMPY[dtype_name(tensor)])
+    return array
+
+
+def is_addressable(tensor: Any) -> bool:
+    return tensor.device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass
+class Contents:
+    """What one tensor is to hold: these fragments, and zeros wherever it does not keep its own values."""
+
+    fragments: list[Fragment] = field(default_factory=list)
+    kept: list[range] = field(default_factory=list)
+
+    def files(self) -> Iterator[str]:
+        """Listing them opens their headers."""
+        for view, elements, _ in self.fragments:
+            for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
+                for piece in view.within(box):
+                    yield from (span.record.path for copy in piece.copies for span in copy.runs())
+
+    def gaps(self, numel: int) -> Iterator[slice]:
+        taken = [*self.kept, *(range(at, at + len(elements)) for _, elements, at in self.fragments)]
+        position = 0
+        for part in [*sorted(taken, key=lambda part: part.start), range(numel, numel)]:
+            assert position <= part.start, "two parameters claim the same elements"
+            if position < part.start:
+                yield slice(position, part.start)
+            position = part.stop
+
+
+def _ask_for_huge_pages(tensor: Any) -> None:
+    """Faulting in fresh memory page by page costs as much as reading into it. It is only advice, and may fail."""
+    size = tensor.numel() * tensor.element_size()
+    if is_addressable(tensor) and size >= _WORTH_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+
+
+def fill(targets: list[tuple[Any, Contents]], pool: Pool) -> None:
+    jobs = []
+    for tensor, contents in targets:
+        _ask_for_huge_pages(tensor)
+        for gap in contents.gaps(tensor.numel()):
+            # A strided tensor is one whole parameter, so a gap is all of it.
+            (tensor.detach().view(-1)[gap] if tensor.is_contiguous() else tensor.detach()).zero_()
+        jobs += [
+            (tensor, Fragment(view, elements[start : start + _JOB_ELEMENTS], position + start))
+            for view, elements, position in contents.fragments
+            for start in range(0, len(elements), _JOB_ELEMENTS)
+        ]
+    filled = []
+
+    def work(job: tuple[Any, Fragment], reader: ViewReader) -> None:
+        filled.append(_copy(*job, reader))
+
+    pool.run(jobs, work)
+    assert sum(filled) == sum(len(fragment.elements) for _, contents in targets for fragment in contents.fragments)
+
+
+def _copy(tensor: Any, fragment: Fragment, reader: ViewReader) -> int:
+    view, elements, position = fragment
+    if is_addressable(tensor) and tensor.is_contiguous():
+        out = host_array(tensor)[position : position + len(elements)]
+        reader.read_into(view, elements.start, out)
+        return int(out.size)
+    staged = torch.empty(min(len(elements), _STAGED_ELEMENTS), dtype=tensor.dtype, device="cpu")
+    count = 0
+    for box in flat_boxes(view.shape, elements.start, elements.stop, len(staged)):
+        part = staged[: box.numel]
+        reader.read_into(view, elements.start + count, host_array(part))
+        if tensor.is_contiguous():
+            tensor.data.view(-1)[position + count : position + count + box.numel].copy_(part)
+        else:
+            tensor.data[box.slices].copy_(part.view(box.shape))
+        count += box.numel
+    return count

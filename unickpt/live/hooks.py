@@ -1,0 +1,177 @@
+"""Rehearses the module's `load_state_dict` on tensors without data, to see what its hooks do with each saved key."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.nn import Module
+
+from unickpt.core.index import EXTRA_STATE, Index, is_extra_state
+from unickpt.core.names import state_dict_key
+from unickpt.live.deepspeed.engine import Engine
+from unickpt.live.deepspeed.module import LiveModule, LiveTensor
+from unickpt.live.objects import ObjectBuilder
+
+# Their hooks undo a wrapper or set up a layer, and change no name.
+_LIBRARIES = (
+    "torch.nn.modules.",
+    "torch.distributed.",
+    "transformer_engine.",
+    "bitsandbytes.",
+    "megatron.",
+    "deepspeed.",
+)
+_SAME_VALUES = frozenset("to clone detach contiguous float double half bfloat16 type type_as __get__".split())
+_FEW_ELEMENTS = 16
+
+
+@dataclass
+class HookEffects:
+    """Strings are the checkpoint's names."""
+
+    sources: dict[LiveTensor, list[str]] = field(default_factory=dict)
+    extra_sources: dict[int, str] = field(default_factory=dict)  # by the id of the module
+    supplied: dict[LiveTensor, Any] = field(default_factory=dict)  # buffers for which a hook has made up a value
+    computed: list[LiveTensor] = field(default_factory=list)  # others whose values a hook has changed
+    excused: set[LiveTensor] = field(default_factory=set)  # they may be missing
+    consumed: set[str] = field(default_factory=set)
+    reported: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # missing and unexpected keys
+    notes: list[str] = field(default_factory=list)
+
+
+def _is_users(function: Any) -> bool:
+    function = getattr(function, "hook", function)
+    return not (getattr(getattr(function, "func", function), "__module__", None) or "").startswith(_LIBRARIES)
+
+
+def _has_hooks(root: Any) -> bool:
+    return _is_users(type(root).load_state_dict) or any(
+        _is_users(hook)
+        for module in root.modules()
+        for hook in (
+            type(module)._load_from_state_dict,
+            *module._load_state_dict_pre_hooks.values(),
+            *module._load_state_dict_post_hooks.values(),
+        )
+    )
+
+
+def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> None:
+    """In torch's order. They may take keys out of the lists."""
+    for child in module.children():
+        run_post_hooks(child, missing, unexpected)
+    for hook in filter(_is_users, module._load_state_dict_post_hooks.values()):
+        hook(module, torch.nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+
+def rehearse(index: Index, engine: Engine, renamed: Callable[[str], str], builder: ObjectBuilder) -> HookEffects:
+    root = getattr(engine.module, "_orig_mod", engine.module)
+    if not _has_hooks(root):
+        return HookEffects()
+    rehearsal = _Rehearsal(engine.live)
+    entries = OrderedDict(rehearsal.placeholders(index, renamed, builder))
+    versions = index.module_versions.items()
+    vars(entries)["_metadata"] = builder.build({_key(f"{name}.")[:-1]: each for name, each in versions}, "state dict")
+    try:
+        return rehearsal.run(root, entries)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:100]}"
+        note = f"The module's load_state_dict hooks need more than names and shapes ({cause}), so they were not run."
+        return HookEffects(notes=[note])
+
+
+def _key(name: str) -> str:
+    return state_dict_key(name).removeprefix("_orig_mod.")
+
+
+class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, live: LiveModule) -> None:
+        super().__init__()
+        self._live = live
+        self._effects = HookEffects()
+        self._origins: dict[int, tuple[str, Any]] = {}  # by id; it holds the value too, so that the id stays its own
+        self._names: dict[str, str] = {}  # by key
+        self._absent: dict[str, LiveTensor] = {}  # by key
+
+    def placeholders(
+        self, index: Index, renamed: Callable[[str], str], builder: ObjectBuilder
+    ) -> Iterator[tuple[str, Any]]:
+        """A hook may look at a version number or keep a buffer, so those have their values."""
+        for name in [*index.tensors, *index.aliases, *index.extra_state]:
+            if (key := self._live.local_key(renamed(name))) is None or _key(key) in self._names:
+                continue
+            if (tensor := index.find(name)) is None:
+                saved = index.extra_state[index.aliases.get(name, name)][0]
+                value = torch.empty(0, device="meta") if is_extra_state(name) else builder.build(saved, name)
+            elif tensor.role == "buffer" or tensor.weight.numel <= _FEW_ELEMENTS:
+                value = builder.tensor(tensor.weight, tensor.dtype)
+            else:
+                value = torch.empty(tensor.weight.shape, dtype=getattr(torch, tensor.dtype), device="meta")
+            self._origins[id(value)] = index.aliases.get(name, name), value
+            self._names[_key(key)] = index.aliases.get(name, name)
+            yield _key(key), value
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if args and (origin := self._origins.get(id(args[0]))) and torch.is_tensor(result):
+            is_attribute = function.__name__ == "__get__" and function.__self__.__name__ != "data"
+            if function.__name__ in _SAME_VALUES and not is_attribute:
+                self._origins[id(result)] = origin[0], result
+        return result
+
+    def run(self, root: Any, entries: dict[str, Any]) -> HookEffects:
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(Module, "_load_from_state_dict", self._visit_function()))
+            for module in root.modules():  # they expect the weights to be there
+                stack.enter_context(mock.patch.dict(module._load_state_dict_post_hooks, clear=True))
+            load = type(root).load_state_dict
+            with self:
+                reported = (load if _is_users(load) else Module.load_state_dict)(root, entries, strict=False)
+        missing, unexpected = map(list, reported or (self._absent, ()))
+        self._effects.reported = list(missing), list(unexpected)
+        if missing or unexpected:
+            run_post_hooks(root, missing, unexpected)
+        still_missing, still_unexpected = ({*map(state_dict_key, keys)} for keys in (missing, unexpected))
+        self._effects.excused |= {member for key, member in self._absent.items() if key not in still_missing}
+        if reported is not None and still_unexpected <= self._names.keys():
+            self._effects.consumed = {name for key, name in self._names.items() if key not in still_unexpected}
+        return self._effects
+
+    def _visit_function(self) -> Callable[..., None]:
+        """It stands in for torch's own `_load_from_state_dict`, and copies nothing."""
+
+        def visit(module: Any, entries: dict[str, Any], prefix: str, *rest: Any) -> None:
+            _, _, missing, unexpected, _ = rest
+            for hook in module._load_state_dict_pre_hooks.values():
+                hook(entries, prefix, *rest)
+            own = [key for key in (*module._parameters, *module._buffers) if (id(module), key) in self._live.slots]
+            for key in own:
+                member = self._live.slots[id(module), key]
+                if prefix + key in entries:
+                    self._receive(member, getattr(module, key), entries[prefix + key])
+                else:
+                    missing.append(prefix + key)
+                    self._absent[state_dict_key(prefix + key)] = member
+            if origin := self._origins.get(id(entries.get(prefix + EXTRA_STATE, module))):
+                self._effects.extra_sources[id(module)] = origin[0]
+            is_stateful = type(module).set_extra_state is not Module.set_extra_state
+            known = {*own, *module._modules, *[EXTRA_STATE] * is_stateful}
+            unexpected += [k for k in entries if k.startswith(prefix) and k[len(prefix) :].split(".")[0] not in known]
+
+        return visit
+
+    def _receive(self, member: LiveTensor, current: Any, value: Any) -> None:
+        if member.role == "buffer":  # a hook may have replaced it by one of the saved shape
+            member.tensor = current
+        if (origin := self._origins.get(id(value))) and not value._version:  # it was not changed in place
+            self._effects.sources.setdefault(member, []).append(origin[0])
+        elif not value.is_meta and value.data_ptr() == current.data_ptr():
+            self._effects.excused.add(member)
+        elif member.role == "buffer" and not value.is_meta and value.shape == current.shape:
+            self._effects.supplied[member] = value
+        else:
+            self._effects.computed.append(member)

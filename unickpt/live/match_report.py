@@ -1,0 +1,97 @@
+"""Where the model and the checkpoint do not fit, over all ranks."""
+
+from dataclasses import dataclass, field
+
+from unickpt.core.index import Index, is_extra_state
+from unickpt.errors import ModelMismatchError, PlacementError, listed
+from unickpt.formats.deepspeed.read.placer import rule_examples
+from unickpt.frameworks.megatron.preset import is_never_saved
+from unickpt.live.deepspeed.module import LiveModule
+from unickpt.live.hooks import HookEffects
+from unickpt.live.matching import Matches
+
+_SHOWN_NAMES = 30
+
+
+@dataclass
+class MatchReport:
+    used: int = 0  # one bit for each name in the checkpoint, which stays small on thousands of ranks
+    missing: list[str] = field(default_factory=list)
+    missing_frozen: list[str] = field(default_factory=list)
+    missing_extra_state: list[str] = field(default_factory=list)
+    left_as_built: list[str] = field(default_factory=list)
+    thawed: list[str] = field(default_factory=list)
+    untied: list[str] = field(default_factory=list)
+    unfused: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    unplaced: dict[str, str] = field(default_factory=dict)  # the cause, by name
+
+    @classmethod
+    def of_matches(cls, index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> "MatchReport":
+        absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
+        absent = [member for member in absent if 0 not in member.shape and not is_never_saved(member.name)]
+        # The saving job's state dict left such a buffer out too.
+        excused = [m for m in absent if m in hooks.excused or (m.role == "buffer" and m.name in index.absent)]
+        absent = [member for member in absent if member not in excused]
+        return cls(
+            sum(1 << at for at, name in enumerate([*index.tensors, *index.extra_state]) if name in matches.used),
+            [member.name for member in absent if member.role != "frozen"]
+            + [key for key in live.custom_keys if key not in matches.saved_as],
+            [member.name for member in absent if member.role == "frozen"],
+            [keys[0] for keys, _ in live.stateful if not any(key in matches.saved_as for key in keys)],
+            [member.name for member in excused],
+            [m.name for m, tensor in matches.tensors.items() if m.role == "trained" and tensor.role != "trained"],
+            matches.untied,
+        )
+
+    @classmethod
+    def joined(cls, parts: list["MatchReport"]) -> "MatchReport":
+        whole = cls()
+        for part in parts:
+            whole.used |= part.used
+            whole.unplaced |= part.unplaced
+        for key, value in vars(whole).items():
+            if isinstance(value, list):
+                value += dict.fromkeys(name for part in parts for name in getattr(part, key))
+        return whole
+
+    def judge(self, index: Index, strictly: bool, may_match_nothing: bool) -> list[str]:
+        """Raises if the load must not go on. Returns what is worth saying."""
+        unused = [name for at, name in enumerate([*index.tensors, *index.extra_state]) if not self.used >> at & 1]
+        unused_extra_state = [name for name in unused if is_extra_state(name)]
+        unexpected = [name for name in unused if not is_extra_state(name)]
+        if self.unplaced:
+            raise PlacementError(*rule_examples(self.unplaced))
+        tolerable = [
+            *_about("The checkpoint lacks", self.missing, "of the model's tensors"),
+            *_about("The model lacks", unexpected, "of the checkpoint's tensors"),
+            *_about("The model ties", self.untied, "pairs that differ in the checkpoint"),
+        ]
+        fatal = _about("The shapes differ for", self.misshapen, "tensors")
+        trained = {tensor.name for tensor in index.with_role("trained")}
+        matches_nothing = bool(trained) and trained <= set(unexpected) and not may_match_nothing
+        if fatal or (tolerable and (strictly or matches_nothing)):
+            advice = "Build the model that was saved; rename= maps names that have changed."
+            if not fatal and not matches_nothing:
+                advice += " load_module_strict=False loads the rest."
+            raise ModelMismatchError(
+                f"{index.path}: does not fit the model. Nothing was loaded. {advice}", *fatal, *tolerable
+            )
+        return [
+            *tolerable,
+            *_about("The checkpoint lacks", self.missing_frozen, "frozen parameters, which keep their values", 3),
+            *_about("The checkpoint lacks", self.left_as_built, "tensors that the model does without", 3),
+            *_about("The checkpoint lacks", self.missing_extra_state, "modules' extra state, which starts afresh", 3),
+            *_about("The model has no place for", unused_extra_state, "modules' extra state", 3),
+            *_about(
+                "The checkpoint has no optimizer state for", self.thawed, "parameters, whose state starts afresh", 3
+            ),
+            *(
+                f"{note} If one holds Q, K and V or gate and up in turn, it is scrambled now: give it a rule."
+                for note in _about("No rule gives the blocks of", self.unfused, "tensors, so each is cut as one")
+            ),
+        ]
+
+
+def _about(start: str, names: list[str], end: str, shown: int = _SHOWN_NAMES) -> list[str]:
+    return [f"{start} {len(names)} {end}: {listed(names, shown)}."] if names else []

@@ -1,0 +1,191 @@
+"""The optimizer's state and hyperparameters, for this rank's partitions."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.objects import fingerprint, number
+from unickpt.core.optimizer_state import STEP, WHOLE_MATRICES, Uncuttable, is_whole_matrix_group, merge_scalars
+from unickpt.errors import ModelMismatchError, listed
+from unickpt.live import probing
+from unickpt.live.deepspeed.partitions import Partition
+from unickpt.live.objects import ObjectBuilder
+from unickpt.live.probing import Expected
+
+# These belong to the live job: its process groups, its optimizer's class and its kernels.
+_NOT_RESTORED = frozenset(
+    "params param_names name moe step foreach fused capturable differentiable decoupled_weight_decay".split()
+)
+
+
+def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
+    """For each live group, the settings that its parameters had. `groups` has the checkpoint's names."""
+    saved = index.groups
+    group_of = {name: at for at, group in enumerate(saved) for name in group.names}
+    result = []
+    for group in groups:
+        origins = [saved[at].options for at in dict.fromkeys(group_of[n] for n in group.names if n in group_of)]
+        keys = [key for key in dict.fromkeys(key for options in origins for key in options) if key not in _NOT_RESTORED]
+        agreed = {key: origins[0].get(key) for key in keys if len({fingerprint(o.get(key)) for o in origins}) == 1}
+        if disputed := [key for key in keys if key not in agreed]:
+            notes.append(
+                f"One group has parameters that were saved with different {listed(disputed)} "
+                f"({listed(group.names, 3)}). It keeps the job's own values for these."
+            )
+        result.append(builder.build(agreed, "optimizer's hyperparameters"))
+    return result
+
+
+def settings_of(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _NOT_RESTORED}
+
+
+def set_options(group: dict[str, Any], options: dict[str, Any]) -> None:
+    for key, value in options.items():
+        if torch.is_tensor(group.get(key)):  # a compiled step holds on to it
+            group[key].copy_(torch.as_tensor(value))
+        else:
+            group[key] = value
+
+
+@dataclass
+class PartitionState:
+    partition: Partition
+    names: list[str]  # of the element-wise states
+    scalars: dict[str, Any]
+    step: int = 0
+
+    def install(self) -> dict[str, Any]:
+        """Returns the element-wise states, still to be filled."""
+        master, optimizer = self.partition.values, self.partition.optimizer
+        old = optimizer.state.pop(master, None) or {}
+        dtype = torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype
+        tensors = {
+            name: old[name] if _is_like(old.get(name), master) else torch.empty_like(master.detach(), dtype=dtype)
+            for name in self.names
+        }
+        if tensors or self.scalars:
+            optimizer.state[master] = self.scalars | tensors
+        return tensors
+
+
+def set_group_steps(states: list[PartitionState]) -> None:
+    """For optimizers that count there. A group's parameters have only one count between them."""
+    for state in sorted(states, key=lambda state: state.step):
+        group = state.partition.group
+        if STEP in group or (state.step and probing.counts_in_group(state.partition.optimizer)):
+            set_options(group, {STEP: state.step})
+
+
+def _is_like(value: Any, master: Any) -> bool:
+    return bool(torch.is_tensor(value) and value.shape == master.shape)
+
+
+class StatePlanner:
+    def __init__(self, index: Index, builder: ObjectBuilder, notes: list[str]) -> None:
+        self._index = index
+        self._builder = builder
+        self._notes = notes
+        self._saved_names = index.state_names
+        self._steps = index.steps
+        self._expected: dict[tuple[int, int, int], Expected | None] = {}
+        self._tried: set[tuple[object, ...]] = set()
+        steps, skipped = (number(index.engine_value(key)) for key in ("global_steps", "skipped_steps"))
+        self._is_fresh = not self._saved_names and steps is not None and steps == (skipped or 0)
+
+    def plan(self, partition: Partition, tensors: list[Tensor], options: dict[str, Any]) -> PartitionState:
+        """`tensors` are the saved ones of the partition's members."""
+        names = list(dict.fromkeys(name for tensor in tensors for name in tensor.states if name != tensor.weight_state))
+        expected = self.expected_of(partition, options)
+        step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)
+        if not names:
+            return replace(self._plan_without_states(partition, tensors, expected), step=step)
+        self._require_whole_matrices(partition, options)
+        scalars = self._scalars(tensors)
+        if expected is None:
+            return PartitionState(partition, names, self._fit_unknown(partition, options, names, scalars, step), step)
+        if any(tensor.name in self._steps for tensor in tensors):
+            scalars.setdefault(STEP, step)
+        wanted = expected.element_wise
+        if [tensor.weight.shape for tensor in tensors] == [()]:  # its scalars have its shape, and pass for element-wise
+            scalars |= {name: self._builder.tensor(tensors[0].states[name]) for name in names if name not in wanted}
+            names = [name for name in names if name not in expected.scalars]
+        lacking = [name for name in expected.scalars if name not in scalars]
+        if set(names) != set(wanted) or lacking:
+            raise other_optimizer(self._index, partition, names, [*wanted, *lacking])
+        return PartitionState(partition, names, _as_expected(scalars, expected), step)
+
+    def _plan_without_states(
+        self, partition: Partition, tensors: list[Tensor], expected: Expected | None
+    ) -> PartitionState:
+        """Its members are new, were frozen or have never been stepped, or the optimizer keeps nothing."""
+        if expected is None:
+            if not self._saved_names and not self._is_fresh and not self._steps:
+                self._notes.append("The checkpoint has no optimizer state, so the optimizer starts afresh.")
+            return PartitionState(partition, [], self._scalars(tensors))
+        wanted = expected.element_wise
+        if not self._is_fresh and wanted and not self._saved_names:
+            raise other_optimizer(self._index, partition, self._saved_names, wanted)
+        if partition.optimizer.state.get(partition.values):  # some optimizers make it only at the start
+            return PartitionState(partition, wanted, _as_expected({STEP: 0}, expected))
+        return PartitionState(partition, [], {} if wanted else _as_expected(self._scalars(tensors), expected))
+
+    def expected_of(self, partition: Partition, options: dict[str, Any]) -> Expected | None:
+        key = id(partition.optimizer), id(partition.group), partition.values.dim()
+        if key not in self._expected:
+            settings = partition.group | options
+            self._expected[key] = probing.expected_state(partition.optimizer, settings, partition.values)
+        return self._expected[key]
+
+    def _fit_unknown(
+        self, partition: Partition, options: dict[str, Any], names: list[str], scalars: dict[str, Any], step: int
+    ) -> dict[str, Any]:
+        """The scalars with which an optimizer that we do not know can step. It may want the step in its state."""
+        optimizer, like, settings = partition.optimizer, partition.values, partition.group | options
+        key = id(partition.group), like.dim(), *names, *scalars
+        if key in self._tried or not (lacking := probing.lacking_state(optimizer, settings, like, names, scalars)):
+            self._tried.add(key)
+            return scalars
+        for count in (step, torch.tensor(float(step))) if STEP in lacking else ():
+            if not probing.lacking_state(optimizer, settings, like, names, scalars | {STEP: count}):
+                return scalars | {STEP: count}
+        raise other_optimizer(self._index, partition, names, lacking)
+
+    def _require_whole_matrices(self, partition: Partition, options: dict[str, Any]) -> None:
+        if is_whole_matrix_group(partition.group | options) and partition.keeps_whole_matrices:
+            if partition.flat.splits_a_parameter:
+                raise self._index.refusal_of(Uncuttable(self._index.path, WHOLE_MATRICES))
+
+    def _scalars(self, tensors: list[Tensor]) -> dict[str, Any]:
+        steps = {self._steps[tensor.name] for tensor in tensors if tensor.name in self._steps}
+        if len(steps) > 1:
+            self._notes.append(
+                f"Parameters that had taken {min(steps)} to {max(steps)} steps now share one counter, the largest."
+            )
+        saved, disputed = merge_scalars([tensor.scalars for tensor in tensors])
+        if disputed:
+            raise self._index.refusal_of(Uncuttable.of_each_parameter(self._index.path, disputed))
+        scalars: dict[str, Any] = self._builder.build(saved, "optimizer state")
+        return scalars
+
+
+def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted: list[str]) -> ModelMismatchError:
+    remedy = "Use the optimizer and the ZeRO stage that saved it, or load" if saved else "Load"
+    return ModelMismatchError(
+        f"{index.path}: has {f'the optimizer state {listed(saved)}' if saved else 'no optimizer state'}, but this "
+        f"job's {type(partition.optimizer).__name__} keeps {listed(wanted) or 'none'}. {remedy} with "
+        "load_optimizer_states=False to start the optimizer afresh."
+    )
+
+
+def _as_expected(scalars: dict[str, Any], expected: Expected) -> dict[str, Any]:
+    return {name: _as(expected.scalars[name], value) for name, value in scalars.items() if name in expected.scalars}
+
+
+def _as(like: Any, value: Any) -> Any:
+    """torch's optimizers count steps in a tensor, and DeepSpeed's in an int."""
+    if torch.is_tensor(like) and value is not None:
+        return torch.as_tensor(value).to(like.device, like.dtype).reshape(like.shape).clone()
+    return int(value) if isinstance(like, int) else value

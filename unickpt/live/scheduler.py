@@ -1,0 +1,41 @@
+"""Loads the learning rate scheduler of a job that may have more parameter groups than the checkpoint."""
+
+import warnings
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from unickpt.core.scheduler import NewGroup, lists_by_group
+
+
+def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
+    """The groups' own settings are restored after this, so only a new group keeps the rate that it gets here."""
+    if has_new_groups or any(_needs_own(*pair) for pair in lists_by_group(state, scheduler.state_dict())):
+        _catch_up(scheduler, state)
+        for saved, own in lists_by_group(state, scheduler.state_dict()):
+            if len(saved) != len(own):  # nothing says which groups they were for
+                saved[:] = own
+            saved[:] = [mine if value is NewGroup else value for value, mine in zip(saved, own, strict=True)]
+    scheduler.load_state_dict(state)
+
+
+def _needs_own(saved: list[Any], own: list[Any]) -> bool:
+    return len(saved) != len(own) or any(value is NewGroup for value in saved)
+
+
+def _catch_up(scheduler: Any, state: Any) -> None:
+    """Most of torch's schedulers get each rate from the one before, so they have to take every step."""
+    if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of stepping before the optimizer
+            for _ in range(_position(state) - _position(scheduler.state_dict())):
+                scheduler.step()
+    elif type(scheduler).__module__.startswith("deepspeed.") and state.get("last_batch_iteration", -1) >= 0:
+        scheduler.step(state["last_batch_iteration"])
+
+
+def _position(state: dict[str, Any]) -> int:
+    """A chain of schedulers leaves the counting to its links."""
+    if "last_epoch" not in state and state.get("_schedulers"):
+        return _position(state["_schedulers"][0])
+    return int(state.get("last_epoch", 0))

@@ -1,1 +1,0 @@
-"""The index and its arithmetic. No I/O."""

@@ -1,1 +1,0 @@
-"""Decides how each tensor is cut across tensor-parallel ranks: rules files, recorded patterns, presets."""

@@ -1,1 +1,0 @@
-"""The only code that imports deepspeed or knows its private names. It detects features, not versions."""

@@ -1,1 +1,0 @@
-"""Readers build the index of a checkpoint, and move no tensor data."""

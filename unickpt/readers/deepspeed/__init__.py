@@ -1,1 +1,0 @@
-"""Reads what DeepSpeed saves, and what its own converter makes of that."""

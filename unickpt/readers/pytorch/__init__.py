@@ -1,1 +1,0 @@
-"""PyTorch's own formats. Each container is read into one nested state dict, and that into the index."""

@@ -1,0 +1,1 @@
+"""How tensors are cut across ranks: rules files, cuts and slots."""

@@ -1,0 +1,150 @@
+"""Rules files: the user's word on how tensors are cut."""
+
+import difflib
+import os
+import re
+import sys
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+from unickpt.core import limits
+from unickpt.core.placement import Placement
+from unickpt.errors import PlacementError, UnickptError
+from unickpt.sharding.patterns import Pattern
+from unickpt.storage import source
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_KINDS = ("replicated", "split", "average", "sum", "first")
+_SPLIT_KEYS = ("dim", "blocks", "vocab_size", "vocab_multiple")
+_LARGEST_FILE = 1 << 20
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # comes along when rules are copied from a page
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The first rule whose pattern matches the whole name applies."""
+
+    origin: str = ""
+    rules: tuple[Rule, ...] = ()
+
+    def find(self, name: str) -> Placement | None:
+        return next((rule.placement for rule in self.rules if rule.pattern.matches(name, whole=True)), None)
+
+    def unmatched(self, names: list[str]) -> list[str]:
+        if self.origin and not self.rules:
+            return [f"{self.origin}: holds no rules. Each starts with a line [[rule]]."]
+        return [
+            f"{self.origin}: the pattern '{rule.pattern.text}' matches no tensor. It must match a whole name; "
+            "`unickpt inspect --tensors` lists them."
+            for rule in self.rules
+            if not any(rule.pattern.matches(name, whole=True) for name in names)
+        ]
+
+
+def load_rules(path: str | os.PathLike[str] | None) -> Rules:
+    if path is None:
+        return Rules()
+    path = os.fspath(path)
+    if not source.exists(path) or source.is_folder(path):
+        raise PlacementError(f"{path}: there is no such rules file.")
+    try:
+        text = source.read_text(path, _LARGEST_FILE)
+    except UnickptError as error:
+        raise PlacementError(*error.problems) from error
+    return parse_rules(text, path)
+
+
+def parse_rules(text: str, origin: str) -> Rules:
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    try:
+        document = tomllib.loads(_FENCE.sub("", text))
+    except (ValueError, RecursionError) as error:
+        raise PlacementError(
+            f"{origin}: is not valid TOML: {error}. Put patterns in plain 'single quotes', where a backslash is "
+            "just a backslash."
+        ) from None
+    try:
+        _check_words("key", document, ("rule",))
+    except ValueError as error:
+        raise PlacementError(f"{origin}: {error} Each rule starts with a line [[rule]].") from None
+    tables = document.get("rule", [])
+    rules: list[Rule] = []
+    for number, table in enumerate(tables if isinstance(tables, list) else [tables], start=1):
+        try:
+            rules += _parse_rule(table, origin)
+        except ValueError as error:
+            raise PlacementError(f"{origin}: rule {number}: {error}") from None
+    return Rules(origin, tuple(rules))
+
+
+def _check_words(what: str, words: Any, allowed: tuple[str, ...]) -> None:
+    for word in words:
+        if word not in allowed:
+            close = difflib.get_close_matches(str(word).lower(), allowed, n=1)
+            hint = f"Did you mean '{close[0]}'?" if close else f"Use one of: {', '.join(allowed)}."
+            raise ValueError(f"unknown {what} '{word}'. {hint}")
+
+
+def _whole_number(key: str, value: Any, least: int) -> int:
+    if type(value) is not int or not least <= value < 2**40:
+        raise ValueError(f"'{key}' must be a whole number from {least} up, without quotes, not {value!r}.")
+    return value
+
+
+def _parse_rule(table: Any, origin: str) -> list[Rule]:
+    if not isinstance(table, dict):
+        raise ValueError("it must be a table that starts with a line [[rule]].")
+    _check_words("key", table, ("match", "placement", *_SPLIT_KEYS))
+    texts = table.get("match")
+    texts = texts if isinstance(texts, list) else [texts]
+    if not texts or not all(isinstance(text, str) for text in texts) or not isinstance(table.get("placement"), str):
+        raise ValueError("it needs 'match', a pattern or a list of patterns, and 'placement', a word.")
+    placement = _parse_placement(table)
+    rules = []
+    for text in texts:
+        try:
+            rules.append(Rule(Pattern(text.strip(), origin), placement))
+        except ValueError as error:
+            raise ValueError(f"'{text}' is no regular expression ({error}). For any text write .* and not *.") from None
+    return rules
+
+
+def _parse_placement(table: dict[str, Any]) -> Placement:
+    kind = table["placement"].strip().lower()
+    _check_words("placement", [kind], _KINDS)
+    if kind != "split":
+        if extra := [key for key in _SPLIT_KEYS if key in table]:
+            raise ValueError(f"'{extra[0]}' belongs with placement = \"split\" only.")
+        return Placement(kind)
+    if "dim" not in table:
+        raise ValueError("a split needs 'dim': 0 for column-parallel weights, 1 for row-parallel ones.")
+    dim, blocks = _whole_number("dim", table["dim"], 0), table.get("blocks", 1)
+    if not isinstance(blocks, list):
+        blocks = [1] * min(_whole_number("blocks", blocks, 1), limits.BLOCKS + 1)
+    if not 0 < len(blocks) <= limits.BLOCKS:
+        raise ValueError(f"'blocks' must give between 1 and {limits.BLOCKS} blocks.")
+    size, multiple = (_whole_number(key, table[key], 1) if key in table else None for key in _SPLIT_KEYS[2:])
+    if (multiple and not size) or (size and (dim != 0 or len(blocks) > 1)):
+        raise ValueError("a vocabulary needs 'vocab_size' and dim = 0, and has no blocks.")
+    if (multiple or 1) > limits.VOCABULARY_MULTIPLE:
+        raise ValueError(f"'vocab_multiple' must be at most {limits.VOCABULARY_MULTIPLE}.")
+    return Placement("split", dim, ratios([_whole_number("blocks", block, 1) for block in blocks]), size, multiple)
+
+
+def ratios(sizes: list[int]) -> tuple[int, ...]:
+    """Raises ValueError unless these are the sizes of blocks."""
+    if not 0 < len(sizes) <= limits.BLOCKS or not all(type(size) is int and 0 <= size < 2**40 for size in sizes):
+        raise ValueError("its recorded blocks are not a short list of sizes")
+    divisor = gcd(*sizes)
+    return tuple(size // divisor for size in sizes)

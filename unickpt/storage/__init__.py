@@ -1,0 +1,1 @@
+"""Where checkpoints lie. Only this package touches a file system."""

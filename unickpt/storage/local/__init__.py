@@ -1,0 +1,1 @@
+"""The store for mounted file systems."""

@@ -1,0 +1,107 @@
+"""Checks source records from the checksums of whatever ranges were read, in any order, by any worker."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from unickpt.core.records import Record, Span
+
+
+class Entry(NamedTuple):
+    record: Record
+    start: int
+    stop: int
+    crc: int
+
+
+class _Ranges:
+    """The ranges read of one record. Neighbours merge, so a record that is read in order stays one range."""
+
+    __slots__ = ("by_start", "by_stop", "record")
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.by_start: dict[int, tuple[int, int]] = {}
+        self.by_stop: dict[int, int] = {}
+
+    def _take(self, start: int) -> tuple[int, int]:
+        stop, crc = self.by_start.pop(start)
+        if self.by_stop.get(stop) == start:
+            del self.by_stop[stop]
+        return stop, crc
+
+    def add(self, start: int, stop: int, crc: int) -> None:
+        if start in self.by_stop:
+            earlier = self.by_stop[start]
+            start, crc = earlier, zlib_ng.crc32_combine(self._take(earlier)[1], crc, stop - start)
+        if stop in self.by_start:
+            later, later_crc = self._take(stop)
+            stop, crc = later, zlib_ng.crc32_combine(crc, later_crc, later - stop)
+        if start in self.by_start:
+            if self.by_start[start][0] >= stop:
+                return
+            self._take(start)
+        self.by_start[start] = stop, crc
+        self.by_stop[stop] = start
+
+    def drop_overlaps(self) -> None:
+        """Those that remain are added anew, since an overlap can have kept neighbours from merging."""
+        ranges, position = sorted(self.by_start.items()), 0
+        self.by_start, self.by_stop = {}, {}
+        for start, (stop, crc) in ranges:
+            if start >= position:
+                self.add(start, stop, crc)
+                position = stop
+
+
+class ChecksumTracker:
+    def __init__(self) -> None:
+        self._ranges: dict[tuple[str, int], _Ranges] = {}
+
+    def require(self, record: Record) -> _Ranges:
+        """Have the record checked, even if nothing of it is read."""
+        key = record.path, record.offset
+        if key not in self._ranges:
+            self._ranges[key] = _Ranges(record)
+        return self._ranges[key]
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for record, start, stop, crc in entries:
+            self.require(record).add(start, stop, crc)
+
+    def merge(self, other: "ChecksumTracker") -> None:
+        for ranges in other._ranges.values():
+            self.require(ranges.record)
+        self.add(other.entries())
+
+    def entries(self) -> Iterator[Entry]:
+        for ranges in self._ranges.values():
+            for start, (stop, crc) in ranges.by_start.items():
+                yield Entry(ranges.record, start, stop, crc)
+
+    def gaps(self) -> list[Span]:
+        """What has yet to be read before every record can be checked: padding, mostly."""
+        gaps = []
+        for ranges in self._ranges.values():
+            if ranges.record.crc is None:
+                continue
+            ranges.drop_overlaps()
+            position, size = 0, ranges.record.size
+            for start, (stop, _) in [*sorted(ranges.by_start.items()), (size, (size, 0))]:
+                if start > position:
+                    gaps.append(Span(ranges.record, position, start - position))
+                position = stop
+        return gaps
+
+    def failures(self) -> list[Record]:
+        """The records whose checksum is wrong. Call it when no gaps are left."""
+        return [
+            ranges.record
+            for ranges in self._ranges.values()
+            if ranges.record.crc is not None
+            and ranges.by_start.get(0, (0, 0)) != (ranges.record.size, ranges.record.crc)
+        ]
+
+    def unchecked_files(self) -> list[str]:
+        return sorted({ranges.record.path for ranges in self._ranges.values() if ranges.record.crc is None})

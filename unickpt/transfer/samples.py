@@ -1,0 +1,68 @@
+"""Small reads of tensor data, for what names and shapes cannot tell."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+
+from unickpt.core.dtypes import FLOATS, Array, numeric
+from unickpt.core.geometry import is_contiguous
+from unickpt.core.view import Shard, View
+from unickpt.transfer.reader import ViewReader
+
+_SAMPLE = 256
+
+
+def sample_range(elements: range) -> range:
+    middle = max(len(elements) - _SAMPLE, 0) // 2
+    return elements[middle : middle + _SAMPLE]
+
+
+def _read(reader: ViewReader, shard: Shard, elements: range, dtype: str) -> Array:
+    """Thousands of shards are sampled, so a contiguous one takes the short way."""
+    if not is_contiguous(shard.shape, shard.strides):
+        return reader.read(View.of("", shard), elements, dtype)
+    return reader.read_shard(
+        Shard(shard.stream, shard.dtype, (len(elements),), (1,), shard.offset + elements.start), dtype
+    )
+
+
+def count_mismatches(
+    reader: ViewReader, master: Shard, weight: Shard, elements: range | None = None
+) -> tuple[int, int]:
+    """In a sample, how many 16-bit weights are not their rounded masters, and of how many. Pruned ones do not count."""
+    if master.shape != weight.shape or weight.dtype not in FLOATS:
+        return 0, 0
+    elements = sample_range(range(prod(master.shape)) if elements is None else elements)
+    expected, found = (numeric(_read(reader, shard, elements, weight.dtype)) for shard in (master, weight))
+    counted = (found != 0) & ~np.isnan(found)
+    return int((counted & (found != expected)).sum()), int(counted.sum())
+
+
+def are_close(reader: ViewReader, first: Shard, second: Shard, share: float = 1e-3) -> bool:
+    """By default, close enough for copies whose gradients were reduced in a different order."""
+    elements = sample_range(range(prod(first.shape)))
+    a, b = (reader.read(View.of("", shard), elements, "float32") for shard in (first, second))
+    return bool(np.abs(a - b).sum() <= share * np.abs(a).sum()) or a.tobytes() == b.tobytes()
+
+
+def are_identical_and_varied(reader: ViewReader, shards: list[Shard]) -> bool:
+    """Independent shards are never the same, unless they are constant."""
+    if len({shard.shape for shard in shards}) > 1:
+        return False
+    elements = sample_range(range(prod(shards[0].shape)))
+    first = _read(reader, shards[0], elements, "float64")
+    others = (_read(reader, shard, elements, "float64") for shard in shards[1:])
+    return len(set(first.tolist())) > 2 and all(np.array_equal(first, other) for other in others)
+
+
+def any_nonzero(reader: ViewReader, shards: Iterable[Shard]) -> bool:
+    return any(chunk.any() for shard in shards for chunk in reader.chunks(View.of("", shard), dtype="float32"))
+
+
+def are_alike(one: View, other: View, reader: ViewReader) -> bool:
+    """Whether a sample of two tensors is equal."""
+    if one.shape != other.shape:
+        return False
+    first, second = (reader.read(view, sample_range(range(one.numel)), "float64") for view in (one, other))
+    return np.array_equal(first, second, equal_nan=True)

@@ -1,0 +1,108 @@
+"""The ranks of a torch process group, as a team."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unickpt.errors import WorkerLostError
+from unickpt.transfer.communicator import Communicator
+
+_PATIENCE = timedelta(minutes=30)  # for a node that vanishes without closing its connections
+_CONNECTING = timedelta(minutes=5)  # less than NCCL's watchdog allows the ranks that gave up at once
+
+
+@contextmanager
+def _reaching_all(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            raise
+        raise WorkerLostError(
+            f"Worker {rank} lost contact with another, which has died or cannot be reached ({str(error)[:200]}). Run "
+            "the job again, with any number of workers. A conversion keeps its finished files."
+        ) from error
+
+
+class TorchCommunicator(Communicator):
+    """`group` has all ranks of the default one, which it is if None."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        with _reaching_all(self.rank):
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def collect(self, value: Any) -> list[Any]:
+        values = [None] * self.size if self.rank == 0 else None
+        with _reaching_all(self.rank):
+            dist.gather_object(value, values, dst=0, group=self._group)
+        return values or []
+
+    def broadcast(self, value: Any) -> Any:
+        values = [value]
+        with _reaching_all(self.rank):
+            dist.broadcast_object_list(values, src=0, group=self._group)
+        return value if self.rank == 0 else values[0]
+
+
+def is_in_a_group() -> bool:
+    return bool(dist.is_initialized())
+
+
+@contextmanager
+def joining(rank: int, size: int) -> Iterator[Communicator]:
+    """The workers that meet at MASTER_ADDR."""
+    with _reaching_all(rank):
+        dist.init_process_group("gloo", rank=rank, world_size=size, timeout=_PATIENCE)
+    try:
+        yield TorchCommunicator()
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def beside_default_group(device: Any = None) -> Iterator[Communicator]:
+    """The ranks of a running job, over gloo where that connects. `device` is the one that the job's group uses.
+
+    NCCL's watchdog would end a rank that waits for a slow reader, and its object collectives take device memory.
+    """
+    if not is_in_a_group() or dist.get_world_size() == 1:
+        yield Communicator()
+        return
+    with _reaching_all(dist.get_rank()):
+        group = None if dist.get_backend() == "gloo" else _connect_gloo(device)
+    try:
+        yield TorchCommunicator(group)
+    finally:
+        if group is not None:
+            dist.destroy_process_group(group)
+
+
+def _connect_gloo(device: Any) -> Any:
+    """None on every rank if it fails on any, as where gloo finds no route between the nodes."""
+    extend = getattr(dist.distributed_c10d, "_set_pg_timeout", None)
+    try:
+        group = dist.new_group(backend="gloo", timeout=_CONNECTING if extend else _PATIENCE)
+    except RuntimeError:
+        if device is None:
+            raise
+        group = None
+    if device is not None:
+        failures = torch.tensor([int(group is None)], device=device)
+        dist.all_reduce(failures)
+        if failures.item():
+            if group is not None:
+                dist.destroy_process_group(group)
+            return None
+    if extend:
+        extend(_PATIENCE, group)
+    return group

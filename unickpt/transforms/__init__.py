@@ -1,0 +1,1 @@
+"""Functions from an index to an index. They move no bytes."""

@@ -1,0 +1,30 @@
+"""Rules, for formats whose tensors are whole already."""
+
+from unickpt.core.index import Index
+from unickpt.core.placement import Placement
+from unickpt.sharding.rules import Rules
+
+
+def fits(placement: Placement, shape: tuple[int, ...]) -> bool:
+    if placement.kind != "split":
+        return placement.vocab_size is None
+    sizes = (*placement.blocks, placement.vocab_size or 1, placement.vocab_multiple or 1)
+    return (
+        placement.dim in range(len(shape))
+        and all(type(size) is int and 0 < size < 2**40 for size in sizes)
+        and shape[placement.dim] % sum(placement.blocks) == 0
+        and (placement.vocab_size or 0) <= shape[0]
+    )
+
+
+def apply_rules(index: Index, rules: Rules) -> None:
+    """The tensors are whole, so rules only say how they are to be cut."""
+    for name, tensor in index.tensors.items():
+        placement = rules.find(name)
+        if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
+            if fits(placement, tensor.weight.shape):
+                tensor.placement = placement
+            else:
+                index.warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
+            index.rules_used = list(dict.fromkeys([rules.origin, *index.rules_used]))
+    index.warnings += rules.unmatched([*index.tensors, *index.aliases])

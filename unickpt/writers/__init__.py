@@ -1,1 +1,0 @@
-"""Writers say which regions of an index go where."""
