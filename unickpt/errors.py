@@ -136,3 +136,10 @@ def parsing(path: str, what: str) -> Iterator[None]:
     except _SLIPS as error:
         cause = str(error) if isinstance(error, Malformed) else f"{type(error).__name__}: {str(error)[:200]}"
         raise DamagedCheckpointError(f"{path}: is not laid out as {what} ({cause}). {RESTORE}") from error
+
+
+def cannot_reshape(path: str, cause: str) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(
+        f"{path}: cannot be reshaped exactly: {cause}. In a DeepSpeed job the plugin reads the layout from the "
+        "live engine instead: launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
+    )

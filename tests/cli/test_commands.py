@@ -12,6 +12,7 @@ import unickpt
 from tests.support.files import digests, edit, tag_of
 from tests.support.paths import ROOT, sample
 from unickpt.api import writing
+from unickpt.transfer.output import Output
 from unickpt.transfer.reader import ViewReader
 
 PLAIN = "ds0.20-zero1-bf16-dp2-richclient"
@@ -155,7 +156,9 @@ def test_the_output_does_not_depend_on_the_number_of_workers(cli, tmp_path):
 )
 def test_worker_flags_size_the_pool(flags, workers, saved, cli, monkeypatch):
     sizes = []
-    monkeypatch.setattr(writing, "write_output", lambda plan, order, pool: sizes.append(pool.workers) or 0)
+    monkeypatch.setattr(
+        writing, "Output", lambda plan, request, pool: sizes.append(pool.workers) or Output(plan, request, pool)
+    )
     cli("convert", saved, *flags)
     assert sizes == [workers]
 

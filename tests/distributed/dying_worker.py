@@ -11,7 +11,7 @@ from unickpt.transfer import copying
 
 
 def die(copier, *_):
-    while not any(path.stat().st_size for path in Path(copier.folder).parent.glob("journal.*")):
+    while not any(path.stat().st_size for path in Path(copier.staging.path_of("")).parent.glob("journal.*")):
         time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 

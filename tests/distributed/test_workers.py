@@ -16,7 +16,8 @@ from unickpt.api import cluster
 from unickpt.api.cluster import first_host
 from unickpt.cli.main import main
 from unickpt.containers import torch_load
-from unickpt.storage.local import staging
+from unickpt.storage.local import staging_folder
+from unickpt.storage.local.store import LocalStore
 from unickpt.transfer.copying import Copier
 from unickpt.transfer.tasks import batch_size
 
@@ -127,9 +128,10 @@ def test_a_folder_that_is_not_shared_is_detected_at_the_start(what, tmp_path):
     def prepare(rank):
         hidden = str(ZERO3 if what == "source" else tmp_path)
         if rank == 1:
-            staging._NAME_CACHE_SECONDS = 0.1
+            staging_folder._NAME_CACHE_SECONDS = 0.1
             exists = os.path.lexists
             os.path.lexists = lambda path: not str(path).startswith(hidden) and exists(path)
+            LocalStore.exists = staticmethod(os.path.lexists)
 
     first, _ = on_workers(2, "convert", ZERO3, tmp_path / "out", "-q", prepare=prepare)
     assert first[0] == 2 and "worker 1 does not see" in first[2] and list(tmp_path.iterdir()) == []

@@ -58,10 +58,10 @@ def test_a_file_that_no_rank_needs_is_still_checked(original, copy):
 
 
 def test_each_rank_opens_only_the_shards_that_it_needs(tag, monkeypatch):
-    from unickpt.storage import source
+    from unickpt.storage.local import reading
 
-    opened, open_file = set(), source._open
-    monkeypatch.setattr(source, "_open", lambda path: opened.add(path) or open_file(path))
+    opened, open_file = set(), reading._open
+    monkeypatch.setattr(reading, "_open", lambda path: opened.add(path) or open_file(path))
     outcomes = attempt(SOURCE, lambda engine: unickpt.load(engine, tag) and opened)
     for rank, outcome in enumerate(outcomes):
         assert {path for path in outcome.result if "optim" in path} == {str(shard(tag, rank))}

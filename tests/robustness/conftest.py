@@ -3,15 +3,15 @@ import os
 import pytest
 
 from tests.support.files import digests
-from unickpt.storage.local.sink import Sink
+from unickpt.storage.local.sink import FileSink
 
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     """No test here cuts the power, and flushing is most of a small conversion's time."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("unickpt.storage.source._RETRY_PAUSES", (0.0, 0.0))
-    monkeypatch.setattr(Sink, "_start_writeback", lambda *_: None)
+    monkeypatch.setattr("unickpt.storage.local.reading._RETRY_PAUSES", (0.0, 0.0))
+    monkeypatch.setattr(FileSink, "_start_writeback", lambda *_: None)
     monkeypatch.setattr("unickpt.storage.local.sink._uncache", lambda *_: None)
 
 

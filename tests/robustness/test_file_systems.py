@@ -66,10 +66,10 @@ def test_storage_that_stays_away_costs_no_finished_file(side, clean, tmp_path, m
     def fail(*_):
         raise failure(errno.EIO)
 
-    commit = output._Job._commit
+    commit = output.Output._commit
     with monkeypatch.context() as patch:
         if side == "read":
-            patch.setattr(output._Job, "_commit", lambda job: (patch.setattr(os, "stat", fail), commit(job)))
+            patch.setattr(output.Output, "_commit", lambda job: (patch.setattr(os, "stat", fail), commit(job)))
         else:
             patch.setattr(os, "rename", lambda old, new, real=os.rename: real(old, new) if "probe" in old else fail())
         with pytest.raises(unickpt.UnickptError, match="Check its storage"):
@@ -118,10 +118,10 @@ def test_two_nodes_that_both_get_the_lock_do_not_mix(first_ends_first, tmp_path,
         )
         sys.exit(main(["convert", "--quiet", "--force", str(NEW), str(destination)]))
 
-    child, commit = in_child(work), output._Job._commit
+    child, commit = in_child(work), output.Output._commit
     assert is_waiting.wait(PATIENCE)
     if first_ends_first:
-        monkeypatch.setattr(output._Job, "_commit", lambda job: (may_go_on.set(), child.join(PATIENCE), commit(job)))
+        monkeypatch.setattr(output.Output, "_commit", lambda job: (may_go_on.set(), child.join(PATIENCE), commit(job)))
     unickpt.convert(OLD, destination)
     may_go_on.set()
     assert ended(child) == 2 and digests(destination) == expected

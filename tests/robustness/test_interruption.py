@@ -321,7 +321,7 @@ def test_a_source_that_changes_once_it_is_open_is_an_error(command, name, change
             pending.pop()(tag / name)
         return found
 
-    for module in ("formats.opening", "api.verify"):
+    for module in ("formats.opening", "formats.verification"):
         monkeypatch.setattr(importlib.import_module(f"unickpt.{module}"), "run_checks", audit_then_change)
     status, out, err = cli(command, tag, *{"convert": [tmp_path / "output"], "verify": [], "diff": [NEW]}[command])
     assert status == (1 if command == "verify" else 2) and name in out + err

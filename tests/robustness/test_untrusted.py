@@ -136,7 +136,7 @@ def test_unfinished_work_cannot_lead_a_write_elsewhere(link, tag, tmp_path, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(staging.Staging, "commit", interrupt)
+        patch.setattr(staging.LocalStaging, "commit", interrupt)
         unickpt.convert(tag)
     path = tag.parent / ".global_step3_universal.unickpt-partial" / link
     path.rename(tmp_path / "moved")

@@ -23,7 +23,7 @@ def test_ranges_in_any_order_give_the_whole_file(advice, tmp_path, monkeypatch):
     rng, path = Random(0), tmp_path / "file"
     data, offsets = rng.randbytes(700_000), list(range(0, 700_000, 7_000))
     offsets[50:] = rng.sample(offsets[50:], 50)
-    with sink.Sink(str(path)) as out:
+    with sink.FileSink(str(path)) as out:
         for offset in offsets:
             out.write(offset, data[offset : offset + 7_000])
     sink.flush(str(path))

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import unickpt
-from tests.trainers.megatron_server import ANSWER, SAVED_AT, STEPS
 from tests.support.paths import ROOT
+from tests.trainers.megatron_server import ANSWER, SAVED_AT, STEPS
 
 CHECKOUTS = [Path(path) for path in os.environ.get("UNICKPT_MEGATRON", "").split(":") if path]
 NO_CHECKOUT = pytest.param(None, marks=pytest.mark.skip(reason="$UNICKPT_MEGATRON names no checkout"))

@@ -35,7 +35,7 @@ def cut_finely(patch):
         patch.setattr(module, "SHARED_BYTES", 1 << 14)
 
 
-def one_task_each(files, families):
+def one_task_each(files, families, part_bytes):
     return [(tasks.Task(path, 0, file.size, True),) for path, file in files.items()]
 
 
@@ -70,7 +70,7 @@ def interrupt_once_journaled(patch):
         if not has_written:
             has_written.append(True)
             return write(copier, batch, reader)
-        while not any(path.stat().st_size for path in Path(copier.folder).parent.glob("journal.*")):
+        while not any(path.stat().st_size for path in Path(copier.staging.path_of("")).parent.glob("journal.*")):
             time.sleep(0.01)
         raise KeyboardInterrupt
 

@@ -2,7 +2,6 @@ import multiprocessing
 import os
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +9,8 @@ import unickpt
 from tests.support.files import digests
 from tools import synthetic
 from unickpt.cli.main import main
-from unickpt.core.index import FileCheck
+from unickpt.core.checks import FileCheck, Lazy
+from unickpt.core.issues import Issue
 from unickpt.transfer import checking, forks
 
 SHAPES = {"a": (5, 19), "b": (880,)}
@@ -22,19 +22,19 @@ def three_cores_for_few_files(monkeypatch):
     monkeypatch.setattr(forks, "cores", lambda: 3)
 
 
-def audits_that(act, count=6):
+def checks_that(act, count=6):
     def check(number, holder):
         def run():
-            holder.header = os.getpid()
-            return act(number)
+            holder.put(os.getpid())
+            return Issue.each("suspect", act(number))
 
-        return FileCheck(run, [holder], "header")
+        return FileCheck(run, [holder])
 
-    return [check(number, SimpleNamespace()) for number in range(count)]
+    return [check(number, Lazy()) for number in range(count)]
 
 
 def parsers(checks):
-    return {check.holders[0].header for check in checks}
+    return {check.headers[0].peek() for check in checks}
 
 
 def test_helpers_hand_over_their_headers_and_findings():
@@ -43,26 +43,29 @@ def test_helpers_hand_over_their_headers_and_findings():
             raise unickpt.DamagedCheckpointError("broken")
         return [f"doubt {number}"]
 
-    checks = audits_that(act)
+    checks = checks_that(act)
     with forks.allowed():
-        assert checking.run_checks(checks) == ([f"doubt {number}" for number in (0, 2, 3, 4, 5)], ["broken"], [])
+        assert checking.run_checks(checks) == (
+            Issue.each("suspect", [f"doubt {number}" for number in (0, 2, 3, 4, 5)]),
+            ["broken"],
+        )
     assert len(parsers(checks[2:])) == 3
 
 
 @pytest.mark.parametrize("is_command, workers", [(False, None), (True, 1)])
 def test_a_library_call_and_a_single_worker_never_fork(is_command, workers):
-    checks = audits_that(lambda number: [])
+    checks = checks_that(lambda number: [])
     (forks.allowed()(checking.run_checks) if is_command else checking.run_checks)(checks, workers)
     assert parsers(checks) == {os.getpid()}
 
 
 def test_the_work_of_a_helper_that_dies_is_done_again():
     parent = os.getpid()
-    checks = audits_that(
+    checks = checks_that(
         lambda number: [str(number)] if os.getpid() == parent else os.kill(os.getpid(), signal.SIGKILL)
     )
     with forks.allowed():
-        assert checking.run_checks(checks) == (list("012345"), [], [])
+        assert checking.run_checks(checks) == (Issue.each("suspect", "012345"), [])
 
 
 def test_an_error_in_a_helper_is_raised_by_the_parent():
@@ -72,7 +75,7 @@ def test_an_error_in_a_helper_is_raised_by_the_parent():
         return []
 
     with forks.allowed(), pytest.raises(unickpt.UnsafeCheckpointError, match="refers to"):
-        checking.run_checks(audits_that(act))
+        checking.run_checks(checks_that(act))
 
 
 def test_helpers_end_with_an_interrupted_parent():

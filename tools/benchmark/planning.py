@@ -6,14 +6,19 @@ import sys
 import time
 from math import prod
 
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape, with_dim
-from unickpt.core.index import Group, Index, Layout, RankState, Tensor
+from unickpt.core.index import Framework, Index
+from unickpt.core.layout import Layout
 from unickpt.core.placement import MASTER, Placement
 from unickpt.core.records import Record, Span
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group, RankState
 from unickpt.core.view import Shard
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
+from unickpt.frameworks.deepspeed.info import DeepSpeedInfo
 from unickpt.transfer.tasks import batch_size, plan_batches, share_of
 
 STATES = (MASTER, "exp_avg", "exp_avg_sq")
@@ -35,11 +40,13 @@ def layer_tensors(width: int) -> dict[str, tuple[Shape, Placement]]:
 
 def synthetic_index(layers: int, width: int, layout: Layout) -> Index:
     """As the reader builds it: a tensor's shards share their lists of the ranks' records."""
-    index = Index("synthetic", "deepspeed", layout=layout, precision="bfloat16", optimizer="ZeRO-1")
+    index = IndexBuilder(
+        "synthetic", "deepspeed", Framework.DEEPSPEED, layout=layout, precision="bfloat16", optimizer="ZeRO-1"
+    )
     index.ranks = [RankState({"global_steps": 1}, {})] * (layout.tp * layout.pp)
-    index.layer_files = {layer: layer * layout.pp // layers for layer in range(layers)}
+    layer_files = {layer: layer * layout.pp // layers for layer in range(layers)}
     for stage in range(layout.pp):
-        own = [layer for layer, at in index.layer_files.items() if at == stage]
+        own = [layer for layer, at in layer_files.items() if at == stage]
         tensors = {f"{layer}.{key}": entry for layer in own for key, entry in layer_tensors(width).items()}
         shapes = [
             with_dim(shape, how.dim, shape[how.dim] // layout.tp) if how.kind == "split" else shape
@@ -68,7 +75,7 @@ def synthetic_index(layers: int, width: int, layout: Layout) -> Index:
             }
             index.tensors[name] = Tensor(name, "trained", states, how, "bfloat16", {"step": 1}, (stage,))
         index.stage_groups.append([Group({"lr": 1e-4}, list(tensors))])
-    return index
+    return index.freeze(DeepSpeedInfo(layer_files=layer_files))
 
 
 def main(layers: int, width: int, tp: int, pp: int, dp: int) -> None:

@@ -17,8 +17,9 @@ from tools.fuzz.mutations import WORDS, mutate_bytes, mutate_object, mutate_tree
 from unickpt.containers import plain_pickle, torch_load
 from unickpt.core.objects import StoredTensor
 from unickpt.formats.deepspeed.universal import manifest
-from unickpt.formats.pytorch.read.dcp import METADATA
-from unickpt.frameworks.transformer_engine.encodings import decode, values_of
+from unickpt.formats.pytorch.names import METADATA
+from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.transfer.values import values_of
 
 
 def change_bytes(rng: Random, path: Path, words: list[bytes] = WORDS) -> None:

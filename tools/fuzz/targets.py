@@ -16,7 +16,8 @@ from unickpt.api.describe import describe
 from unickpt.cli import reports
 from unickpt.containers import torch_load
 from unickpt.core.objects import fingerprint
-from unickpt.formats import opening
+from unickpt.formats.locate import locate
+from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.transformer_engine.growth import compacted, emptied
 from unickpt.frameworks.transformer_engine.merging import joined
 from unickpt.sharding.rules import load_rules
@@ -38,7 +39,7 @@ def _rules_steps(path: Path) -> list[Callable[[], object]]:
 
 def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
     def inspect() -> object:
-        found = describe(opening.read_index(path, None, None, peek=False), True)
+        found = describe(locate(path).read(ReadOptions(peek=False)), True)
         return json.dumps(found), list(reports.inspected(found))
 
     def export() -> object:
@@ -50,7 +51,7 @@ def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
     output = path.parent / "output"
     options: dict[str, Any] = {"strict": False, "workers": 1}
     return [
-        lambda: list(reports.converted(unickpt.convert(path, output, **options))),
+        lambda: list(reports.written(unickpt.convert(path, output, **options))),
         lambda: list(reports.verified(unickpt.verify(path, **options))),
         lambda: list(reports.compared(unickpt.diff(path, output if output.exists() else OTHER, **options))),
         inspect,
@@ -63,7 +64,7 @@ def _fp8_steps(path: Path) -> list[Callable[[], object]]:
         return [root[key] for root, key in map(extra_state, (path, path.with_suffix(".intact")))]
 
     def inspect() -> object:
-        return list(reports.inspected(describe(opening.read_index(path, None, None), True)))
+        return list(reports.inspected(describe(locate(path).read(ReadOptions()), True)))
 
     return [
         inspect,

@@ -11,17 +11,21 @@ import numpy as np
 
 from unickpt.core.dtypes import Array, for_users
 from unickpt.core.geometry import Box, Shape
-from unickpt.core.index import Index, Layout, Tensor
+from unickpt.core.index import Index
+from unickpt.core.layout import Layout
 from unickpt.core.names import state_dict_key, unwrapped
-from unickpt.core.objects import StoredTensor, number
+from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE
+from unickpt.core.tensor import Tensor
 from unickpt.errors import UnknownTensorError, UsageError, listed
-from unickpt.formats import opening
-from unickpt.formats.opening import PathLike
+from unickpt.formats.locate import locate
+from unickpt.formats.notices import Notices
+from unickpt.formats.opening import open_index, options_for
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
 from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.frameworks.transformer_engine.layout import by_name
 from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.values import to_python
@@ -32,6 +36,8 @@ Region = Axis | tuple[Axis, ...] | list[slice]
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """What `Checkpoint.info` tells of a tensor."""
+
     name: str
     role: str  # "trained", "frozen" or "buffer"
     shape: Shape  # without vocabulary padding
@@ -41,12 +47,12 @@ class TensorInfo:
 
 
 class Checkpoint:
-    """Iterating gives the tensors' names. It keeps no file open, so `with` is optional."""
+    """An open checkpoint. Iterating gives the tensors' names. It keeps no file open, so `with` is optional."""
 
     def __init__(self, index: Index, verify: bool, strict: bool) -> None:
         self._index = index
         self._verify = verify
-        self._strict = strict
+        self._notices = Notices(strict, index.messages("warning"))
         self._verified: set[tuple[str, int]] = set()
 
     def __enter__(self) -> "Checkpoint":
@@ -73,7 +79,7 @@ class Checkpoint:
         `region` indexes as numpy does, with slices and integers; only that part is read. `padded` includes the
         rows that pad a vocabulary.
         """
-        if state is not None and name in self._index.extra_state:
+        if state is not None and name in self._index.model.extra_state:
             return self._fp8_tensor(name, state, region)
         tensor = self._tensor(name)
         if state is None or (state in (MASTER, VALUE) and tensor.role != "trained"):
@@ -113,23 +119,23 @@ class Checkpoint:
     @property
     def aliases(self) -> dict[str, str]:
         """Other names of tied tensors. `read` takes them too."""
-        return dict(self._index.aliases)
+        return dict(self._index.model.aliases)
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._index.warnings)
+        return list(self._notices.warnings)
 
     @property
     def global_steps(self) -> int | None:
-        return self._counter("global_steps")
+        return self._index.training.rank().counter("global_steps")
 
     @property
     def global_samples(self) -> int | None:
-        return self._counter("global_samples")
+        return self._index.training.rank().counter("global_samples")
 
     @property
     def skipped_steps(self) -> int | None:
-        return self._counter("skipped_steps")
+        return self._index.training.rank().counter("skipped_steps")
 
     @property
     def optimizer_step(self) -> int | None:
@@ -139,31 +145,31 @@ class Checkpoint:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's hyperparameters, with the names of its parameters under "params"."""
-        return [self._plain(group.options) | {"params": group.names} for group in self._index.groups]
+        return [self._plain(group.options) | {"params": group.names} for group in self._index.training.groups]
 
     @property
     def lr_scheduler(self) -> Any:
-        return self._plain(self._index.engine_value("lr_scheduler"))
+        return self._plain(self._index.training.scheduler)
 
     @property
     def loss_scaler(self) -> dict[str, Any] | None:
         """The scaler's fields, such as "cur_scale"."""
-        return self._plain(self._index.loss_scaler) or None
+        return self._plain(self._index.training.loss_scaler) or None
 
     @property
     def client_state(self) -> dict[Any, Any]:
         """Rank 0's. Tensors are numpy arrays, and objects of classes that unickpt does not know are `Inert`."""
-        state: dict[Any, Any] = self._plain(self._index.client_state)
-        info = self._index.engine_value(INFO_KEY)
+        state: dict[Any, Any] = self._plain(self._index.training.client_state)
+        info = self._index.training.value(INFO_KEY)
         return state | {INFO_KEY: self._plain(info)} if is_from_client(info) else state
 
     @property
     def extra_state(self) -> dict[str, Any]:
         """What modules returned from `get_extra_state`, by state-dict key. The TP ranks' FP8 state is joined."""
-        return {name: self._plain(joined(values, self.path)) for name, values in self._index.extra_state.items()}
+        return {name: self._plain(joined(values, self.path)) for name, values in self._index.model.extra_state.items()}
 
     def _fp8_tensor(self, name: str, state: str, region: Region | None) -> Array:
-        entries = by_name(decode(joined(self._index.extra_state[name], self.path), self.path).state)
+        entries = by_name(decode(joined(self._index.model.extra_state[name], self.path), self.path).state)
         known = [key for key, value in entries.items() if isinstance(value, StoredTensor)]
         if state not in known:
             raise UnknownTensorError(
@@ -172,24 +178,20 @@ class Checkpoint:
         box, rest = _resolve(region, entries[state].shape)
         return np.asarray(self._plain(entries[state])[box.slices][rest])
 
-    def _counter(self, key: str) -> int | None:
-        value = number(self._index.engine_value(key))
-        return value if isinstance(value, int) else None
-
     @cached_property
     def _wrapped_names(self) -> dict[str, str]:
-        names = [*self._index.tensors, *self._index.aliases]
+        names = [*self._index.tensors, *self._index.model.aliases]
         return {plain(name): name for plain in (unwrapped, state_dict_key) for name in names if plain(name) != name}
 
     def _find(self, name: str) -> Tensor | None:
-        return self._index.find(name) or self._index.find(self._wrapped_names.get(name, name))
+        return self._index.model.find(name) or self._index.model.find(self._wrapped_names.get(name, name))
 
     def _tensor(self, name: str) -> Tensor:
         if tensor := self._find(name):
             return tensor
-        if name in self._index.extra_state:
+        if name in self._index.model.extra_state:
             raise UnknownTensorError(f"{self.path}: {name} is no tensor. It is in .extra_state.")
-        if name in self._index.absent:
+        if name in self._index.model.absent:
             raise UnknownTensorError(f"{self.path}: {name} is part of the model, but was saved without its data.")
         raise UnknownTensorError(f"{self.path}: has no tensor {name!r}. It has {listed(self.names)}.")
 
@@ -211,7 +213,7 @@ class Checkpoint:
             pool.tracker.add(entries)
             pool.check()
             self._verified.update((entry.record.path, entry.record.offset) for entry in entries)
-        opening.judge_doubts(self._index, list(reader.doubts.values()), self._strict)
+        self._notices.judge(reader.doubts.values())
 
 
 def _resolve(region: Region | None, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
@@ -247,4 +249,4 @@ def open(
     weights_only: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
-    return Checkpoint(opening.open_index(path, tag, rules, strict, weights_only), verify, strict)
+    return Checkpoint(open_index(locate(path, tag), options_for(rules, weights_only), strict), verify, strict)

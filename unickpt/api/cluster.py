@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from unickpt.errors import UsageError
-from unickpt.formats.opening import log
-from unickpt.storage import source
+from unickpt.formats.notices import log
 from unickpt.transfer.communicator import Communicator
 
 _LAUNCH = "Start it with `torchrun --nnodes N ... -m unickpt` or with `srun`."
-_LOOKED_AT = 8
 _QUIET_SECONDS = 10.0
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
@@ -47,17 +45,6 @@ def _saying_whom_it_awaits(rank: int, size: int) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def check_visible(stamps: dict[str, tuple[int, int]], comm: Communicator) -> None:
-    """Each worker looks at a few of the files that worker 0 has opened."""
-    paths = list(stamps)
-    for path in [*paths[:1], *paths[comm.rank :: comm.size][-_LOOKED_AT:]] if comm.rank else ():
-        if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:
-            raise UsageError(
-                f"{path}: worker {comm.rank} does not see the file that worker 0 sees. With --distributed the source "
-                "has to lie on a file system that all nodes share, under the same path."
-            )
 
 
 def _place() -> tuple[int, int]:

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from unickpt.core.index import Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, number
-from unickpt.formats import opening
+from unickpt.core.tensor import Tensor
+from unickpt.formats.notices import carried_warnings
 from unickpt.frameworks.transformer_engine import survey
 from unickpt.storage import source
 
@@ -21,42 +22,44 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
     summaries = survey.summarise(index, thoroughly=False)
     description = {
         "path": index.path,
-        "format": index.format,
-        "producer": index.producer,
+        "format": index.origin.format,
+        "producer": index.origin.producer,
         "layout": asdict(index.layout),
-        "precision": index.precision,
-        "steps": {key: _plain(index.engine_value(key)) for key in ("global_steps", "skipped_steps", "global_samples")},
+        "precision": index.origin.precision,
+        "steps": {
+            key: _plain(index.training.value(key)) for key in ("global_steps", "skipped_steps", "global_samples")
+        },
         "optimizer": {
-            "wrapper": index.optimizer,
+            "wrapper": index.training.optimizer,
             "states": index.state_names,
             "step": index.optimizer_step,
-            "loss_scale": _plain(index.loss_scaler.get("cur_scale")),
+            "loss_scale": _plain(index.training.loss_scaler.get("cur_scale")),
             "groups": [
                 {
                     "options": {str(_plain(key)): _plain(value) for key, value in group.options.items()},
                     "tensors": len(group.names),
                 }
-                for group in index.groups
+                for group in index.training.groups
             ],
         },
         "sizes": {
-            "files": len(index.files),
-            "bytes": sum(source.stamp(path)[0] for path in index.files),
+            "files": len(index.origin.files),
+            "bytes": sum(source.stamp(path)[0] for path in index.origin.files),
             "tensors": len(index.tensors),
-            "trained_parameters": _count(index.with_role("trained")),
-            "frozen_parameters": _count(index.with_role("frozen")),
+            "trained_parameters": _count(index.model.with_role("trained")),
+            "frozen_parameters": _count(index.model.with_role("frozen")),
         },
-        "frozen": [tensor.name for tensor in index.with_role("frozen")],
-        "buffers": [tensor.name for tensor in index.with_role("buffer")],
-        "tied": index.aliases,
-        "absent": index.absent,
-        "frozen_excluded": index.frozen_excluded,
-        "extra_state": list(index.extra_state),
-        "client_state": [str(_plain(key)) for key in index.client_state],
-        "rules_used": index.rules_used,
+        "frozen": [tensor.name for tensor in index.model.with_role("frozen")],
+        "buffers": [tensor.name for tensor in index.model.with_role("buffer")],
+        "tied": dict(index.model.aliases),
+        "absent": index.model.absent,
+        "frozen_excluded": index.model.frozen_excluded,
+        "extra_state": list(index.model.extra_state),
+        "client_state": [str(_plain(key)) for key in index.training.client_state],
+        "rules_used": index.origin.rules_used,
         "stages": _stages(index),
-        "problems": [*index.doubts, *(problem for error in index.refusals for problem in error.problems)],
-        "warnings": index.warnings + opening.carried_warnings(index, summaries),
+        "problems": [*index.messages("suspect"), *(problem for error in index.refusals for problem in error.problems)],
+        "warnings": index.messages("warning") + carried_warnings(index, summaries),
     }
     if with_tensors:
         description["tensors"] = {name: _tensor(tensor) for name, tensor in index.tensors.items()}

@@ -8,13 +8,16 @@ import numpy as np
 from unickpt.api import training_state
 from unickpt.core.dtypes import Array, numeric
 from unickpt.core.geometry import Box, flat_boxes, with_dim
-from unickpt.core.index import Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
+from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import UsageError
-from unickpt.formats import opening
-from unickpt.formats.opening import PathLike
+from unickpt.formats.locate import locate
+from unickpt.formats.notices import Notices, carried_warnings, without_checksums
+from unickpt.formats.opening import open_index, options_for
 from unickpt.storage import source
+from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transforms.renaming import renamed
@@ -24,6 +27,8 @@ _CHUNK_ELEMENTS = 1 << 17
 
 @dataclass(frozen=True)
 class Difference:
+    """One thing in which two checkpoints differ."""
+
     name: str  # a tensor, or a part of the training state
     state: str | None
     detail: str
@@ -35,6 +40,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `diff` found."""
+
     a: str
     b: str
     tensors: int
@@ -63,18 +70,18 @@ def diff(
     """Compare two checkpoints of any layouts, tensor by tensor and in their training state."""
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
-    opened = [opening.open_index(path, None, rules, strict, weights_only, workers) for path in (a, b)]
-    keys = {job_name: name for index in opened for name, job_name in index.job_names.items()}
+    opened = [open_index(locate(path), options_for(rules, weights_only), strict, workers) for path in (a, b)]
+    keys = {job_name: name for index in opened for name, job_name in index.model.job_names.items()}
     first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
-    for index in (first, second):
-        opening.warn(index, opening.carried_warnings(index))
+    notices = Notices(strict)
+    notices.warn([*carried_warnings(first), *carried_warnings(second)])
     pool = Pool(workers, "Comparing" if progress else None)
     differences: list[Difference] = []
     pairs: list[tuple[str, View, View]] = []
     padding: list[tuple[str, View, View]] = []
     seen = set()
     for name in dict.fromkeys([*first.tensors, *second.tensors]):
-        one, other = first.find(name), second.find(name)
+        one, other = first.model.find(name), second.model.find(name)
         if one is None or other is None:
             differences.append(Difference(name, None, f"only in {'A' if other is None else 'B'}"))
         elif one.shape != other.shape:
@@ -96,9 +103,9 @@ def diff(
     if not weights_only:
         differences += _compare_training_state(first, second, pool, notes)
     pool.check()
-    source.require_unchanged(second.stamps | first.stamps)
-    opening.judge_doubts(first, list(pool.doubts.values()), strict)
-    opening.warn(first, opening.without_checksums(pool.tracker.unchecked_files()))
+    source.require_unchanged({**second.origin.stamps, **first.origin.stamps})
+    notices.judge(pool.doubts.values())
+    notices.warn(without_checksums(pool.tracker.unchecked_files()))
     return Comparison(first.path, second.path, len(seen), differences, notes)
 
 

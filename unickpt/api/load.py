@@ -1,13 +1,12 @@
-"""Loads a checkpoint of any layout into a live DeepSpeed engine. torch and deepspeed are imported on first use."""
+"""`unickpt.load`, `install` and `uninstall`. torch and deepspeed are imported on first use."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unickpt.formats.opening import PathLike
-from unickpt.live.request import Rename, Request
+from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
-
-Loaded = tuple[str, dict[Any, Any]] | tuple[None, None]
+from unickpt.storage.source import PathLike
+from unickpt.transforms.renaming import Rename
 
 
 def load(

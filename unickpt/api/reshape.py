@@ -3,19 +3,24 @@
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from unickpt.api.writing import Output, Result, Writing
+from unickpt.api.writing import Planned, Result, Writing
 from unickpt.core.index import Index
-from unickpt.errors import OutputError, UnickptError, UsageError, interpreting
-from unickpt.formats import framework_folder, opening
+from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
+from unickpt.formats import framework_folder
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
-from unickpt.formats.locate import absolute, locate, other_engines
-from unickpt.formats.opening import PathLike
+from unickpt.formats.framework_folder import OtherEngines
+from unickpt.formats.locate import Located, locate, other_engines
+from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.deepspeed.names import check_tag_name
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.storage import source
-from unickpt.transfer.destination import check_tag_name
+from unickpt.storage.source import PathLike, absolute
+from unickpt.transfer.destination import is_inside
 from unickpt.transforms.renaming import with_job_names
 
 _LARGEST_CONFIG = 1 << 20
@@ -51,25 +56,24 @@ def reshape(
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
 
-    def open_engine(path: PathLike, tag: str | None = None) -> Index:
-        index = opening.open_index(path, tag, rules, strict, False, workers)
-        growth.treat(index, extra_state, keep_keys=True)
-        return with_job_names(index)
+    def reading() -> ReadOptions:
+        return options_for(rules, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)])
+
+    def open_engine(located: Located) -> Index:
+        return with_job_names(open_index(located, reading(), strict, workers))
 
     def open_source() -> Index:
         if not keep_layout:
-            return open_engine(src, tag)
-        index = open_engine(locate(src, tag).path)
-        for path in other_engines(index.path):
-            other = opening.read_index(path, None, rules, weights_only=True)
-            if not framework_folder.loads_as_it_is(other, wanted):
-                other = open_engine(path)
-                other.require_usable()
-            index.other_engines.append(other)
-            index.stamps |= other.stamps
-        return index
+            return open_engine(locate(src, tag))
+        index, others = open_engine(locate(src, tag)._replace(others=())), OtherEngines()
+        for located in map(locate, other_engines(index.path)):
+            other = located.read(options_for(rules, weights_only=True))
+            others.append(other if framework_folder.loads_as_it_is(other, wanted) else open_engine(located))
+            raise_all(others[-1].refusals if others[-1] is not other else ())
+        stamps = {path: stamp for each in (index, *others) for path, stamp in each.origin.stamps.items()}
+        return index.with_detail(others).with_origin(stamps=stamps)
 
-    def plan(index: Index) -> Output:
+    def plan(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):
             return (_whole_folder if keep_layout else _tag_folder)(index, wanted, absolute(dst))
 
@@ -77,22 +81,24 @@ def reshape(
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))
 
 
-def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Output:
+def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
     target = resolve(index, wanted)
     check_tag_name(destination)
     plan = tag_folder.plan(index, target, os.path.basename(destination))
-    return Output(destination, plan, tag_folder.is_output, target.layout)
+    plan.advice = tag_folder.resume_advice(index, os.path.dirname(destination))
+    return Planned(destination, plan, tag_folder.is_output, target.layout)
 
 
-def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Output:
+def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
     layout = resolve(index, wanted).layout
     _check_outside(destination, os.path.dirname(index.path))
     plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp)
-    return Output(destination, plan, framework_folder.is_output, layout)
+    plan.advice = tag_folder.resume_advice(index, destination)
+    return Planned(destination, plan, framework_folder.is_output, layout)
 
 
 def _check_outside(destination: str, folder: str) -> None:
-    if (os.path.realpath(destination) + os.sep).startswith(os.path.realpath(folder) + os.sep):
+    if is_inside(absolute(destination, follow_links=True), absolute(folder, follow_links=True)):
         raise OutputError(f"{destination}: lies in {folder}, which --keep-layout copies. Choose a folder beside it.")
 
 

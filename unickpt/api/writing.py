@@ -1,17 +1,20 @@
-"""What the commands that write have in common."""
+"""The way of a checkpoint through `convert` and `reshape`: open it, plan, copy, commit."""
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from unickpt.api.cluster import check_visible, communicator_for
-from unickpt.core.index import Index, Layout
-from unickpt.formats import opening
-from unickpt.transfer.destination import check_destination
-from unickpt.transfer.output import Plan, WriteRequest, write_output
+from unickpt.api.cluster import communicator_for
+from unickpt.core.index import Index
+from unickpt.core.layout import Layout
+from unickpt.errors import raise_all
+from unickpt.formats.notices import Notices, carried_warnings, without_checksums
+from unickpt.formats.opening import check_visible
+from unickpt.transfer.destination import WriteRequest
+from unickpt.transfer.output import Output
+from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
 
 
@@ -35,6 +38,7 @@ class Result:
     warnings: list[str]
     notes: list[str]
     new_layout: Layout | None = None  # of a reshaped checkpoint
+    advice: Sequence[str] = ()  # how to load it
 
     @property
     def bytes_written(self) -> int:
@@ -44,7 +48,9 @@ class Result:
         return self.destination
 
 
-class Output(NamedTuple):
+class Planned(NamedTuple):
+    """An output that has yet to be written."""
+
     path: str
     plan: Plan
     is_earlier: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
@@ -63,57 +69,48 @@ class Writing:
     distributed: bool
 
     def run(
-        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], Output], options: object
+        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], Planned], options: object
     ) -> Result:
         """`options` are whatever decides the bytes, beside the source."""
-        started = time.monotonic()
-
-        def open_once() -> Index:
-            index = open_source()
-            index.require_usable()
-            opening.warn(index, opening.carried_warnings(index))
-            return index
-
+        started, reused = time.monotonic(), 0
         with communicator_for(self.distributed) as comm:
             pool = Pool(self.workers, self.progress, comm)
-            index = comm.on_rank0(open_once)
-            comm.on_all_ranks(lambda: check_visible(index.stamps, comm))
-            output = comm.on_all_ranks(lambda: plan(index))
-            reused = self._write(index, output, options, pool)
+            index, notices = comm.on_rank0(lambda: self._usable(open_source()))
+            comm.on_all_ranks(lambda: check_visible(index.origin.stamps, comm))
+            planned = comm.on_all_ranks(lambda: plan(index))
+            recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
+            request = WriteRequest(planned.path, index.origin, recipe, self.force, planned.is_earlier)
+            if self.dry_run:
+                comm.on_rank0(lambda: request.check(planned.plan))
+            else:
+                with Output(planned.plan, request, pool) as output:
+                    reused = output.copy()
+                    notices.judge(pool.doubts.values())
+                    output.commit()
+                notices.warn(without_checksums(pool.tracker.unchecked_files()))
             counts = comm.gather((pool.bytes_read, pool.files_read))
         return Result(
             index.path,
-            output.path,
+            planned.path,
             format_name,
-            index.producer,
+            index.origin.producer,
             index.layout,
             len(index.tensors),
-            {os.path.normpath(path): file.size for path, file in output.plan.files.items()},
+            {os.path.normpath(path): file.size for path, file in planned.plan.files.items()},
             sum(bytes_read for bytes_read, _ in counts),
             reused,
             len(set().union(*(paths for _, paths in counts))),
             time.monotonic() - started,
             self.dry_run,
-            list(index.rules_used),
-            list(index.warnings),
-            list(output.plan.notes),
-            output.layout,
+            list(index.origin.rules_used),
+            notices.warnings,
+            planned.plan.notes,
+            planned.layout,
+            planned.plan.advice,
         )
 
-    def _write(self, index: Index, output: Output, options: object, pool: Pool) -> int:
-        """Returns the bytes kept from an interrupted run."""
-        paths = [output.path, *(os.path.join(os.path.dirname(output.path), name) for name in output.plan.companions)]
-
-        def check() -> bool:
-            replaces = [check_destination(path, index, self.force, output.is_earlier) for path in paths]
-            return any(replaces)
-
-        if self.dry_run:
-            pool.comm.on_rank0(check)
-            return 0
-        recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
-        judge = partial(opening.judge_doubts, index, strict=self.strict)
-        reused = write_output(output.plan, WriteRequest(output.path, index.stamps, recipe, check, judge), pool)
-        unchecked = set(pool.tracker.unchecked_files()).intersection(index.files).difference(index.side_files)
-        opening.warn(index, opening.without_checksums(sorted(unchecked)))
-        return reused
+    def _usable(self, index: Index) -> tuple[Index, Notices]:
+        raise_all(index.refusals)
+        notices = Notices(self.strict, index.messages("warning"))
+        notices.warn(carried_warnings(index))
+        return index, notices

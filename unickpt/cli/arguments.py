@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import get_args
 
 from unickpt import __version__
-from unickpt.api.convert import DTYPES, TARGETS
+from unickpt.formats.pytorch.write.state_dicts import DTYPES
+from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine.growth import Treatment
 
 _CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
@@ -86,7 +87,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dst", nargs="?", metavar="DST", help="the new folder or file (default: <tag>_<format> beside the source)"
     )
-    parser.add_argument("--to", choices=TARGETS, help="the output's format (default: universal)")
+    parser.add_argument("--to", choices=list(writers()), help="the output's format (default: universal)")
     _add_writing(parser)
     parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
     parser.add_argument(

@@ -20,7 +20,9 @@ import unickpt
 from unickpt.api.cluster import communicator_for
 from unickpt.api.describe import describe
 from unickpt.cli import arguments, reports
-from unickpt.formats import opening
+from unickpt.formats.locate import locate
+from unickpt.formats.notices import log
+from unickpt.formats.opening import options_for
 from unickpt.terminal import printable_lines
 from unickpt.transfer import forks
 from unickpt.transfer.communicator import Communicator
@@ -60,7 +62,7 @@ def _writing(args: argparse.Namespace) -> dict[str, Any]:
 def _convert(args: argparse.Namespace) -> int:
     own = ("to", "weights_only", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer")
     result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
-    _print(() if args.quiet else reports.converted(result))
+    _print(() if args.quiet else reports.written(result))
     return 0
 
 
@@ -70,12 +72,12 @@ def _reshape(args: argparse.Namespace) -> int:
     result = unickpt.reshape(
         args.src, args.dst, pp_cuts=cuts, **{key: getattr(args, key) for key in own}, **_writing(args)
     )
-    _print(() if args.quiet else reports.reshaped(result))
+    _print(() if args.quiet else reports.written(result))
     return 0
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    found = describe(opening.read_index(args.checkpoint, args.tag, args.rules, peek=False), args.tensors)
+    found = describe(locate(args.checkpoint, args.tag).read(options_for(args.rules, peek=False)), args.tensors)
     _print([json.dumps(found, indent=2)] if args.json else reports.inspected(found))
     for warning in () if args.json else found["warnings"]:
         _complain("warning", warning)
@@ -115,7 +117,7 @@ def _as_command() -> Iterator[None]:
 
     handler, is_main = _Warnings(logging.WARNING), threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, terminate) if is_main else None
-    opening.log.addHandler(handler)
+    log.addHandler(handler)
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000)  # an index is many small objects, and none of them garbage
     atexit.register(gc.freeze)  # nor are they worth freeing one by one at the end
@@ -123,7 +125,7 @@ def _as_command() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        opening.log.removeHandler(handler)
+        log.removeHandler(handler)
         if earlier is not None:
             signal.signal(signal.SIGTERM, earlier)
 
@@ -172,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return 128 + (signal.SIGTERM if isinstance(error, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # such as `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # noqa: TID251
         return 128 + signal.SIGPIPE
     except Exception:  # Python's own status for this is 1, which means "different" or "damaged" here
         logging.exception("This is a bug in unickpt. Please report it.")

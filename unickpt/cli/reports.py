@@ -1,16 +1,13 @@
 """The commands' reports, as lines of text."""
 
-import os
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from unickpt.api.diff import Comparison
-from unickpt.api.verify import Verification
 from unickpt.api.writing import Result
-from unickpt.core.index import Layout
+from unickpt.core.layout import Layout
 from unickpt.errors import listed
-from unickpt.formats.pytorch.read.exports import optimizer_path
+from unickpt.formats.verification import Verification
 from unickpt.terminal import printable, printable_lines, size
 
 _SHOWN_DIFFERENCES = 40
@@ -40,49 +37,10 @@ def written(result: Result) -> Iterator[str]:
         files = _count(result.files_read, "file")
         rows += [["Read", f"{size(result.bytes_read)} from {files} in {result.seconds:.1f} s{reused}"]]
     yield from table(rows)
-
-
-def converted(result: Result) -> Iterator[str]:
-    yield from written(result)
-    if result.format != "universal":
-        yield f"\nTo load it: {printable(_way_to_load(result))}"
-        yield from (f"  - {printable(note)}" for note in result.notes)
-        return
-    parent = os.path.dirname(result.destination)
-    if result.producer.startswith("Megatron"):
-        way = f"launch with --load {shlex.quote(parent)} --universal-checkpoint"
-    else:
-        way = 'put "checkpoint": {"load_universal": true} in the DeepSpeed config'
-        way += f", and call engine.load_checkpoint({parent!r})"
-    yield f"\nTo resume, {printable(way)}."
-    yield "Take that out again after the job's first save, or a restart goes back to this step."
-    if result.notes:
-        yield "\nMind these limits of DeepSpeed's own universal loader, which `python -m unickpt.run` does not have:"
-        yield from (f"  - {printable(note)}" for note in result.notes)
-
-
-def reshaped(result: Result) -> Iterator[str]:
-    yield from written(result)
-    if result.dry_run:
+    if result.dry_run and result.new_layout:
         yield ""
         yield from table([[name, size(amount)] for name, amount in result.files.items()], indent="  ")
-    folder = os.path.dirname(result.destination) if result.format == "deepspeed" else result.destination
-    way = f"launch with --load {shlex.quote(folder)}" if result.producer.startswith("Megatron") else f"load {folder}"
-    yield f"\nTo resume, {printable(way)} on the new layout. It needs no plugin and no flag."
-    yield from (f"  - {printable(note)}" for note in result.notes)
-
-
-def _way_to_load(result: Result) -> str:
-    path = result.destination
-    if result.format == "torch":
-        paths = {"model": path, "optimizer": optimizer_path(path)}
-        pairs = list(paths.items())[: len(result.files)]
-        return "; ".join(f"{owner}.load_state_dict(torch.load({file!r}))" for owner, file in pairs)
-    if result.format == "dcp":
-        return f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
-    if "config.json" not in result.files:
-        return f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
-    return f"AutoModel.from_pretrained({path!r})"
+    yield from map(printable, ["", *result.advice, *(f"  - {note}" for note in result.notes)])
 
 
 def verified(result: Verification) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from unickpt.containers.unpickler import hashable
 from unickpt.core import limits
 from unickpt.core.dtypes import FLOATS, NUMPY, STORAGE_CLASSES
-from unickpt.core.geometry import Shape
+from unickpt.core.geometry import as_shape
 from unickpt.core.objects import Global, Inert, Size, Storage, StoredTensor, walk
 from unickpt.errors import UnsupportedCheckpointError
 
@@ -26,13 +26,6 @@ _LARGEST_BROADCAST = 1 << 31
 
 def storage_dtype(storage_class: Global) -> str:
     return _STORAGE_DTYPES[storage_class.name]
-
-
-def as_shape(values: Any) -> Shape:
-    """Raises ValueError unless these are a tensor's sizes."""
-    if len(values) > limits.DIMENSIONS or not all(type(size) is int and 0 <= size < 2**62 for size in values):
-        raise ValueError("a shape is not a short list of sizes")
-    return tuple(values)
 
 
 def _tensor(storage: Storage, offset: Any, shape: Any, strides: Any, grad: Any, dtype: str, flags: Any) -> Any:

@@ -9,10 +9,9 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from unickpt.containers.output_file import Source
-from unickpt.containers.rebuild import as_shape
 from unickpt.core import limits
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Shape, row_major
+from unickpt.core.geometry import Shape, as_shape, row_major
 from unickpt.core.objects import StoredTensor
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record

@@ -14,11 +14,13 @@ from unickpt.containers.embedded import StorageForm
 from unickpt.containers.unpickler import Unpickler, check_nesting
 from unickpt.core import limits
 from unickpt.core.dtypes import itemsize
+from unickpt.core.geometry import as_shape
 from unickpt.core.objects import Global, Storage, walk
 from unickpt.core.records import Record
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError, parsing
 from unickpt.storage import source
 
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -162,7 +164,7 @@ class _Loader:
         if key not in self._storages:
             limits.check(self._path, "the number of its tensors", len(self._storages), limits.RECORDS)
             dtype = rebuild.storage_dtype(storage_class)
-            size = rebuild.as_shape([count])[0] * itemsize(dtype)
+            size = as_shape([count])[0] * itemsize(dtype)
             name = f"data/{key}"
             if PICKLE_RECORD not in self._records:  # legacy: its place is known once the pickle has ended
                 self._records[name] = Record(self._path, name, -1, size)

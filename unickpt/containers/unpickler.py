@@ -242,23 +242,8 @@ class Unpickler:
             self._push(stack, tuple(reversed([stack.pop() for _ in range(_SMALL_TUPLES[code])])))
         elif code in _CONTAINERS:
             self._push(stack, _CONTAINERS[code]())
-        elif code in (b"R", b"\x81"):
-            args, maker = stack.pop(), stack.pop()
-            if not isinstance(args, tuple):
-                raise ValueError("a call's arguments are no tuple")
-            self._push(stack, self._build(maker, args) if code == b"R" else Inert(maker, args, new=True))
-        elif code == b"\x92":
-            keywords, args, maker = stack.pop(), stack.pop(), stack.pop()
-            self._push(stack, Inert(Global("copyreg", "__newobj_ex__"), (maker, args, keywords)))
-        elif code == b"b":
-            state = stack.pop()
-            if isinstance(stack[-1], Inert):
-                stack[-1].state = state
-            elif isinstance(stack[-1], OrderedDict) and not any(hasattr(OrderedDict, key) for key in state):
-                self._charge([state])
-                vars(stack[-1]).update(state)  # such as a state dict's _metadata; it must not shadow methods
-            else:
-                raise ValueError("state is given to what is no object")
+        elif code in (b"R", b"\x81", b"\x92", b"b"):
+            self._step_on_object(code, stack)
         elif code == b"Q":
             self._push(stack, self._persistent(stack.pop()))
         elif code == b"a":
@@ -279,6 +264,25 @@ class Unpickler:
             file.read(1 if code == b"\x80" else 8)  # the protocol, or a frame's length
         else:
             raise ValueError(f"unknown pickle operation {code!r}" if code else "the pickle ends early")
+
+    def _step_on_object(self, code: bytes, stack: list[Any]) -> None:
+        if code in (b"R", b"\x81"):
+            args, maker = stack.pop(), stack.pop()
+            if not isinstance(args, tuple):
+                raise ValueError("a call's arguments are no tuple")
+            self._push(stack, self._build(maker, args) if code == b"R" else Inert(maker, args, new=True))
+        elif code == b"\x92":
+            keywords, args, maker = stack.pop(), stack.pop(), stack.pop()
+            self._push(stack, Inert(Global("copyreg", "__newobj_ex__"), (maker, args, keywords)))
+        else:
+            state = stack.pop()
+            if isinstance(stack[-1], Inert):
+                stack[-1].state = state
+            elif isinstance(stack[-1], OrderedDict) and not any(hasattr(OrderedDict, key) for key in state):
+                self._charge([state])
+                vars(stack[-1]).update(state)  # such as a state dict's _metadata; it must not shadow methods
+            else:
+                raise ValueError("state is given to what is no object")
 
     def _global(self, module: Any, name: Any) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)) or "\n" in module + name:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from unickpt.core import limits
 
 Shape = tuple[int, ...]
 
@@ -85,3 +87,10 @@ def flat_boxes(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
         count = min(room // strides[dim], shape[dim] - origin[dim])
         yield Box(origin, (*(1,) * dim, count, *shape[dim + 1 :]))
         start += count * strides[dim]
+
+
+def as_shape(values: Any) -> Shape:
+    """Raises ValueError unless these are a tensor's sizes."""
+    if len(values) > limits.DIMENSIONS or not all(type(size) is int and 0 <= size < 2**62 for size in values):
+        raise ValueError("a shape is not a short list of sizes")
+    return tuple(values)

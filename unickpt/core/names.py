@@ -1,6 +1,7 @@
 """A parameter has one name, whatever wrapped its module."""
 
 import re
+from collections.abc import Hashable, Iterator, Mapping
 
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_orig_mod)\.")
@@ -18,3 +19,17 @@ def state_dict_key(name: str) -> str:
 def is_parameter_name(name: str) -> bool:
     """A state dict does not tell parameters from buffers, but torch's layers call theirs so."""
     return name.endswith(("weight", "bias"))
+
+
+EXTRA_STATE = "_extra_state"
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether this key holds what a module's `get_extra_state` gave. A layer's number may follow, after a slash."""
+    return name.partition("/shard_")[0].endswith(EXTRA_STATE)
+
+
+def first_holders(places: Mapping[str, Hashable]) -> Iterator[tuple[str, str]]:
+    """Each name whose bytes an earlier name has too, with that one."""
+    owners: dict[Hashable, str] = {}
+    return ((name, owner) for name, place in places.items() if (owner := owners.setdefault(place, name)) != name)

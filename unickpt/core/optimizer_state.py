@@ -1,15 +1,21 @@
 """Which optimizer state can be cut for another layout, and the rest as one rank saved it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
+from unickpt.core.dtypes import FLOATS
 from unickpt.core.flat import Flat
-from unickpt.core.geometry import Shape
-from unickpt.core.objects import fingerprint, number
+from unickpt.core.geometry import Shape, is_contiguous
+from unickpt.core.issues import Issue
+from unickpt.core.objects import Inert, StoredTensor, fingerprint, number, walk
+from unickpt.core.placement import MASTER
+from unickpt.core.view import View
 from unickpt.errors import listed
 
 STEP = "step"
-WHOLE_MATRICES = "Muon keeps its momentum for whole matrices, which the new partitions would split"
+# A group's keys that are no hyperparameters: its members, its step, its process group and its kernel.
+NOT_SETTINGS = frozenset("params param_names name moe step foreach fused capturable differentiable".split())
 # Lamb and Adafactor note these for each tensor, and compute them anew before they use them.
 _RECOMPUTED = frozenset({"RMS", "weight_norm", "adam_norm", "trust_ratio"})
 
@@ -37,30 +43,56 @@ class RankOptimizer(NamedTuple):
     path: str
 
 
-class Uncuttable(NamedTuple):
-    """State that holds only on the layout that saved it."""
+class SortedState(NamedTuple):
+    """An optimizer's state for one tensor, by what a change of layout can do with it."""
 
-    path: str
-    cause: str
+    element_wise: dict[str, Any]
+    scalars: dict[str, Any]
+    uncuttable: list[str]
 
-    @classmethod
-    def not_element_wise(cls, path: str, names: Sequence[str]) -> "Uncuttable":
-        return cls(
-            path,
-            f"the optimizer state {listed(names)} is not one float for each element of a parameter (it is factored, "
-            "quantised, sparse or kept for whole matrices)",
-        )
 
-    @classmethod
-    def of_each_parameter(cls, path: str, keys: Sequence[str]) -> "Uncuttable":
-        return cls(path, f"each parameter has its own {listed(keys)}, where ZeRO keeps one for a whole group")
+def classify(state: Mapping[Any, Any], parameter: Shape, is_partition: bool = False) -> SortedState:
+    """The only judge of optimizer state. A partition's states may have padding that the partition lacks."""
+    result = SortedState({}, {}, [])
+    for name, value in state.items():
+        is_float = isinstance(value, (StoredTensor, View)) and value.dtype in FLOATS
+        fits = is_float and (_is_line(value) if is_partition else value.shape == parameter)
+        if name == STEP or (not (fits and value.shape == parameter) and _is_scalar(value, parameter)):
+            result.scalars[name] = value
+        elif fits and isinstance(name, str) and name != MASTER:
+            result.element_wise[name] = value
+        else:
+            result.uncuttable.append(str(name))
+    return result
 
-    @classmethod
-    def of_each_rank(cls, path: str, keys: Sequence[str]) -> "Uncuttable":
-        return cls(path, f"each rank's optimizer has its own {listed([*dict.fromkeys(keys)])}")
 
-    def __str__(self) -> str:
-        return f"{self.path}: {self.cause}, so it cannot be cut for another layout."
+def _is_line(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) == 1 and is_contiguous(tensor.shape, tensor.strides)
+
+
+def _is_scalar(value: Any, parameter: Shape) -> bool:
+    for found, _ in walk(value):
+        if isinstance(found, (StoredTensor, View)) and (prod(found.shape) != 1 or found.shape == parameter):
+            return False
+        if isinstance(found, Inert) and found.kind.endswith("._reconstruct"):  # a numpy array
+            return False
+    return True
+
+
+def not_element_wise(path: str, names: Sequence[str]) -> Issue:
+    return Issue.uncuttable(
+        path,
+        f"the optimizer state {listed(names)} is not one float for each element of a parameter (it is factored, "
+        "quantised, sparse or kept for whole matrices)",
+    )
+
+
+def differs_by_parameter(path: str, keys: Sequence[str]) -> Issue:
+    return Issue.uncuttable(path, f"each parameter has its own {listed(keys)}, where ZeRO keeps one for a whole group")
+
+
+def differs_by_rank(path: str, keys: Sequence[str]) -> Issue:
+    return Issue.uncuttable(path, f"each rank's optimizer has its own {listed([*dict.fromkeys(keys)])}")
 
 
 def differing_keys(one: dict[Any, Any], other: dict[Any, Any]) -> Iterator[str]:
@@ -80,6 +112,18 @@ def merge_scalars(each: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[
     return (current[0] if current else {}), [key for key in dict.fromkeys(keys) if key != STEP]
 
 
-def is_whole_matrix_group(options: dict[str, Any]) -> bool:
-    """Under ZeRO-1 and 2 without offload, DeepSpeed's Muon keeps all of each matrix that a partition touches."""
-    return options.get("use_muon") is True
+def without_params(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def is_torch_form(base: Any) -> bool:
+    return isinstance(base, dict) and "state" in base and "param_groups" in base
+
+
+def foreign_entries(base: Any) -> list[str]:
+    """What an optimizer's state dict has beside its groups and each parameter's state."""
+    if not is_torch_form(base):
+        return [str(key) for key in base]
+    listed_ids = {member for group in base["param_groups"] for member in group["params"]}
+    loose = [key for key in base["state"] if key not in listed_ids and isinstance(key, str)]
+    return [*loose, *(str(key) for key, value in base.items() if key not in ("state", "param_groups") and value)]

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from unickpt.core.index import Group, Index
+from unickpt.core.index import Index
+from unickpt.core.training import Group
 
 # Of torch's and DeepSpeed's schedulers. Going by length alone would also catch lists such as `milestones`.
 _BY_GROUP = frozenset("base_lrs _last_lr lr_lambdas max_lrs min_lrs base_momentums max_momentums base_values".split())
@@ -19,22 +20,26 @@ class NewGroup:
 
 def for_groups(index: Index, groups: Sequence[Group], mp: int = 0) -> Any:
     """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names."""
-    if not index.ranks:
+    if not index.training.ranks:
         return None
-    own = index.ranks[mp].engine.get("lr_scheduler")
-    tp = max(len(index.ranks) // max(len(index.stage_groups), 1), 1)
+    own = index.training.ranks[mp].engine.get("lr_scheduler")
+    tp = max(len(index.training.ranks) // max(len(index.training.stage_groups), 1), 1)
     places: dict[str, tuple[int, int]] = {}
-    for stage, saved_groups in enumerate(index.stage_groups):
+    for stage, saved_groups in enumerate(index.training.stage_groups):
         for position, group in enumerate(saved_groups):
             for name in group.names:
                 places.setdefault(name, (stage, position))
     origins = [next((places[name] for name in group.names if name in places), None) for group in groups]
-    if not origins or len(index.ranks) < len(index.stage_groups):
+    if not origins or len(index.training.ranks) < len(index.training.stage_groups):
         return own
-    stage_states = [index.ranks[stage * tp].engine.get("lr_scheduler") for stage in range(len(index.stage_groups))]
-    counts = [len(saved_groups) for saved_groups in index.stage_groups]
+    stage_states = [
+        index.training.ranks[stage * tp].engine.get("lr_scheduler") for stage in range(len(index.training.stage_groups))
+    ]
+    counts = [len(saved_groups) for saved_groups in index.training.stage_groups]
     # A group of which the checkpoint names nothing, such as one of frozen parameters, keeps its position.
-    unnamed = {(0, at) for at, group in enumerate(index.stage_groups[0]) if not group.names} if counts else set()
+    unnamed = (
+        {(0, at) for at, group in enumerate(index.training.stage_groups[0]) if not group.names} if counts else set()
+    )
     resolved = [origin or ((0, at) if (0, at) in unnamed else None) for at, origin in enumerate(origins)]
     return _regroup(own, stage_states, counts, resolved, 0) if counts else own
 

@@ -4,44 +4,52 @@ import os
 from collections.abc import Iterator
 
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
-from unickpt.core.index import Index
+from unickpt.core.index import Framework, Index
 from unickpt.errors import UsageError, listed
-from unickpt.formats.deepspeed.read import stage0
-from unickpt.formats.deepspeed.read.folder import is_shard_file
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
-from unickpt.formats.locate import POINTERS, other_engines
+from unickpt.formats.locate import other_engines
 from unickpt.formats.registry import recognise
+from unickpt.frameworks.deepspeed.info import Wrapper, info_of
+from unickpt.frameworks.deepspeed.names import LATEST, POINTERS, UNIVERSAL_SUFFIX, is_shard_file
 from unickpt.storage import source
-from unickpt.transfer.output import Plan
+from unickpt.transfer.plan import Plan
 
-_UNIVERSAL_SUFFIX = "_universal"
 _DEEPEST = 8
+
+
+class OtherEngines(list[Index]):
+    """A detail: the checkpoints beside this one, which are written along with it."""
 
 
 def tag_of(index: Index) -> str:
     """accelerate asks for its tag by name."""
-    return os.path.basename(index.path).removesuffix(_UNIVERSAL_SUFFIX)
+    return os.path.basename(index.path).removesuffix(UNIVERSAL_SUFFIX)
 
 
 def loads_as_it_is(index: Index, wanted: ReshapeOptions) -> bool:
     """Without ZeRO, as a frozen teacher often is, an engine's checkpoint suits any DP."""
     saved = index.layout
     changes = zip((wanted.tp, wanted.pp, wanted.ep), (saved.tp, saved.pp, saved.ep), strict=True)
-    return index.optimizer in ("", stage0.WRAPPER) and saved.zero_stage == 0 and all(n in (None, o) for n, o in changes)
+    return (
+        info_of(index).wrapper in (Wrapper.NONE, Wrapper.NO_ZERO)
+        and saved.zero_stage == 0
+        and all(n in (None, o) for n, o in changes)
+    )
 
 
 def _engine_plan(index: Index, wanted: ReshapeOptions) -> Plan:
-    if loads_as_it_is(index, wanted) and index.format == "deepspeed":
-        return Plan({os.path.basename(path): copy_of(path) for path in index.files})
+    if loads_as_it_is(index, wanted) and index.origin.format == "deepspeed":
+        return Plan({os.path.basename(path): copy_of(path) for path in index.origin.files})
     return tag_folder.plan(index, resolve(index, wanted), tag_of(index))
 
 
 def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
-    if index.layout.zero_stage is None:
+    if index.origin.framework is not Framework.DEEPSPEED:
         raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
     folder, left_out = os.path.dirname(index.path), list[str]()
-    plans = {tag_of(each): _engine_plan(each, wanted) for each in (index, *index.other_engines)}
+    engines = index.detail(OtherEngines) or ()
+    plans = {tag_of(each): _engine_plan(each, wanted) for each in (index, *engines)}
     files: dict[str, OutputFile] = {
         name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "", left_out)
     }
@@ -55,7 +63,7 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
         f"{tag}/{name}": (tag, *family) for tag, each in plans.items() for name, family in each.families.items()
     }
     notes = [f"{tag}: {note}" if len(plans) > 1 else note for tag, each in plans.items() for note in each.notes]
-    if others := [name for name in left_out if name.removesuffix(_UNIVERSAL_SUFFIX) not in plans]:
+    if others := [name for name in left_out if name.removesuffix(UNIVERSAL_SUFFIX) not in plans]:
         notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
     return Plan(files, notes=notes, families=families)
 
@@ -73,7 +81,7 @@ def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:
 
 def is_output(path: str) -> bool:
     """The checkpoints in it were reshaped, except for engines without shards, which are copied."""
-    if not source.is_folder(path) or not source.exists(os.path.join(path, POINTERS[0])):
+    if not source.is_folder(path) or not source.exists(os.path.join(path, LATEST)):
         return False
     folders = [os.path.join(path, name) for name in source.list_folder(path).folders]
     tags = [folder for folder in folders if (found := recognise(folder)) and not found.is_last_resort]

@@ -6,56 +6,49 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.errors import (
-    SALVAGE,
     AmbiguousCheckpointError,
     CheckpointNotFoundError,
     DamagedCheckpointError,
     UsageError,
     listed,
 )
-from unickpt.formats.deepspeed.read import native
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.registry import SINGLE_FILE, Format, recognise
-from unickpt.formats.unread import warn_of_unread_files
+from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise
+from unickpt.formats.unread import unread_files
+from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX
 from unickpt.storage import source
+from unickpt.storage.source import PathLike, absolute
 from unickpt.transforms.steps import settle_steps
+from unickpt.transforms.transform import transformed
 
-POINTERS = ("latest", "latest_universal")
 _ENGINE_TAG = re.compile(r"pytorch_model_[0-9]+|\D+")  # accelerate numbers them; other numbers count steps
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
 _LONGEST_POINTER = 4096
-_URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib makes one slash of the two
 
 
 class Located(NamedTuple):
+    """A checkpoint that has been found, and not yet read."""
+
     path: str
     format: Format
     others: Sequence[str] = ()  # the folders of other engines, if the path that was given does not choose among them
 
     def read(self, options: ReadOptions) -> Index:
         before = source.stamps_in(self.path)
-        index = self.format.read(self.path, options)
-        _admit_left_out(index, options)
-        settle_steps(index)
-        warn_of_unread_files(index)
+        index = settle_steps(self.format.read(self.path, options))
+        warnings = unread_files(index)
         if self.others:
             folder, tag = os.path.split(self.path)
-            index.warnings.append(
+            warnings.append(
                 f"{folder}: holds several engines' checkpoints. This is {tag}, which `latest` names. For "
                 f"{listed([*map(os.path.basename, self.others)])}, give its path or its tag."
             )
-        index.stamps = {path: before.get(path) or source.stamp(path) for path in index.files}
-        return index
-
-
-def _admit_left_out(index: Index, options: ReadOptions) -> None:
-    errors = list(index.left_out.values())
-    if errors and not options.salvage:
-        raise type(errors[0])(f"{errors[0].problems[0]} {SALVAGE} takes the weights without that client state.")
-    index.warnings += [
-        f"The client state {key!r} is left out. {error.problems[0]}" for key, error in index.left_out.items()
-    ]
+        index = index.with_origin(stamps={path: before.get(path) or source.stamp(path) for path in index.origin.files})
+        return transformed(
+            index.with_issues(Issue.each("warning", warnings)), () if index.obstacles else options.transforms
+        )
 
 
 def clean_tag(tag: str) -> str | None:
@@ -85,7 +78,7 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
     raise DamagedCheckpointError(f"{path}: {cause}. {choice}")
 
 
-def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
+def locate(path: PathLike, tag: str | None = None) -> Located:
     path = absolute(path)
     if not source.exists(path):
         raise CheckpointNotFoundError(f"{path}: does not exist.")
@@ -123,26 +116,13 @@ def locate(path: str | os.PathLike[str], tag: str | None = None) -> Located:
 
 def other_engines(path: str) -> list[str]:
     """The DeepSpeed checkpoints beside this one that are not other steps of it, as far as their tags tell."""
-    folder, tag = os.path.split(path.removesuffix("_universal"))
+    folder, tag = os.path.split(path.removesuffix(UNIVERSAL_SUFFIX))
     if not _ENGINE_TAG.fullmatch(tag):
         return []
     siblings = [
         each for each in _subfolders(folder) if _ENGINE_TAG.fullmatch(name := os.path.basename(each)) and name != tag
     ]
-    return [each for each in siblings if (found := _recognise_quietly(each)) and found.read is native.read]
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Links keep their names, unless `..` follows one, where only the file system knows the way."""
-    path = os.fspath(path)
-    if "\0" in path:
-        raise UsageError(f"The path {path!r} contains a null character.")
-    if _URL.match(path):
-        raise UsageError(
-            f"{path}: is a URL, and unickpt reads and writes only mounted file systems. Give the path of a mount or of "
-            f"a copy. If you do mean a local folder named {path.partition('/')[0]!r}, put ./ before it."
-        )
-    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+    return [each for each in siblings if _recognise_quietly(each) is DEEPSPEED]
 
 
 def _subfolders(path: str) -> list[str]:
@@ -151,14 +131,14 @@ def _subfolders(path: str) -> list[str]:
 
 def _recognise_quietly(path: str) -> Format | None:
     """A folder that we may not list, such as lost+found, is not the one that is meant."""
-    return recognise(path) if os.access(path, os.R_OK | os.X_OK) else None
+    return recognise(path) if source.may_list(path) else None
 
 
 def _tags_under(path: str) -> list[str]:
     """The shallowest, as --tag takes them."""
     level = [path]
     for _ in range(_DEPTH):
-        level = [child for folder in level for child in _subfolders(folder) if os.access(child, os.R_OK | os.X_OK)]
+        level = [child for folder in level for child in _subfolders(folder) if source.may_list(child)]
         if tags := [os.path.relpath(child, path) for child in level if recognise(child)]:
             return tags
     return []
@@ -175,7 +155,7 @@ def _search(path: str, tag: str | None, last_resort: bool) -> list[Located]:
     for _ in range(_DEPTH):
         if found := [located for folder in level for located in _in_save_folder(folder, tag, last_resort)]:
             return found
-        level = [child for folder in level for child in _subfolders(folder) if os.access(child, os.R_OK | os.X_OK)]
+        level = [child for folder in level for child in _subfolders(folder) if source.may_list(child)]
     return []
 
 
@@ -183,7 +163,7 @@ def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Loc
     if tag is not None:
         found = recognise(os.path.join(folder, tag))
         return [Located(os.path.join(folder, tag), found)] if found else []
-    if latest := follow_pointer(folder, "latest"):
+    if latest := follow_pointer(folder, LATEST):
         return [latest]
     tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
     tags = [located for located in tags if last_resort or not located.format.is_last_resort]
@@ -191,7 +171,7 @@ def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Loc
         return linked
     # A converted copy does not make its original ambiguous.
     copies = {f"{located.path}_dcp" for located in tags}
-    if originals := [located for located in tags if not located.format.is_universal and located.path not in copies]:
+    if originals := [located for located in tags if not located.format.is_conversion and located.path not in copies]:
         return originals
-    latest = follow_pointer(folder, "latest_universal")
+    latest = follow_pointer(folder, LATEST_UNIVERSAL)
     return [latest] if latest else tags

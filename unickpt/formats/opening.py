@@ -1,65 +1,52 @@
 """From a path to an index that can be trusted."""
 
-import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from unickpt.containers import trust
 from unickpt.core.index import Index
-from unickpt.errors import DamagedCheckpointError, StorageFailure, listed
-from unickpt.formats.deepspeed.read.folder import is_shard_file
-from unickpt.formats.locate import Located, locate
+from unickpt.core.issues import Issue
+from unickpt.errors import DamagedCheckpointError, StorageFailure, UsageError, raise_all
+from unickpt.formats.locate import Located
+from unickpt.formats.notices import Notices
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.transformer_engine import survey
+from unickpt.frameworks.deepspeed.names import is_shard_file
 from unickpt.sharding.rules import load_rules
-from unickpt.terminal import printable_lines
+from unickpt.storage import source
+from unickpt.storage.source import PathLike
+from unickpt.storage.store import Stamp
 from unickpt.transfer.checking import run_checks
+from unickpt.transfer.communicator import Communicator
 
-PathLike = str | os.PathLike[str]
-
+_LOOKED_AT = 8
 Result = TypeVar("Result")
-log = logging.getLogger("unickpt")
 
 
-def read_index(
-    path: PathLike, tag: str | None, rules: PathLike | None, weights_only: bool = False, peek: bool = True
-) -> Index:
-    return locate(path, tag).read(ReadOptions(load_rules(rules), weights_only, salvage=weights_only, peek=peek))
+def options_for(rules: PathLike | None, weights_only: bool = False, **more: Any) -> ReadOptions:
+    """`weights_only` is the user's word. Without it, lost shards must not pass for a save of the 16-bit weights."""
+    return ReadOptions(load_rules(rules), weights_only, salvage=weights_only, **more)
 
 
-def open_index(
-    path: PathLike,
-    tag: str | None,
-    rules: PathLike | None,
-    strict: bool,
-    weights_only: bool,
-    workers: int | None = None,
-    needs_optimizer: bool = True,
-) -> Index:
-    """Opens every file, and reads no more than samples of tensor data.
-
-    `weights_only` is the user's word. Without it, lost shards must not pass for a save of the 16-bit weights.
-    """
-    options = ReadOptions(load_rules(rules), weights_only or not needs_optimizer, salvage=weights_only)
-    index, doubts = around_damaged_shards(partial(_checked, locate(path, tag), workers=workers), options)
-    for warning in index.warnings:
-        log.warning(printable_lines(warning))
-    judge_doubts(index, [*index.doubts, *doubts], strict)
-    return index
+def open_index(located: Located, options: ReadOptions, strict: bool, workers: int | None = None) -> Index:
+    """Opens and checks every file, and reads no more than samples of tensor data. It logs the index's warnings."""
+    index, notices = around_damaged_shards(partial(_checked, located, workers=workers), options), Notices(strict)
+    notices.warn(index.messages("warning"))
+    notices.judge(index.messages("suspect"))
+    return index.with_issues(Issue.each("warning", dict.fromkeys(index.messages("suspect"))))
 
 
-def _checked(located: Located, options: ReadOptions, workers: int | None) -> tuple[Index, list[str]]:
+def _checked(located: Located, options: ReadOptions, workers: int | None) -> Index:
     index = located.read(options)
-    index.require_usable()
-    report = run_checks(index.checks.values(), workers)
+    raise_all(index.refusals)
+    report = run_checks(index.origin.checks.values(), workers)
     if report.damage:
         raise DamagedCheckpointError(*report.damage)
-    index.uncuttable += [] if options.weights_only else report.uncuttable
-    return index, report.doubts
+    return index.with_issues(
+        each for each in report.issues if each.severity != "uncuttable" or not options.weights_only
+    )
 
 
 def around_damaged_shards(read: Callable[[ReadOptions], Result], options: ReadOptions) -> Result:
@@ -75,52 +62,12 @@ def around_damaged_shards(read: Callable[[ReadOptions], Result], options: ReadOp
         raise
 
 
-def judge_doubts(index: Index, doubts: Sequence[str], strict: bool) -> None:
-    if strict:
-        refuse_doubts(doubts)
-    warn(index, dict.fromkeys(doubts))
-
-
-def refuse_doubts(doubts: Sequence[str]) -> None:
-    if doubts := list(dict.fromkeys(doubts)):
-        raise DamagedCheckpointError(
-            *doubts[:-1], f"{doubts[-1]}\nIf you know that the files are right, --no-strict (strict=False) goes on."
-        )
-
-
-def warn(index: Index, warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        index.warnings.append(warning)
-        log.warning(printable_lines(warning))
-
-
-def carried(index: Index) -> tuple[object, ...]:
-    """All the inert data beside the model's tensors."""
-    return (
-        [(rank.engine, rank.client) for rank in index.ranks],
-        [[group.options for group in groups] for groups in index.stage_groups],
-        [tensor.scalars for tensor in index.tensors.values()],
-        index.optimizer_state,
-        index.extra_state,
-    )
-
-
-def carried_warnings(
-    index: Index, summaries: dict[str, survey.Summary] | None = None, elsewhere: Iterable[str] = ()
-) -> list[str]:
-    """Raises if a pickle nested in the extra state is dangerous."""
-    summaries = survey.summarise(index, thoroughly=True) if summaries is None else summaries
-    warnings = survey.growth_warnings(index.path, summaries)
-    nested = (name for summary in summaries.values() for name in summary.unknown_names)
-    if names := sorted({*trust.unknown_names(carried(index)), *nested, *elsewhere}):
-        warnings.append(
-            f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
-            "torch.load and DeepSpeed's own loader will import and run them."
-        )
-    return warnings
-
-
-def without_checksums(paths: Sequence[str]) -> list[str]:
-    if not paths:
-        return []
-    return [f"No checksums in {listed(paths, 3)}, so corruption of the tensor data there cannot be detected."]
+def check_visible(stamps: Mapping[str, Stamp], comm: Communicator) -> None:
+    """Each worker looks at a few of the files that worker 0 has opened."""
+    paths = list(stamps)
+    for path in [*paths[:1], *paths[comm.rank :: comm.size][-_LOOKED_AT:]] if comm.rank else ():
+        if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:
+            raise UsageError(
+                f"{path}: worker {comm.rank} does not see the file that worker 0 sees. With --distributed the source "
+                "has to lie on a file system that all nodes share, under the same path."
+            )

@@ -1,20 +1,50 @@
-"""What a caller can tell a reader."""
+"""What a caller can tell a reader or a writer."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from unickpt.errors import SALVAGE, UnickptError
 from unickpt.sharding.rules import Rules
+from unickpt.transforms.transform import Transform
 
 GroupNames = list[tuple[str, bool]]  # each parameter's name, and whether it is trainable
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The fields that begin with `live` are what a running job can tell, and its files cannot."""
+
     rules: Rules = field(default_factory=Rules)
     weights_only: bool = False
     salvage: bool = False  # the user wants the weights, even if optimizer shards are lost or client state is unsafe
+    keeps_client_state: bool = False  # even then, unsafe client state is an error
+    transforms: Sequence[Transform] = ()  # they run in turn, before anything else sees the index
     without_shards: bool = False  # they are damaged
     peek: bool = True  # whether samples of tensor data may settle what names and shapes leave open
     live_groups: dict[tuple[int, int], list[GroupNames]] | None = None  # by stage and EP rank; they name positions
     live_config: dict[str, Any] = field(default_factory=dict)  # for a save that records only its path
     live_aliases: dict[str, str] = field(default_factory=dict)  # a pipeline's layer names for its tied parameters
+
+    @property
+    def needs_client_state(self) -> bool:
+        return not self.salvage or self.keeps_client_state
+
+    def judge_unsafe(self, left_out: Mapping[Any, UnickptError]) -> list[str]:
+        """Raises for unsafe entries of the client state, unless they may be left out. Returns the warnings."""
+        for error in left_out.values() if self.needs_client_state else ():
+            raise type(error)(f"{error.problems[0]} {SALVAGE} takes the weights without that client state.")
+        return [f"The client state {str(key)!r} is left out. {error.problems[0]}" for key, error in left_out.items()]
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """A writer's flags are the fields of a subclass, which checks them."""
+
+    @property
+    def needs_optimizer(self) -> bool:
+        return True
+
+    def destination(self, path: str) -> str:
+        """Of the output, for the path that the user gave."""
+        return path

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.core.objects import fields, number
 from unickpt.errors import RESTORE
 
@@ -48,13 +48,12 @@ def describe(optimizer: Progress, counter_path: str, count: int) -> str:
     return f"{counter_path}: is at step {count}, but the optimizer in {optimizer.path} {step}."
 
 
-def report(index: Index, verdict: Verdict, facts: str, may_be_torn: bool) -> None:
+def issues_of(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
     """`may_be_torn` is for a folder that saves overwrite, where one that was cut short leaves old shards."""
     if verdict == "same step":
-        return
+        return []
     unless = ", unless the job started its optimizer afresh in mid-run" if verdict == "optimizer behind" else ""
     message = f"{facts} They are from different saves{unless}."
     if verdict == "optimizer behind" and not may_be_torn:
-        index.warnings.append(message)
-    else:
-        index.doubts.append(f"{message} {RESTORE}")
+        return Issue.each("warning", [message])
+    return Issue.each("suspect", [f"{message} {RESTORE}"])

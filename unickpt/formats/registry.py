@@ -1,63 +1,86 @@
-"""The formats that can be read. The first that recognises a path reads it."""
+"""Every format, in one row each. The first that recognises a folder reads it."""
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unickpt.core.index import Index
-from unickpt.formats.deepspeed.read import folder, native
+from unickpt.formats.deepspeed.read import native
 from unickpt.formats.deepspeed.universal import converted, manifest
 from unickpt.formats.deepspeed.universal import read as universal
-from unickpt.formats.options import ReadOptions
+from unickpt.formats.deepspeed.universal import write as universal_writer
+from unickpt.formats.options import ReadOptions, WriteOptions
+from unickpt.formats.pytorch.names import FILE_SUFFIXES
 from unickpt.formats.pytorch.read import folders
+from unickpt.formats.pytorch.write import dcp, safetensors, torch_file
+from unickpt.formats.pytorch.write.state_dicts import ExportOptions
+from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
 from unickpt.storage import source
-from unickpt.storage.source import Listing
+from unickpt.storage.store import Listing
+from unickpt.transfer.plan import Plan
+
+
+class Writer(NamedTuple):
+    """What `convert --to` needs of a format."""
+
+    options: type[WriteOptions]
+    plan: Callable[[Index, Any, str], Plan]  # with its options, for the output's path
+    is_output: Callable[[str], bool]  # whether --force may replace what lies at a path
+    suffix: str = ""  # of the default path
 
 
 class Format(NamedTuple):
+    """How to tell, read and perhaps write one format."""
+
+    name: str
     recognises: Callable[[Listing], bool]
     read: Callable[[str, ReadOptions], Index]
-    torch_files: Callable[[str], list[str]]  # what `verify` can check one by one, even if `read` fails
-    is_universal: bool = False
+    writer: Writer | None = None
+    torch_files: Callable[[str], list[str]] = lambda path: []  # what `verify` can check even if `read` fails
+    is_conversion: bool = False  # it does not make the original beside it ambiguous
     is_last_resort: bool = False  # such files also lie beside, or inside, a fuller checkpoint
 
 
 def _deepspeed_files(path: str) -> list[str]:
-    return [os.path.join(path, name) for name in source.list_folder(path).files if folder.is_checkpoint_file(name)]
-
-
-def _no_files(path: str) -> list[str]:
-    return []
+    return [os.path.join(path, name) for name in source.list_folder(path).files if is_checkpoint_file(name)]
 
 
 def _has_zero_folder(listing: Listing) -> bool:
     return (
         "zero" in listing.folders
-        and any(map(folder.is_checkpoint_file, listing.files))
-        and not any(map(folder.is_shard_file, listing.files))
+        and any(map(is_checkpoint_file, listing.files))
+        and not any(map(is_shard_file, listing.files))
     )
 
 
-FORMATS = (
-    Format(
-        lambda listing: manifest.NAME in listing.files or manifest.STATE_FILE in listing.files,
-        universal.read,
-        universal.listed_files,
-        is_universal=True,
-    ),
-    Format(_has_zero_folder, converted.read, _deepspeed_files, is_universal=True),
-    Format(lambda listing: any(map(folder.is_checkpoint_file, listing.files)), native.read, _deepspeed_files),
-    Format(folders.is_dcp, folders.read_dcp, _no_files),
-    Format(folders.has_dcp_inside, folders.read_dcp_inside, _no_files),
-    Format(folders.has_flat_parameters, folders.read_flat_parameters, _no_files),
-    Format(folders.has_rank_files, folders.read_rank_files, _no_files),
-    Format(folders.has_model_file, folders.read_model_file, _no_files, is_last_resort=True),
+_UNIVERSAL = Writer(universal_writer.Options, universal_writer.plan, universal_writer.is_output)
+_DCP = Writer(ExportOptions, dcp.plan, dcp.is_output)
+_SAFETENSORS = Writer(safetensors.Options, safetensors.plan, safetensors.is_output)
+_TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt")
+
+DEEPSPEED = Format(
+    "deepspeed", lambda has: any(map(is_checkpoint_file, has.files)), native.read, None, _deepspeed_files
 )
-SINGLE_FILE = Format(lambda listing: False, folders.read_file, _no_files)
+SINGLE_FILE = Format("torch", lambda listing: False, folders.read_file, _TORCH)
+FORMATS = [
+    Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
+    Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
+    DEEPSPEED,
+    Format("dcp", folders.is_dcp, folders.read_dcp, _DCP),
+    Format("dcp inside", folders.has_dcp_inside, folders.read_dcp_inside),
+    Format("flat parameters", folders.has_flat_parameters, folders.read_flat_parameters),
+    Format("rank files", folders.has_rank_files, folders.read_rank_files),
+    Format("safetensors", folders.has_model_file, folders.read_model_file, _SAFETENSORS, is_last_resort=True),
+    SINGLE_FILE,
+]
+
+
+def writers() -> dict[str, Writer]:
+    return {row.name: row.writer for row in FORMATS if row.writer}
 
 
 def recognise(path: str) -> Format | None:
     if not source.is_folder(path):
-        return SINGLE_FILE if path.endswith(folders.FILE_SUFFIXES) and source.exists(path) else None
+        return SINGLE_FILE if path.endswith(FILE_SUFFIXES) and source.exists(path) else None
     listing = source.list_folder(path)
     return next((candidate for candidate in FORMATS if candidate.recognises(listing)), None)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from unickpt.core.index import Index
 from unickpt.errors import listed
@@ -15,15 +15,17 @@ _STATELESS = re.compile(
 )
 
 
-def warn_of_unread_files(index: Index) -> None:
-    if source.is_folder(index.path) and (names := list(_unread(index.path, index.files))):
-        index.warnings.append(
-            f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in "
-            "it is not carried over."
-        )
+def unread_files(index: Index) -> list[str]:
+    """A warning, if there are any."""
+    if not source.is_folder(index.path) or not (names := list(_unread(index.path, index.origin.files))):
+        return []
+    return [
+        f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in it is "
+        "not carried over."
+    ]
 
 
-def _unread(folder: str, read: list[str]) -> Iterator[str]:
+def _unread(folder: str, read: Sequence[str]) -> Iterator[str]:
     """A folder of which nothing was read is named as a whole."""
     files = set(read)
     entered = {path[len(folder) + 1 :].partition(os.sep)[0] for path in read}

@@ -1,38 +1,25 @@
 """Which part of a whole tensor this TP or EP rank holds."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from unickpt.core.geometry import Box, Shape, with_dim
-from unickpt.core.index import Tensor
 from unickpt.core.placement import Placement
-from unickpt.core.view import Tiling, View
-from unickpt.frameworks.deepspeed import affine
-from unickpt.live.deepspeed.module import LiveTensor
+from unickpt.core.tensor import Tensor
+from unickpt.core.view import Tiling
+from unickpt.live.module import LiveTensor
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules
-
-_EXPERT = "deepspeed_moe.experts."
+from unickpt.sharding.slots import Cut
 
 
 class Misshapen(ValueError):
-    pass
+    """The live tensor is no cut of the saved one."""
 
 
 class Unplaced(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
-class Cut:
-    tensor: Tensor
-    placement: Placement
-    tiling: Tiling
-    rank: int
-
-    def view(self, state: str) -> View:
-        return self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+    """Nothing says which cut it is."""
 
 
 def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
@@ -75,15 +62,14 @@ def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int,
 def _choose(
     live: LiveTensor, tensor: Tensor, shapes: list[Shape], rank: int, rule: Placement | None, preset: Placement | None
 ) -> Cut:
-    if live.experts:
-        return Cut(tensor, Placement("experts"), live.experts.tiling([live.shape]), 0)
+    if live.tiling and live.declared == Placement("experts"):
+        return Cut(tensor, live.declared, live.tiling(), 0)
     if len(shapes) == 1:
         return Cut(tensor, rule or tensor.placement, Tiling.replicated(live.shape), 0)
-    if live.affine_map and not rule:
-        return Cut(tensor, Placement("mapped"), affine.tiling_of(live.affine_map), rank)
+    if live.tiling and not rule:
+        return Cut(tensor, Placement("mapped"), live.tiling(), rank)
     placement = rule or _placement(live, tensor, shapes, preset)
-    # Megatron marks its experts as cut even where they are whole. Elsewhere a shard of the saved size is a coincidence.
-    may_be_whole = _EXPERT in live.name or not (placement.vocab_size or live.is_declared_split)
+    may_be_whole = not (placement.vocab_size or live.is_declared_split)  # else a shard of the saved size is chance
     if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
         placement = Placement("replicated")
     return Cut(tensor, placement, placement.tiling(shapes), rank)
@@ -93,7 +79,7 @@ def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Pl
     """A parameter's attributes give the dimension, but know nothing of blocks and padding."""
     declared, saved = live.declared, tensor.placement
     if live.why_not_placed:
-        raise Unplaced(f"AutoTP cannot describe how it cuts it ({live.why_not_placed})")
+        raise Unplaced(live.why_not_placed)
     known = saved if saved.kind not in ("unknown", "mapped", "experts") else preset
     if declared and declared.kind == "split":
         if known and known.kind == "split" and known.dim == declared.dim and declared.blocks == (1,):

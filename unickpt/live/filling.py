@@ -2,15 +2,14 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from unickpt.core.dtypes import NUMPY, Array
 from unickpt.core.geometry import flat_boxes, round_up
-from unickpt.core.payload import Fragment
+from unickpt.core.payload import Fragment, Payload
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 
@@ -33,28 +32,29 @@ def is_addressable(tensor: Any) -> bool:
     return tensor.device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
-@dataclass
-class Contents:
-    """What one tensor is to hold: these fragments, and zeros wherever it does not keep its own values."""
+class Destination(NamedTuple):
+    """A live tensor, and what it is to hold. Outside the payload's fragments it gets zeros, unless they are `kept`."""
 
-    fragments: list[Fragment] = field(default_factory=list)
-    kept: list[range] = field(default_factory=list)
+    tensor: Any
+    payload: Payload
+    kept: Sequence[range] = ()
 
-    def files(self) -> Iterator[str]:
-        """Listing them opens their headers."""
-        for view, elements, _ in self.fragments:
-            for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
-                for piece in view.within(box):
-                    yield from (span.record.path for copy in piece.copies for span in copy.runs())
-
-    def gaps(self, numel: int) -> Iterator[slice]:
-        taken = [*self.kept, *(range(at, at + len(elements)) for _, elements, at in self.fragments)]
-        position = 0
+    def gaps(self) -> Iterator[slice]:
+        taken = [*self.kept, *(range(at, at + len(elements)) for _, elements, at in self.payload.fragments())]
+        position, numel = 0, self.payload.numel
         for part in [*sorted(taken, key=lambda part: part.start), range(numel, numel)]:
             assert position <= part.start, "two parameters claim the same elements"
             if position < part.start:
                 yield slice(position, part.start)
             position = part.stop
+
+
+def files_of(payload: Payload) -> Iterator[str]:
+    """Listing them opens their headers."""
+    for view, elements, _ in payload.fragments():
+        for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
+            for piece in view.within(box):
+                yield from (span.record.path for copy in piece.copies for span in copy.runs())
 
 
 def _ask_for_huge_pages(tensor: Any) -> None:
@@ -65,16 +65,16 @@ def _ask_for_huge_pages(tensor: Any) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
 
 
-def fill(targets: list[tuple[Any, Contents]], pool: Pool) -> None:
+def fill(targets: list[Destination], pool: Pool) -> None:
     jobs = []
-    for tensor, contents in targets:
-        _ask_for_huge_pages(tensor)
-        for gap in contents.gaps(tensor.numel()):
+    for target in targets:
+        _ask_for_huge_pages(tensor := target.tensor)
+        for gap in target.gaps():
             # A strided tensor is one whole parameter, so a gap is all of it.
             (tensor.detach().view(-1)[gap] if tensor.is_contiguous() else tensor.detach()).zero_()
         jobs += [
             (tensor, Fragment(view, elements[start : start + _JOB_ELEMENTS], position + start))
-            for view, elements, position in contents.fragments
+            for view, elements, position in target.payload.fragments()
             for start in range(0, len(elements), _JOB_ELEMENTS)
         ]
     filled = []
@@ -83,7 +83,7 @@ def fill(targets: list[tuple[Any, Contents]], pool: Pool) -> None:
         filled.append(_copy(*job, reader))
 
     pool.run(jobs, work)
-    assert sum(filled) == sum(len(fragment.elements) for _, contents in targets for fragment in contents.fragments)
+    assert sum(filled) == sum(len(fragment.elements) for _, fragment in jobs)
 
 
 def _copy(tensor: Any, fragment: Fragment, reader: ViewReader) -> int:

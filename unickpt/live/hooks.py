@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 from torch.nn import Module
 
-from unickpt.core.index import EXTRA_STATE, Index, is_extra_state
-from unickpt.core.names import state_dict_key
-from unickpt.live.deepspeed.engine import Engine
-from unickpt.live.deepspeed.module import LiveModule, LiveTensor
+from unickpt.core.index import Index
+from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
+from unickpt.live.adapter import Adapter
+from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.live.objects import ObjectBuilder
 
 # Their hooks undo a wrapper or set up a layer, and change no name.
@@ -31,7 +31,7 @@ _FEW_ELEMENTS = 16
 
 @dataclass
 class HookEffects:
-    """Strings are the checkpoint's names."""
+    """What the hooks would do. Strings are the checkpoint's names."""
 
     sources: dict[LiveTensor, list[str]] = field(default_factory=dict)
     extra_sources: dict[int, str] = field(default_factory=dict)  # by the id of the module
@@ -68,13 +68,13 @@ def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> No
         hook(module, torch.nn.modules.module._IncompatibleKeys(missing, unexpected))
 
 
-def rehearse(index: Index, engine: Engine, renamed: Callable[[str], str], builder: ObjectBuilder) -> HookEffects:
-    root = getattr(engine.module, "_orig_mod", engine.module)
+def rehearse(index: Index, adapter: Adapter, renamed: Callable[[str], str], builder: ObjectBuilder) -> HookEffects:
+    root = getattr(adapter.live.root, "_orig_mod", adapter.live.root)
     if not _has_hooks(root):
         return HookEffects()
-    rehearsal = _Rehearsal(engine.live)
+    rehearsal = _Rehearsal(adapter.live)
     entries = OrderedDict(rehearsal.placeholders(index, renamed, builder))
-    versions = index.module_versions.items()
+    versions = index.model.module_versions.items()
     vars(entries)["_metadata"] = builder.build({_key(f"{name}.")[:-1]: each for name, each in versions}, "state dict")
     try:
         return rehearsal.run(root, entries)
@@ -101,18 +101,18 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self, index: Index, renamed: Callable[[str], str], builder: ObjectBuilder
     ) -> Iterator[tuple[str, Any]]:
         """A hook may look at a version number or keep a buffer, so those have their values."""
-        for name in [*index.tensors, *index.aliases, *index.extra_state]:
+        for name in index.model.names:
             if (key := self._live.local_key(renamed(name))) is None or _key(key) in self._names:
                 continue
-            if (tensor := index.find(name)) is None:
-                saved = index.extra_state[index.aliases.get(name, name)][0]
+            if (tensor := index.model.find(name)) is None:
+                saved = index.model.extra_state[index.model.aliases.get(name, name)][0]
                 value = torch.empty(0, device="meta") if is_extra_state(name) else builder.build(saved, name)
             elif tensor.role == "buffer" or tensor.weight.numel <= _FEW_ELEMENTS:
                 value = builder.tensor(tensor.weight, tensor.dtype)
             else:
                 value = torch.empty(tensor.weight.shape, dtype=getattr(torch, tensor.dtype), device="meta")
-            self._origins[id(value)] = index.aliases.get(name, name), value
-            self._names[_key(key)] = index.aliases.get(name, name)
+            self._origins[id(value)] = index.model.aliases.get(name, name), value
+            self._names[_key(key)] = index.model.aliases.get(name, name)
             yield _key(key), value
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

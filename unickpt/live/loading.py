@@ -8,7 +8,7 @@ from operator import or_
 from typing import Any
 
 from unickpt.core.index import Index
-from unickpt.core.optimizer_state import Uncuttable
+from unickpt.core.issues import Issue
 from unickpt.errors import (
     DamagedCheckpointError,
     UnickptError,
@@ -16,17 +16,16 @@ from unickpt.errors import (
     UnsupportedEngineError,
     raise_all,
 )
-from unickpt.formats import opening
-from unickpt.frameworks.megatron import job as megatron
-from unickpt.live.deepspeed.engine import Engine, current_device
-from unickpt.live.deepspeed.own_load import load_by_deepspeed, model_file_of
-from unickpt.live.filling import fill
+from unickpt.formats.notices import log, refuse_doubts, without_checksums
+from unickpt.live.adapter import Adapter
+from unickpt.live.filling import Destination, fill
 from unickpt.live.match_report import MatchReport
 from unickpt.live.objects import untrusted_error
 from unickpt.live.opening import Opened, open_for
 from unickpt.live.optimizer import set_group_steps, set_options
 from unickpt.live.planning import RankPlan
-from unickpt.live.request import Request
+from unickpt.live.request import Loaded, Request
+from unickpt.live.trainers import adapter_for
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
 from unickpt.terminal import printable, printable_lines, size
@@ -39,24 +38,28 @@ from unickpt.transfer.torch_communicator import beside_default_group
 _HALF_LOADED = "The engine is partly loaded: do not train with it before a load succeeds."
 
 
-def load_into(live_engine: Any, request: Request) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    with beside_default_group(current_device()) as comm:
+def load_into(job: Any, request: Request) -> Loaded:
+    kind = adapter_for(job)
+    with beside_default_group(kind.device()) as comm:
         try:
-            load = _Load(live_engine, request, comm)
+            load = _Load(kind, job, request, comm)
             plan = load.prepare()
         except UnsupportedEngineError as refusal:
-            return _hand_over(live_engine, request, comm, refusal)
+            return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
         if isinstance(plan, UnickptError):
-            return _hand_over(live_engine, request, comm, plan)
+            return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
         return load.run(plan) if plan else _nothing_yet(request, comm)
 
 
-def _hand_over(live_engine: Any, request: Request, comm: Communicator, refusal: UnickptError) -> tuple[Any, Any]:
-    path, client_state = load_by_deepspeed(live_engine, request, comm, refusal)
-    if path is None:
+def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded:
+    if loaded[0] is None:
         return _nothing_yet(request, comm)
-    _log(comm, logging.INFO, [f"checked {os.path.dirname(path)}. It has this job's layout, and DeepSpeed loaded it."])
-    return path, client_state
+    _log(
+        comm,
+        logging.INFO,
+        [f"checked {os.path.dirname(loaded[0])}. It has this job's layout, and its trainer loaded it."],
+    )
+    return loaded
 
 
 def _nothing_yet(request: Request, comm: Communicator) -> tuple[None, None]:
@@ -65,16 +68,16 @@ def _nothing_yet(request: Request, comm: Communicator) -> tuple[None, None]:
 
 
 class _Load:
-    def __init__(self, live_engine: Any, request: Request, comm: Communicator) -> None:
+    def __init__(self, kind: type[Adapter], job: Any, request: Request, comm: Communicator) -> None:
         self._started = time.monotonic()
         self._request = request
         self._comm = comm
         self._pool = Pool(comm=self._comm, checksums=request.verify)
-        self._engine, self._rules = self._comm.on_all_ranks(lambda: (Engine(live_engine), load_rules(request.rules)))
+        self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job), load_rules(request.rules)))
 
     def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
         """Changes nothing. It gives None if there is no checkpoint, and the cause if it is one that we cannot read."""
-        if (opened := open_for(self._engine, self._request, self._rules, self._comm)) is None:
+        if (opened := open_for(self._adapter, self._request, self._rules, self._comm)) is None:
             return None
         self._index = index = opened.index
         if index.obstacles and all(isinstance(error, UnsupportedCheckpointError) for error in index.obstacles):
@@ -84,21 +87,21 @@ class _Load:
         self._notes += self._check_files(index, plan)
         return plan
 
-    def run(self, plan: RankPlan) -> tuple[str, dict[Any, Any]]:
+    def run(self, plan: RankPlan) -> Loaded:
         index = self._index
         try:
             self._notes += self._restore(index, plan)
         except UnickptError as error:
             raise type(error)(*error.problems, _HALF_LOADED) from error
-        megatron.extend_random_states(index, plan.training.client, self._engine.layout.dp)
+        loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
         self._report(index, plan, self._notes)
-        return model_file_of(index, plan.training.mp), plan.training.client
+        return loaded
 
     def _plan(self, opened: Opened) -> tuple[RankPlan, list[str]]:
         comm, request, index = self._comm, self._request, opened.index
         with ViewReader(request.verify) as reader:
             plan = comm.on_all_ranks(
-                lambda: RankPlan(index, self._engine, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
+                lambda: RankPlan(index, self._adapter, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
             )
             report = MatchReport.joined(comm.collect(plan.report))
             notes = comm.on_rank0(
@@ -114,21 +117,19 @@ class _Load:
 
     def _check_files(self, index: Index, plan: RankPlan) -> list[str]:
         """A rank checks the files that it is going to read, and its share of those that nobody reads."""
-        comm, paths = self._comm, list(index.checks)
+        comm, paths = self._comm, list(index.origin.checks)
         needed = comm.on_all_ranks(lambda: set(plan.files()))
         covered = reduce(or_, comm.collect(sum(1 << at for at, path in enumerate(paths) if path in needed)), 0)
         covered = comm.broadcast(covered)
         spare = [path for at, path in enumerate(paths) if not covered >> at & 1][comm.rank :: comm.size]
-        mine = [index.checks[path] for path in [*(path for path in paths if path in needed), *spare]]
+        mine = [index.origin.checks[path] for path in [*(path for path in paths if path in needed), *spare]]
         results = comm.collect(comm.on_all_ranks(lambda: run_checks(mine)))
 
-        def judge() -> tuple[list[str], list[Uncuttable]]:
+        def judge() -> tuple[list[str], list[Issue]]:
             if damage := sorted({problem for report in results for problem in report.damage}):
                 raise DamagedCheckpointError(*damage)
-            doubts = sorted({doubt for report in results for doubt in report.doubts})
-            return self._doubted([*index.doubts, *doubts]), [each for report in results for each in report.uncuttable][
-                :1
-            ]
+            found = index.with_issues(sorted({issue for report in results for issue in report.issues}))
+            return self._doubted(found.messages("suspect")), found.uncuttable[:1]
 
         notes, uncuttable = comm.on_rank0(judge)
         if uncuttable:
@@ -137,53 +138,55 @@ class _Load:
 
     def _doubted(self, doubts: list[str]) -> list[str]:
         if self._request.strict:
-            opening.refuse_doubts(doubts)
+            refuse_doubts(doubts)
         return doubts
 
     def _restore(self, index: Index, plan: RankPlan) -> list[str]:
-        comm, engine, pool = self._comm, self._engine, self._pool
-        engine.optimized.before_load()
+        comm, adapter, pool = self._comm, self._adapter, self._pool
+        adapter.optimizer.before_load()
 
         def read() -> None:
             targets = [*plan.weights, *plan.state_dict_targets]
-            for state, contents in plan.states:
-                targets += [(tensor, contents[name]) for name, tensor in state.install().items()]
-            engine.synchronize()
+            for state, payloads in plan.states:
+                targets += [Destination(tensor, payloads[name]) for name, tensor in state.install().items()]
+            adapter.synchronize()
             fill(targets, pool)
-            engine.synchronize()
+            adapter.synchronize()
 
         comm.on_all_ranks(read)
         pool.check()
-        comm.on_rank0(lambda: source.require_unchanged(index.stamps))
-        notes = self._doubted(sorted(pool.doubts.values())) + opening.without_checksums(pool.tracker.unchecked_files())
+        comm.on_rank0(lambda: source.require_unchanged(index.origin.stamps))
+        notes = self._doubted(sorted(pool.doubts.values())) + without_checksums(pool.tracker.unchecked_files())
 
         def apply() -> None:
             plan.module.apply()
             plan.training.apply()
-            for group, options in zip(engine.optimized.groups, plan.options, strict=False):
+            for group, options in zip(adapter.optimizer.groups, plan.options, strict=False):
                 set_options(group, options)
             set_group_steps([state for state, _ in plan.states])
             if plan.state_dict is not None:
-                engine.optimized.load_state(plan.state_dict)
+                adapter.optimizer.load_state(plan.state_dict)
             plan.module.finish()
 
         if plan.loads_masters:
-            engine.optimized.publish()
+            adapter.optimizer.publish()
         comm.on_all_ranks(apply)
         if not plan.loads_masters:
-            engine.optimized.adopt()
+            adapter.optimizer.adopt()
         return notes
 
     def _report(self, index: Index, plan: RankPlan, notes: list[str]) -> None:
         results = self._comm.collect((plan.notes, self._pool.bytes_read, len(self._pool.files_read)))
         if not results:
             return
-        notes = list(dict.fromkeys([*index.warnings, *notes, *(note for own, _, _ in results for note in own)]))
+        notes = list(
+            dict.fromkeys([*index.messages("warning"), *notes, *(note for own, _, _ in results for note in own)])
+        )
         request = self._request
         what = "the weights of" if request.module_only else f"step {plan.training.steps} from"
         amount, files = sum(amount for _, amount, _ in results), max(files for _, _, files in results)
         summary = (
-            f"loaded {what} {index.path} ({index.layout}) into {self._engine.layout}"
+            f"loaded {what} {index.path} ({index.layout}) into {self._adapter.layout}"
             f"{'' if request.optimizer or request.module_only else ', without the optimizer'}. "
             f"Read {size(amount)}, from at most {files} files a rank, in {time.monotonic() - self._started:.1f} s"
             f"{'' if request.verify else ', without checksums'}."
@@ -193,7 +196,6 @@ class _Load:
 
 def _log(comm: Communicator, level: int, lines: list[str]) -> None:
     if comm.rank == 0:
-        log = opening.log
         if log.level == logging.NOTSET:  # a resume is worth one line in any job's output
             log.setLevel(logging.INFO)
         text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])

@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass, field
 
-from unickpt.core.index import Index, is_extra_state
+from unickpt.core.index import Index
+from unickpt.core.names import is_extra_state
 from unickpt.errors import ModelMismatchError, PlacementError, listed
-from unickpt.formats.deepspeed.read.placer import rule_examples
-from unickpt.frameworks.megatron.preset import is_never_saved
-from unickpt.live.deepspeed.module import LiveModule
 from unickpt.live.hooks import HookEffects
 from unickpt.live.matching import Matches
+from unickpt.live.module import LiveModule, LiveTensor
+from unickpt.sharding.examples import rule_examples
 
 _SHOWN_NAMES = 30
 
 
 @dataclass
 class MatchReport:
+    """One rank's, or all ranks' joined. The lists hold the model's names."""
+
     used: int = 0  # one bit for each name in the checkpoint, which stays small on thousands of ranks
     missing: list[str] = field(default_factory=list)
     missing_frozen: list[str] = field(default_factory=list)
@@ -28,13 +30,9 @@ class MatchReport:
 
     @classmethod
     def of_matches(cls, index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> "MatchReport":
-        absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
-        absent = [member for member in absent if 0 not in member.shape and not is_never_saved(member.name)]
-        # The saving job's state dict left such a buffer out too.
-        excused = [m for m in absent if m in hooks.excused or (m.role == "buffer" and m.name in index.absent)]
-        absent = [member for member in absent if member not in excused]
+        absent, excused = _unmatched(index, live, matches, hooks)
         return cls(
-            sum(1 << at for at, name in enumerate([*index.tensors, *index.extra_state]) if name in matches.used),
+            sum(1 << at for at, name in enumerate([*index.tensors, *index.model.extra_state]) if name in matches.used),
             [member.name for member in absent if member.role != "frozen"]
             + [key for key in live.custom_keys if key not in matches.saved_as],
             [member.name for member in absent if member.role == "frozen"],
@@ -57,7 +55,7 @@ class MatchReport:
 
     def judge(self, index: Index, strictly: bool, may_match_nothing: bool) -> list[str]:
         """Raises if the load must not go on. Returns what is worth saying."""
-        unused = [name for at, name in enumerate([*index.tensors, *index.extra_state]) if not self.used >> at & 1]
+        unused = [name for at, name in enumerate([*index.tensors, *index.model.extra_state]) if not self.used >> at & 1]
         unused_extra_state = [name for name in unused if is_extra_state(name)]
         unexpected = [name for name in unused if not is_extra_state(name)]
         if self.unplaced:
@@ -68,7 +66,7 @@ class MatchReport:
             *_about("The model ties", self.untied, "pairs that differ in the checkpoint"),
         ]
         fatal = _about("The shapes differ for", self.misshapen, "tensors")
-        trained = {tensor.name for tensor in index.with_role("trained")}
+        trained = {tensor.name for tensor in index.model.with_role("trained")}
         matches_nothing = bool(trained) and trained <= set(unexpected) and not may_match_nothing
         if fatal or (tolerable and (strictly or matches_nothing)):
             advice = "Build the model that was saved; rename= maps names that have changed."
@@ -91,6 +89,15 @@ class MatchReport:
                 for note in _about("No rule gives the blocks of", self.unfused, "tensors, so each is cut as one")
             ),
         ]
+
+
+def _unmatched(index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> tuple[list[LiveTensor], ...]:
+    """Those that are missed, and those that the model does without."""
+    absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
+    absent = [member for member in absent if 0 not in member.shape and not member.is_never_saved]
+    # The saving job's state dict left such a buffer out too.
+    excused = [m for m in absent if m in hooks.excused or (m.role == "buffer" and m.name in index.model.absent)]
+    return [member for member in absent if member not in excused], excused
 
 
 def _about(start: str, names: list[str], end: str, shown: int = _SHOWN_NAMES) -> list[str]:

@@ -1,39 +1,17 @@
 """Pairs the model's names with the checkpoint's."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from unickpt.core.index import Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
-from unickpt.errors import UnsupportedEngineError, UsageError, listed
-from unickpt.live.deepspeed.module import LiveModule, LiveTensor
+from unickpt.core.tensor import Tensor
+from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.frameworks.transformer_engine.modules import other_keys
 from unickpt.live.hooks import HookEffects
-from unickpt.live.request import Rename
+from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.samples import are_alike
-
-_ATTENTION_KEYS = ("core_attention._extra_state", "core_attention.fused_attention._extra_state")
-
-
-def renamer(rename: Rename, saved_names: Iterable[str]) -> Callable[[str], str]:
-    if callable(rename):
-        return rename
-    pairs = sorted(((old.rstrip("."), new.rstrip(".")) for old, new in rename.items()), key=lambda p: -len(p[0]))
-
-    def starts(name: str, old: str) -> bool:
-        return not old or name == old or name.startswith(f"{old}.")
-
-    def renamed(name: str) -> str:
-        old, new = next((pair for pair in pairs if starts(name, pair[0])), ("", ""))
-        return ".".join(filter(None, (new, name[len(old) :].removeprefix("."))))
-
-    names = list(saved_names)
-    if unused := [old for old, _ in pairs if not any(starts(name, old) for name in names)]:
-        raise UsageError(
-            f"rename: no name in the checkpoint is, or begins with, {listed(unused)}. The keys are the checkpoint's "
-            "names, which `unickpt inspect --tensors` lists, and the values are the model's."
-        )
-    return renamed
+from unickpt.transforms.renaming import Rename, renamer
 
 
 @dataclass
@@ -46,24 +24,8 @@ class Matches:
     untied: list[str] = field(default_factory=list)
 
 
-def saved_names(index: Index) -> list[str]:
-    return [*index.tensors, *index.aliases, *index.extra_state]
-
-
 def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects, reader: ViewReader) -> Matches:
-    names = saved_names(index)
-    renamed = renamer(rename, names)
-    matches = Matches({}, used=set(hooks.consumed))
-    for name in names:
-        owner = index.aliases.get(name, name)
-        if (other := matches.saved_as.setdefault(renamed(name), owner)) != owner:
-            raise UsageError(f"rename: it gives both {other} and {name} the name {renamed(name)}.")
-    for name, job_name in index.job_names.items():
-        if name in index.tensors or name in index.aliases:
-            matches.saved_as.setdefault(renamed(job_name), index.aliases.get(name, name))
-    for name in index.extra_state:  # Transformer Engine 1.6 and 1.7 keep attention's one module further in
-        for old, new in (_ATTENTION_KEYS, _ATTENTION_KEYS[::-1]):
-            matches.saved_as.setdefault(renamed(name).replace(old, new), name)
+    matches = Matches(_saved_names(index, rename), used=set(hooks.consumed))
     _see_through_wrappers(matches.saved_as, live)
     for keys, owner in live.stateful:
         if id(owner) in hooks.extra_sources:
@@ -72,22 +34,35 @@ def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects, re
     for member in live.tensors.values():
         by_name = [matches.saved_as[name] for name in member.names if name in matches.saved_as]
         saved = _sources(index, member, [name for name in by_name if name not in taken], hooks)
-        found = list({tensor.name: tensor for tensor in map(index.find, saved) if tensor}.values())
-        if found:
-            chosen = matches.tensors[member] = max(
-                found, key=lambda tensor: (tensor.role == "trained", len(tensor.states))
-            )
-            matches.used.update(tensor.name for tensor in found)
-            matches.untied += [
-                f"{chosen.name} and {other.name}"
-                for other in found
-                if other is not chosen
-                and other.role == chosen.role
-                and not are_alike(chosen.weight, other.weight, reader)
-            ]
+        if found := {tensor.name: tensor for tensor in map(index.model.find, saved) if tensor}:
+            _pair(matches, member, list(found.values()), reader)
     for keys in [*(keys for keys, _ in live.stateful), live.custom_keys]:
         matches.used.update(matches.saved_as[key] for key in keys if key in matches.saved_as)
     return matches
+
+
+def _saved_names(index: Index, rename: Rename) -> dict[str, str]:
+    """By every name that the model may have for them."""
+    model, renamed, saved_as = index.model, renamer(rename, index.model.names), dict[str, str]()
+    for name in model.names:
+        owner = model.aliases.get(name, name)
+        if (other := saved_as.setdefault(renamed(name), owner)) != owner:
+            raise UsageError(f"rename: it gives both {other} and {name} the name {renamed(name)}.")
+    for name, job_name in model.job_names.items():
+        if name in model.tensors or name in model.aliases:
+            saved_as.setdefault(renamed(job_name), model.aliases.get(name, name))
+    for name in model.extra_state:
+        for key in other_keys(renamed(name)):
+            saved_as.setdefault(key, name)
+    return saved_as
+
+
+def _pair(matches: Matches, member: LiveTensor, found: list[Tensor], reader: ViewReader) -> None:
+    """A tied tensor may find several."""
+    chosen = matches.tensors[member] = max(found, key=lambda tensor: (tensor.role == "trained", len(tensor.states)))
+    matches.used.update(tensor.name for tensor in found)
+    rivals = [other for other in found if other is not chosen and other.role == chosen.role]
+    matches.untied += [f"{chosen.name} and {t.name}" for t in rivals if not are_alike(chosen.weight, t.weight, reader)]
 
 
 def _see_through_wrappers(saved_as: dict[str, str], live: LiveModule) -> None:
@@ -111,5 +86,5 @@ def _sources(index: Index, member: LiveTensor, by_name: list[str], hooks: HookEf
         )
     if member not in hooks.sources:
         return by_name
-    is_copy = not any((tensor := index.find(name)) and tensor.role == "trained" for name in hooks.sources[member])
+    is_copy = not any((tensor := index.model.find(name)) and tensor.role == "trained" for name in hooks.sources[member])
     return [*hooks.sources[member], *(masters if is_copy else ())]

@@ -5,57 +5,59 @@ from functools import partial
 
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
-from unickpt.errors import PlacementError, raise_all
+from unickpt.errors import PlacementError
 from unickpt.formats.choosing import choose
-from unickpt.formats.deepspeed.read import stage0
-from unickpt.formats.deepspeed.read.module_values import TIED
 from unickpt.formats.options import GroupNames, ReadOptions
+from unickpt.live.adapter import Adapter
 from unickpt.live.cutting import keeping_shards
-from unickpt.live.deepspeed.engine import Engine
 from unickpt.live.hooks import HookEffects, rehearse
-from unickpt.live.matching import match, renamer, saved_names
+from unickpt.live.matching import match
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.planning import Shapes
 from unickpt.live.request import Request
 from unickpt.sharding.rules import Rules
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.reader import ViewReader
+from unickpt.transforms.renaming import renamer
 
 
 @dataclass
 class Opened:
+    """A checkpoint, and what this rank has learnt on the way."""
+
     index: Index
     rules: Rules
     tp_shapes: Shapes  # of this rank's stage
     hooks: HookEffects
 
 
-def open_for(engine: Engine, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
+def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
     """None if there is no checkpoint yet. Every rank calls it. The index may still have obstacles."""
-    tp_shapes, options = _survey(engine, request, rules, comm)
-    index, options = comm.on_rank0(lambda: _read(engine, request, options, tp_shapes))
+    tp_shapes, options = _survey(adapter, request, rules, comm)
+    index, options = comm.on_rank0(lambda: _read(adapter, request, options, tp_shapes))
     if index is None:
         return None
-    hooks = comm.on_all_ranks(partial(_rehearse, index, engine, request))
-    if index.optimizer == stage0.WRAPPER and index.format == "deepspeed" and not options.weights_only:
-        index = _with_named_optimizer(index, engine, request, options, hooks, comm)
-    return Opened(index, options.rules, tp_shapes[engine.stage], hooks)
+    hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
+    if index.training.is_by_position and not options.weights_only:
+        index = _with_named_optimizer(index, adapter, request, options, hooks, comm)
+    return Opened(index, options.rules, tp_shapes[adapter.rank.stage], hooks)
 
 
-def _survey(engine: Engine, request: Request, rules: Rules, comm: Communicator) -> tuple[list[Shapes], ReadOptions]:
+def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> tuple[list[Shapes], ReadOptions]:
     """The shapes on each stage's TP ranks, and a pipeline's names for its tied parameters."""
-    shapes = {tensor.local_name: tensor.shape for tensor in engine.live.tensors.values() if engine.layout.tp > 1}
-    own = (engine.stage, engine.tp_rank), (shapes, engine.live.tied_names)
-    places = dict(filter(None, comm.gather(own if engine.dp_rank == 0 else None)))
-    weights_only = not (request.optimizer and engine.optimized.partitions)
+    shapes = {tensor.local_name: tensor.shape for tensor in adapter.live.tensors.values() if adapter.layout.tp > 1}
+    own = (adapter.rank.stage, adapter.rank.tp), (shapes, adapter.live.tied_names)
+    places = dict(filter(None, comm.gather(own if adapter.rank.dp == 0 else None)))
+    weights_only = not (request.optimizer and adapter.optimizer.partitions)
     options = ReadOptions(
         rules,
         weights_only,
         salvage=weights_only,
-        live_config=engine.config,
+        keeps_client_state=not request.module_only,
+        live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
     )
-    stages = [[places[stage, tp][0] for tp in range(engine.layout.tp)] for stage in range(engine.layout.pp)]
+    stages = [[places[stage, tp][0] for tp in range(adapter.layout.tp)] for stage in range(adapter.layout.pp)]
     return [_by_name(ranks) for ranks in stages], options
 
 
@@ -64,39 +66,40 @@ def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
 
 
 def _read(
-    engine: Engine, request: Request, options: ReadOptions, tp_shapes: list[Shapes]
+    adapter: Adapter, request: Request, options: ReadOptions, tp_shapes: list[Shapes]
 ) -> tuple[Index | None, ReadOptions]:
     if (index := choose(request.load_dir, request.tag, options)) is None:
         return None, options
-    if not request.module_only:
-        raise_all(list(index.left_out.values()))
     is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
-    if is_unplaced and index.layout.tp == engine.layout.tp > 1:
+    if is_unplaced and index.layout.tp == adapter.layout.tp > 1:
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
         options = replace(options, rules=keeping_shards(options.rules, shapes))
         index = choose(index.path, None, options) or index
     return index, options
 
 
-def _rehearse(index: Index, engine: Engine, request: Request) -> HookEffects:
+def _rehearse(index: Index, adapter: Adapter, request: Request) -> HookEffects:
     if request.custom_load_fn:
         return HookEffects()
     with ViewReader(checksums=False) as reader:
-        renamed = renamer(request.rename, saved_names(index))
-        return rehearse(index, engine, renamed, ObjectBuilder(index.path, request.trust, reader))
+        renamed = renamer(request.rename, index.model.names)
+        return rehearse(index, adapter, renamed, ObjectBuilder(index.path, request.trust, reader))
 
 
 def _with_named_optimizer(
-    index: Index, engine: Engine, request: Request, options: ReadOptions, hooks: HookEffects, comm: Communicator
+    index: Index, adapter: Adapter, request: Request, options: ReadOptions, hooks: HookEffects, comm: Communicator
 ) -> Index:
     """Without ZeRO the state is saved by position, and the job's groups say whose it is."""
 
     def own_groups() -> list[GroupNames]:
         with ViewReader(checksums=False) as reader:
-            saved = match(index, engine.live, request.rename, hooks, reader).tensors
-        names = {member: tensor.name for member, tensor in saved.items() if not member.name.startswith(TIED)}
-        return [[(names.get(m, m.name), m.role == "trained") for m in members] for members in engine.group_members]
+            saved = match(index, adapter.live, request.rename, hooks, reader).tensors
+        tied = set(adapter.live.tied_names.values())
+        names = {member: tensor.name for member, tensor in saved.items() if member.name not in tied}
+        return [[(names.get(m, m.name), m.role == "trained") for m in members] for members in adapter.group_members]
 
-    own = comm.on_all_ranks(lambda: engine.is_first_replica and ((engine.stage, engine.ep_rank), own_groups()))
+    own = comm.on_all_ranks(
+        lambda: adapter.rank.is_first_replica and ((adapter.rank.stage, adapter.rank.ep), own_groups())
+    )
     live_groups = dict(filter(None, comm.collect(own)))
     return comm.on_rank0(lambda: choose(index.path, None, replace(options, live_groups=live_groups))) or index

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.core.objects import fingerprint, number
-from unickpt.core.optimizer_state import STEP, WHOLE_MATRICES, Uncuttable, is_whole_matrix_group, merge_scalars
+from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
 from unickpt.errors import ModelMismatchError, listed
 from unickpt.live import probing
-from unickpt.live.deepspeed.partitions import Partition
 from unickpt.live.objects import ObjectBuilder
+from unickpt.live.partitions import OptimizerAdapter, Partition
 from unickpt.live.probing import Expected
 
-# These belong to the live job: its process groups, its optimizer's class and its kernels.
-_NOT_RESTORED = frozenset(
-    "params param_names name moe step foreach fused capturable differentiable decoupled_weight_decay".split()
-)
+_NOT_RESTORED = NOT_SETTINGS | {"decoupled_weight_decay"}  # which is a matter of the live optimizer's class
 
 
 def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
     """For each live group, the settings that its parameters had. `groups` has the checkpoint's names."""
-    saved = index.groups
+    saved = index.training.groups
     group_of = {name: at for at, group in enumerate(saved) for name in group.names}
     result = []
     for group in groups:
@@ -52,6 +52,8 @@ def set_options(group: dict[str, Any], options: dict[str, Any]) -> None:
 
 @dataclass
 class PartitionState:
+    """The optimizer's state for one partition."""
+
     partition: Partition
     names: list[str]  # of the element-wise states
     scalars: dict[str, Any]
@@ -84,15 +86,18 @@ def _is_like(value: Any, master: Any) -> bool:
 
 
 class StatePlanner:
-    def __init__(self, index: Index, builder: ObjectBuilder, notes: list[str]) -> None:
+    """Fits saved state to what the live optimizer keeps, and raises where it does not fit."""
+
+    def __init__(self, index: Index, optimizer: OptimizerAdapter, builder: ObjectBuilder, notes: list[str]) -> None:
         self._index = index
+        self._optimizer = optimizer
         self._builder = builder
         self._notes = notes
         self._saved_names = index.state_names
         self._steps = index.steps
         self._expected: dict[tuple[int, int, int], Expected | None] = {}
         self._tried: set[tuple[object, ...]] = set()
-        steps, skipped = (number(index.engine_value(key)) for key in ("global_steps", "skipped_steps"))
+        steps, skipped = (number(index.training.value(key)) for key in ("global_steps", "skipped_steps"))
         self._is_fresh = not self._saved_names and steps is not None and steps == (skipped or 0)
 
     def plan(self, partition: Partition, tensors: list[Tensor], options: dict[str, Any]) -> PartitionState:
@@ -102,7 +107,8 @@ class StatePlanner:
         step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)
         if not names:
             return replace(self._plan_without_states(partition, tensors, expected), step=step)
-        self._require_whole_matrices(partition, options)
+        if cause := self._optimizer.obstacle(partition, partition.group | options):
+            raise self._index.refusal_of(Issue.uncuttable(self._index.path, cause))
         scalars = self._scalars(tensors)
         if expected is None:
             return PartitionState(partition, names, self._fit_unknown(partition, options, names, scalars, step), step)
@@ -153,11 +159,6 @@ class StatePlanner:
                 return scalars | {STEP: count}
         raise other_optimizer(self._index, partition, names, lacking)
 
-    def _require_whole_matrices(self, partition: Partition, options: dict[str, Any]) -> None:
-        if is_whole_matrix_group(partition.group | options) and partition.keeps_whole_matrices:
-            if partition.flat.splits_a_parameter:
-                raise self._index.refusal_of(Uncuttable(self._index.path, WHOLE_MATRICES))
-
     def _scalars(self, tensors: list[Tensor]) -> dict[str, Any]:
         steps = {self._steps[tensor.name] for tensor in tensors if tensor.name in self._steps}
         if len(steps) > 1:
@@ -166,7 +167,7 @@ class StatePlanner:
             )
         saved, disputed = merge_scalars([tensor.scalars for tensor in tensors])
         if disputed:
-            raise self._index.refusal_of(Uncuttable.of_each_parameter(self._index.path, disputed))
+            raise self._index.refusal_of(differs_by_parameter(self._index.path, disputed))
         scalars: dict[str, Any] = self._builder.build(saved, "optimizer state")
         return scalars
 

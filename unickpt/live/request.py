@@ -1,15 +1,17 @@
 """What a caller asks of a load."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from unickpt.formats.opening import PathLike
-
-Rename = Mapping[str, str] | Callable[[str], str]  # from the checkpoint's names, or their first parts, to the model's
+from unickpt.storage.source import PathLike
+from unickpt.transforms.renaming import Rename
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `unickpt.load`."""
+
     load_dir: PathLike
     tag: str | None
     match_strictly: bool
@@ -22,3 +24,6 @@ class Request:
     trust: frozenset[str]
     verify: bool
     strict: bool
+
+
+Loaded = tuple[str, dict[Any, Any]] | tuple[None, None]  # a path, and the client state

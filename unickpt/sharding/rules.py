@@ -13,6 +13,7 @@ from unickpt.core.placement import Placement
 from unickpt.errors import PlacementError, UnickptError
 from unickpt.sharding.patterns import Pattern
 from unickpt.storage import source
+from unickpt.storage.source import PathLike
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -52,7 +53,7 @@ class Rules:
         ]
 
 
-def load_rules(path: str | os.PathLike[str] | None) -> Rules:
+def load_rules(path: PathLike | None) -> Rules:
     if path is None:
         return Rules()
     path = os.fspath(path)

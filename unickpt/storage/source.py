@@ -1,97 +1,50 @@
-"""All reading of checkpoint folders goes through here: list, size, read a range."""
+"""Reads files and folders, in whichever store they lie."""
 
 import errno
 import io
+import json
 import os
-import stat
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from typing import Any, BinaryIO, cast
 
 from unickpt.core import limits
-from unickpt.errors import RESTORE, DamagedCheckpointError, ReadFailure
+from unickpt.errors import DamagedCheckpointError, UsageError
+from unickpt.storage.local.reading import reading
+from unickpt.storage.store import Listing, RangeReader, Stamp, Store
+from unickpt.storage.stores import store_for
 
-Result = TypeVar("Result")
-
-# NFS answers so after a failover, and Lustre after an eviction. A new descriptor often works.
-TRANSIENT_ERRORS = frozenset({errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN})
-_RETRY_PAUSES = (0.0, 0.5, 2.0, 8.0)  # seconds
-
-
-class Listing(NamedTuple):
-    files: list[str]  # dangling links too, so that they are reported as such
-    folders: list[str]
+PathLike = str | os.PathLike[str]
 
 
-@contextmanager
-def reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _unreadable(path, error) from error
-
-
-def _unreadable(path: str, error: OSError) -> DamagedCheckpointError:
-    if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        target = os.readlink(path)
-        return DamagedCheckpointError(f"{path}: is a dangling link to {target}. Mount or restore what it points to.")
-    if isinstance(error, FileNotFoundError):
-        return DamagedCheckpointError(f"{path}: is missing, or was deleted while it was being read. {RESTORE}")
-    if error.errno in TRANSIENT_ERRORS:
-        return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its storage, and then try again.")
-    return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its permissions and its storage.")
-
-
-def _retried(path: str, attempt: Callable[[], Result], reset: Callable[[], None] = lambda: None) -> Result:
-    """`reset` drops whatever the failed attempt used."""
-    pauses = iter(_RETRY_PAUSES)
-    while True:
-        try:
-            return attempt()
-        except OSError as error:
-            reset()
-            if error.errno not in TRANSIENT_ERRORS or (pause := next(pauses, None)) is None:
-                raise _unreadable(path, error) from error
-            time.sleep(pause)
+def absolute(path: PathLike, follow_links: bool = False) -> str:
+    """A path that a user gave, as its store spells it."""
+    if "\0" in (path := os.fspath(path)):
+        raise UsageError(f"The path {path!r} contains a null character.")
+    return store_for(path).resolve(path, follow_links)
 
 
 def list_folder(path: str) -> Listing:
-    def scan() -> Listing:
-        listing = Listing([], [])
-        with os.scandir(path) as entries:
-            for entry in sorted(entries, key=lambda entry: entry.name):
-                (listing.folders if os.path.isdir(entry) else listing.files).append(entry.name)
-        return listing
-
-    return _retried(path, scan)
-
-
-def refresh(path: str) -> None:
-    """List every folder above a path, which makes an NFS client forget the names that it remembers as absent."""
-    parent = os.path.dirname(path)
-    if parent != path:
-        refresh(parent)
-        with suppress(OSError), os.scandir(parent) as entries:
-            next(entries, None)
+    return store_for(path).list(path)
 
 
 def is_folder(path: str) -> bool:
-    return os.path.isdir(path)
+    return store_for(path).is_folder(path)
+
+
+def may_list(path: str) -> bool:
+    return store_for(path).may_list(path)
 
 
 def exists(path: str) -> bool:
-    return os.path.lexists(path)
+    return store_for(path).exists(path)
 
 
-def stamp(path: str) -> tuple[int, int]:
-    """Size and modification time: it changes when the file does."""
-    status = _retried(path, lambda: os.stat(path))
-    return status.st_size, status.st_mtime_ns
+def stamp(path: str) -> Stamp:
+    return store_for(path).stat(path)
 
 
-def stamps_in(folder: str) -> dict[str, tuple[int, int]]:
+def stamps_in(folder: str) -> dict[str, Stamp]:
     """Of a folder's own files, to be taken before any is opened. What cannot be read is left for its reader to name."""
     stamps = {}
     with suppress(DamagedCheckpointError):
@@ -107,7 +60,7 @@ def read_tail(path: str, size: int) -> bytes:
         return file.read(size)
 
 
-def require_unchanged(stamps: dict[str, tuple[int, int]]) -> None:
+def require_unchanged(stamps: Mapping[str, Stamp]) -> None:
     for path, earlier in stamps.items():
         if stamp(path) != earlier:
             raise DamagedCheckpointError(
@@ -118,15 +71,6 @@ def require_unchanged(stamps: dict[str, tuple[int, int]]) -> None:
 def stays_inside(relative: str) -> bool:
     """Whether a name that a checkpoint supplies, joined to a folder, leads to something inside that folder."""
     return "\0" not in relative and all(part not in ("", ".", "..") for part in relative.split("/"))
-
-
-def _open(path: str) -> int:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang us
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-        os.close(descriptor)
-        raise DamagedCheckpointError(f"{path}: is not a regular file. {RESTORE}")
-    os.set_blocking(descriptor, True)
-    return descriptor
 
 
 @contextmanager
@@ -145,47 +89,36 @@ def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return data.decode("utf-16", errors="replace")
-    return data.decode("utf-8-sig", errors="surrogateescape")  # a pointer may name a folder in another encoding
+    encoding = json.detect_encoding(data)  # in UTF-8, a pointer may name a folder whose name is in another encoding
+    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 class OpenFiles:
-    """Reads ranges for one thread, and keeps the files that it used last open."""
+    """Reads ranges for one thread, from any store, and counts what it reads."""
 
     def __init__(self, capacity: int = 32) -> None:
         self._capacity = capacity
-        self._descriptors: OrderedDict[str, int] = OrderedDict()
+        self._readers: dict[Store, RangeReader] = {}
         self.bytes_read = 0
         self.paths: set[str] = set()
 
+    def _reader(self, path: str) -> RangeReader:
+        if (store := store_for(path)) not in self._readers:
+            self._readers[store] = store.reader(self._capacity)
+        return self._readers[store]
+
     def size_of(self, path: str) -> int:
-        return _retried(path, lambda: os.fstat(self._descriptor(path)).st_size, self.close)
+        return self._reader(path).size_of(path)
 
-    def read_into(self, path: str, offset: int, buffer: memoryview) -> None:
-        while buffer:
-            count = self._read_some(path, offset, buffer)
-            if not count:
-                raise DamagedCheckpointError(f"{path}: became shorter while it was being read. {RESTORE}")
-            self.bytes_read += count
-            buffer, offset = buffer[count:], offset + count
-
-    def _read_some(self, path: str, offset: int, buffer: memoryview) -> int:
-        return _retried(path, lambda: os.preadv(self._descriptor(path), [buffer], offset), self.close)
-
-    def _descriptor(self, path: str) -> int:
-        if path not in self._descriptors:
-            if len(self._descriptors) >= self._capacity:
-                os.close(self._descriptors.popitem(last=False)[1])
-            self._descriptors[path] = _open(path)
+    def read_into(self, path: str, offset: int, out: memoryview) -> None:
+        if out:
+            self._reader(path).read_into(path, offset, out)
+            self.bytes_read += len(out)
             self.paths.add(path)
-        self._descriptors.move_to_end(path)
-        return self._descriptors[path]
 
     def close(self) -> None:
-        while self._descriptors:
-            with suppress(OSError):  # a stale descriptor may fail here too, and is closed all the same
-                os.close(self._descriptors.popitem()[1])
+        for reader in self._readers.values():
+            reader.close()
 
 
 class Window(io.RawIOBase):

@@ -1,11 +1,11 @@
-"""Runs a checkpoint's audits, on several cores where there are many."""
+"""Runs a checkpoint's file checks, on several cores where there are many."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from unickpt.core.index import FileCheck
-from unickpt.core.optimizer_state import Uncuttable
+from unickpt.core.checks import FileCheck
+from unickpt.core.issues import Issue
 from unickpt.errors import DamagedCheckpointError
 from unickpt.transfer import forks
 from unickpt.transfer.pool import Pool
@@ -15,20 +15,21 @@ _HEADERS_WORTH_A_PROCESS = 128
 
 
 class CheckReport(NamedTuple):
-    doubts: list[str]
+    """What the checks found, sorted."""
+
+    issues: list[Issue]
     damage: list[str]
-    uncuttable: list[Uncuttable]
 
 
 class _Outcome(NamedTuple):
-    found: list[str | Uncuttable]
+    found: list[Issue]
     damage: list[str]
     headers: list[Any]
 
 
 def run_checks(checks: Iterable[FileCheck], workers: int | None = None) -> CheckReport:
     checks, pool = list(checks), Pool(workers)
-    headers = sum(len(check.holders) for check in checks)
+    headers = sum(len(check.headers) for check in checks)
     processes = max(min(pool.workers, forks.most_processes(), len(checks), headers // _HEADERS_WORTH_A_PROCESS), 1)
     own, *others = (range(first, len(checks), processes) for first in range(processes))
     with forks.started([partial(_run, checks, share, pool) for share in others]) as results:
@@ -36,15 +37,11 @@ def run_checks(checks: Iterable[FileCheck], workers: int | None = None) -> Check
         for result in results:
             outcomes |= result
             for at, outcome in result.items():
-                for holder, header in zip(checks[at].holders, outcome.headers, strict=False):
-                    setattr(holder, checks[at].attribute, header)
+                for lazy, header in zip(checks[at].headers, outcome.headers, strict=False):
+                    lazy.put(header)
     outcomes |= _run(checks, [at for at in range(len(checks)) if at not in outcomes], pool)
-    found = {each for outcome in outcomes.values() for each in outcome.found}
-    return CheckReport(
-        sorted(each for each in found if isinstance(each, str)),
-        sorted({problem for outcome in outcomes.values() for problem in outcome.damage}),
-        sorted(each for each in found if isinstance(each, Uncuttable)),
-    )
+    issues = {issue for outcome in outcomes.values() for issue in outcome.found}
+    return CheckReport(sorted(issues), sorted({problem for each in outcomes.values() for problem in each.damage}))
 
 
 def _run(checks: list[FileCheck], share: Sequence[int], pool: Pool) -> dict[int, _Outcome]:
@@ -55,7 +52,7 @@ def _run(checks: list[FileCheck], share: Sequence[int], pool: Pool) -> dict[int,
         outcome = outcomes[at] = _Outcome([], [], [])
         try:
             outcome.found.extend(check.run())
-            outcome.headers.extend(getattr(holder, check.attribute) for holder in check.holders)
+            outcome.headers.extend(lazy.peek() for lazy in check.headers)
         except DamagedCheckpointError as error:
             outcome.damage.extend(error.problems)
 

@@ -56,6 +56,8 @@ class _Ranges:
 
 
 class ChecksumTracker:
+    """The ranges that have been read of each record, with their checksums."""
+
     def __init__(self) -> None:
         self._ranges: dict[tuple[str, int], _Ranges] = {}
 
@@ -104,4 +106,7 @@ class ChecksumTracker:
         ]
 
     def unchecked_files(self) -> list[str]:
-        return sorted({ranges.record.path for ranges in self._ranges.values() if ranges.record.crc is None})
+        """Those with tensors that have no checksum. A file that is copied whole is a record without a name."""
+        return sorted(
+            {ranges.record.path for ranges in self._ranges.values() if ranges.record.crc is None and ranges.record.name}
+        )

@@ -1,9 +1,8 @@
 """Writes the tasks of one batch in step, so that the source bytes that they share are read once."""
 
-import os
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from unickpt.core.dtypes import itemsize
 from unickpt.core.geometry import ceil_div, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.view import View
-from unickpt.storage.local.sink import Sink
+from unickpt.storage.store import Sink, Staging
 from unickpt.transfer.read_cache import SHARED_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.tasks import Batch, Part, Task
@@ -30,15 +29,17 @@ class _Piece(NamedTuple):
 
 
 class Copier(NamedTuple):
+    """Fills the parts of planned files."""
+
     files: Mapping[str, OutputFile]
-    folder: str
+    staging: Staging
     advance: Callable[[int], None]
     open_files: int
 
     def write(self, batch: Batch, reader: ViewReader) -> dict[Task, list[int]]:
         """Returns the checksums of each task's parts."""
         written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
-        with _Sinks(self.folder, self.open_files) as sinks:
+        with _Sinks(self.staging, self.open_files) as sinks:
             for parts in self._rounds(batch):
                 with reader.sharing(len(parts) > 1):
                     for task, part in parts:
@@ -48,9 +49,29 @@ class Copier(NamedTuple):
             for task in batch:
                 file, out = self.files[task.path], sinks.of(task)
                 if task.is_whole_file:
-                    out.write_parts(file.frame(source_crcs(file, {task: crcs[task]})))
+                    _write_frame(out, file, task, {task: crcs[task]})
                 self.advance(task.size - sum(size for *_, size in written[task]))
         return crcs
+
+    def finish(self, path: str, late: Sequence[Task], done: dict[Task, list[int]], reader: ViewReader) -> None:
+        """Writes the frame of a file that has several tasks, with the `late` ones, which it adds to `done`.
+
+        A header lists the checksums of the data before it, but the first may list all, so its part stays open.
+        """
+        file = self.files[path]
+
+        def fill(task: Task, out: Sink) -> None:
+            done[task] = [self._copy(part, reader, out) for part in task.parts(file)]
+
+        first, *rest = late or [Task(path, 0, file.size, False)]
+        with closing(self.staging.part(*first)) as head:
+            if late:
+                fill(first, head)
+            for task in rest:
+                with closing(self.staging.part(*task)) as out:
+                    fill(task, out)
+                    _write_frame(out, file, task, done)
+            _write_frame(head, file, first, done)
 
     def _copy(self, part: Part, reader: ViewReader, out: Sink) -> int:
         crc, offset = 0, part.offset + part.start
@@ -120,29 +141,40 @@ def _joined(stretches: list[tuple[int, int, int, int]]) -> list[int]:
 
 
 def source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
-    """`done` has all the file's tasks, in order."""
+    """Right for each source whose tasks are all `done`."""
     crcs = [0] * len(file.sources)
-    for task, part_crcs in done.items():
+    for task, part_crcs in sorted(done.items()):
         for part, crc in zip(task.parts(file), part_crcs, strict=True):
             crcs[part.number] = zlib_ng.crc32_combine(crcs[part.number], crc, part.stop - part.start)
     return crcs
 
 
-class _Sinks(ExitStack):
-    """Keeps the files that were written last open."""
+def _write_frame(out: Sink, file: OutputFile, task: Task, done: dict[Task, list[int]]) -> None:
+    """What lies in the task. Pieces that touch are written in one call."""
+    start, pending = task.start, bytearray()
+    for offset, data in file.frame(source_crcs(file, done)):
+        if task.start <= offset < task.stop:
+            if offset != start + len(pending):
+                out.write(start, bytes(pending))
+                start, pending = offset, bytearray()
+            pending += data
+    out.write(start, bytes(pending))
 
-    def __init__(self, folder: str, capacity: int) -> None:
+
+class _Sinks(ExitStack):
+    """A batch's parts. Only those that were written last hold a descriptor."""
+
+    def __init__(self, staging: Staging, capacity: int) -> None:
         super().__init__()
-        self._folder, self._capacity = folder, capacity
-        self._open: OrderedDict[str, Sink] = OrderedDict()
-        self._begun: set[str] = set()
+        self._staging, self._capacity = staging, capacity
+        self._sinks: dict[Task, Sink] = {}
+        self._active: OrderedDict[Task, None] = OrderedDict()
 
     def of(self, task: Task) -> Sink:
-        if task.path not in self._open:
-            if len(self._open) >= self._capacity:
-                self._open.popitem(last=False)[1].close()
-            is_new = task.is_whole_file and task.path not in self._begun
-            self._open[task.path] = self.enter_context(Sink(os.path.join(self._folder, task.path), truncate=is_new))
-            self._begun.add(task.path)
-        self._open.move_to_end(task.path)
-        return self._open[task.path]
+        if task not in self._active and len(self._active) >= self._capacity:
+            self._sinks[self._active.popitem(last=False)[0]].pause()
+        if task not in self._sinks:
+            self._sinks[task] = self.enter_context(closing(self._staging.part(*task)))
+        self._active[task] = None
+        self._active.move_to_end(task)
+        return self._sinks[task]

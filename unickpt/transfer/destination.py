@@ -2,58 +2,49 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from unickpt.core.index import Index
+from unickpt.core.index import Origin
 from unickpt.errors import OutputError
-from unickpt.formats.deepspeed.read.folder import is_checkpoint_file, is_shard_file
-from unickpt.formats.deepspeed.universal import manifest
-from unickpt.formats.locate import POINTERS
 from unickpt.storage import source
+from unickpt.transfer.plan import Plan
 
 
-def is_universal_output(path: str) -> bool:
-    """Ours or DeepSpeed's, unless a job has since saved into it."""
-    if not source.is_folder(path):
-        return False
-    files, folders = source.list_folder(path)
-    if any(map(is_shard_file, files)):
-        return False
-    if manifest.NAME in files or manifest.STATE_FILE in files:
-        return "zero" in folders
-    is_plain = set(folders) <= {"zero", "tmp"} and all(
-        is_checkpoint_file(name) or name.startswith(".") for name in files
-    )
-    return is_plain and source.exists(os.path.join(path, manifest.OPTIMIZER_FILE))
+@dataclass(frozen=True)
+class WriteRequest:
+    """Where a plan is to be written, and what it is made from."""
+
+    destination: str
+    origin: Origin
+    recipe: str  # whatever decides the output's bytes, beside the source
+    force: bool
+    is_earlier_output: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
+
+    def check(self, plan: Plan) -> bool:
+        """Raises unless the output may be written. Returns whether it replaces an earlier one."""
+        beside = [os.path.join(os.path.dirname(self.destination), name) for name in plan.companions]
+        return any([self._replaces(path) for path in (self.destination, *beside)])  # noqa: C419
+
+    def _replaces(self, destination: str) -> bool:
+        if not source.exists(real := source.absolute(destination, follow_links=True)):
+            return False
+        if is_inside(self.origin.path, destination) or any(
+            is_inside(source.absolute(path, follow_links=True), real) for path in (self.origin.path, *self.origin.files)
+        ):
+            raise OutputError(
+                f"{destination}: is the source or holds it, and the source is never changed. Choose another output."
+            )
+        if source.is_folder(real) and source.list_folder(real) == ([], []):
+            return False
+        if not self.is_earlier_output(real):
+            raise OutputError(
+                f"{destination}: exists, and is not an earlier output of this kind, so not even --force replaces it. "
+                "Choose another output, or remove it yourself."
+            )
+        if not self.force:
+            raise OutputError(f"{destination}: already exists. Pass --force to replace it, or choose another output.")
+        return True
 
 
-def check_tag_name(destination: str) -> None:
-    """The pointer needs its own name for itself, and its readers strip the name that it holds."""
-    tag = os.path.basename(destination)
-    if tag in POINTERS or tag != tag.strip():
-        raise OutputError(
-            f"{destination}: a `latest` or `latest_universal` file cannot point to that name. Choose another."
-        )
-
-
-def check_destination(destination: str, index: Index, force: bool, is_earlier_output: Callable[[str], bool]) -> bool:
-    """Raises unless the output may be written. Returns whether it replaces an earlier one."""
-    real = os.path.realpath(destination)
-    if not source.exists(real):
-        return False
-    inside = real.rstrip(os.sep) + os.sep
-    if any((os.path.realpath(path) + os.sep).startswith(inside) for path in (index.path, *index.files)) or (
-        index.path + os.sep
-    ).startswith(destination + os.sep):
-        raise OutputError(
-            f"{destination}: is the source or holds it, and the source is never changed. Choose another output."
-        )
-    if source.is_folder(real) and source.list_folder(real) == ([], []):
-        return False
-    if not is_earlier_output(real):
-        raise OutputError(
-            f"{destination}: exists, and is not an earlier output of this kind, so not even --force replaces it. "
-            "Choose another output, or remove it yourself."
-        )
-    if not force:
-        raise OutputError(f"{destination}: already exists. Pass --force to replace it, or choose another output.")
-    return True
+def is_inside(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

@@ -1,7 +1,6 @@
 """Notes each finished batch of tasks once its bytes are on the disk, so that a rerun can skip it."""
 
 import json
-import os
 import queue
 import threading
 import uuid
@@ -9,8 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unickpt.core.records import Record
-from unickpt.storage import source
-from unickpt.storage.local import sink
+from unickpt.storage.store import Staging, Stamp
 from unickpt.transfer.checksums import Entry
 from unickpt.transfer.tasks import Task
 
@@ -26,9 +24,9 @@ class Done(NamedTuple):
 class Journal:
     """Flushes and notes in a thread of its own, so that the workers never wait for the disk."""
 
-    def __init__(self, folder: str, output: str) -> None:
-        self._path = os.path.join(folder, f"journal.{uuid.uuid4().hex}")
-        self._output = output
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+        self._name = uuid.uuid4().hex
         self._size = 0
         self._numbers: dict[tuple[str, int], int] = {}
         self._queue: queue.SimpleQueue[Done] = queue.SimpleQueue()
@@ -63,8 +61,7 @@ class Journal:
                     if not self._is_abandoned:
                         lines.append(self._flush(self._queue.get()))
                 if data := "".join(lines).encode():
-                    with sink.Sink(self._path) as file:
-                        file.write(self._size, data)
+                    self._staging.write_journal(self._name, self._size, data)
                     self._size += len(data)
         except Exception as error:
             self._failure = error
@@ -72,8 +69,8 @@ class Journal:
     def _flush(self, done: Done) -> str:
         stamps = {}
         for name in dict.fromkeys(task.path for task in done.crcs):
-            sink.flush(path := os.path.join(self._output, name))
-            stamps[name] = source.stamp(path)
+            self._staging.flush(name)
+            stamps[name] = self._staging.stamp(name)
         tasks = [(task, stamps[task.path], crcs) for task, crcs in done.crcs.items()]
         records, ranges = [], []
         for record, *rest in done.entries:
@@ -84,30 +81,21 @@ class Journal:
         return json.dumps([tasks, records, ranges, done.doubts]) + "\n"
 
 
-def read_journals(folder: str, output: str) -> Iterator[Done]:
-    """The tasks of earlier runs whose files are as those runs left them."""
-    for name in source.list_folder(folder).files:
-        if name.startswith("journal."):
-            yield from _read_journal(os.path.join(folder, name), output)
-
-
-def _read_journal(path: str, output: str) -> Iterator[Done]:
-    records: list[Record] = []
-    with source.reading(path), open(path, "rb") as file:
-        for line in file:
+def finished_batches(staging: Staging) -> Iterator[Done]:
+    """Those of earlier runs whose files are as those runs left them."""
+    for lines in staging.read_journals():
+        records: list[Record] = []
+        for line in lines:
             try:
                 tasks, new_records, ranges, doubts = json.loads(line)
                 records += [Record(*record) for record in new_records]
                 stamps = {Task(*fields): stamp for fields, stamp, _ in tasks}
                 entries = [Entry(records[number], *rest) for number, *rest in ranges]
             except (ValueError, TypeError, LookupError):  # the line that the kill cut short
-                return
-            if all(_is_untouched(os.path.join(output, task.path), task, stamp) for task, stamp in stamps.items()):
+                break
+            if all(_is_untouched(task, stamp, staging.stamp(task.path)) for task, stamp in stamps.items()):
                 yield Done({task: crcs for task, (*_, crcs) in zip(stamps, tasks, strict=True)}, entries, doubts)
 
 
-def _is_untouched(path: str, task: Task, stamp: list[int]) -> bool:
-    if not source.exists(path):
-        return False
-    size, modified = source.stamp(path)
-    return [size, modified] == stamp if task.is_whole_file else size >= stamp[0]
+def _is_untouched(task: Task, then: list[int], now: Stamp | None) -> bool:
+    return now is not None and (list(now) == then if task.is_whole_file else now[0] >= then[0])

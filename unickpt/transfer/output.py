@@ -2,27 +2,22 @@
 
 import hashlib
 import os
-import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-from unickpt.containers.output_file import OutputFile
-from unickpt.errors import DamagedCheckpointError, OutputError, StorageFailure
+from unickpt.errors import DamagedCheckpointError, OutputError
 from unickpt.storage import source
-from unickpt.storage.local import sink
-from unickpt.storage.local.staging import Staging, await_token
+from unickpt.storage.store import Staging
+from unickpt.storage.stores import store_for
 from unickpt.transfer.copying import Copier, source_crcs
-from unickpt.transfer.journal import Done, Journal, read_journals
+from unickpt.transfer.destination import WriteRequest
+from unickpt.transfer.journal import Done, Journal, finished_batches
+from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.tasks import Batch, Family, Task, batch_size, plan_batches, share_of
-
-Crcs = dict[str, list[int]]  # for each file, of each of its sources
+from unickpt.transfer.tasks import Batch, Task, around, batch_size, header_tasks, plan_batches, share_of
 
 _BLOCK_BYTES = 4096
 _TAIL_BYTES = 4 << 10
@@ -30,105 +25,62 @@ _OWNERSHIP_SECONDS = 1.0  # between two looks at the token
 _LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
 
 
-@dataclass
-class Plan:
-    """Paths are relative to the output folder."""
+class Output:
+    """A plan on its way to its destination. Every worker enters it, then calls `copy` and `commit`."""
 
-    files: dict[str, OutputFile]
-    last_files: Callable[[Crcs], dict[str, bytes]] = lambda crcs: {}
-    single_file: str | None = None  # the output is this file, not a folder
-    companions: list[str] = field(default_factory=list)  # lie beside that file, and are replaced or removed with it
-    pointers: dict[str, str] = field(default_factory=dict)  # written last, in the output's parent
-    notes: list[str] = field(default_factory=list)
-    families: dict[str, Family] = field(default_factory=dict)  # they save reads, and change no byte
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files.values())
-
-
-@dataclass
-class WriteRequest:
-    destination: str
-    stamps: dict[str, tuple[int, int]]  # of the source's files, from when they were indexed
-    options: str  # whatever else decides the output's bytes
-    check_destination: Callable[[], bool]  # raises unless it may be written; says whether to replace something
-    judge_doubts: Callable[[Sequence[str]], None]
-
-
-def write_output(plan: Plan, order: WriteRequest, pool: Pool) -> int:
-    """Returns how many bytes an interrupted run had already written."""
-    job = _Job(plan, order, pool)
-    if pool.comm.rank:  # the staging folder is rank 0's: an NFS client would remember that it was absent
-        return job.run()
-    try:
-        reused = job.run()
-    except Exception as error:
-        if not job.is_worth_keeping(error):
-            job.staging.remove()
-        raise
-    else:
-        job.staging.remove()
-        return reused
-    finally:
-        job.staging.release()
-
-
-class _Start(NamedTuple):
-    folder: str
-    new: str
-    token: str
-    finished: set[Task] | None  # None if the output is in place already
-
-
-class _Job:
-    def __init__(self, plan: Plan, order: WriteRequest, pool: Pool) -> None:
-        self._plan = plan
-        self._order = order
-        self._pool = pool
+    def __init__(self, plan: Plan, request: WriteRequest, pool: Pool) -> None:
+        self._plan, self._request, self._pool, self._comm = plan, request, pool, pool.comm
+        self._store = store_for(request.destination)
+        self._own: Staging | None = None  # only on worker 0: an NFS client would remember that it was absent
         self._crcs: dict[Task, list[int]] = {}
-        self._has_begun = False
-        self._is_in_place = False
-        self._is_anothers = False
         self._next_look = 0.0
 
-    @cached_property
-    def staging(self) -> Staging:
-        parent = os.path.dirname(self._order.destination)
-        companions = {name: os.path.join(parent, name) for name in self._plan.companions}
-        return Staging(self._order.destination, self._plan.single_file, companions)
+    def __enter__(self) -> "Output":
+        return self
 
-    def is_worth_keeping(self, error: Exception) -> bool:
-        """Work on a damaged source is useless, and work on a full disk is in the way."""
-        if isinstance(error, StorageFailure):
-            is_useful = self._has_begun and self.staging.can_be_continued
-        else:
-            is_useful = not isinstance(error, (DamagedCheckpointError, OutputError))
-        return self._is_in_place or self._is_anothers or is_useful
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._own:
+            self._own.close(error)
 
-    def run(self) -> int:
-        comm, batches = self._pool.comm, plan_batches(self._plan.files, self._plan.families)
-        tasks = [task for batch in batches for task in batch]
-        start = comm.on_rank0(lambda: self._start(tasks))
-        if (finished := start.finished) is not None:
-            comm.on_all_ranks(lambda: self._check_shared(start))
-            self._has_begun = True
-            pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
-            sizes = list(map(batch_size, pending))
-            mine = [pending[at] for at in share_of(sizes, comm.rank, comm.size)]
-            written = comm.on_all_ranks(lambda: self._write_batches(start, mine, sum(sizes)))
-            for crcs in comm.gather(written):
-                self._crcs |= crcs
-            self._pool.check()
-            self._order.judge_doubts(list(self._pool.doubts.values()))
-            comm.on_rank0(self._commit)
-        comm.on_rank0(self._write_pointers)
-        return sum(task.size for task in (tasks if finished is None else finished))
+    def copy(self) -> int:
+        """Stages every file, and checks the source. Returns how many bytes an interrupted run had already written."""
+        comm, (batches, late) = self._comm, self._cut()
+        self._staging, finished = comm.on_rank0(lambda: self._begin(batches))
+        self._is_committed = finished is None
+        if finished is None:
+            return self._plan.size
+        comm.on_all_ranks(lambda: self._staging.join(comm.rank))
+        pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
+        sizes = list(map(batch_size, pending))
+        mine = [pending[at] for at in share_of(sizes, comm.rank, comm.size)]
+        for crcs in comm.gather(comm.on_all_ranks(lambda: self._write_batches(mine, sum(sizes)))):
+            self._crcs |= crcs
+        comm.on_rank0(lambda: self._write_frames(late))
+        self._pool.check()
+        return sum(task.size for task in finished)
+
+    def commit(self) -> None:
+        if not self._is_committed:
+            self._comm.on_rank0(self._commit)
+        self._comm.on_rank0(lambda: self._staging.point(self._plan.pointers))
+
+    def _cut(self) -> tuple[list[Batch], dict[str, list[Task]]]:
+        """The batches, and for each file that takes several tasks those that have to wait for the others."""
+        files, part_bytes = self._plan.files, self._store.part_bytes or 0
+        batches = plan_batches(files, self._plan.families, part_bytes)
+        paths = dict.fromkeys(task.path for batch in batches for task in batch if not task.is_whole_file)
+        late = {path: header_tasks(path, files[path], part_bytes) if part_bytes else [] for path in paths}
+        if part_bytes:
+            batches = [
+                tuple(left for task in batch for left in around(task, late.get(task.path, ()))) for batch in batches
+            ]
+        return batches, late
 
     def _digest(self) -> str:
-        digest = hashlib.sha256(ascii((sorted(self._order.stamps.items()), self._order.options)).encode())
+        stamps = self._request.origin.stamps
+        digest = hashlib.sha256(ascii((sorted(stamps.items()), self._request.recipe)).encode())
         # Archives and some mounts give all files one time. A zip ends with the checksums of its records.
-        for path in sorted(self._order.stamps):
+        for path in sorted(stamps):
             digest.update(source.read_tail(path, _TAIL_BYTES))
         for path, file in self._plan.files.items():
             digest.update(os.fsencode(path))
@@ -136,95 +88,74 @@ class _Job:
                 digest.update(data)
         return digest.hexdigest()
 
-    def _start(self, tasks: list[Task]) -> _Start:
-        staging, digest = self.staging, self._digest()
-        if not source.exists(staging.folder):
-            self._order.check_destination()
-        staging.acquire()
-        if staging.was_committed(digest):
-            return _Start(staging.folder, staging.new, "", None)
-        self._is_anothers = staging.has_unfinished_work()  # a run that merely lacks --force must not discard it
-        self._order.check_destination()
-        self._is_anothers = False
-        self._has_begun = staging.has_unfinished_work()
-        staging.prepare(digest)
-        wanted = set(tasks)
-        for done in read_journals(staging.folder, staging.new):
-            if done.crcs.keys() <= wanted and not done.crcs.keys() <= self._crcs.keys():
+    def _begin(self, batches: list[Batch]) -> tuple[Staging, set[Task] | None]:
+        """With the tasks that an earlier run has finished; None if its output is in place already."""
+        plan, destination = self._plan, self._request.destination
+        self._own = staging = self._store.stage(destination, plan.single_file, plan.companions)
+        if not staging.begin(self._digest(), lambda: self._request.check(plan)):
+            return staging, None
+        tasks = {task for batch in batches for task in batch}
+        for done in finished_batches(staging):
+            if done.crcs.keys() <= tasks and not done.crcs.keys() <= self._crcs.keys():
                 self._crcs |= done.crcs
                 self._pool.tracker.add(done.entries)
                 self._pool.doubts |= done.doubts
-        needed = sum(task.size + _BLOCK_BYTES for task in tasks if task not in self._crcs)
-        begun = {
-            os.path.join(staging.new, task.path) for task in tasks if task not in self._crcs and task.is_whole_file
-        }
-        usage = shutil.disk_usage(staging.new)
-        free = usage.free + sum(source.stamp(path)[0] for path in begun if source.exists(path))
-        if usage.total and needed > free:  # some network file systems report no sizes at all
+        tasks -= self._crcs.keys()
+        needed = sum(task.size + _BLOCK_BYTES for task in tasks)
+        free = staging.free_bytes(task.path for task in tasks if task.is_whole_file)
+        if free is not None and needed > free:
             raise OutputError(
-                f"{self._order.destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some "
-                "space, or choose another disk."
+                f"{destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some space, or "
+                "choose another disk."
             )
-        return _Start(staging.folder, staging.new, staging.token, set(self._crcs))
-
-    def _check_shared(self, start: _Start) -> None:
-        if self._pool.comm.rank and not await_token(start.folder, start.token):
-            raise OutputError(
-                f"{self._order.destination}: worker {self._pool.comm.rank} does not see what worker 0 wrote beside "
-                "it. Choose an output on a file system that all nodes share."
-            )
+        return staging, set(self._crcs)
 
     @contextmanager
     def _as_owner(self) -> Iterator[None]:
-        """A rival that has taken the staging folder is the cause of whatever fails in it."""
+        """A rival that has taken the staging over is the cause of whatever fails in it."""
         try:
             yield
         except (DamagedCheckpointError, OutputError):
-            if self._pool.comm.rank == 0:
-                self.staging.require_ownership()
+            if self._own:
+                self._own.require_ownership()
             raise
 
-    def _look_for_a_rival(self) -> None:
-        if self._pool.comm.rank == 0 and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
-            self.staging.require_ownership()
-
-    def _write_batches(self, start: _Start, batches: list[Batch], total: int) -> dict[Task, list[int]]:
+    def _write_batches(self, batches: list[Batch], total: int) -> dict[Task, list[int]]:
         pool, written = self._pool, {}
-        copier = Copier(self._plan.files, start.new, pool.advance, pool.open_files)
+        copier = Copier(self._plan.files, self._staging, pool.advance, pool.open_files)
 
         def write(batch: Batch, reader: ViewReader) -> None:
-            self._look_for_a_rival()
+            if self._own and time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
+                self._own.require_ownership()
             crcs = copier.write(batch, reader)
             written.update(crcs)
             journal.add(Done(crcs, list(reader.tracker.entries()), dict(reader.doubts)))
 
-        with self._as_owner(), Journal(start.folder, start.new) as journal:
+        with self._as_owner(), Journal(self._staging) as journal:
             light = sum(map(batch_size, batches)) < len(batches) * _LIGHT_BYTES
             pool.run(batches, write, total, shared=True, light=light)
         return written
 
-    def _commit(self) -> None:
-        self.staging.require_ownership()
-        by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
-        for task, part_crcs in sorted(self._crcs.items()):
-            by_file[task.path][task] = part_crcs
-        crcs = {path: source_crcs(file, by_file[path]) for path, file in self._plan.files.items()}
-        frames = {path: self._plan.files[path].frame(crcs[path]) for path, done in by_file.items() if len(done) > 1}
-        frames |= {path: [(0, data)] for path, data in self._plan.last_files(crcs).items()}
-        for path, parts in frames.items():
-            with sink.Sink(os.path.join(self.staging.new, path), truncate=path not in by_file) as out:
-                out.write_parts(parts)
-        for path in frames:
-            sink.flush(os.path.join(self.staging.new, path))
-        source.require_unchanged(self._order.stamps)
-        self.staging.commit(replace=self._order.check_destination())
+    def _write_frames(self, late: dict[str, list[Task]]) -> None:
+        self._staging.require_ownership()
+        self._by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
+        for task, part_crcs in self._crcs.items():
+            self._by_file[task.path][task] = part_crcs
+        copier = Copier(self._plan.files, self._staging, lambda _: None, 1)
+        with ViewReader() as reader:
+            for path, tasks in late.items():
+                copier.finish(path, tasks, self._by_file[path], reader)
+            self._pool.absorb(reader)
+        for path in late:
+            self._staging.flush(path)
 
-    def _write_pointers(self) -> None:
-        self._is_in_place = True
-        parent, name = os.path.split(self._order.destination)
-        for pointer, text in self._plan.pointers.items():
-            temporary = os.path.join(self.staging.folder, "pointer")
-            if os.path.realpath(parent) != os.path.dirname(self.staging.folder):  # the output is a link to elsewhere
-                temporary = os.path.join(parent, f".{pointer}.{name[:100]}.tmp")
-            sink.replace_text(os.path.join(parent, pointer), text, temporary)
+    def _commit(self) -> None:
+        self._staging.require_ownership()
+        crcs = {path: source_crcs(file, self._by_file[path]) for path, file in self._plan.files.items()}
+        for path, data in self._plan.last_files(crcs).items():
+            with closing(self._staging.part(path, 0, len(data), True)) as out:
+                out.write(0, data)
+            self._staging.flush(path)
+        source.require_unchanged(self._request.origin.stamps)
+        self._staging.commit(replace=self._request.check(self._plan))

@@ -47,14 +47,14 @@ Family = tuple[str | int, ...]  # its files hold the TP ranks' cuts of the same 
 _Leaders = dict[int, list[tuple[int, Hashable]]]  # by a view's id: from which element on which batch reads it
 
 
-def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family]) -> list[Batch]:
+def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family], part_bytes: int = 0) -> list[Batch]:
     """A file that repeats views follows the files that hold them first: it is cut where their tasks end."""
     batches: dict[Hashable, list[Task]] = defaultdict(list)
     leaders: _Leaders = defaultdict(list)
     followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}
     for path in sorted(files, key=lambda path: path in followers):
         file, family = files[path], families.get(path, path)
-        marks = _followed(file, leaders) if path in followers else {}
+        marks = _followed(file, leaders, max(_PAGE_BYTES, part_bytes)) if path in followers else {}
         for task, key in _cut(path, file.size, family, marks):
             batches[key].append(task)
             if followers and path not in followers:
@@ -78,7 +78,7 @@ def _note_views(task: Task, file: OutputFile, key: Hashable, leaders: _Leaders) 
                 leaders[id(view)].append((elements.start, key))
 
 
-def _followed(file: OutputFile, leaders: _Leaders) -> dict[int, Hashable]:
+def _followed(file: OutputFile, leaders: _Leaders, page: int) -> dict[int, Hashable]:
     """From which offset on which batch reads the same; None where none does."""
     marks: dict[int, Hashable] = {}
     for at, (offset, source) in enumerate(file.sources):
@@ -87,7 +87,7 @@ def _followed(file: OutputFile, leaders: _Leaders) -> dict[int, Hashable]:
             (whole,), size = source.fragments(), itemsize(source.dtype)
             found = [(offset + element * size, key) for element, key in leaders[id(whole.view)]]
         for start, key in sorted(found, key=lambda mark: mark[0]) or [(offset, None)]:
-            marks[round_up(start, _PAGE_BYTES) if at or start > offset else 0] = key
+            marks[round_up(start, page) if at or start > offset else 0] = key
     return marks
 
 
@@ -99,6 +99,23 @@ def _cut(path: str, size: int, family: Hashable, marks: dict[int, Hashable]) -> 
     starts = [next(run) for _, run in groupby(keys, keys.get)]
     for start, stop in pairwise([*starts, size]):
         yield Task(path, start, stop, len(starts) == 1), keys[start]
+
+
+def header_tasks(path: str, file: OutputFile, part_bytes: int) -> list[Task]:
+    """The parts of a file that hold its frame. They need other parts' checksums, so final ones have to go last."""
+    tasks: list[Task] = []
+    for offset, data in (part for part in file.frame([0] * len(file.sources)) if part[1]):
+        start, stop = offset - offset % part_bytes, min(round_up(offset + len(data), part_bytes), file.size)
+        tasks.append(Task(path, tasks.pop().start if tasks and start <= tasks[-1].stop else start, stop, False))
+    return tasks
+
+
+def around(task: Task, holes: Sequence[Task]) -> Iterator[Task]:
+    """What is left of a task without these."""
+    edges = [task.start, *(edge for hole in holes for edge in (hole.start, hole.stop)), task.stop]
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        if (start := max(start, task.start)) < (stop := min(stop, task.stop)) or not holes:
+            yield task._replace(start=start, stop=stop)
 
 
 def share_of(sizes: Sequence[int], rank: int, ranks: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from unickpt.core import limits
-from unickpt.core.dtypes import for_users
+from unickpt.core.dtypes import Array, for_users
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, is_long_and_flat
 from unickpt.core.view import View
 from unickpt.transfer.reader import ViewReader
@@ -88,3 +88,10 @@ def _dtype(saved: Inert) -> np.dtype[Any]:
     if not (isinstance(code, str) and code[:1] in "biufcSU" and code[1:].isdigit()):
         raise ValueError("not a plain type")
     return np.dtype(code).newbyteorder(saved.state[1])
+
+
+def values_of(tensor: StoredTensor) -> Array:
+    with ViewReader() as reader:
+        values = reader.read(View.of("", tensor.shard))
+        reader.check()
+    return values

@@ -1,6 +1,9 @@
 """Rules, for formats whose tensors are whole already."""
 
+from dataclasses import replace
+
 from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.core.placement import Placement
 from unickpt.sharding.rules import Rules
 
@@ -17,14 +20,20 @@ def fits(placement: Placement, shape: tuple[int, ...]) -> bool:
     )
 
 
-def apply_rules(index: Index, rules: Rules) -> None:
+def apply_rules(index: Index, rules: Rules) -> Index:
     """The tensors are whole, so rules only say how they are to be cut."""
+    tensors, warnings, rules_used = dict(index.tensors), [], index.origin.rules_used
     for name, tensor in index.tensors.items():
         placement = rules.find(name)
         if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
             if fits(placement, tensor.weight.shape):
-                tensor.placement = placement
+                tensors[name] = replace(tensor, placement=placement)
             else:
-                index.warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
-            index.rules_used = list(dict.fromkeys([rules.origin, *index.rules_used]))
-    index.warnings += rules.unmatched([*index.tensors, *index.aliases])
+                warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
+            rules_used = list(dict.fromkeys([rules.origin, *rules_used]))
+    warnings += rules.unmatched([*tensors, *index.model.aliases])
+    return (
+        index.with_model(tensors=tensors)
+        .with_origin(rules_used=rules_used)
+        .with_issues(Issue.each("warning", warnings))
+    )

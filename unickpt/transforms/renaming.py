@@ -1,40 +1,67 @@
 """The same checkpoint under other names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
+from unickpt.errors import UsageError, listed
+
+Rename = Mapping[str, str] | Callable[[str], str]  # from the checkpoint's names, or their first parts, to the model's
 
 
 def renamed(index: Index, rename: Callable[[str], str]) -> Index:
     """Of two tensors that get one name, the trained one is the parameter and the other a copy of it."""
-    if all(rename(name) == name for name in (*index.tensors, *index.aliases, *index.extra_state)):
+    model = index.model
+    if all(rename(name) == name for name in model.names):
         return index
     tensors: dict[str, Tensor] = {}
     for tensor in index.tensors.values():
         name = rename(tensor.name)
         if name not in tensors or (tensor.role == "trained" and tensors[name].role != "trained"):
             tensors[name] = replace(tensor, name=name)
-    return replace(
-        index,
+    stages = [[Group(g.options, list(map(rename, g.names))) for g in groups] for groups in index.training.stage_groups]
+    return index.with_training(stage_groups=stages).with_model(
         tensors=tensors,
-        aliases={rename(alias): rename(name) for alias, name in index.aliases.items() if rename(alias) not in tensors},
-        absent=[name for name in map(rename, index.absent) if name not in tensors],
-        extra_state={rename(name): values for name, values in index.extra_state.items()},
-        stage_groups=[
-            [Group(group.options, list(map(rename, group.names))) for group in groups] for groups in index.stage_groups
-        ],
+        aliases={rename(alias): rename(name) for alias, name in model.aliases.items() if rename(alias) not in tensors},
+        absent=[name for name in map(rename, model.absent) if name not in tensors],
+        extra_state={rename(name): values for name, values in model.extra_state.items()},
     )
 
 
 def without_wrappers(index: Index) -> Index:
     """It remembers the job's names, for `with_job_names`."""
-    names = [*index.aliases, *index.extra_state, *index.tensors]
+    names = [*index.model.aliases, *index.model.extra_state, *index.tensors]
     job_names = {unwrapped(name): name for name in sorted(names, key=len) if unwrapped(name) != name}
-    return replace(renamed(index, unwrapped), job_names=index.job_names | job_names) if job_names else index
+    return (
+        renamed(index, unwrapped).with_model(job_names={**index.model.job_names, **job_names}) if job_names else index
+    )
 
 
 def with_job_names(index: Index) -> Index:
     """For DeepSpeed's own loaders, which want the parameters' own names."""
-    return renamed(index, lambda name: index.job_names.get(name, name))
+    return renamed(index, lambda name: index.model.job_names.get(name, name))
+
+
+def renamer(rename: Rename, saved_names: Iterable[str]) -> Callable[[str], str]:
+    """A user's `rename` as a function. A key of a mapping stands for a name's first parts."""
+    if callable(rename):
+        return rename
+    pairs = sorted(((old.rstrip("."), new.rstrip(".")) for old, new in rename.items()), key=lambda p: -len(p[0]))
+
+    def starts(name: str, old: str) -> bool:
+        return not old or name == old or name.startswith(f"{old}.")
+
+    def renamed(name: str) -> str:
+        old, new = next((pair for pair in pairs if starts(name, pair[0])), ("", ""))
+        return ".".join(filter(None, (new, name[len(old) :].removeprefix("."))))
+
+    names = list(saved_names)
+    if unused := [old for old, _ in pairs if not any(starts(name, old) for name in names)]:
+        raise UsageError(
+            f"rename: no name in the checkpoint is, or begins with, {listed(unused)}. The keys are the checkpoint's "
+            "names, which `unickpt inspect --tensors` lists, and the values are the model's."
+        )
+    return renamed

@@ -12,7 +12,7 @@ from tests.support.jobs import Job
 from tests.support.paths import sample
 from unickpt import OutputError, PlacementError, UnsupportedCheckpointError, UsageError
 from unickpt.core.objects import StoredTensor
-from unickpt.frameworks.megatron.relayout import seeded
+from unickpt.frameworks.megatron.rng import seeded
 
 MEGATRON, ZERO = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 PIPELINE, MOE = sample("ds0.20-pipe-zero1-bf16-pp2-dp2"), sample("ds0.20-moe-zero2-bf16-ep2-dp2")

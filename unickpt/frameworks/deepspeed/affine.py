@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from unickpt.containers.rebuild import as_shape
 from unickpt.core import limits
-from unickpt.core.geometry import Box, Shape, row_major
+from unickpt.core.geometry import Box, Shape, as_shape, row_major
 from unickpt.core.placement import Placement
 from unickpt.core.view import Tile, Tiling
 from unickpt.sharding.rules import ratios

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from unickpt.core.index import Group, Index
+from unickpt.core.index import Index
+from unickpt.core.training import Group
+from unickpt.frameworks.deepspeed.config import zero_options
+from unickpt.frameworks.deepspeed.info import Wrapper, info_of
 
 Item = TypeVar("Item")
 
@@ -19,8 +22,8 @@ def without_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
 
 def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
     """The members of one saved group, whose flat buffer was cut for `ranks` ranks."""
-    is_stage2 = index.layout.zero_stage in (1, 2) and index.optimizer != "BF16_Optimizer"
-    if is_stage2 and index.zero_options.get("round_robin_gradients"):
+    is_stage2 = index.layout.zero_stage in (1, 2) and info_of(index).wrapper is not Wrapper.BF16
+    if is_stage2 and zero_options(index).get("round_robin_gradients"):
         return without_round_robin(names, ranks)
     if index.layout.zero_stage == 3 and len({index.tensors[name].dtype for name in names}) > 1:  # it sorts them by type
         members = set(names)
@@ -31,6 +34,8 @@ def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
 def groups_in_job_order(index: Index) -> list[Group]:
     """Of the whole model. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
     if index.layout.pp == index.layout.ep == 1:
-        return [Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.groups]
+        return [
+            Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.training.groups
+        ]
     position = {name: at for at, name in enumerate(index.tensors)}
-    return [Group(group.options, sorted(group.names, key=position.__getitem__)) for group in index.groups]
+    return [Group(group.options, sorted(group.names, key=position.__getitem__)) for group in index.training.groups]

@@ -3,13 +3,12 @@
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.objects import Inert
 from unickpt.core.placement import Placement
 from unickpt.errors import Malformed
+from unickpt.frameworks.megatron.args import OWN_MULTIPLE, MegatronInfo
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules, ratios
 
-OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
 _ATTENTION = r"(self_|inter_)?attention"
 # Transformer Engine fuses each norm into the layer after it: `layernorm_qkv.weight` is the QKV weight.
 _REPLICATED = (
@@ -20,37 +19,17 @@ _REPLICATED = (
 )
 
 
-def saved_args(client_state: dict[Any, Any]) -> dict[str, Any] | None:
-    """The launch arguments, if Megatron saved this client state."""
-    args = client_state.get("args")
-    if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
-        return args.attributes
-    return None
-
-
-def has_qkv_blocks(args: dict[str, Any]) -> bool:
-    """The commit that added this argument also made each rank hold [Q|K|V], not rows interleaved by head."""
-    return "ds_sequence_parallel_fpdt" in args
-
-
-def is_trained_on_first_stage_only(name: str) -> bool:
-    return name.endswith(("position_embeddings.weight", "tokentype_embeddings.weight"))
-
-
-def has_gate(name: str, rows: int, args: dict[str, Any]) -> bool:
+def has_gate(name: str, rows: int, megatron: MegatronInfo) -> bool:
     """Only some forks pass --swiglu on to Transformer Engine, so the size of its first MLP layer has to tell."""
-    return name.endswith(("fc1_weight", "fc1_bias")) and rows == 2 * (args.get("ffn_hidden_size") or -1)
+    return name.endswith(("fc1_weight", "fc1_bias")) and rows == 2 * (megatron.args.get("ffn_hidden_size") or -1)
 
 
-def is_never_saved(name: str) -> bool:
-    """Without a pipeline it lists by hand what it saves, and leaves out this buffer, which follows from `args`."""
-    return name.endswith("language_model.rotary_pos_emb.inv_freq")
-
-
-def preset(args: dict[str, Any], vocab_size: int | None) -> Rules:
+def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
+    """The placement of every layer that it has."""
+    args = megatron.args
     heads = args["num_attention_heads"]
     kv_heads = args.get("num_key_value_heads") or heads
-    qkv = ratios([heads, kv_heads, kv_heads]) if has_qkv_blocks(args) else (1,)
+    qkv = ratios([heads, kv_heads, kv_heads]) if megatron.has_qkv_blocks else (1,)
     multiple = (args.get(OWN_MULTIPLE) or args.get("make_vocab_size_divisible_by")) if vocab_size else None
     size, multiple = int(vocab_size or args["padded_vocab_size"]), int(multiple or 0)
     if size < 1 or not 0 <= multiple <= limits.VOCABULARY_MULTIPLE:
@@ -68,8 +47,15 @@ def preset(args: dict[str, Any], vocab_size: int | None) -> Rules:
         rf"({_ATTENTION}\.(dense|proj)|dense_4h_to_h)\.weight|fc2_weight": Placement("split", dim=1),
         _REPLICATED: Placement("replicated"),
     }
-    layout = "[Q|K|V] on each rank" if has_qkv_blocks(args) else "QKV interleaved by head"
+    layout = "[Q|K|V] on each rank" if megatron.has_qkv_blocks else "QKV interleaved by head"
     origin = f"the Megatron-DeepSpeed preset ({layout})"
     rules = [Rule(Pattern(rf"(.*\.)?({suffix})", origin), placement) for suffix, placement in by_suffix.items()]
     final_norm = Rule(Pattern(r"\d+\.(weight|bias)", origin), Placement("replicated"))
     return Rules(origin, (*rules, final_norm))
+
+
+def declared_placement(parameter: Any) -> Placement | None:
+    """From the attributes that Megatron, and layers written for it, set on a live parameter."""
+    if getattr(parameter, "tensor_model_parallel", False) and getattr(parameter, "partition_dim", -1) >= 0:
+        return Placement("split", parameter.partition_dim, (1,) * getattr(parameter, "partition_stride", 1))
+    return None

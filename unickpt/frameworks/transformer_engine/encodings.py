@@ -8,12 +8,10 @@ import numpy as np
 from unickpt.containers import plain_pickle, torch_load
 from unickpt.containers.torch_save import TorchSave
 from unickpt.core import limits
-from unickpt.core.dtypes import Array
 from unickpt.core.objects import Global, Inert, StoredTensor
-from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError
-from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.rendering import render
+from unickpt.transfer.values import values_of
 
 Encoding = Literal["None", "list", "dict", "pickled uint8 tensor", "empty tensor", "BytesIO", "other"]
 
@@ -33,13 +31,6 @@ class Decoded:
             data = render(TorchSave(state))
             state = Inert(_BYTES_IO, new=True, state=(data, len(data), None))
         return [state] if self.is_listed else state
-
-
-def values_of(tensor: StoredTensor) -> Array:
-    with ViewReader() as reader:
-        values = reader.read(View.of("", tensor.shard))
-        reader.check()
-    return values
 
 
 def is_byte_tensor(value: Any) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, get_args
 
-from unickpt.core.index import Index, is_extra_state
+from unickpt.core.index import Index
+from unickpt.core.names import is_extra_state
 from unickpt.errors import UsageError
 from unickpt.frameworks.transformer_engine import layout
 from unickpt.frameworks.transformer_engine.encodings import decode
@@ -34,12 +35,11 @@ def emptied(value: Any, path: str) -> Any:
     return decoded.encode(None) if layout.recipe_of(decoded.state) else value
 
 
-def treat(index: Index, treatment: Treatment, keep_keys: bool = False) -> None:
-    """`keep_keys` is for an output that DeepSpeed loads strictly."""
-    for name, values in list(index.extra_state.items()):
-        if treatment == "drop" and not keep_keys:
-            if is_extra_state(name):
-                del index.extra_state[name]
-        elif treatment != "keep":
-            change = compacted if treatment == "compact" else emptied
-            index.extra_state[name] = [change(value, index.path) for value in values]
+def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Index:
+    """The transform of --extra-state. `keep_keys` is for an output that DeepSpeed loads strictly."""
+    saved, change = index.model.extra_state, compacted if treatment == "compact" else emptied
+    if treatment == "keep":
+        return index
+    if treatment == "drop" and not keep_keys:
+        return index.with_model(extra_state={name: each for name, each in saved.items() if not is_extra_state(name)})
+    return index.with_model(extra_state={name: [change(v, index.path) for v in each] for name, each in saved.items()})

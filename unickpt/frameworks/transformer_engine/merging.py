@@ -8,7 +8,8 @@ from unickpt.core.dtypes import NUMPY, Array, assign, numeric
 from unickpt.core.geometry import ceil_div
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.frameworks.transformer_engine import layout
-from unickpt.frameworks.transformer_engine.encodings import decode, values_of
+from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.transfer.values import values_of
 
 
 def for_rank(values: list[Any], rank: int, ranks: int, path: str) -> tuple[Any, bool]:

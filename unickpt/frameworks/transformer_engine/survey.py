@@ -29,9 +29,9 @@ class Summary:
 def summarise(index: Index, thoroughly: bool) -> dict[str, Summary]:
     """By name. Unless `thoroughly`, only the first TP rank's state is looked at, and only the start of a large one."""
     # An ordinary buffer has one entry for each module.
-    ordinary = max(2 * len(index.extra_state), _FEWEST_GROWN)
+    ordinary = max(2 * len(index.model.extra_state), _FEWEST_GROWN)
     summaries = {}
-    for name, values in index.extra_state.items():
+    for name, values in index.model.extra_state.items():
         each = [_summarise(value, index.path, ordinary, thoroughly) for value in values[: None if thoroughly else 1]]
         summaries[name] = each[0]
         each[0].unknown_names = sorted({name for summary in each for name in summary.unknown_names})

@@ -2,42 +2,45 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from unickpt.api.verify import verify
 from unickpt.containers import torch_load
 from unickpt.core.index import Index
 from unickpt.errors import DamagedCheckpointError, UnickptError
 from unickpt.formats.choosing import choose
 from unickpt.formats.deepspeed.read.model_file import ModelFile
 from unickpt.formats.options import ReadOptions
-from unickpt.live.deepspeed.engine import Place
+from unickpt.formats.verification import verify_all
+from unickpt.frameworks.deepspeed.names import FileNames
 from unickpt.live.deepspeed.hook import own_load_checkpoint
+from unickpt.live.deepspeed.place import Place
 from unickpt.live.objects import ObjectBuilder, untrusted_error
-from unickpt.live.request import Request
+from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.transfer.communicator import Communicator
+from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 
 
-def load_by_deepspeed(engine: Any, request: Request, comm: Communicator, refusal: UnickptError) -> tuple[Any, Any]:
+def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: UnickptError) -> Loaded:
     """Raises `refusal` unless DeepSpeed's own load is right."""
-    place, rules = comm.on_all_ranks(lambda: (Place(engine), load_rules(request.rules)))
+    place, rules = comm.on_all_ranks(lambda: (Place(job), load_rules(request.rules)))
     options = ReadOptions(rules, weights_only=True, live_config=place.config)
     if (index := comm.on_rank0(lambda: choose(request.load_dir, request.tag, options))) is None:
         return None, None
-    if not all(comm.gather(comm.on_all_ranks(lambda: _fits(index, engine, place, request)))):
+    if not all(comm.gather(comm.on_all_ranks(lambda: _fits(index, job, place, request)))):
         raise refusal
     if request.verify and not (
-        found := verify(index.path, rules=request.rules, strict=request.strict, distributed=True)
+        found := verify_all(index.path, None, request.rules, request.strict, partial(Pool, comm=comm))
     ):
         raise DamagedCheckpointError(*found.problems)
     places = comm.gather(comm.on_all_ranks(lambda: _untrusted(index, request, comm)))
     if untrusted := {name: where for part in places for name, where in part.items()}:
         raise untrusted_error(index.path, untrusted)
     folder, tag = os.path.split(index.path)
-    loaded: tuple[Any, Any] = own_load_checkpoint()(
-        engine,
+    loaded: Loaded = own_load_checkpoint()(
+        job,
         folder,
         tag,
         load_module_strict=request.match_strictly,
@@ -52,12 +55,12 @@ def load_by_deepspeed(engine: Any, request: Request, comm: Communicator, refusal
 def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
     """DeepSpeed matches ZeRO's state by position, and checks no name."""
     saved, live = index.layout, place.layout
-    if index.format != "deepspeed" or request.rename or engine.load_universal_checkpoint():
+    if index.origin.format != "deepspeed" or request.rename or engine.load_universal_checkpoint():
         return False
     # Without ZeRO any DP will do. With it the flat buffers tell EP, which an unread optimizer cannot.
     if (replace(saved, ep=live.ep) if saved.zero_stage else replace(saved, dp=live.dp)) != live:
         return False
-    flats = ModelFile.open(model_file_of(index, place.mp_rank)).flats
+    flats = ModelFile.open(model_file_of(index, place.rank.stage * live.tp + place.rank.tp)).flats
     return place.flat_shapes() == (None if flats is None else [list(flat.items()) for flat in flats])
 
 
@@ -65,12 +68,12 @@ def _untrusted(index: Index, request: Request, comm: Communicator) -> dict[str, 
     """DeepSpeed unpickles the files with no allow-list."""
     with ViewReader() as reader:
         builder = ObjectBuilder(index.path, request.trust, reader)
-        for path in index.files[comm.rank :: comm.size]:
+        for path in index.origin.files[comm.rank :: comm.size]:
             builder.vet(torch_load.load(path).root, "state")
     return builder.untrusted
 
 
 def model_file_of(index: Index, mp: int) -> str:
     """DeepSpeed returns this file's path."""
-    names = (f"{prefix}mp_rank_{mp:02d}_model_states.pt" for prefix in ("", "zero_pp_rank_0_"))
-    return next((path for name in names if (path := os.path.join(index.path, name)) in index.files), index.path)
+    names = (FileNames(has_rank_models=is_stage3).model_name(mp, 0) for is_stage3 in (False, True))
+    return next((path for name in names if (path := os.path.join(index.path, name)) in index.origin.files), index.path)

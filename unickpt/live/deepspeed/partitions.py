@@ -1,84 +1,22 @@
-"""Where each kind of optimizer keeps this rank's part of the parameters."""
+"""DeepSpeed's optimizer wrappers. They raise AttributeError, LookupError or ValueError if one is not as expected."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from unickpt.core.flat import Flat
-from unickpt.live.deepspeed.module import LiveModule, LiveTensor
+from unickpt.frameworks.deepspeed.muon import WHOLE_MATRICES, is_whole_matrix_group
+from unickpt.live.module import LiveModule, LiveTensor
+from unickpt.live.partitions import OptimizerAdapter, Partition, numels_of
 
 
-@dataclass(eq=False)
-class Partition:
-    """One tensor on this rank, which holds `rank`'s part of `flat`."""
-
-    values: Any
-    members: list[LiveTensor]
-    flat: Flat
-    rank: int = 0
-    optimizer: Any = None  # which keeps its state under `values`
-    group: dict[str, Any] = field(default_factory=dict)
-    keeps_whole_matrices: bool = False  # if its group is Muon's
-
-    @classmethod
-    def whole(cls, values: Any, members: list[LiveTensor], optimizer: Any = None, group: Any = None) -> "Partition":
-        return cls(values, members, Flat.stage3(_numels(members), 1), 0, optimizer, group or {})
-
-
-def _numels(members: list[LiveTensor]) -> list[int]:
-    return [prod(member.shape) for member in members]
-
-
-class OptimizerAdapter:
-    """No optimizer, or a plain one that steps the parameters themselves. The subclasses have fp32 masters.
-
-    They raise AttributeError, LookupError or ValueError where the engine is not as they expect.
-    """
-
-    def __init__(self, wrapper: Any, live: LiveModule) -> None:
-        self.wrapper = wrapper
-        self.base = getattr(wrapper, "optimizer", wrapper)
-        self._live = live
-        self.groups: list[dict[str, Any]] = list(getattr(self.base, "param_groups", ()))
-        self.partitions = self._partitions()
-        if any(partition.values.numel() != partition.flat.width for partition in self.partitions):
-            raise ValueError("a partition does not have the size that its parameters give")
-
-    def _members(self, parameters: list[Any]) -> list[LiveTensor]:
-        if any(id(parameter) not in self._live.tensors for parameter in parameters):
-            raise ValueError("the optimizer has a parameter that is not in the module")
-        return [self._live.tensors[id(parameter)] for parameter in parameters]
-
-    def _partitions(self) -> list[Partition]:
-        return [
-            Partition.whole(parameter, self._members([parameter]), self.base, group)
-            for group in self.groups
-            for parameter in group["params"]
-        ]
-
-    def group_members(self) -> list[list[LiveTensor]]:
-        """In the order in which the job listed them."""
-        return [self._members(group["params"]) for group in self.groups]
-
+class _Wrapper(OptimizerAdapter):
     def before_load(self) -> None:
         _call(self.wrapper, "partition_all_parameters")  # ZeRO-3 for inference
 
-    def load_state(self, state_dict: Any) -> None:
-        """By the inner optimizer's own code. Settings that the saving one did not have stay the job's."""
-        before = [dict(group) for group in self.groups]
-        self.base.load_state_dict(state_dict)
-        for old, new in zip(before, self.base.param_groups, strict=False):
-            new |= {key: old[key] for key in getattr(self.base, "defaults", ()) if key in old and key not in new}
-
-    def publish(self) -> None:
-        """Make the model's weights follow the masters."""
-
     def adopt(self) -> None:
-        """Make the masters follow the model's weights."""
         _call(self.wrapper, "refresh_fp32_params")
 
 
@@ -87,7 +25,7 @@ def _call(owner: Any, method: str) -> None:
         getattr(owner, method)()
 
 
-class _MasterForEach(OptimizerAdapter):
+class _MasterForEach(_Wrapper):
     """FP16_UnfusedOptimizer."""
 
     def _partitions(self) -> list[Partition]:
@@ -117,7 +55,7 @@ class _MasterForGroup(_MasterForEach):
         return [Partition.whole(master, members, self.base, group) for group, members, master in parts]
 
 
-class _Stage2(OptimizerAdapter):
+class _Stage2(_Wrapper):
     """ZeRO-1, ZeRO-2 and BF16_Optimizer."""
 
     def _either(self, *names: str) -> Any:
@@ -131,14 +69,17 @@ class _Stage2(OptimizerAdapter):
         partitions = []
         for number, master in enumerate(masters):
             members, ranks = self._members(orders[number]), self.wrapper.real_dp_process_group[number]
-            flat = Flat.stage2(_numels(members), dist.get_world_size(ranks), paddings[number])
+            flat = Flat.stage2(numels_of(members), dist.get_world_size(ranks), paddings[number])
             for member, offset in zip(members, flat.offsets, strict=False):
                 address = working[number].data_ptr() + offset * member.tensor.element_size()
                 if member.tensor.numel() and member.tensor.data_ptr() != address:
                     raise ValueError(f"{member.name} does not lie in the optimizer's flat buffer where it should")
             partitions.append(Partition(master, members, flat, dist.get_rank(ranks), self.base, self._group_of(master)))
-            partitions[-1].keeps_whole_matrices = not getattr(self.wrapper, "cpu_offload", True)
         return partitions
+
+    def obstacle(self, partition: Partition, options: dict[str, Any]) -> str | None:
+        keeps_whole = is_whole_matrix_group(options) and not getattr(self.wrapper, "cpu_offload", True)
+        return WHOLE_MATRICES if keeps_whole and partition.flat.splits_a_parameter else None
 
     def _group_of(self, master: Any) -> dict[str, Any]:
         """Older releases rebuild Adagrad with one group for all."""
@@ -185,7 +126,7 @@ def _share_in_place(partition: Partition, parts: Any, ranks: Any) -> None:
         dist.broadcast(part.view(torch.uint8), dist.get_global_rank(ranks, rank), group=ranks)
 
 
-class _Stage3(OptimizerAdapter):
+class _Stage3(_Wrapper):
     def _partitions(self) -> list[Partition]:
         wrapper, partitions = self.wrapper, []
         for number, master in enumerate(wrapper.fp32_partitioned_groups_flat):
@@ -225,7 +166,7 @@ class _Stage3(OptimizerAdapter):
 
 def _sliced(values: Any, members: list[LiveTensor]) -> Partition:
     ranks = members[0].tensor.ds_process_group
-    return Partition(values, members, Flat.stage3(_numels(members), dist.get_world_size(ranks)), dist.get_rank(ranks))
+    return Partition(values, members, Flat.stage3(numels_of(members), dist.get_world_size(ranks)), dist.get_rank(ranks))
 
 
 def unoptimized(member: LiveTensor) -> Partition:
@@ -244,7 +185,7 @@ _BY_ATTRIBUTE: dict[str, Callable[[Any, LiveModule], OptimizerAdapter]] = {
     "fp32_groups_flat_partition": _Stage2,
     "fp32_groups_flat": _MasterForGroup,
     "fp32_groups": _MasterForEach,
-    "partition_all_parameters": OptimizerAdapter,
+    "partition_all_parameters": _Wrapper,
 }
 
 
@@ -259,4 +200,4 @@ def find_partitions(wrapper: Any, live: LiveModule) -> OptimizerAdapter:
             return kind(wrapper, live)
     if wrapper is not None and (hasattr(wrapper, "optimizer") or not isinstance(wrapper, torch.optim.Optimizer)):
         raise ValueError("it is none of ZeRO-1, 2, 3, BF16_Optimizer, the fp16 wrappers or a plain optimizer")
-    return OptimizerAdapter(wrapper, live)
+    return _Wrapper(wrapper, live)

@@ -1,13 +1,13 @@
-"""All writing goes through here: write a range, flush, rename."""
+"""Writes local files: ranges, flushes, and swaps."""
 
 import ctypes
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from unickpt.errors import OutputError, WriteFailure
-from unickpt.storage.source import TRANSIENT_ERRORS
+from unickpt.storage.local.reading import TRANSIENT_ERRORS
 
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
@@ -29,7 +29,7 @@ def writing(path: str) -> Iterator[None]:
         raise WriteFailure(f"{start} Choose an output that you can write to.") from error
 
 
-class Sink:
+class FileSink:
     """Writes ranges of one file, and has the disk start on them at once, so that little is left to flush.
 
     What has reached the disk leaves the page cache. Its pages serve the next writes, and nothing else is pushed out.
@@ -39,13 +39,18 @@ class Sink:
         self._path = path
         self._unflushed = 0
         self._first: int | None = None  # from here on, writeback has been started
-        with writing(path):
-            if not os.path.isdir(folder := os.path.dirname(path)):
-                os.makedirs(folder, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (os.O_TRUNC if truncate else 0)
-            self._descriptor = os.open(path, flags, 0o666)
+        self._open(os.O_TRUNC if truncate else 0)
 
-    def __enter__(self) -> "Sink":
+    def _open(self, flags: int) -> None:
+        flags |= os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        with writing(self._path):
+            try:
+                self._descriptor = os.open(self._path, flags, 0o666)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                self._descriptor = os.open(self._path, flags, 0o666)
+
+    def __enter__(self) -> "FileSink":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -58,7 +63,11 @@ class Sink:
             with writing(self._path):
                 os.close(descriptor)
 
+    pause = close
+
     def write(self, offset: int, data: bytes | memoryview) -> None:
+        if self._descriptor < 0:
+            self._open(0)
         rest = memoryview(data)
         with writing(self._path):
             while rest:
@@ -73,16 +82,6 @@ class Sink:
                 _uncache(self._descriptor, self._first, start - self._first)
             else:
                 self._first = start
-
-    def write_parts(self, parts: Iterable[tuple[int, bytes]]) -> None:
-        """Parts that touch are written in one call."""
-        start, pending = 0, bytearray()
-        for offset, data in parts:
-            if offset != start + len(pending):
-                self.write(start, bytes(pending))
-                start, pending = offset, bytearray()
-            pending += data
-        self.write(start, bytes(pending))
 
     def _start_writeback(self, offset: int, size: int) -> None:
         if hasattr(_libc, "sync_file_range"):
@@ -115,7 +114,7 @@ def flush(path: str) -> None:
 def replace_text(path: str, text: str, temporary: str) -> None:
     """Readers see the old text or the new."""
     try:
-        with Sink(temporary, truncate=True) as sink:
+        with FileSink(temporary, truncate=True) as sink:
             sink.write(0, os.fsencode(text))
         flush(temporary)
         with writing(path):

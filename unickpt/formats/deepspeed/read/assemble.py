@@ -3,15 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from unickpt.core.index import Index, Tensor
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.tensor import Tensor
 from unickpt.core.view import Shard, View
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, listed
-from unickpt.formats.deepspeed.read.module_values import TIED
-from unickpt.formats.deepspeed.read.placer import BY_CONVENTION, Decision, Placer, rule_examples
+from unickpt.formats.deepspeed.read.placer import BY_CONVENTION, Decision, Placer
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.frameworks.deepspeed.names import TIED
+from unickpt.frameworks.megatron.layers import is_trained_on_first_stage_only
+from unickpt.sharding.examples import rule_examples
 from unickpt.transfer import samples
 from unickpt.transfer.reader import ViewReader
 
@@ -19,9 +21,9 @@ _WORKING = "/working"  # joined like a state, under a name that none can have
 
 
 class Assembler:
-    """Without a `reader`, no tensor data is looked at."""
+    """Adds whole tensors to an index. Without a `reader`, no tensor data is looked at."""
 
-    def __init__(self, index: Index, placer: Placer, reader: ViewReader | None) -> None:
+    def __init__(self, index: IndexBuilder, placer: Placer, reader: ViewReader | None) -> None:
         self._index = index
         self._placer = placer
         self._reader = reader
@@ -112,7 +114,7 @@ class Assembler:
             )
             return first
         reader = self._reader
-        if not reader or (self._placer.megatron_args and megatron.is_trained_on_first_stage_only(name)):
+        if not reader or (self._placer.megatron and is_trained_on_first_stage_only(name)):
             return first
         if all(samples.are_close(reader, _weight(first.shards[0]), _weight(copy.shards[0])) for copy in copies[1:]):
             return first

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from unickpt.core.index import FileCheck
+from unickpt.core.checks import FileCheck
+from unickpt.core.issues import Issue
 from unickpt.core.objects import StoredTensor, fingerprint
-from unickpt.core.optimizer_state import STEP, Uncuttable, differing_keys
+from unickpt.core.optimizer_state import STEP, differing_keys, differs_by_rank
 from unickpt.errors import RESTORE, interpreting
 from unickpt.formats.deepspeed.read import zero_shard
 from unickpt.formats.deepspeed.read.flats import FlatBuffer
@@ -64,17 +65,17 @@ def mismatch(path: str, name: str, weights_path: str) -> str:
 
 def _check_shard(
     shard: ZeroShard, first: ZeroShard, places: list[tuple[list[FlatBuffer], int]], weights: Weights
-) -> Iterator[str | Uncuttable]:
-    yield from shard.contents.doubts
+) -> Iterator[Issue]:
+    yield from Issue.each("suspect", shard.header.doubts)
     with interpreting(shard.path, zero_shard.WHAT), ViewReader(checksums=False) as reader:
-        yield from disagreements(shard.path, shard.contents.facts, first.path, first.contents.facts)
-        if keys := list(_own_values(shard.contents, first.contents)):
-            yield Uncuttable.of_each_rank(first.path, keys)
+        yield from Issue.each("suspect", disagreements(shard.path, shard.header.facts, first.path, first.header.facts))
+        if keys := list(_own_values(shard.header, first.header)):
+            yield differs_by_rank(first.path, keys)
         for buffer, rank in ((buffer, rank) for buffers, rank in places for buffer in buffers):
             for state in buffer.dtypes:
                 buffer.span(state, rank)
             if weights and (doubt := _compare_with_weights(reader, buffer, rank, weights)):
-                yield doubt
+                yield Issue("suspect", (doubt,))
                 return
 
 
@@ -99,17 +100,17 @@ def _compare_with_weights(reader: ViewReader, buffer: FlatBuffer, rank: int, wei
     return None
 
 
-def compare_tp_ranks(save: RankFiles) -> Iterator[Uncuttable]:
+def compare_tp_ranks(save: RankFiles) -> Iterator[Issue]:
     for mp, shards in enumerate(save.shards):
         first = save.shards[mp - mp % save.layout.tp][0]
-        pairs = zip(shards[0].contents.group_options, first.contents.group_options, strict=False)
+        pairs = zip(shards[0].header.group_options, first.header.group_options, strict=False)
         if keys := [key for pair in pairs for key in differing_keys(*pair) if key != STEP]:
-            yield Uncuttable.of_each_rank(first.path, keys)
+            yield differs_by_rank(first.path, keys)
 
 
-def _check_model(model: RankModelFile, path: str, counters: dict[str, Any]) -> Iterator[str]:
-    yield from model.doubts
-    yield from disagreements(model.path, model.counters, path, counters)
+def _check_model(model: RankModelFile, path: str, counters: dict[str, Any]) -> list[Issue]:
+    header = model.get()
+    return Issue.each("suspect", [*header.doubts, *disagreements(model.path, header.counters, path, counters)])
 
 
 def plan_checks(save: RankFiles, buffers: list[FlatBuffer], weights: Weights) -> dict[str, FileCheck]:
@@ -124,9 +125,9 @@ def plan_checks(save: RankFiles, buffers: list[FlatBuffer], weights: Weights) ->
     for shards in save.shards:
         for shard in shards:
             run = partial(_check_shard, shard, shards[0], places[shard.path], weights)
-            checks[shard.path] = FileCheck(run, [shard], "contents")
+            checks[shard.path] = FileCheck(run, [shard])
     first = save.models[0]
     for models in save.rank_models:
         for model in models[1:]:
-            checks[model.path] = FileCheck(partial(_check_model, model, first.path, first.counters), [model], "_kept")
+            checks[model.path] = FileCheck(partial(_check_model, model, first.path, first.counters), [model])
     return checks

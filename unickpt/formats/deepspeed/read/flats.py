@@ -7,18 +7,21 @@ from math import prod
 from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape
-from unickpt.core.index import Group
-from unickpt.core.optimizer_state import RankOptimizer, Share, Uncuttable, is_whole_matrix_group
+from unickpt.core.issues import Issue
+from unickpt.core.optimizer_state import RankOptimizer, Share, not_element_wise
 from unickpt.core.placement import MASTER
 from unickpt.core.records import Span
+from unickpt.core.training import Group
 from unickpt.core.view import Shard
 from unickpt.errors import RESTORE, DamagedCheckpointError
 from unickpt.formats.deepspeed.read import experts
-from unickpt.formats.deepspeed.read.model_file import is_offloaded
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.deepspeed.read.zero_shard import SavedPartition, ShardHeader, ZeroShard
 from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.deepspeed.config import is_offloaded
+from unickpt.frameworks.deepspeed.experts import global_name, group_ep_size, parse_expert_name
+from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 
 
 @dataclass
@@ -37,7 +40,7 @@ class FlatBuffer:
 
     def span(self, state: str, rank: int) -> Span:
         shard = self.shards[rank]
-        partitions = shard.contents.partitions
+        partitions = shard.header.partitions
         partition = partitions[self.number] if self.number < len(partitions) else None
         tensor = partition.states.get(state) if partition else None
         if partition is None or tensor is None or tensor.dtype != self.dtypes[state]:
@@ -56,7 +59,7 @@ class FlatBuffer:
 
 def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
     problem = f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}"
-    return DamagedCheckpointError(*shard.contents.doubts, problem)
+    return DamagedCheckpointError(*shard.header.doubts, problem)
 
 
 @dataclass(frozen=True)
@@ -78,25 +81,25 @@ class FlatReader:
         self._config = save.models[0].config or options.live_config
         self._autoep = experts.autoep_layers(save)
         self.buffers: list[FlatBuffer] = []
-        self.uncuttable: list[Uncuttable] = []
+        self.uncuttable: list[Issue] = []
         self.ep = 1
 
     def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, StageShards], list[Group]]:
         """`flats` lists each TP rank's flat buffers."""
         held: dict[str, StageShards] = {}
         shards = [self._save.shards[mp] for mp in self._save.mp_ranks(stage)]
-        groups = [Group(options, []) for options in shards[0][0].contents.group_options]
+        groups = [Group(options, []) for options in shards[0][0].header.group_options]
         for tp, mp in enumerate(self._save.mp_ranks(stage)):
-            contents, model_path = shards[tp][0].contents, self._save.models[mp].path
-            if len(contents.partitions) != len(flats[tp]):
+            header, model_path = shards[tp][0].header, self._save.models[mp].path
+            if len(header.partitions) != len(flats[tp]):
                 raise DamagedCheckpointError(
-                    f"{shards[tp][0].path}: has {len(contents.partitions)} flat buffers, but {model_path} lists "
+                    f"{shards[tp][0].path}: has {len(header.partitions)} flat buffers, but {model_path} lists "
                     f"{len(flats[tp])}. One of them is from another run. {RESTORE}"
                 )
-            for number, (shapes, partition) in enumerate(zip(flats[tp], contents.partitions, strict=True)):
-                ep = self._ep_size(shapes, partition, contents.group_options[partition.group])
+            for number, (shapes, partition) in enumerate(zip(flats[tp], header.partitions, strict=True)):
+                ep = self._ep_size(shapes, partition, header.group_options[partition.group])
                 for tp_rank, ep_rank, owners in self._holders(shards, tp, ep, partition.ranks):
-                    buffer = self._buffer(number, shapes, partition, owners, model_path, contents)
+                    buffer = self._buffer(number, shapes, partition, owners, model_path, header)
                     for at, (local_name, shape) in enumerate(shapes.items()):
                         name = self._global_name(local_name, ep_rank, ep or 1)
                         if name not in held:
@@ -112,16 +115,16 @@ class FlatReader:
         return held, groups
 
     def _global_name(self, name: str, ep_rank: int, ep: int) -> str:
-        parsed = experts.parse_expert_name(name)
-        return experts.global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
+        parsed = parse_expert_name(name)
+        return global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
 
     def _ep_size(self, shapes: dict[str, Shape], partition: SavedPartition, options: dict[str, object]) -> int | None:
         """None for a buffer without experts."""
         name = next(iter(shapes), "")
         if name in self._autoep:
             return len(self._autoep[name].experts_by_rank)
-        if experts.parse_expert_name(name):
-            return experts.group_ep_size(options) or self._ep_from_files(partition)
+        if parse_expert_name(name):
+            return group_ep_size(options) or self._ep_from_files(partition)
         return None
 
     def _ep_from_files(self, partition: SavedPartition) -> int:
@@ -166,7 +169,7 @@ class FlatReader:
             fitting.pop("momentum_buffer", None)
         unusable = partition.unusable + [name for name in partition.states if name not in fitting]
         if unusable and not self._weights_only:
-            self.uncuttable.append(Uncuttable.not_element_wise(owners[0].path, unusable))
+            self.uncuttable.append(not_element_wise(owners[0].path, unusable))
         # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.
         states = [MASTER] if self._weights_only or unusable else fitting
         self.buffers.append(FlatBuffer(number, flat, owners, {name: fitting[name].dtype for name in states}, model))
@@ -189,8 +192,8 @@ class ShardOptimizers:
 
     def __call__(self, mp: int, dp: int, ep: int) -> RankOptimizer | None:
         shard = self.shards[mp][dp]
-        if isinstance(shard.contents.base_state, list):
+        if isinstance(shard.header.base_state, list):
             return None
         own = sorted((buffer for buffer in self.buffers if shard in buffer.shards), key=lambda buffer: buffer.number)
         shares = [buffer.share(buffer.shards.index(shard)) for buffer in own]
-        return RankOptimizer(shares, shard.contents.base_state, shard.path)
+        return RankOptimizer(shares, shard.header.base_state, shard.path)

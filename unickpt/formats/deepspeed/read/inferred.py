@@ -9,12 +9,12 @@ from unickpt.formats.deepspeed.read.flats import FlatBuffer
 def infer_options(index: Index, buffers: list[FlatBuffer]) -> dict[str, Any]:
     """`sub_group_size` is None where groups were split, since the boundaries give only bounds for it."""
     if index.layout.zero_stage == 3:
-        is_split = len(buffers) > index.layout.tp * sum(map(len, index.stage_groups))
+        is_split = len(buffers) > index.layout.tp * sum(map(len, index.training.stage_groups))
         return {"sub_group_size": None} if is_split else {}
     options = {
         "parameter_alignment": any(buffer.flat.offsets[-1] != sum(buffer.flat.numels) for buffer in buffers),
         "round_robin_gradients": _is_shuffled(buffers),
-        "elastic_checkpoint": not any("lr" in group.options for group in index.groups),
+        "elastic_checkpoint": not any("lr" in group.options for group in index.training.groups),
     }
     return {key: True for key, is_on in options.items() if is_on}
 

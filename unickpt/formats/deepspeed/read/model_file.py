@@ -2,36 +2,22 @@
 
 import pickle
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
 from unickpt.containers import torch_load
-from unickpt.containers.rebuild import as_shape
 from unickpt.core import limits
-from unickpt.core.geometry import Shape
-from unickpt.core.index import EXTRA_STATE, RankState
+from unickpt.core.checks import Lazy
+from unickpt.core.geometry import Shape, as_shape
+from unickpt.core.names import EXTRA_STATE
 from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.training import RankState
 from unickpt.errors import UnsafeCheckpointError, parsing, raise_all
-from unickpt.formats.deepspeed.read.folder import misnamed
+from unickpt.frameworks.deepspeed.engine_state import TENSOR_KEYS, rank_state
+from unickpt.frameworks.deepspeed.names import misnamed
 
 WHAT = "a DeepSpeed model file"
-
-_TENSOR_KEYS = frozenset(
-    "module buffer_names param_shapes frozen_param_shapes frozen_param_fragments shared_params".split()
-)
-_ENGINE_KEYS = frozenset(
-    """lr_scheduler data_sampler random_ltd skipped_steps global_steps global_samples dp_world_size mp_world_size
-    checkpoint_parallel_dimensions ds_config ds_version universal_checkpoint_info num_experts ds_autoep_layers
-    autoep_layers folding sparse_tensor_module_names csr_tensor_module_names""".split()
-)
-
-
-def is_offloaded(config: dict[str, Any]) -> bool:
-    """Whether the optimizer runs on the CPU."""
-    zero = fields(config.get("zero_optimization"))
-    return bool(fields(zero.get("offload_optimizer")).get("device") == "cpu" or zero.get("cpu_offload"))
 
 
 def flatten(module: Any, path: str) -> dict[str, Any]:
@@ -58,17 +44,10 @@ def _shapes(saved: dict[str, Any]) -> dict[str, Shape]:
     return {str.__str__(name): as_shape(shape) for name, shape in saved.items()}
 
 
-def rank_state(root: dict[Any, Any]) -> RankState:
-    engine = {key: value for key, value in root.items() if key in _ENGINE_KEYS}
-    client = {key: value for key, value in root.items() if key not in _ENGINE_KEYS and key not in _TENSOR_KEYS}
-    # Under ZeRO, DeepSpeed leaves this key None, and a client may have put its own value there.
-    if client.get("optimizer") is None or root.get("param_shapes") is None:
-        client.pop("optimizer", None)
-    return RankState(engine, client)
-
-
 @dataclass
 class ModelFile:
+    """One model-parallel rank's, taken apart."""
+
     path: str
     values: dict[str, Any]
     flats: list[dict[str, Shape]] | None  # the parameters of each flat buffer, in its order
@@ -84,7 +63,7 @@ class ModelFile:
 
     @classmethod
     def open(cls, path: str) -> "ModelFile":
-        file = torch_load.load(path, needs=_TENSOR_KEYS.__contains__)
+        file = torch_load.load(path, needs=TENSOR_KEYS.__contains__)
         root = file.root
         with parsing(path, WHAT):
             flats, frozen = root.get("param_shapes"), root.get("frozen_param_shapes")
@@ -131,34 +110,29 @@ class ModelFile:
         return {key: self.state.engine.get(key) for key in ("global_steps", "mp_world_size", "dp_world_size")}
 
 
-class RankModelFile:
-    """Stage 3 writes a model file on every rank. Each is opened on demand, and little of it is kept."""
+class RankHeader(NamedTuple):
+    """What is kept of a stage 3 rank's model file."""
 
-    def __init__(self, path: str, salvage: bool = False) -> None:
+    frozen_fragments: dict[str, StoredTensor]
+    counters: dict[str, Any]
+    doubts: list[str]
+    client: bytes  # as objects, thousands of ranks' client states would take far more memory
+
+
+class RankModelFile(Lazy[RankHeader]):
+    """Stage 3 writes a model file on every rank."""
+
+    def __init__(self, path: str, needs_client_state: bool) -> None:
         self.path = path
-        self._salvage = salvage
+        self._needs_client_state = needs_client_state
 
-    @cached_property
-    def _kept(self) -> tuple[dict[str, StoredTensor], dict[str, Any], list[str], bytes]:
+    def parse(self) -> RankHeader:
         file = ModelFile.open(self.path)
-        if not self._salvage:
+        if self._needs_client_state:
             raise_all(list(file.left_out.values()))
-        # As objects, thousands of ranks' client states would take far more memory. Only inert data is pickled here.
-        client = zlib_ng.compress(pickle.dumps(file.state.client), 1)
-        return file.frozen_fragments, file.counters, file.doubts, client
-
-    @property
-    def frozen_fragments(self) -> dict[str, StoredTensor]:
-        return self._kept[0]
-
-    @property
-    def counters(self) -> dict[str, Any]:
-        return self._kept[1]
-
-    @property
-    def doubts(self) -> list[str]:
-        return self._kept[2]
+        client = zlib_ng.compress(pickle.dumps(file.state.client), 1)  # only inert data is pickled here
+        return RankHeader(file.frozen_fragments, file.counters, file.doubts, client)
 
     def read_client_state(self) -> dict[Any, Any]:
-        client: dict[Any, Any] = pickle.loads(zlib_ng.decompress(self._kept[3]))
+        client: dict[Any, Any] = pickle.loads(zlib_ng.decompress(self.get().client))
         return client

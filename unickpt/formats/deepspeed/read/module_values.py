@@ -13,16 +13,16 @@ from unickpt.core.geometry import Shape
 from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.errors import UnsupportedCheckpointError, parsing
-from unickpt.formats.deepspeed.read.experts import parse_expert_name
-from unickpt.formats.deepspeed.read.folder import misnamed
 from unickpt.formats.deepspeed.read.model_file import flatten
-from unickpt.formats.deepspeed.read.rank_files import RankFiles, layer_of
-
-TIED = "tied_modules."
+from unickpt.formats.deepspeed.read.rank_files import RankFiles
+from unickpt.frameworks.deepspeed.experts import parse_expert_name
+from unickpt.frameworks.deepspeed.names import TIED, layer_of, misnamed
 
 
 @dataclass
 class ModuleValues:
+    """The entries of all the ranks' state dicts."""
+
     values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))  # by name, then TP rank
     stages: dict[str, int] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)

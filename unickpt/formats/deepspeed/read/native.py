@@ -1,35 +1,37 @@
 """Builds the index of an ordinary DeepSpeed checkpoint."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 
 from unickpt.core import limits
 from unickpt.core.geometry import Shape
-from unickpt.core.index import Group, Index
-from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.index import Index
+from unickpt.core.objects import fields
+from unickpt.core.optimizer_state import is_torch_form
 from unickpt.core.placement import MASTER
-from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed
+from unickpt.core.training import Group
+from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting
 from unickpt.formats.deepspeed.read import checks, counters, experts, positional, stage0
 from unickpt.formats.deepspeed.read.assemble import Assembler
-from unickpt.formats.deepspeed.read.description import describe, model_dtype
+from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
 from unickpt.formats.deepspeed.read.flats import FlatBuffer, FlatReader, ShardOptimizers
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.inferred import infer_options
-from unickpt.formats.deepspeed.read.module_values import TIED, ModuleValues
+from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.placer import Placer
+from unickpt.formats.deepspeed.read.positional import PositionalOptimizer
 from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
+from unickpt.formats.deepspeed.read.tied_layers import TiedLayers
 from unickpt.formats.deepspeed.read.untrained import sort_untrained
-from unickpt.formats.deepspeed.read.zero_shard import is_torch_form
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.progress import Progress
+from unickpt.frameworks.deepspeed import loss_scaler
+from unickpt.frameworks.deepspeed.experts import count_experts
+from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.transfer import samples
 from unickpt.transfer.reader import ViewReader
-
-_DRIFT = 0.7  # independent weights of one distribution are 1.4 times their size apart
 
 
 def read(path: str, options: ReadOptions) -> Index:
@@ -44,13 +46,14 @@ class _Builder:
         self._options = options
         self._reader = reader
         self._stored = ModuleValues.read(save)
-        self._index = describe(save, self._stored, "deepspeed")
+        self._index = describe(save, self._stored, "deepspeed", options)
+        self._version = version_of(save)
         self._trained: dict[str, list[StageShards]] = defaultdict(list)  # one copy for each stage that has it
         self._buffers: list[FlatBuffer] = []
         self._progress: list[Progress] = []
 
     def build(self) -> Index:
-        save, index, stored = self._save, self._index, self._stored
+        save, index = self._save, self._index
         if _is_on_nvme(save):
             index.obstacles.append(_nvme_error(save))
         elif save.shards:
@@ -60,33 +63,28 @@ class _Builder:
         self._fill_empty_shards()
         stages = {name: copies[0].stage for name, copies in self._trained.items()}
         stages |= {name: mp // save.layout.tp for mp, model in enumerate(save.models) for name in model.buffer_names}
-        index.layer_files = stored.place_layers(stages)
-        numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
-        candidates = stored.tied_candidates(numels)
-        index.doubts += _tied_without_a_file(save, stored, list(numels), candidates)
-        index.doubts += self._stale_tied_layers(candidates)
-        stored.tie_layers(candidates, self._layer_holds)
-        untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
+        layer_files = self._stored.place_layers(stages)
+        self._add_tensors()
+        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
+            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
+        inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
+        built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
+        return built.with_issues(counters.check_steps(built, save, self._progress))
 
-        # Only its tied weights are the same in a tied module's copies, and the file may be any stage's.
-        comparable = {
-            name: values
-            for name, values in stored.values.items()
-            if not save.rank_models and not (name.startswith(TIED) and not self._all_copies_match(name))
-        }
+    def _add_tensors(self) -> None:
+        save, index, stored = self._save, self._index, self._stored
+        tied = TiedLayers(stored, self._trained, self._reader)
+        index.doubts += tied.tie(index.path)
+        untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
+        comparable = {} if save.rank_models else tied.comparable_values()
         copies = {name: [held] for name, held in untrained.items()} | self._trained
         limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
-        info = fields(save.engine_value(INFO_KEY))
-        assembler = Assembler(index, Placer(self._options.rules, info, index.client_state, index.path), self._reader)
+        placer = Placer(self._options.rules, fields(save.engine_value(INFO_KEY)), index.ranks[0].client, index.path)
+        assembler = Assembler(index, placer, self._reader)
         for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
             assembler.add(name, copies[name], model_dtype(index, stored, name), comparable.get(name))
         assembler.finish()
-        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
-            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
-
         index.checks = checks.plan_checks(save, self._buffers, comparable)
-        counters.check_steps(index, save, self._progress)
-        return index
 
     def _add_stage(self, held: dict[str, StageShards], groups: list[Group]) -> None:
         for name, copy in held.items():
@@ -95,29 +93,28 @@ class _Builder:
 
     def _read_shards(self) -> None:
         save, index = self._save, self._index
-        reader = FlatReader(save, experts.count_experts(list(self._stored.values)), self._options)
+        reader = FlatReader(save, count_experts(list(self._stored.values)), self._options)
         for stage in range(save.layout.pp):
             self._add_stage(*reader.read_stage(stage, [self._flats_of(mp) for mp in save.mp_ranks(stage)]))
         self._buffers = reader.buffers
-        first = save.shards[0][0].contents
-        if index.deepspeed_version is None and isinstance(first.version, str):
-            index.deepspeed_version = first.version  # an old MoE model file records none
+        first = save.shards[0][0].header
+        if self._version is None and isinstance(first.version, str):
+            self._version = first.version  # an old MoE model file records none
         if not self._options.weights_only:
             index.uncuttable += [*reader.uncuttable, *checks.compare_tp_ranks(save)]
             index.rank_optimizer = ShardOptimizers(save.shards, self._buffers)
         self._progress = [counters.progress_of(shards[0]) for shards in save.shards]
         index.optimizer_state = first.optimizer_state
-        index.optimizer = "BF16_Optimizer" if first.stage is None else f"ZeRO-{first.stage}"
+        index.optimizer = Wrapper.BF16.value if first.stage is None else f"ZeRO-{first.stage}"
         zero = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
         index.layout = replace(index.layout, ep=reader.ep, zero_stage=zero)
-        index.inferred_options = {} if index.config else infer_options(index, self._buffers)
 
     def _flats_of(self, mp: int) -> list[dict[str, Shape]]:
         """A bf16 pipeline without ZeRO records no `param_shapes`. It never shuffles, so its mappings are right."""
         save, model = self._save, self._save.models[mp]
         if model.flats is not None:
             return model.flats
-        sizes: list[Counter[str]] = [Counter() for _ in save.shards[mp][0].contents.partitions]
+        sizes: list[Counter[str]] = [Counter() for _ in save.shards[mp][0].header.partitions]
         for shard in save.shards[mp]:
             if not (mapped := shard.mapped_sizes()):
                 raise stage0.unnamed_optimizer(save)
@@ -128,17 +125,21 @@ class _Builder:
         return [{name: self._stored.shape_of(name, tp, candidates, model.path) for name in flat} for flat in sizes]
 
     def _read_without_zero(self) -> None:
-        save, index, live = self._save, self._index, self._options.live_groups
-        if not (optimizers := {} if self._options.salvage else positional.open_optimizers(save)):
-            index.optimizer = stage0.WRAPPER if save.models[0].optimizer is not None else ""
+        save, index = self._save, self._index
+        optimizers = {} if self._options.salvage else positional.open_optimizers(save)
+        index.is_by_position = bool(optimizers) or save.models[0].optimizer is not None
+        index.optimizer = Wrapper.NO_ZERO.value if index.is_by_position else ""
+        if not optimizers:
             return
-        index.optimizer = stage0.WRAPPER
         index.doubts += [doubt for optimizer in optimizers.values() for doubt in optimizer.doubts]
         self._progress = [each.progress for each in optimizers.values() if save.folder.expert_optimizers]
         index.layout = replace(index.layout, ep=1 + max(ep for _, ep in optimizers))
-        if self._options.weights_only:
-            return
-        index.layout = replace(index.layout, ep=positional.require_every_ep_rank(save, optimizers, self._stored))
+        if not self._options.weights_only:
+            index.layout = replace(index.layout, ep=positional.require_every_ep_rank(save, optimizers, self._stored))
+            self._name_positions(optimizers)
+
+    def _name_positions(self, optimizers: dict[tuple[int, int], PositionalOptimizer]) -> None:
+        save, index, live = self._save, self._index, self._options.live_groups
         places = {(mp // save.layout.tp, ep) for mp, ep in optimizers}
         is_plain = all(is_torch_form(each.base) for each in optimizers.values()) and not experts.autoep_layers(save)
         if live is None or live.keys() != places or not is_plain:
@@ -150,7 +151,7 @@ class _Builder:
         for stage in range(save.layout.pp):
             self._add_stage(*namer.read_stage(stage, optimizers, live))
         index.rank_optimizer = namer.optimizers
-        index.optimizer_state = stage0.optimizer_state(next(iter(optimizers.values())).saved)
+        index.optimizer_state = loss_scaler.from_wrapper(next(iter(optimizers.values())).saved)
         for name, copies in self._trained.items():
             master, weight = copies[0].shards[0][MASTER], weights[name][0]
             if self._reader and checks.is_mismatch([samples.count_mismatches(self._reader, master, weight.shard)]):
@@ -172,68 +173,13 @@ class _Builder:
                         )
                 held.shards = dict(sorted(held.shards.items()))
 
-    def _matching_copies(self, name: str, value: StoredTensor, tp: int = 0) -> list[bool]:
-        reader = self._reader
-        masters = [copy.shards[tp][MASTER] for copy in self._trained.get(name, ())]
-        return [
-            master.shape == value.shape
-            and not (reader and checks.is_mismatch([samples.count_mismatches(reader, master, value.shard)]))
-            for master in masters
-        ]
-
-    def _layer_holds(self, layer: int, module: str) -> bool:
-        """A frozen layer can have a tied module's shapes, but not its values."""
-        names = [name for name in self._trained if name.startswith(module)]
-        values = self._stored.values
-        return all(any(self._matching_copies(name, values[f"{layer}.{name[len(module) :]}"][0])) for name in names)
-
-    def _stale_tied_layers(self, candidates: dict[int, list[str]]) -> Iterator[str]:
-        """A layer file that has a tied module's weights nearly, but not to the bit, has them from another step."""
-        for layer, modules in candidates.items() if (reader := self._reader) else ():
-            if module := next((module for module in modules if self._layer_holds(layer, module)), None):
-                yield from self._stale_tp_ranks(layer, module)
-                continue
-            for name in (name for name in self._trained if name.startswith(tuple(modules))):
-                value = self._stored.values[f"{layer}.{name.removeprefix(TIED).partition('.')[2]}"][0]
-                master = self._trained[name][0].shards[0][MASTER]
-                if reader and len(master.shape) > 1 and samples.are_close(reader, master, value.shard, _DRIFT):
-                    yield checks.mismatch(next(master.runs()).record.path, name, value.record.path)
-                    break
-
-    def _stale_tp_ranks(self, layer: int, module: str) -> Iterator[str]:
-        """The first TP rank's file shows that the layer is tied, so the others' have to follow their masters too."""
-        for name in (name for name in self._trained if name.startswith(module)):
-            for tp, value in self._stored.values[f"{layer}.{name[len(module) :]}"].items():
-                if tp and tp in self._trained[name][0].shards and not any(self._matching_copies(name, value, tp)):
-                    master = self._trained[name][0].shards[tp][MASTER]
-                    yield checks.mismatch(next(master.runs()).record.path, name, value.record.path)
-
-    def _all_copies_match(self, name: str) -> bool:
-        value = self._stored.values[name].get(0)
-        return isinstance(value, StoredTensor) and all(self._matching_copies(name, value))
-
-
-def _tied_without_a_file(
-    save: RankFiles, stored: ModuleValues, names: list[str], candidates: dict[int, list[str]]
-) -> list[str]:
-    """No parameter bears a tied layer's number, so the census cannot ask for its file."""
-    found = tuple(module for modules in candidates.values() for module in modules)
-    lost = [name for name in names if name.startswith(TIED) and not (name.startswith(found) or name in stored.values)]
-    if not lost or not stored.layers:
-        return []
-    return [
-        f"{save.folder.path}: no layer file holds {listed(lost, 3)}, so a tied layer's file is missing, and with it "
-        f"any buffers and frozen parameters of that layer. The files are of layers {listed([*stored.layers], 200)}. "
-        "Restore the missing one, or use an earlier checkpoint."
-    ]
-
 
 def _is_on_nvme(save: RankFiles) -> bool:
     if not save.rank_models or not save.shards:
         return False
     device = fields(save.models[0].zero_config.get("offload_optimizer")).get("device")
     return save.folder.has_offloaded_tensors or (
-        device == "nvme" and any(part.states[MASTER].shape == (0,) for part in save.shards[0][0].contents.partitions)
+        device == "nvme" and any(part.states[MASTER].shape == (0,) for part in save.shards[0][0].header.partitions)
     )
 
 

@@ -1,6 +1,5 @@
 """Asks each source of placements in turn: the user's rules, the checkpoint, the preset."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,14 +9,16 @@ from unickpt.core.placement import Placement
 from unickpt.core.view import Tiling
 from unickpt.frameworks.deepspeed import affine
 from unickpt.frameworks.deepspeed.recorded import Recorded
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.frameworks.megatron.args import megatron_in
+from unickpt.frameworks.megatron.preset import has_gate, preset_rules
 from unickpt.sharding.rules import Rules
 
-_SHOWN_RULES = 6
 BY_CONVENTION = "dim 0 for what the checkpoint's patterns leave out"
 
 
 class Decision(NamedTuple):
+    """A placement, what gave it, and the exact boxes where those are recorded."""
+
     placement: Placement
     origin: str
     tiling: Tiling | None = None
@@ -27,13 +28,13 @@ class Placer:
     def __init__(self, rules: Rules, info: dict[str, Any], client_state: dict[Any, Any], path: str) -> None:
         self.rules = rules
         self.recorded = Recorded(info, path)
-        self.megatron_args = megatron.saved_args(client_state)
-        self._preset = megatron.preset(self.megatron_args, self.recorded.vocab_size) if self.megatron_args else Rules()
+        self.megatron = megatron_in(client_state)
+        self._preset = preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
 
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
         """Raises ValueError if what the checkpoint records does not fit the shards."""
         preset = self._preset.find(name)
-        if preset and megatron.has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron_args or {}):
+        if preset and self.megatron and has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron):
             preset = replace(preset, blocks=(1, 1))
         if placement := self.rules.find(name):
             return Decision(self._with_vocabulary(name, placement, preset), self.rules.origin)
@@ -50,7 +51,7 @@ class Placer:
             return Decision(preset, self._preset.origin)
         if self.recorded.vocabulary.find(name):
             return Decision(self._with_vocabulary(name, Placement("split"), None), "the checkpoint's patterns")
-        if is_parameter and self.recorded.lists_exceptions and not self.megatron_args:
+        if is_parameter and self.recorded.lists_exceptions and not self.megatron:
             return Decision(Placement("split"), BY_CONVENTION)
         return None
 
@@ -61,21 +62,3 @@ class Placer:
         if preset and preset.vocab_size:
             return preset
         return replace(placement, vocab_size=self.recorded.vocab_size if self.recorded.vocabulary.find(name) else None)
-
-
-def rule_examples(problems: dict[str, str]) -> list[str]:
-    """The first few of these problems, given by tensor name, that need different rules, each with its rule."""
-    firsts: dict[str, str] = {}
-    for name, problem in problems.items():
-        firsts.setdefault(_rule_for(name), problem)
-    return [f"{problem}. Say how in a file for --rules:\n{rule}" for rule, problem in firsts.items()][:_SHOWN_RULES]
-
-
-def _rule_for(name: str) -> str:
-    """A rule for the user to complete, which covers the tensor in every layer."""
-    pattern = re.sub(r"(?<![^.])\d+(?=\\\.|$)", r"\\d+", re.escape(name))
-    return (
-        f"    [[rule]]\n    match = '{pattern}'\n"
-        '    placement = "split"  # or "replicated", "average", "sum", "first"\n'
-        "    dim = 0  # for a split: 0 if column-parallel, 1 if row-parallel"
-    )

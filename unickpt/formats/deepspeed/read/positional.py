@@ -6,16 +6,15 @@ from typing import Any
 
 from unickpt.containers import torch_load
 from unickpt.core.geometry import Shape
-from unickpt.core.index import Layout
+from unickpt.core.layout import Layout
 from unickpt.core.objects import StoredTensor, as_count, fields, number
-from unickpt.core.optimizer_state import STEP
+from unickpt.core.optimizer_state import STEP, is_torch_form
 from unickpt.errors import SALVAGE, DamagedCheckpointError, listed, parsing
-from unickpt.formats.deepspeed.read.experts import group_ep_size, parse_expert_name
-from unickpt.formats.deepspeed.read.folder import misnamed
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
-from unickpt.formats.deepspeed.read.zero_shard import is_torch_form
 from unickpt.formats.progress import Progress
+from unickpt.frameworks.deepspeed.experts import group_ep_size, parse_expert_name
+from unickpt.frameworks.deepspeed.names import misnamed
 
 
 @dataclass

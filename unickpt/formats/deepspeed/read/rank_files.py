@@ -1,22 +1,20 @@
 """Works out a save's layout, and checks that every file of that layout is there."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.index import Layout
+from unickpt.core.layout import Layout
 from unickpt.core.objects import fields
 from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, UnsupportedCheckpointError, listed
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.model_file import ModelFile, RankModelFile
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.megatron import preset as megatron
-
-_LAYER_NAME = re.compile(r"([0-9]{1,9})\.")
+from unickpt.frameworks.deepspeed.names import layer_of
+from unickpt.frameworks.megatron.args import megatron_in
 
 
 @dataclass
@@ -31,6 +29,10 @@ class RankFiles:
     doubts: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def degrees(self) -> str:
+        return f"TP{self.layout.tp} x PP{self.layout.pp} x DP{self.layout.dp}"
+
     def mp_ranks(self, stage: int) -> range:
         return range(stage * self.layout.tp, (stage + 1) * self.layout.tp)
 
@@ -38,15 +40,10 @@ class RankFiles:
         return self.models[0].state.engine.get(key)
 
 
-def layer_of(name: str) -> int | None:
-    match = _LAYER_NAME.match(name)
-    return int(match[1]) if match else None
-
-
 def scan_ranks(folder: Folder, options: ReadOptions, is_converted: bool = False) -> RankFiles:
-    """A converted folder has model files only."""
+    """Lists a save's files by rank, and raises if one is missing. A converted folder has model files only."""
     try:
-        return _full_census(folder, options, is_converted)
+        return _scan(folder, options, is_converted)
     except DamagedCheckpointError:
         if not options.salvage or is_converted or not (save := _salvage(folder, options)):
             raise
@@ -62,7 +59,7 @@ def _salvage(folder: Folder, options: ReadOptions) -> RankFiles | None:
     if folder.has_rank_models:
         return None
     try:
-        return _full_census(replace(folder, shards={}), options, False, with_shards=False)
+        return _scan(replace(folder, shards={}), options, False, with_shards=False)
     except DamagedCheckpointError:
         if not folder.layers or folder.experts:
             raise
@@ -77,19 +74,44 @@ def _salvage(folder: Folder, options: ReadOptions) -> RankFiles | None:
     return RankFiles(folder, Layout(tp), [replace(model, doubts=[])] * tp, warnings=[warning])
 
 
-def _full_census(folder: Folder, options: ReadOptions, is_converted: bool, with_shards: bool = True) -> RankFiles:
+def _scan(folder: Folder, options: ReadOptions, is_converted: bool, with_shards: bool = True) -> RankFiles:
+    if options.without_shards and with_shards:
+        raise DamagedCheckpointError(f"{folder.path}: has damaged optimizer shards. {RESTORE}")
+    damage: dict[str, tuple[str, ...]] = {}  # the scan goes on, so that missing files are named too
+    first = _first_model(folder, options, damage)
+    mp, dp = _world_sizes(folder, first)
+    present = {rank: path for (rank, dp_rank), path in folder.models.items() if dp_rank == 0 and rank < mp}
+    opened = {rank: first if path == first.path else _open(path, damage) for rank, path in sorted(present.items())}
+    models = {rank: model for rank, model in opened.items() if model}
+    tp = _tp_degree(folder, first, models, mp)
+    save = RankFiles(folder, Layout(tp, mp // tp, dp), list(models.values()))
+
+    needs_shards = not is_converted and (bool(folder.shards) or (with_shards and _has_zero_optimizer(first)))
+    missing = _missing_ranks(save, first, needs_shards)
+    if not is_converted:
+        missing += _missing_layers(folder, models.values(), tp) + _missing_experts(folder, models, tp)
+        if not needs_shards and not options.weights_only:
+            missing += _missing_expert_optimizers(folder, models, tp)
+    if missing or damage:
+        raise DamagedCheckpointError(*chain(*damage.values()), *_incomplete(save, missing, first.path, options))
+    _add_rank_files(save, options, needs_shards)
+    return save
+
+
+def _first_model(folder: Folder, options: ReadOptions, damage: dict[str, tuple[str, ...]]) -> ModelFile:
     if not folder.models:
         raise DamagedCheckpointError(
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
             + (f" {SALVAGE} takes the weights in the layer files." if folder.layers and not options.salvage else "")
         )
-    if options.without_shards and with_shards:
-        raise DamagedCheckpointError(f"{folder.path}: has damaged optimizer shards. {RESTORE}")
-    damage: dict[str, tuple[str, ...]] = {}  # the census goes on, so that missing files are named too
-    first = next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None)
-    if first is None:
-        raise DamagedCheckpointError(*chain(*damage.values()), *_gaps(folder))
+    if first := next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None):
+        return first
+    raise DamagedCheckpointError(*chain(*damage.values()), *_gaps(folder))
+
+
+def _world_sizes(folder: Folder, first: ModelFile) -> tuple[int, int]:
+    """The model-parallel and the data-parallel one, as far as they have files of their own."""
     mp, dp = first.counters["mp_world_size"], first.counters["dp_world_size"]
     if _is_sequence_parallel(folder, first):
         folder.shards = {(0, rank): path for (_, rank), path in folder.shards.items()}
@@ -98,40 +120,32 @@ def _full_census(folder: Folder, options: ReadOptions, is_converted: bool, with_
     if (group_size := first.zero_config.get("mics_shard_size", -1)) > 0:
         dp = min(dp, group_size)
     limits.check(first.path, "its number of ranks", mp * dp, limits.RANKS)
+    return mp, dp
 
-    present = {rank: path for (rank, dp_rank), path in folder.models.items() if dp_rank == 0 and rank < mp}
-    opened = {rank: first if path == first.path else _open(path, damage) for rank, path in sorted(present.items())}
-    models = {rank: model for rank, model in opened.items() if model}
-    tp = _tp_degree(folder, first, models, mp)
-    ranks = [(mp_rank, dp_rank) for dp_rank in range(dp) for mp_rank in range(mp)]
-    model_ranks = ranks if folder.has_rank_models else ranks[:mp]
-    needs_shards = not is_converted and (bool(folder.shards) or (with_shards and _has_zero_optimizer(first)))
+
+def _missing_ranks(save: RankFiles, first: ModelFile, needs_shards: bool) -> list[str]:
+    folder, mp = save.folder, save.layout.tp * save.layout.pp
+    ranks = [(mp_rank, dp_rank) for dp_rank in range(save.layout.dp) for mp_rank in range(mp)]
     if not folder.shards and fields(first.config.get("bf16")).get("enabled"):
         folder.shard_prefix = "bf16_"
-
+    model_ranks = ranks if folder.has_rank_models else ranks[:mp]
     missing = [folder.model_name(*rank) for rank in model_ranks if rank not in folder.models]
-    missing += [folder.shard_name(*rank) for rank in ranks if needs_shards and rank not in folder.shards]
-    if not is_converted:
-        missing += _missing_layers(folder, models.values(), tp) + _missing_experts(folder, models, tp)
-        if not needs_shards and not options.weights_only:
-            missing += _missing_expert_optimizers(folder, models, tp)
-    if missing or damage:
-        absent = _incomplete(folder, missing, f"TP{tp} x PP{mp // tp} x DP{dp}", first.path, options) if missing else []
-        raise DamagedCheckpointError(*chain(*damage.values()), *absent)
+    return missing + [folder.shard_name(*rank) for rank in ranks if needs_shards and rank not in folder.shards]
 
-    save = RankFiles(folder, Layout(tp, mp // tp, dp), list(models.values()))
+
+def _add_rank_files(save: RankFiles, options: ReadOptions, needs_shards: bool) -> None:
+    folder, mps, dps = save.folder, range(len(save.models)), range(save.layout.dp)
     if folder.has_rank_models:
-        save.rank_models = [[RankModelFile(folder.models[m, d], options.salvage) for d in range(dp)] for m in range(mp)]
+        save.rank_models = [[RankModelFile(folder.models[m, d], options.needs_client_state) for d in dps] for m in mps]
     if needs_shards:
-        save.shards = [[ZeroShard(folder.shards[m, d]) for d in range(dp)] for m in range(mp)]
-    stale = [path for (m, d), path in (*folder.shards.items(), *folder.models.items()) if m >= mp or d >= dp]
-    stale += [path for (_, rank), path in folder.layers.items() if rank >= tp]
+        save.shards = [[ZeroShard(folder.shards[m, d]) for d in dps] for m in mps]
+    stale = [path for (m, d), path in (*folder.shards.items(), *folder.models.items()) if m not in mps or d not in dps]
+    stale += [path for (_, rank), path in folder.layers.items() if rank >= save.layout.tp]
     save.doubts = [
-        f"{path}: belongs to a rank that this TP{tp} x PP{mp // tp} x DP{dp} run does not have, so it is left over "
-        "from an earlier, larger run. Move it away."
+        f"{path}: belongs to a rank that this {save.degrees} run does not have, so it is left over from an earlier, "
+        "larger run. Move it away."
         for path in stale
     ]
-    return save
 
 
 def _open(path: str, damage: dict[str, tuple[str, ...]]) -> ModelFile | None:
@@ -168,11 +182,10 @@ def _is_sequence_parallel(folder: Folder, first: ModelFile) -> bool:
 
 
 def _tp_degree(folder: Folder, first: ModelFile, models: dict[int, ModelFile], mp: int) -> int:
-    args = megatron.saved_args(first.state.client)
     if degrees := _recorded_degrees(first):
         tp = degrees[0]
-    elif args:
-        tp = int(args["tensor_model_parallel_size"])
+    elif megatron := megatron_in(first.state.client):
+        tp = megatron.tp
     elif len(models) == mp and first.flats is not None:
         # The TP ranks of a stage have the same parameters, and stages differ.
         names = [{name for flat in model.flats or () for name in flat} for model in models.values()]
@@ -238,7 +251,10 @@ def _missing_expert_optimizers(folder: Folder, models: dict[int, ModelFile], tp:
 _NODE_LOCAL = "If the job saved to node-local storage, gather the files of all nodes in this folder."
 
 
-def _incomplete(folder: Folder, missing: list[str], layout: str, model_path: str, options: ReadOptions) -> list[str]:
+def _incomplete(save: RankFiles, missing: list[str], model_path: str, options: ReadOptions) -> list[str]:
+    if not missing:
+        return []
+    folder, layout = save.folder, save.degrees
     problems = [f"{folder.path}/{name}: is missing." for name in missing]
     advice = f"{_NODE_LOCAL} Otherwise restore them" if len(missing) > 1 else "Restore it"
     summary = (

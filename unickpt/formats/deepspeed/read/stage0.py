@@ -7,24 +7,31 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape, row_major
-from unickpt.core.index import Group, Index
-from unickpt.core.objects import Global, Inert, StoredTensor
-from unickpt.core.optimizer_state import RankOptimizer, Share, Uncuttable, differing_keys
+from unickpt.core.objects import StoredTensor
+from unickpt.core.optimizer_state import (
+    RankOptimizer,
+    Share,
+    classify,
+    differing_keys,
+    differs_by_rank,
+    foreign_entries,
+    not_element_wise,
+    without_params,
+)
 from unickpt.core.placement import MASTER
+from unickpt.core.training import Group
 from unickpt.core.view import Shard
 from unickpt.errors import UnsupportedCheckpointError, interpreting
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.positional import PositionalOptimizer
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
-from unickpt.formats.deepspeed.read.zero_shard import foreign_entries, split_state, without_params
 from unickpt.formats.options import GroupNames
 
 _Named = dict[str, tuple[StoredTensor, dict[str, Any]]]  # each parameter's master and state
-WRAPPER = "no ZeRO"
-_SCALER_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale_window", "cur_hysteresis")
 
 
 def unnamed_optimizer(save: RankFiles) -> UnsupportedCheckpointError:
@@ -34,17 +41,6 @@ def unnamed_optimizer(save: RankFiles) -> UnsupportedCheckpointError:
         "engine with the same groups, pipeline stages and EP. To go without the optimizer, use `unickpt convert "
         "--weights-only`, or load_optimizer_states=False in the job."
     )
-
-
-def optimizer_state(saved: dict[str, Any]) -> dict[str, Any]:
-    """The fp16 wrapper's own fields, in the form that ZeRO gives them."""
-    state: dict[str, Any] = {key: saved[key] for key in ("clip_grad", "dynamic_loss_scale") if key in saved}
-    if "cur_scale" in saved:
-        is_dynamic = bool(saved.get("dynamic_loss_scale"))
-        scaler = Global("deepspeed.runtime.fp16.loss_scaler", "DynamicLossScaler" if is_dynamic else "LossScaler")
-        values = {key: saved[key] for key in _SCALER_KEYS if key in saved} | {"dynamic": is_dynamic}
-        state["loss_scaler"] = Inert(scaler, new=True, state=values)
-    return state
 
 
 @dataclass
@@ -58,9 +54,9 @@ class NamedOptimizers:
 
 
 class Namer:
-    """`weights` are the module's values, by name and TP rank."""
+    """Names the state at each position. `weights` are the module's values, by name and TP rank."""
 
-    def __init__(self, index: Index, stored: ModuleValues, weights: dict[str, dict[int, Any]]) -> None:
+    def __init__(self, index: IndexBuilder, stored: ModuleValues, weights: dict[str, dict[int, Any]]) -> None:
         self._index, self._weights, self._whole_experts = index, weights, stored.whole_experts
         self.optimizers = NamedOptimizers()
 
@@ -78,9 +74,9 @@ class Namer:
                     own = self._read_rank(mp, ep, optimizer, live[stage, ep], held)
                 groups = groups or own
                 for group, other in zip(groups, own, strict=True):
-                    group.names = list(dict.fromkeys(group.names + other.names))
+                    group.names[:] = dict.fromkeys(group.names + other.names)
                     if keys := list(differing_keys(group.options, other.options)):
-                        self._index.uncuttable.append(Uncuttable.of_each_rank(optimizer.path, keys))
+                        self._index.uncuttable.append(differs_by_rank(optimizer.path, keys))
         return held, groups
 
     def _read_rank(
@@ -110,17 +106,17 @@ class Namer:
             )
             copy.shards.setdefault(ranks[name], shards)
         if foreign := foreign_entries(base):
-            self._index.uncuttable.append(Uncuttable.not_element_wise(optimizer.path, foreign))
+            self._index.uncuttable.append(not_element_wise(optimizer.path, foreign))
         self.optimizers.by_rank[mp, ep] = RankOptimizer(shares, base, optimizer.path)
         return groups
 
     def _split(
         self, optimizer: PositionalOptimizer, master: StoredTensor, state: dict[str, Any]
     ) -> tuple[dict[str, Shard], dict[str, Any]]:
-        tensors, scalars, unusable = split_state(state, master.shape)
-        if wrong := unusable + [key for key, tensor in tensors.items() if tensor.shape != master.shape]:
-            self._index.uncuttable.append(Uncuttable.not_element_wise(optimizer.path, wrong))
-        return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items() if key not in wrong}, scalars
+        tensors, scalars, uncuttable = classify(state, master.shape)
+        if uncuttable:
+            self._index.uncuttable.append(not_element_wise(optimizer.path, uncuttable))
+        return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items()}, scalars
 
 
 def _misfit(optimizer: PositionalOptimizer, cause: str) -> UnsupportedCheckpointError:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from unickpt.core.index import Role
+from unickpt.core.tensor import Role
 from unickpt.core.view import Shard, Tiling
 
 

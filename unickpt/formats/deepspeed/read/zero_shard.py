@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from typing import Any
 
 from unickpt.containers import torch_load
+from unickpt.core.checks import Lazy
 from unickpt.core.dtypes import FLOATS
-from unickpt.core.geometry import Shape, is_contiguous
-from unickpt.core.objects import Inert, StoredTensor, fields, number, walk
-from unickpt.core.optimizer_state import STEP
+from unickpt.core.geometry import is_contiguous
+from unickpt.core.objects import Inert, StoredTensor, fields, number
+from unickpt.core.optimizer_state import STEP, classify, foreign_entries, is_torch_form, without_params
 from unickpt.core.placement import MASTER
 from unickpt.errors import parsing
-from unickpt.formats.deepspeed.read.folder import misnamed
+from unickpt.frameworks.deepspeed.engine_state import OPTIMIZER_KEYS
+from unickpt.frameworks.deepspeed.names import misnamed
 
 WHAT = "a ZeRO shard"
-OPTIMIZER_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
 
 
 @dataclass
@@ -32,6 +32,8 @@ class SavedPartition:
 
 @dataclass
 class ShardHeader:
+    """All that a shard holds beside its tensors' bytes."""
+
     stage: int | None  # None for BF16_Optimizer
     partitions: list[SavedPartition]
     group_options: list[dict[str, Any]]
@@ -57,39 +59,21 @@ class ShardHeader:
         }
 
 
-def split_state(state: dict[str, Any], shape: Shape) -> tuple[dict[str, StoredTensor], dict[str, Any], list[str]]:
-    """Sort an optimizer's state for one tensor into element-wise states, scalars, and the unusable rest."""
-    states, scalars, unusable = {}, {}, []
-    for name, value in state.items():
-        inside = [found for found, _ in walk(value)]
-        tensors = [found for found in inside if isinstance(found, StoredTensor)]
-        has_array = any(isinstance(found, Inert) and found.kind.endswith("._reconstruct") for found in inside)
-        is_scalar = all(prod(tensor.shape) == 1 and tensor.shape != shape for tensor in tensors) and not has_array
-        if name == STEP or is_scalar:
-            scalars[name] = value
-        elif isinstance(value, StoredTensor) and value.dtype in FLOATS and name != MASTER and isinstance(name, str):
-            states[name] = value
-        else:
-            unusable.append(str(name))
-    return states, scalars, unusable
-
-
 def stage_of(saved: Any) -> int | None:
     return None if saved is None else int(saved.args[0] if isinstance(saved, Inert) else saved)
 
 
-def without_params(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
-
-
-class ZeroShard:
-    """It is opened when first needed."""
+class ZeroShard(Lazy[ShardHeader]):
+    """One rank's optimizer file."""
 
     def __init__(self, path: str) -> None:
         self.path = path
 
-    @cached_property
-    def contents(self) -> ShardHeader:
+    @property
+    def header(self) -> ShardHeader:
+        return self.get()
+
+    def parse(self) -> ShardHeader:
         file = torch_load.load(self.path)
         with parsing(self.path, WHAT):
             saved = file.root["optimizer_state_dict"]
@@ -118,19 +102,6 @@ class ZeroShard:
             return [{name: int(fields(address)["numel"]) for name, address in group.items()} for group in mappings]
 
 
-def is_torch_form(base: Any) -> bool:
-    return isinstance(base, dict) and "state" in base and "param_groups" in base
-
-
-def foreign_entries(base: Any) -> list[str]:
-    """What an optimizer's state dict has beside its groups and each parameter's state."""
-    if not is_torch_form(base):
-        return [str(key) for key in base]
-    listed_ids = {member for group in base["param_groups"] for member in group["params"]}
-    loose = [key for key in base["state"] if key not in listed_ids and isinstance(key, str)]
-    return [*loose, *(str(key) for key, value in base.items() if key not in ("state", "param_groups") and value)]
-
-
 def _base_state(
     saved: dict[str, Any], base: Any, count: int
 ) -> tuple[list[dict[str, Any]], list[int], list[dict[str, Any]]]:
@@ -148,13 +119,10 @@ def _base_state(
 def _partition(master: Any, state: dict[str, Any], group: int, ranks: int, paddings: Any) -> SavedPartition:
     if not isinstance(master, StoredTensor) or master.dtype not in FLOATS or type(ranks) is not int or ranks < 1:
         raise ValueError("a partition is no float tensor")
-    states, scalars, unusable = split_state(state, master.shape)
     if not is_contiguous(master.shape, master.strides):
         raise ValueError("a partition is not contiguous")
-    flat = {
-        name: each for name, each in states.items() if len(each.shape) == 1 and is_contiguous(each.shape, each.strides)
-    }
-    states, unusable = {MASTER: master} | flat, unusable + [name for name in states if name not in flat]
+    states, scalars, unusable = classify(state, master.shape, is_partition=True)
+    states = {MASTER: master} | states
     return SavedPartition(
         states, scalars, unusable, group, ranks, None if paddings is None else [int(n) for n in paddings]
     )

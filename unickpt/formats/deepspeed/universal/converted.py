@@ -1,28 +1,34 @@
 """Builds the index of a universal folder that DeepSpeed's `ds_to_universal` wrote."""
 
 import os
+from collections import ChainMap
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 from unickpt.containers import torch_load
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.geometry import Box, Shape, is_contiguous, row_major, with_dim
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fields
-from unickpt.core.optimizer_state import STEP
+from unickpt.core.optimizer_state import STEP, without_params
 from unickpt.core.placement import MASTER, Placement
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
 from unickpt.core.view import Shard, View
 from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed, parsing
-from unickpt.formats.deepspeed.read import checks, experts
+from unickpt.formats.deepspeed.read import checks
 from unickpt.formats.deepspeed.read.assemble import Assembler
-from unickpt.formats.deepspeed.read.description import describe, model_dtype
+from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.placer import Placer
 from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
 from unickpt.formats.deepspeed.read.untrained import sort_untrained
-from unickpt.formats.deepspeed.read.zero_shard import OPTIMIZER_KEYS, without_params
 from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.deepspeed.engine_state import OPTIMIZER_KEYS
+from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_name
+from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, sub_param_placement
 from unickpt.storage import source
 from unickpt.transfer import samples
@@ -35,10 +41,10 @@ def read(path: str, options: ReadOptions) -> Index:
     with interpreting(path, "a universal checkpoint"), ViewReader(checksums=False) as reader:
         save = scan_ranks(Folder.scan(path), options, is_converted=True)
         stored = ModuleValues.read(save, with_weight_files=False)
-        index = describe(save, stored, "universal")
+        index = describe(save, stored, "universal", options)
         index.producer += ", converted by ds_to_universal"
-        index.optimizer = "universal"
-        placer = Placer(options.rules, fields(save.engine_value(INFO_KEY)), index.client_state, path)
+        index.optimizer = Wrapper.STOCK_UNIVERSAL.value
+        placer = Placer(options.rules, fields(save.engine_value(INFO_KEY)), index.ranks[0].client, path)
         trained = _read_trained(index, save, placer, options.weights_only)
         untrained = sort_untrained(index, save, stored, {name: [] for name in trained}, has_optimizer=True)
         assembler = Assembler(index, placer, reader if options.peek else None)
@@ -50,51 +56,58 @@ def read(path: str, options: ReadOptions) -> Index:
         assembler.finish()
         if options.peek and not save.rank_models and save.layout.tp == 1:
             index.doubts += _compare_with_weights(reader, trained, stored)
-        if any(map(experts.parse_expert_name, trained)) and _lacks_experts(save, list(trained)):
+        if any(map(parse_expert_name, trained)) and _lacks_experts(save, list(trained)):
             index.obstacles.append(
                 UnsupportedCheckpointError(f"{path}: ds_to_universal keeps only one rank's experts. {_AGAIN}")
             )
-        return index
+        return index.freeze(DeepSpeedInfo(version_of(save), Wrapper.STOCK_UNIVERSAL))
 
 
 def _lacks_experts(save: RankFiles, names: list[str]) -> bool:
-    return max(experts.count_experts(names).values()) < int(max(save.engine_value("num_experts") or [0]))
+    return max(count_experts(names).values()) < int(max(save.engine_value("num_experts") or [0]))
 
 
-def _read_trained(index: Index, save: RankFiles, placer: Placer, weights_only: bool) -> dict[str, Tensor]:
+def _read_trained(index: IndexBuilder, save: RankFiles, placer: Placer, weights_only: bool) -> dict[str, Tensor]:
     zero = os.path.join(index.path, "zero")
     index.files.append(os.path.join(zero, "optimizer_state.pt"))
     saved = torch_load.load(index.files[-1]).root
     index.optimizer_state = {key: saved[key] for key in OPTIMIZER_KEYS if key in saved}
     stage3_step = saved.get("optimizer_state_dict", {}).get("state", {}).get(0, {}).get(STEP)
+    common = {} if stage3_step is None else {STEP: stage3_step}
     folders = source.list_folder(zero).folders
     tensors: dict[str, Tensor] = {}
     for stage in range(save.layout.pp):
         models = [save.models[mp] for mp in save.mp_ranks(stage)]
         flats = models[0].flats or [dict.fromkeys(folders, Shape())]
-        shapes = [{name: shape for flat in model.flats or () for name, shape in flat.items()} for model in models]
+        shapes = [ChainMap(*model.flats or ()) for model in models]
         if missing := sorted({name for flat in flats for name in flat} - set(folders)):
             raise DamagedCheckpointError(f"{zero}: has no folder for the parameters {listed(missing)}. {_AGAIN}")
         index.stage_groups.append(_groups(index, saved["param_groups"], flats, bool(save.rank_models)))
         for name in (name for flat in flats for name in flat):
             if name in tensors:
-                tensors[name].stages += (stage,)
-                continue
-            shard_shapes = [known[name] for known in shapes if name in known]
-            tensors[name] = _read_tensor(index, os.path.join(zero, name), name, shard_shapes, placer)
-            tensors[name].stages = (stage,)
-            if stage3_step is not None:
-                tensors[name].scalars.setdefault(STEP, stage3_step)
+                tensors[name] = replace(tensors[name], stages=(*tensors[name].stages, stage))
+            else:
+                shard_shapes = [known[name] for known in shapes if name in known]
+                tensor = _read_tensor(index, os.path.join(zero, name), name, shard_shapes, placer)
+                tensors[name] = replace(tensor, scalars=common | tensor.scalars, stages=(stage,))
+    return _without_states(tensors) if weights_only else _with_all_states(tensors, zero)
+
+
+def _without_states(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: replace(tensor, states={MASTER: tensor.weight}, scalars={}) for name, tensor in tensors.items()}
+
+
+def _with_all_states(tensors: dict[str, Tensor], zero: str) -> dict[str, Tensor]:
     states = {state for tensor in tensors.values() for state in tensor.states}
     for name, tensor in tensors.items():
-        if weights_only:
-            tensor.states, tensor.scalars = {MASTER: tensor.states[MASTER]}, {}
-        elif lacking := sorted(states - tensor.states.keys()):
+        if lacking := sorted(states - tensor.states.keys()):
             raise DamagedCheckpointError(f"{zero}/{name}/{lacking[0]}.pt: is missing. {_AGAIN}")
     return tensors
 
 
-def _groups(index: Index, saved: list[dict[str, Any]], flats: list[dict[str, Shape]], is_stage3: bool) -> list[Group]:
+def _groups(
+    index: IndexBuilder, saved: list[dict[str, Any]], flats: list[dict[str, Shape]], is_stage3: bool
+) -> list[Group]:
     """The converter keeps the first stage's groups only."""
     members = [list(group["params"]) for group in saved] if is_stage3 else [[at] for at in range(len(saved))]
     if sum(map(len, members)) != len(flats):
@@ -106,22 +119,22 @@ def _groups(index: Index, saved: list[dict[str, Any]], flats: list[dict[str, Sha
     ]
 
 
-def _read_tensor(index: Index, folder: str, name: str, shard_shapes: list[Shape], placer: Placer) -> Tensor:
-    tensor = Tensor(name, "trained", {}, Placement(), index.precision)
+def _read_tensor(index: IndexBuilder, folder: str, name: str, shard_shapes: list[Shape], placer: Placer) -> Tensor:
+    placement, states, scalars = Placement(), {}, {}
     names = {file[:-3] for file in source.list_folder(folder).files if file.endswith(".pt")}
     for state in [MASTER, *sorted(state for state in names - {MASTER} if state.isidentifier())]:
         index.files.append(os.path.join(folder, f"{state}.pt"))
         root = torch_load.load(index.files[-1]).root
         if state == STEP:
-            tensor.scalars[STEP] = root
+            scalars[STEP] = root
             continue
         with parsing(index.files[-1], "a universal checkpoint's tensor"):
             entry = root if isinstance(root, dict) else {"param": root}
             shard = _in_shape(entry["param"], shard_shapes, entry)
-            tensor.placement, tensor.states[state] = _place(index, name, state, shard, entry, shard_shapes, placer)
-            if tensor.states[state].shape != tensor.states[MASTER].shape:
+            placement, states[state] = _place(index, name, state, shard, entry, shard_shapes, placer)
+            if states[state].shape != states[MASTER].shape:
                 raise ValueError(f"its shape is {shard.shape}, unlike the master's")
-    return tensor
+    return Tensor(name, "trained", states, placement, index.precision, scalars)
 
 
 def _in_shape(stored: StoredTensor, shard_shapes: list[Shape], entry: dict[str, Any]) -> Shard:
@@ -137,7 +150,13 @@ def _in_shape(stored: StoredTensor, shard_shapes: list[Shape], entry: dict[str, 
 
 
 def _place(
-    index: Index, name: str, state: str, shard: Shard, entry: dict[str, Any], shard_shapes: list[Shape], placer: Placer
+    index: IndexBuilder,
+    name: str,
+    state: str,
+    shard: Shard,
+    entry: dict[str, Any],
+    shard_shapes: list[Shape],
+    placer: Placer,
 ) -> tuple[Placement, View]:
     view = View.of(name, shard)
     if entry.get("is_expert_param"):

@@ -7,7 +7,9 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, parsing
+from unickpt.frameworks.deepspeed.names import FileNames
 from unickpt.storage import source
+from unickpt.storage.store import Listing
 
 NAME = "unickpt.json"
 FORMAT = "unickpt-universal"
@@ -16,12 +18,16 @@ STATE_FILE = "unickpt_state.pt"
 OPTIMIZER_FILE = "zero/optimizer_state.pt"
 
 
+def is_in(listing: Listing) -> bool:
+    return NAME in listing.files or STATE_FILE in listing.files
+
+
 def tensor_file(name: str, state: str) -> str:
     return f"zero/{name}/{state}.pt"
 
 
-def model_file(mp: int) -> str:
-    return f"mp_rank_{mp:02d}_model_states.pt"
+def model_file(mp: int, is_stage3: bool = False) -> str:
+    return FileNames(has_rank_models=is_stage3).model_name(mp, 0)
 
 
 def client_file(mp: int, dp: int) -> str:

@@ -3,22 +3,27 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 from unickpt.containers import torch_load
-from unickpt.containers.rebuild import as_shape
 from unickpt.core import limits
+from unickpt.core.checks import FileCheck, Lazy
 from unickpt.core.dtypes import itemsize
-from unickpt.core.index import FileCheck, Group, Index, Layout, Tensor
+from unickpt.core.geometry import as_shape
+from unickpt.core.index import Framework, Index, Model, Origin
+from unickpt.core.issues import Issue
+from unickpt.core.layout import Layout
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.records import Span, StripedBytes
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group, RankState, Training
 from unickpt.core.view import Shard, View
 from unickpt.errors import RESTORE, DamagedCheckpointError, parsing
-from unickpt.formats.deepspeed.read.model_file import rank_state
 from unickpt.formats.deepspeed.universal import manifest
 from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.deepspeed.engine_state import rank_state
+from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.storage import source
 from unickpt.transforms.placing import apply_rules, fits
 
@@ -26,7 +31,7 @@ DATA_RECORD = "data/0"
 _KINDS = ("unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts")
 
 
-class _Listed:
+class _Listed(Lazy[Span]):
     """A file that the manifest lists. As `RankSpans`, it gives its tensor's bytes."""
 
     def __init__(self, path: str, entry: dict[str, Any]) -> None:
@@ -47,22 +52,21 @@ class _Listed:
     def read_root(self) -> Any:
         return self.open().root
 
-    @cached_property
-    def _span(self) -> Span:
+    def parse(self) -> Span:
         record = self.open().records.get(DATA_RECORD)
         if record is None or record.size != self.data_size:
             raise DamagedCheckpointError(f"{self.path}: does not hold the tensor that {manifest.NAME} lists. {RESTORE}")
         return Span(record, 0, record.size)
 
     def __getitem__(self, rank: int) -> Span:
-        return self._span
+        return self.get()
 
-    def _check(self) -> Iterator[str]:
-        _ = self._span if self.data_size else self.open()
+    def _check(self) -> Iterator[Issue]:
+        _ = self.get() if self.data_size else self.open()
         return iter(())
 
     def check(self) -> FileCheck:
-        return FileCheck(self._check, [self] if self.data_size else [], "_span")
+        return FileCheck(self._check, [self] if self.data_size else [])
 
 
 def listed_files(path: str) -> list[str]:
@@ -78,46 +82,57 @@ def read(path: str, options: ReadOptions) -> Index:
             f"{file.path}: is missing. {RESTORE}" for file in files.values() if not source.exists(file.path)
         ]:
             raise DamagedCheckpointError(*missing)
-        origin, state = saved["source"], files[manifest.STATE_FILE].read_root()
-        layout = Layout(**{key: int(origin["layout"][key]) for key in ("tp", "pp", "dp", "ep")})
-        layout = replace(layout, zero_stage=origin["layout"]["zero_stage"] and int(origin["layout"]["zero_stage"]))
-        limits.check(
-            path, "its number of ranks", max(layout.tp * layout.pp, layout.tp, layout.pp, layout.dp), limits.RANKS
-        )
-        index = Index(
-            path,
-            "universal",
-            str(origin["producer"]),
-            origin["deepspeed_version"] and str(origin["deepspeed_version"]),
-            layout,
-            str(origin["precision"]),
-            str(origin["optimizer"]),
-            aliases={str(alias): str(name) for alias, name in saved["aliases"].items()},
-            absent=[str(name) for name in saved["absent"]],
-            frozen_excluded=bool(saved["frozen_excluded"]),
-            extra_state={str(name): list(values) for name, values in state["extra_state"].items()},
-            optimizer_state=dict(state["optimizer_state"]),
-            inferred_options=dict(state.get("observed_options", {})),
-            module_versions=dict(state.get("module_versions", {})),
-            layer_files={int(layer): int(stage) for layer, stage in state.get("layer_files", {}).items()},
-            ranks=[rank_state(files[manifest.model_file(mp)].read_root()) for mp in range(saved["model_files"])],
-            rules_used=[str(origin) for origin in saved["rules_used"]],
-            files=[os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
-        )
-        for rank, saved_keys in zip(index.ranks, state["engine_keys"], strict=True):
-            rank.engine = {key: value for key, value in rank.engine.items() if key in saved_keys}
-        for mp, dp in saved["dp_clients"]:
-            index.dp_clients[mp, dp] = partial(_Listed.read_root, files[manifest.client_file(mp, dp)])
-        for name, entry in saved["tensors"].items():
-            index.tensors[name] = _tensor(
-                name, entry, files, dict(state["scalars"].get(name, {})), options.weights_only
-            )
-        for names_by_group, options_by_group in zip(saved["groups"], state["group_options"], strict=True):
-            pairs = zip(options_by_group, names_by_group, strict=True)
-            index.stage_groups.append([Group(dict(group), [str(name) for name in names]) for group, names in pairs])
-        index.checks = {file.path: file.check() for file in files.values()}
-        apply_rules(index, options.rules)
-    return index
+        state, version = files[manifest.STATE_FILE].read_root(), saved["source"]["deepspeed_version"]
+        model, training = _model(saved, state, files, options.weights_only), _training(saved, state, files)
+        layer_files = {int(layer): int(stage) for layer, stage in state.get("layer_files", {}).items()}
+        inferred = dict(state.get("observed_options", {}))
+        info = DeepSpeedInfo(version and str(version), Wrapper(training.optimizer), inferred, layer_files)
+        return apply_rules(Index(_origin(path, saved, files), model, training).with_detail(info), options.rules)
+
+
+def _origin(path: str, saved: dict[str, Any], files: dict[str, _Listed]) -> Origin:
+    degrees = saved["source"]["layout"]
+    layout = Layout(**{key: int(degrees[key]) for key in ("tp", "pp", "dp", "ep")})
+    limits.check(path, "its number of ranks", max(layout.tp * layout.pp, layout.tp, layout.pp, layout.dp), limits.RANKS)
+    return Origin(
+        path,
+        "universal",
+        Framework.PYTORCH if (stage := degrees["zero_stage"]) is None else Framework.DEEPSPEED,
+        str(saved["source"]["producer"]),
+        replace(layout, zero_stage=stage and int(stage)),
+        str(saved["source"]["precision"]),
+        [os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
+        checks={file.path: file.check() for file in files.values()},
+        rules_used=[str(origin) for origin in saved["rules_used"]],
+    )
+
+
+def _model(saved: dict[str, Any], state: dict[str, Any], files: dict[str, _Listed], bare: bool) -> Model:
+    scalars = state["scalars"]
+    return Model(
+        {
+            name: _tensor(name, each, files, dict(scalars.get(name, {})), bare)
+            for name, each in saved["tensors"].items()
+        },
+        {str(alias): str(name) for alias, name in saved["aliases"].items()},
+        [str(name) for name in saved["absent"]],
+        bool(saved["frozen_excluded"]),
+        {str(name): list(values) for name, values in state["extra_state"].items()},
+        dict(state.get("module_versions", {})),
+    )
+
+
+def _training(saved: dict[str, Any], state: dict[str, Any], files: dict[str, _Listed]) -> Training:
+    ranks = []
+    for mp, keys in zip(range(saved["model_files"]), state["engine_keys"], strict=True):
+        rank = rank_state(files[manifest.model_file(mp)].read_root())
+        ranks.append(RankState({key: value for key, value in rank.engine.items() if key in keys}, rank.client))
+    stage_groups = [
+        [Group(dict(options), list(map(str, names))) for names, options in zip(*stage, strict=True)]
+        for stage in zip(saved["groups"], state["group_options"], strict=True)
+    ]
+    clients = {(mp, dp): files[manifest.client_file(mp, dp)].read_root for mp, dp in saved["dp_clients"]}
+    return Training(str(saved["source"]["optimizer"]), stage_groups, dict(state["optimizer_state"]), ranks, clients)
 
 
 def _placement(saved: dict[str, Any], shape: tuple[int, ...]) -> Placement:

@@ -1,54 +1,62 @@
 """Where DeepSpeed's own universal loader goes wrong, which no converter can mend."""
 
-import re
 from collections.abc import Iterator
 
 from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import STEP
-from unickpt.errors import UsageError, listed
-from unickpt.formats.deepspeed.read.experts import parse_expert_name
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.errors import listed
+from unickpt.frameworks.deepspeed.config import zero_options
+from unickpt.frameworks.deepspeed.experts import parse_expert_name
+from unickpt.frameworks.deepspeed.info import Version, info_of
+from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 
-Version = tuple[int, ...]
-
-FALLBACK_VERSION = "0.20.3"  # the loader insists on one
 STAGE3_READS_DICTS = (0, 19, 3)
 _STAGE3_READS_ALL_GROUPS = (0, 18)
 _RESTORES_BUFFERS = (0, 20)
 
 
-def parse_version(text: str) -> Version:
-    if not (match := re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)", text.strip())):
-        raise UsageError(f"{text!r} is no DeepSpeed version. Give one such as 0.16 or 0.19.2.")
-    return tuple(int(part or 0) for part in match.groups())
+def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
+    way = launch_advice(index, folder, "--universal-checkpoint") or (
+        'put "checkpoint": {"load_universal": true} in the DeepSpeed config, and call '
+        f"engine.load_checkpoint({folder!r})"
+    )
+    lines = [
+        f"To resume, {way}.",
+        "Take that out again after the job's first save, or a restart goes back to this step.",
+    ]
+    heading = "Mind these limits of DeepSpeed's own universal loader, which `python -m unickpt.run` does not have:"
+    return [*lines, "", heading] if has_limits else lines
 
 
 def loader_limits(index: Index, version: Version | None) -> list[str]:
     """Those that bear on this checkpoint."""
-    return [*_release_faults(index, version), *_stage3_faults(index), *_lost_state(index), *_layout_faults(index)]
+    return [
+        *_release_limits(index, version),
+        *_stage3_limits(index),
+        *_lost_state(index),
+        *_layout_limits(index),
+        *_tp_limits(index),
+    ]
 
 
-def _release_faults(index: Index, version: Version | None) -> Iterator[str]:
-    try:
-        producer = parse_version(index.deepspeed_version or "")
-    except UsageError:
-        producer = None
+def _release_limits(index: Index, version: Version | None) -> Iterator[str]:
+    producer = info_of(index).release
     if version is None and producer and producer < STAGE3_READS_DICTS:
         yield (
-            f"The source is from DeepSpeed {index.deepspeed_version}. To resume under ZeRO-3 on a release before "
-            f"0.19.3, convert with --for-deepspeed {index.deepspeed_version}. Stages 1 and 2 need no flag."
+            f"The source is from DeepSpeed {info_of(index).version}. To resume under ZeRO-3 on a release before "
+            f"0.19.3, convert with --for-deepspeed {info_of(index).version}. Stages 1 and 2 need no flag."
         )
     if version and version < STAGE3_READS_DICTS:
         yield "This folder holds bare tensors, for ZeRO-3 only. For stages 1 and 2, convert without --for-deepspeed."
     if version and version < _STAGE3_READS_ALL_GROUPS:
         yield "Before 0.18, the ZeRO-3 loader is right only on one node, with one parameter group and one sub-group."
-    if index.with_role("buffer") and (version or producer or _RESTORES_BUFFERS) < _RESTORES_BUFFERS:
+    if index.model.with_role("buffer") and (version or producer or _RESTORES_BUFFERS) < _RESTORES_BUFFERS:
         yield "Before 0.20, it does not restore buffers."
 
 
-def _stage3_faults(index: Index) -> Iterator[str]:
-    groups = index.groups
+def _stage3_limits(index: Index) -> Iterator[str]:
+    groups = index.training.groups
     if len({fingerprint(group.options) for group in groups}) > 1:
         yield "Under ZeRO-3 it restores only the settings on which all parameter groups agree, and these groups differ."
     has_tensor_step = any(isinstance(tensor.scalars.get(STEP), StoredTensor) for tensor in index.tensors.values())
@@ -62,28 +70,32 @@ def _stage3_faults(index: Index) -> Iterator[str]:
 
 
 def _lost_state(index: Index) -> Iterator[str]:
-    if frozen := [tensor.name for tensor in index.with_role("frozen")]:
+    if frozen := [tensor.name for tensor in index.model.with_role("frozen")]:
         yield f"It does not restore frozen parameters ({listed(frozen, 3)})."
-    if index.extra_state:
-        yield f"It does not restore extra state ({listed(list(index.extra_state), 3)})."
+    if index.model.extra_state:
+        yield f"It does not restore extra state ({listed(list(index.model.extra_state), 3)})."
     if scalars := sorted(
         {str(key) for t in index.tensors.values() for key, v in t.scalars.items() if key != STEP and v is not None}
     ):
         yield f"It does not restore the optimizer's {listed(scalars)}."
-    if index.with_role("trained") and not index.state_names and index.optimizer_step is None:
+    if index.model.with_role("trained") and not index.state_names and index.optimizer_step is None:
         yield "There is no optimizer state: load with load_optimizer_states=False."
 
 
-def _layout_faults(index: Index) -> Iterator[str]:
-    trained = index.with_role("trained")
+def _layout_limits(index: Index) -> Iterator[str]:
+    trained = index.model.with_role("trained")
     if any(parse_expert_name(tensor.name) for tensor in trained):
         yield "It asks for MoE experts by their local numbers, so it is wrong at any EP above 1."
-    if index.zero_options.get("round_robin_gradients"):
+    if zero_options(index).get("round_robin_gradients"):
         yield "It is wrong for a job with round_robin_gradients. Turn that off when you resume."
-    if any(len(groups) < len(index.groups) for groups in index.stage_groups) or (
-        index.layout.pp > 1 and len(index.groups) > 1
+    if any(len(groups) < len(index.training.groups) for groups in index.training.stage_groups) or (
+        index.layout.pp > 1 and len(index.training.groups) > 1
     ):
         yield "It matches groups by position, so it is wrong on a pipeline stage that lacks one of them."
+
+
+def _tp_limits(index: Index) -> Iterator[str]:
+    trained = index.model.with_role("trained")
     if summed := [tensor.name for tensor in trained if tensor.placement.kind == "sum"]:
         yield f"At TP above 1 it gives every rank the whole of a summed tensor ({listed(summed, 3)})."
     if any(tensor.placement.kind == "unknown" and len(tensor.shape) > 1 for tensor in trained):
@@ -93,5 +105,5 @@ def _layout_faults(index: Index) -> Iterator[str]:
         if placement.vocab_size and placement.vocab_multiple and placement.vocab_size <= placement.vocab_multiple:
             yield "At TP above 1 it takes so small a vocabulary for replicated. Lower --make-vocab-size-divisible-by."
             break
-    if megatron.saved_args(index.client_state) and any(tensor.placement.vocab_multiple for tensor in trained):
+    if megatron_of(index) and any(tensor.placement.vocab_multiple for tensor in trained):
         yield "It keeps the trained vocabulary padding of a TP1 run, and fills any further rows with zeros."

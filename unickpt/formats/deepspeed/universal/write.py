@@ -1,28 +1,45 @@
 """DeepSpeed's universal format, with a manifest and what that format has no place for."""
 
+import os
 from collections import OrderedDict
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from unickpt.containers.output_file import OutputFile
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.geometry import Box, Shape, row_major, with_dim
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.objects import as_count, fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.payload import Payload
 from unickpt.core.placement import Placement
-from unickpt.errors import UnsafeCheckpointError
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
+from unickpt.errors import UnsafeCheckpointError, UsageError
 from unickpt.formats.deepspeed.universal import manifest, stock_loader
-from unickpt.formats.deepspeed.universal.stock_loader import Version
+from unickpt.formats.options import WriteOptions
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, release_of
+from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, check_tag_name, is_checkpoint_file, is_shard_file
 from unickpt.storage import source
-from unickpt.transfer.output import Crcs, Plan
+from unickpt.transfer.plan import Crcs, Plan
+from unickpt.transforms.renaming import with_job_names
 
 PADDING_KEY = "vocab_padding"
 _LONGEST_NAME = 255
 
 
-def plan(index: Index, tag: str, version: Version | None) -> Plan:
+@dataclass(frozen=True)
+class Options(WriteOptions):
+    for_deepspeed: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.for_deepspeed is not None and not release_of(self.for_deepspeed):
+            raise UsageError(f"{self.for_deepspeed!r} is no DeepSpeed version. Give one such as 0.16 or 0.19.2.")
+
+
+def plan(index: Index, options: Options, path: str) -> Plan:
+    check_tag_name(path)
+    index, version = with_job_names(index), release_of(options.for_deepspeed or "") or None
     bare = version is not None and version < stock_loader.STAGE3_READS_DICTS
     files: dict[str, TorchSave] = {}
     for tensor in index.tensors.values():
@@ -32,13 +49,11 @@ def plan(index: Index, tag: str, version: Version | None) -> Plan:
         if STEP in tensor.scalars:
             files[manifest.tensor_file(tensor.name, STEP)] = TorchSave(tensor.scalars[STEP])
     files[manifest.OPTIMIZER_FILE] = TorchSave(_optimizer_file(index))
-    for mp in range(len(index.ranks)):
-        files[manifest.model_file(mp)] = files[f"zero_pp_rank_0_{manifest.model_file(mp)}"] = TorchSave(
-            _model_file(index, mp)
-        )
+    for mp in range(len(index.training.ranks)):
+        files[manifest.model_file(mp)] = files[manifest.model_file(mp, True)] = TorchSave(_model_file(index, mp))
     own_clients = []
-    for (mp, dp), read_client in index.dp_clients.items():
-        if fingerprint(client := read_client()) != fingerprint(index.ranks[mp].client):
+    for (mp, dp), read_client in index.training.dp_clients.items():
+        if fingerprint(client := read_client()) != fingerprint(index.training.ranks[mp].client):
             files[manifest.client_file(mp, dp)] = TorchSave(client)
             own_clients.append([mp, dp])
     files[manifest.STATE_FILE] = TorchSave(_state_file(index))
@@ -48,9 +63,9 @@ def plan(index: Index, tag: str, version: Version | None) -> Plan:
         return {manifest.NAME: manifest.dumps(_description(index) | {"dp_clients": own_clients, "files": listed})}
 
     outputs: dict[str, OutputFile] = dict(files)
-    return Plan(
-        outputs, last_files, pointers={"latest_universal": tag}, notes=stock_loader.loader_limits(index, version)
-    )
+    notes = stock_loader.loader_limits(index, version)
+    advice = stock_loader.advice(index, os.path.dirname(path), bool(notes))
+    return Plan(outputs, last_files, pointers={LATEST_UNIVERSAL: os.path.basename(path)}, advice=advice, notes=notes)
 
 
 def _check_name(index: Index, tensor: Tensor) -> None:
@@ -126,7 +141,7 @@ def _portable_options(group: Group) -> dict[str, Any]:
 
 
 def _optimizer_file(index: Index) -> dict[str, Any]:
-    groups = [_portable_options(group) for group in index.groups] or [{}]
+    groups = [_portable_options(group) for group in index.training.groups] or [{}]
     # The stage-3 loader applies one group's settings to all, so it gets only those on which all agree.
     agreed = {
         key: value
@@ -135,8 +150,8 @@ def _optimizer_file(index: Index) -> dict[str, Any]:
     }
     steps = [tensor.scalars[STEP] for tensor in index.tensors.values() if STEP in tensor.scalars]
     step = max(steps, key=lambda step: as_count(step) or 0) if steps else index.optimizer_step
-    return index.optimizer_state | {
-        "ds_version": index.deepspeed_version or stock_loader.FALLBACK_VERSION,
+    return dict(index.training.optimizer_state) | {
+        "ds_version": info_of(index).version or FALLBACK_VERSION,
         "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
         "optimizer_state_dict": {
             "state": {0: {} if step is None else {STEP: step}},
@@ -147,23 +162,23 @@ def _optimizer_file(index: Index) -> dict[str, Any]:
 
 def _model_file(index: Index, mp: int) -> dict[str, Any]:
     """One for each of the source's, so that a resume on the same TP and PP gets each rank's own random state."""
-    buffers = {tensor.name: NewTensor.of(tensor.weight) for tensor in index.with_role("buffer")}
+    buffers = {tensor.name: NewTensor.of(tensor.weight) for tensor in index.model.with_role("buffer")}
     required = {"lr_scheduler": None, "global_steps": index.optimizer_step or 0, "skipped_steps": 0, "dp_world_size": 1}
-    own = {"module": buffers, "buffer_names": list(buffers), "mp_world_size": len(index.ranks)}
-    rank = index.ranks[mp]
+    own = {"module": buffers, "buffer_names": list(buffers), "mp_world_size": len(index.training.ranks)}
+    rank = index.training.ranks[mp]
     return required | rank.engine | rank.client | own | {"param_shapes": []}
 
 
 def _state_file(index: Index) -> dict[str, Any]:
     return {
-        "group_options": [[group.options for group in groups] for groups in index.stage_groups],
+        "group_options": [[group.options for group in groups] for groups in index.training.stage_groups],
         "scalars": {name: tensor.scalars for name, tensor in index.tensors.items() if tensor.scalars},
-        "optimizer_state": index.optimizer_state,
-        "extra_state": index.extra_state,
-        "observed_options": index.inferred_options,
-        "layer_files": index.layer_files,
-        "module_versions": index.module_versions,
-        "engine_keys": [list(rank.engine) for rank in index.ranks],
+        "optimizer_state": index.training.optimizer_state,
+        "extra_state": index.model.extra_state,
+        "observed_options": info_of(index).inferred_options,
+        "layer_files": info_of(index).layer_files,
+        "module_versions": index.model.module_versions,
+        "engine_keys": [list(rank.engine) for rank in index.training.ranks],
     }
 
 
@@ -171,13 +186,13 @@ def _description(index: Index) -> dict[str, Any]:
     plain = asdict(Placement())
     return {
         "source": {
-            "producer": index.producer,
-            "deepspeed_version": index.deepspeed_version,
+            "producer": index.origin.producer,
+            "deepspeed_version": info_of(index).version,
             "layout": asdict(index.layout),
-            "precision": index.precision,
-            "optimizer": index.optimizer,
+            "precision": index.origin.precision,
+            "optimizer": index.training.optimizer,
         },
-        "rules_used": index.rules_used,
+        "rules_used": index.origin.rules_used,
         "tensors": {
             name: {
                 "role": tensor.role,
@@ -193,9 +208,24 @@ def _description(index: Index) -> dict[str, Any]:
             }
             for name, tensor in index.tensors.items()
         },
-        "aliases": index.aliases,
-        "absent": index.absent,
-        "frozen_excluded": index.frozen_excluded,
-        "groups": [[group.names for group in groups] for groups in index.stage_groups],
-        "model_files": len(index.ranks),
+        "aliases": index.model.aliases,
+        "absent": index.model.absent,
+        "frozen_excluded": index.model.frozen_excluded,
+        "groups": [[group.names for group in groups] for groups in index.training.stage_groups],
+        "model_files": len(index.training.ranks),
     }
+
+
+def is_output(path: str) -> bool:
+    """Whether it is a universal folder, ours or DeepSpeed's, unless a job has since saved into it."""
+    if not source.is_folder(path):
+        return False
+    files, folders = listing = source.list_folder(path)
+    if any(map(is_shard_file, files)):
+        return False
+    if manifest.is_in(listing):
+        return "zero" in folders
+    is_plain = set(folders) <= {"zero", "tmp"} and all(
+        is_checkpoint_file(name) or name.startswith(".") for name in files
+    )
+    return is_plain and source.exists(os.path.join(path, manifest.OPTIMIZER_FILE))

@@ -7,15 +7,18 @@ from itertools import filterfalse
 from typing import Any
 
 from unickpt.core.geometry import Shape, with_dim
-from unickpt.core.index import Index, Tensor
+from unickpt.core.index import Index
 from unickpt.core.objects import fields
 from unickpt.core.placement import Placement
+from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling, View
-from unickpt.errors import PlacementError, UsageError, listed
-from unickpt.formats.deepspeed.read.placer import rule_examples
-from unickpt.formats.deepspeed.write.target import ZeroTarget, cannot_reshape
+from unickpt.errors import PlacementError, UsageError, cannot_reshape, listed
+from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.vocabulary import padded_rows, padding_note
+from unickpt.sharding.examples import rule_examples
+from unickpt.sharding.slots import Cut
 from unickpt.storage import source
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
@@ -24,13 +27,15 @@ _LARGEST_LISTED_DEGREE = 256
 
 
 class Cuts:
+    """Raises if the tensors cannot be cut for the target."""
+
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._index, self._target, self._tp = index, target, target.layout.tp
         self._tilings: dict[str, Tiling] = {}
-        self._views: dict[tuple[str, str, int], View] = {}
+        self._cuts: dict[tuple[str, int], Cut] = {}
         self.padded_vocab_size: int | None = None
-        self._is_autotp = "affine_map" in fields(index.engine_value(INFO_KEY))
-        recorded = Recorded(fields(index.engine_value(INFO_KEY)), index.path)
+        self._is_autotp = "affine_map" in fields(index.training.value(INFO_KEY))
+        recorded = Recorded(fields(index.training.value(INFO_KEY)), index.path)
         if self._tp == index.layout.tp > 1:  # its shards may be uneven
             maps = ((name, recorded.find_map(name)) for name in index.tensors)
             self._tilings = {name: tiling for name, tiling in maps if tiling}
@@ -44,28 +49,25 @@ class Cuts:
     def shape(self, name: str, rank: int) -> Shape:
         return self._tilings[name].shard_shapes[rank]
 
-    def view(self, name: str, state: str, rank: int) -> View:
-        if (name, state, rank) not in self._views:
+    def cut(self, name: str, rank: int) -> Cut:
+        if (name, rank) not in self._cuts:
             tensor = self._index.tensors[name]
-            self._views[name, state, rank] = tensor.placement.cut(
-                tensor.states[state], state, self._tilings[name], rank
-            )
-        return self._views[name, state, rank]
+            self._cuts[name, rank] = Cut(tensor, tensor.placement, self._tilings[name], rank)
+        return self._cuts[name, rank]
 
     def weight(self, name: str, dtype: str, rank: int) -> View:
         """The model's own copy where the source has it in this type, which saves reading the master twice."""
         tensor = self._index.tensors[name]
         if tensor.working is None or tensor.working.dtype != dtype or tensor.placement.kind == "sum":
-            return self.view(name, tensor.weight_state, rank)
+            return self.cut(name, rank).view()
         return tensor.working.cut(self._tilings[name], rank)
 
     def _whole_shape(self, tensor: Tensor, tp: int) -> Shape:
         placement, shape = tensor.placement, tensor.weight.shape
         if placement.vocab_size is None:
             return shape
-        args = megatron.saved_args(self._index.client_state) or {}
-        if megatron.OWN_MULTIPLE in args and tp == self._index.layout.tp:
-            natural = int(args["padded_vocab_size"])
+        if (megatron := megatron_of(self._index)) and megatron.has_chosen_padding and tp == self._index.layout.tp:
+            natural = megatron.padded_vocab_size
         else:
             natural = placement.padded_vocab(tp) if placement.vocab_multiple else shape[0]
         rows = self._target.wanted.padded_vocab_size or natural
@@ -89,7 +91,7 @@ class Cuts:
         index = self._index
         if mapped := [tensor.name for tensor in tensors if tensor.placement.kind == "mapped"]:
             raise cannot_reshape(
-                index, f"AutoTP cuts {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
+                index.path, f"AutoTP cuts {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
             )
         unknown = [t.name for t in tensors if t.placement == Placement() and t.role != "buffer" and t.shape]
         if unknown:
@@ -125,21 +127,16 @@ class Cuts:
             if target.wanted.padded_vocab_size:
                 raise UsageError(f"{index.path}: no tensor is known as a vocabulary. Give it a rule with vocab_size.")
             return
-        args, tensor = megatron.saved_args(index.client_state), vocabularies[0]
-        before = int(args["padded_vocab_size"]) if args else tensor.weight.shape[0]
+        tensor = vocabularies[0]
         self.padded_vocab_size = rows = self._tilings[tensor.name].shape[0]
-        if rows != before:
-            lost = ", and the trained rows past that are left out" if rows < before else ""
-            remedy = f" --padded-vocab-size {before} keeps it." if before % self._tp == 0 else ""
-            target.notes.append(
-                f"The padded vocabulary changes from {before} to {rows} rows{lost}. Where padding takes part in the "
-                f"softmax, the loss shifts.{remedy}"
-            )
+        if rows != (before := padded_rows(index, tensor)):
+            remedy = f"--padded-vocab-size {before} keeps it." if before % self._tp == 0 else ""
+            target.notes.append(padding_note(tensor.name, before, rows, remedy))
 
 
 def _head_counts(index: Index) -> dict[str, int]:
     """From Megatron's arguments, or the config.json that a Trainer saves above the tag."""
-    settings: Any = megatron.saved_args(index.client_state)
+    settings: Any = (megatron := megatron_of(index)) and megatron.args
     path = os.path.join(os.path.dirname(index.path), "config.json")
     if settings is None and source.exists(path):
         with suppress(ValueError, RecursionError):

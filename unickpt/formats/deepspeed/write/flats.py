@@ -2,32 +2,39 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from typing import Any
 
 from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat, alignment_paddings, sub_groups
 from unickpt.core.geometry import Shape
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.core.objects import fields
-from unickpt.core.optimizer_state import WHOLE_MATRICES, Uncuttable, is_whole_matrix_group, merge_scalars
-from unickpt.core.payload import Fragment, Payload
-from unickpt.formats.deepspeed.read.experts import count_experts, global_name, group_ep_size, parse_expert_name
-from unickpt.formats.deepspeed.read.model_file import is_offloaded
+from unickpt.core.optimizer_state import differs_by_parameter, merge_scalars
+from unickpt.core.payload import Payload
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.groups import is_expert_group
 from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed.config import is_offloaded
+from unickpt.frameworks.deepspeed.experts import count_experts, global_name, group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.group_order import round_robin
+from unickpt.frameworks.deepspeed.muon import WHOLE_MATRICES, is_whole_matrix_group
+from unickpt.sharding.slots import Slot, payload, slots_of
 
 
 def model_dtype(index: Index, target: ZeroTarget, tensor: Tensor) -> str:
     """A buffer keeps its type, as DeepSpeed may not cast it. If the job does, so does its loader."""
-    return target.precision if tensor.dtype == index.precision and tensor.role != "buffer" else tensor.dtype
+    return target.precision if tensor.dtype == index.origin.precision and tensor.role != "buffer" else tensor.dtype
 
 
 @dataclass
 class Buffer:
+    """One flat buffer on one TP rank."""
+
     cuts: Cuts
     tp_rank: int
     group: int
@@ -59,20 +66,25 @@ class Buffer:
 
     def payload(self, state: str | None, dp_rank: int, dtype: str, padded: bool = True) -> Payload:
         """Of the weights if `state` is None."""
-        ep_rank, rank = self.place(dp_rank)
-        numel = self.flat.width if padded else self.flat.unpadded_width(rank)
-        return Payload(dtype, numel, partial(self._fragments, state, ep_rank, rank))
+        numel = self.flat.width if padded else self.flat.unpadded_width(self.place(dp_rank)[1])
+        return payload(_Slots(self, dp_rank), state, dtype, numel)
 
-    def _fragments(self, state: str | None, ep_rank: int, rank: int) -> Iterator[Fragment]:
-        for at in self.flat.parameters_of(rank):
-            tensor, (elements, position) = self.members[ep_rank][at], self.flat.fragment(at, rank)
-            if elements and (state is None or state in tensor.states):
-                yield Fragment(
-                    self.cuts.view(tensor.name, state or tensor.weight_state, self.tp_rank), elements, position
-                )
+
+@dataclass(slots=True)
+class _Slots:
+    """A large reshape has millions of these, and a closure takes several times the memory."""
+
+    buffer: Buffer
+    dp_rank: int
+
+    def __call__(self) -> Iterator[Slot]:
+        buffer, (ep_rank, rank) = self.buffer, self.buffer.place(self.dp_rank)
+        return slots_of(buffer.flat, rank, lambda at: buffer.cuts.cut(buffer.members[ep_rank][at].name, buffer.tp_rank))
 
 
 class FlatPlanner:
+    """Lays the groups out as the target's ZeRO stage does."""
+
     def __init__(self, index: Index, target: ZeroTarget, cuts: Cuts) -> None:
         self._index, self._target, self._cuts = index, target, cuts
         self._experts = count_experts(list(index.tensors))
@@ -97,10 +109,10 @@ class FlatPlanner:
     def _require_cuttable(self, buffer: Buffer, group: Group) -> None:
         index, target = self._index, self._target
         if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
-            raise index.refusal_of(Uncuttable.of_each_parameter(index.path, disputed))
+            raise index.refusal_of(differs_by_parameter(index.path, disputed))
         is_sliced = target.is_stage3 or target.is_bf16_optimizer or is_offloaded(fields(target.config))
         if is_whole_matrix_group(group.options) and buffer.states and not is_sliced and buffer.flat.splits_a_parameter:
-            raise index.refusal_of(Uncuttable(index.path, WHOLE_MATRICES))
+            raise index.refusal_of(Issue.uncuttable(index.path, WHOLE_MATRICES))
 
     def _shapes(self, names: list[str], tp_rank: int) -> tuple[dict[str, Shape], list[int]]:
         shapes = {name: self._cuts.shape(name, tp_rank) for name in names}

@@ -5,15 +5,16 @@ from itertools import filterfalse, groupby, pairwise
 from math import prod
 from typing import Any
 
-from unickpt.core.index import Group, Index
+from unickpt.core.index import Index
 from unickpt.core.objects import fingerprint
-from unickpt.errors import UsageError, listed
-from unickpt.formats.deepspeed.read.experts import count_experts, group_ep_size, parse_expert_name
-from unickpt.formats.deepspeed.read.rank_files import layer_of
+from unickpt.core.training import Group, Training
+from unickpt.errors import UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.stages import Stages
-from unickpt.formats.deepspeed.write.target import ZeroTarget, cannot_reshape, is_pipeline
-from unickpt.formats.deepspeed.write.tied import tied_module
+from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed.experts import count_experts, group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.group_order import in_job_order
+from unickpt.frameworks.deepspeed.info import is_pipeline
+from unickpt.frameworks.deepspeed.names import layer_of, tied_module
 
 _LARGEST_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed's helper starts another group past this
 
@@ -29,10 +30,12 @@ def ep_of(index: Index, group: Group) -> int:
 def stage_groups(index: Index, target: ZeroTarget, stages: Stages) -> list[list[Group]]:
     """An expert group lists EP rank 0's experts, whose global numbers are every rank's local ones."""
     counts = count_experts(list(index.tensors))
-    saved = [[_as_listed(index, group, counts) for group in groups if group.names] for groups in index.stage_groups]
+    saved = [
+        [_as_listed(index, group, counts) for group in groups if group.names] for groups in index.training.stage_groups
+    ]
     if not all("lr" in group.options for groups in saved for group in groups) and not target.elastic:
         raise cannot_reshape(
-            index, "it lacks the groups' hyperparameters, which only elastic_checkpoint can do without"
+            index.path, "it lacks the groups' hyperparameters, which only elastic_checkpoint can do without"
         )
     if counts:
         return [_with_experts(index, target, saved[0], counts)]
@@ -53,16 +56,10 @@ def _as_listed(index: Index, group: Group, counts: dict[str, int]) -> Group:
 
 def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[Group]]:
     """A PipelineModule lists its tied modules first, then its layers. The job's groups have to follow that."""
-    for group in (group for groups in saved for group in groups):
-        layers = [-1 if tied_module(name) else layer_of(name) or 0 for name in group.names]
-        if layers != sorted(layers):
-            raise cannot_reshape(index, f"the group of {group.names[0]} does not list its parameters layer by layer")
-    kinds = [[fingerprint(group.options) for group in groups] for groups in saved]
-    if any(len(set(kind)) < len(kind) for kind in kinds) and any(kind != kinds[0] for kind in kinds):
-        raise cannot_reshape(index, "its stages have different groups, some with the same settings")
+    kinds = _kinds_of_groups(index, saved)
     places = {(at, n): i for at, groups in enumerate(saved) for group in groups for i, n in enumerate(group.names)}
     result: list[list[Group]] = [[] for _ in range(stages.count)]
-    for group in Index(index.path, index.format, stage_groups=saved).groups:
+    for group in Training(stage_groups=saved).groups:
         held = defaultdict(list)
         for name in group.names:
             for stage in stages.holding(name):
@@ -73,8 +70,22 @@ def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[
     for stage, groups in enumerate(result):
         for first, second in pairwise(fingerprint(group.options) for group in groups):
             if not any(first in kind and second in kind[kind.index(first) :] for kind in kinds):
-                raise cannot_reshape(index, f"no stage shows in which order the groups of stage {stage} come")
+                raise cannot_reshape(index.path, f"no stage shows in which order the groups of stage {stage} come")
     return result
+
+
+def _kinds_of_groups(index: Index, saved: list[list[Group]]) -> list[list[bytes]]:
+    """What tells each stage's groups apart. Raises if they cannot be followed to other stages."""
+    for group in (group for groups in saved for group in groups):
+        layers = [-1 if tied_module(name) else layer_of(name) or 0 for name in group.names]
+        if layers != sorted(layers):
+            raise cannot_reshape(
+                index.path, f"the group of {group.names[0]} does not list its parameters layer by layer"
+            )
+    kinds = [[fingerprint(group.options) for group in groups] for groups in saved]
+    if any(len(set(kind)) < len(kind) for kind in kinds) and any(kind != kinds[0] for kind in kinds):
+        raise cannot_reshape(index.path, "its stages have different groups, some with the same settings")
+    return kinds
 
 
 def _tied_in_order(
@@ -88,26 +99,18 @@ def _tied_in_order(
     for one, other in pairwise(names):
         is_shown = uses[one] == uses[other] and uses[one].saved_stage is not None
         if tied_module(one) != tied_module(other) and uses[one].last >= uses[other].first and not is_shown:
-            raise cannot_reshape(index, f"no file tells in which order stage {stage} first uses {one} and {other}")
+            raise cannot_reshape(index.path, f"no file tells in which order stage {stage} first uses {one} and {other}")
     return names
 
 
 def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: dict[str, int]) -> list[Group]:
     sizes = {ep_of(index, group) for group in saved if is_expert_group(group)}
     for ep in sizes if target.wanted.ep is None else {target.layout.ep}:
-        fitting = [
-            n for n in range(1, target.layout.dp + 1) if not any(c % n for c in (target.layout.dp, *counts.values()))
-        ]
-        if ep not in fitting:
-            experts = listed(sorted(set(counts.values())))
-            raise UsageError(
-                f"EP{ep} does not divide both DP{target.layout.dp} and {experts} experts. --ep can be "
-                f"{listed(fitting, 20)}."
-            )
+        _check_ep(ep, target, counts)
     if target.wanted.ep is None or sizes <= {target.layout.ep}:
         return saved
     if len(sizes) > 1:
-        raise cannot_reshape(index, "its layers have different EP sizes")
+        raise cannot_reshape(index.path, "its layers have different EP sizes")
     result = []
     for _, run in groupby(saved, lambda group: fingerprint(group.options) if is_expert_group(group) else id(group)):
         groups = list(run)
@@ -116,11 +119,25 @@ def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: 
             continue
         names = [name for group in groups for name in group.names]
         if _expert_groups(index, names, counts, min(sizes)) != [group.names for group in groups]:
-            raise cannot_reshape(index, "its experts are not grouped as split_params_into_different_moe_groups does it")
+            raise cannot_reshape(
+                index.path, "its experts are not grouped as split_params_into_different_moe_groups does it"
+            )
         options: dict[str, Any] = groups[0].options
         options = options | {"name": f"ep_size_{target.layout.ep}"} if group_ep_size(options) else options
         result += [Group(options, chunk) for chunk in _expert_groups(index, names, counts, target.layout.ep)]
     return result
+
+
+def _check_ep(ep: int, target: ZeroTarget, counts: dict[str, int]) -> None:
+    fitting = [
+        n for n in range(1, target.layout.dp + 1) if not any(c % n for c in (target.layout.dp, *counts.values()))
+    ]
+    if ep not in fitting:
+        experts = listed(sorted(set(counts.values())))
+        raise UsageError(
+            f"EP{ep} does not divide both DP{target.layout.dp} and {experts} experts. --ep can be "
+            f"{listed(fitting, 20)}."
+        )
 
 
 def _expert_groups(index: Index, names: list[str], counts: dict[str, int], ep: int) -> list[list[str]]:
@@ -133,7 +150,7 @@ def _expert_groups(index: Index, names: list[str], counts: dict[str, int], ep: i
     size = 0
     for name in (f"{prefix}{e}{rest}" for prefix in keys for e in range(counts[prefix] // ep) for rest in keys[prefix]):
         if name not in index.tensors or index.tensors[name].role != "trained":
-            raise cannot_reshape(index, f"{name} is not trained, unlike the same parameter of other experts")
+            raise cannot_reshape(index.path, f"{name} is not trained, unlike the same parameter of other experts")
         numel = prod(index.tensors[name].shape)
         if groups[-1] and size + numel > _LARGEST_EXPERT_GROUP:
             groups.append([])

@@ -5,26 +5,30 @@ from collections.abc import Iterator
 from typing import Any
 
 from unickpt.containers.torch_save import NewTensor
-from unickpt.core.index import Group, Index, RankState, Tensor
+from unickpt.core.index import Index
 from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
 from unickpt.core.objects import Size, fields
 from unickpt.core.payload import Payload
 from unickpt.core.scheduler import for_groups
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group, RankState
 from unickpt.errors import listed
-from unickpt.formats.deepspeed.read.experts import count_experts, parse_expert_name
-from unickpt.formats.deepspeed.read.rank_files import layer_of
-from unickpt.formats.deepspeed.universal.stock_loader import FALLBACK_VERSION
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, model_dtype
 from unickpt.formats.deepspeed.write.stages import Stages
-from unickpt.formats.deepspeed.write.target import ZeroTarget, is_pipeline
+from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_name
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, is_pipeline
+from unickpt.frameworks.deepspeed.names import layer_of
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
-from unickpt.frameworks.megatron import relayout as megatron
-from unickpt.frameworks.megatron.preset import saved_args
+from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.layers import nested_module
 from unickpt.frameworks.transformer_engine.merging import for_rank
 
 
 class ModelFiles:
+    """Their contents, for each model-parallel rank of the target."""
+
     def __init__(self, index: Index, target: ZeroTarget, stages: Stages, cuts: Cuts) -> None:
         self._index, self._target, self._stages, self._cuts = index, target, stages, cuts
         self._planner = FlatPlanner(index, target, cuts)
@@ -48,18 +52,18 @@ class ModelFiles:
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
                     view = self._cuts.weight(name, dtype, tp_rank)
-                    is_master = tensor.role == "trained" and view is self._cuts.view(name, tensor.weight_state, tp_rank)
+                    is_master = tensor.role == "trained" and view is self._cuts.cut(name, tp_rank).view()
                     values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
-            for name, saved in index.extra_state.items():
+            for name, saved in index.model.extra_state.items():
                 values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
                 unjoined += [] if is_whole else [name]
             if unjoined:
                 target.notes.append(f"The TP ranks' extra state differs, and cannot be joined ({listed(unjoined, 3)}).")
-            self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.aliases.items()}
+            self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.model.aliases.items()}
         return self._modules[tp_rank]
 
     def layers(self, tp_rank: int) -> dict[int, dict[str, Any]]:
-        layers: dict[int, dict[str, Any]] = {layer: OrderedDict() for layer in self._index.layer_files}
+        layers: dict[int, dict[str, Any]] = {layer: OrderedDict() for layer in info_of(self._index).layer_files}
         for name, value in self._module(tp_rank).items() if layers else ():
             if (layer := layer_of(name)) is not None:
                 layers[layer][state_dict_key(name.partition(".")[2])] = value
@@ -94,22 +98,24 @@ class ModelFiles:
         module = OrderedDict(
             (state_dict_key(name), value) for name, value in whole.items() if not parse_expert_name(name)
         )
-        vars(module).update({"_metadata": OrderedDict(index.module_versions)} if index.module_versions else {})
+        vars(module).update(
+            {"_metadata": OrderedDict(index.model.module_versions)} if index.model.module_versions else {}
+        )
         held = [tensor for tensor in self._held[stage] if self._is_on_first_ep_rank(tensor.name)]
-        is_nested = saved_args(index.client_state) and not self._is_pipeline
+        is_nested = megatron_of(index) and not self._is_pipeline
         contents = {
-            "module": None if self._is_pipeline else megatron.nested(module) if is_nested else module,
+            "module": None if self._is_pipeline else nested_module(module) if is_nested else module,
             "buffer_names": [tensor.name for tensor in held if tensor.role == "buffer"],
             "optimizer": None,
             "param_shapes": [OrderedDict((name, Size(shape)) for name, shape in b.shapes.items()) for b in buffers],
             "shared_params": {
                 alias: name
-                for alias, name in index.aliases.items()
+                for alias, name in index.model.aliases.items()
                 if name in index.tensors and index.tensors[name].role != "buffer" and not self._is_pipeline
             },
         }
         frozen = self._frozen([tensor.name for tensor in held if tensor.role == "frozen"], tp_rank, slices)
-        return contents | frozen | self._engine_state(index.ranks[self.source_rank(*place)], place, groups)
+        return contents | frozen | self._engine_state(index.training.ranks[self.source_rank(*place)], place, groups)
 
     def _is_on_first_ep_rank(self, name: str) -> bool:
         parsed = parse_expert_name(name)
@@ -118,7 +124,9 @@ class ModelFiles:
     def _frozen(self, names: list[str], tp_rank: int, slices: dict[str, NewTensor]) -> dict[str, Any]:
         """The loader wants a fragment for every frozen parameter of the job, unless there are none at all."""
         index, target = self._index, self._target
-        if target.layout.zero_stage not in (2, 3) or ((index.frozen_excluded or index.absent) and not names):
+        if target.layout.zero_stage not in (2, 3) or (
+            (index.model.frozen_excluded or index.model.absent) and not names
+        ):
             return {"frozen_param_shapes": None, "frozen_param_fragments": None}
         fragments = OrderedDict((name, (slices if target.is_stage3 else self._module(tp_rank))[name]) for name in names)
         # It would also give every EP rank the first one's frozen experts.

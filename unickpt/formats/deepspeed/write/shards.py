@@ -4,14 +4,15 @@ from collections import OrderedDict
 from typing import Any
 
 from unickpt.containers.torch_save import NewTensor
-from unickpt.core.index import Group, Index
-from unickpt.core.objects import Global, Inert, fields, number, own_copy
+from unickpt.core.index import Index
+from unickpt.core.objects import Global, Inert, fields, own_copy
 from unickpt.core.payload import Payload
-from unickpt.formats.deepspeed.universal.stock_loader import FALLBACK_VERSION
+from unickpt.core.training import Group
 from unickpt.formats.deepspeed.write.flats import Buffer
 from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed import loss_scaler
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of
 
-_SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 _ADDRESS = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 
 
@@ -23,11 +24,11 @@ class ShardWriter:
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._target = target
         self._step = index.optimizer_step
-        self._version = index.deepspeed_version or FALLBACK_VERSION
+        self._version = info_of(index).version or FALLBACK_VERSION
         self._master_dtype = "float64" if target.precision == "float64" else "float32"
-        self._common = {} if target.is_bf16_optimizer else _loss_scaling(index, target)
+        self._common = {} if target.is_bf16_optimizer else loss_scaler.for_job(index, target.precision, target.config)
         given = fields(target.wanted.config).get("gradient_clipping")
-        clipping = index.optimizer_state.get("clip_grad", fields(target.config).get("gradient_clipping"))
+        clipping = index.training.optimizer_state.get("clip_grad", fields(target.config).get("gradient_clipping"))
         clipping = given if isinstance(given, (int, float)) else clipping
         if clipping is not None and not target.is_stage3:  # without the key the job keeps its own
             self._common["clip_grad"] = clipping
@@ -95,32 +96,3 @@ class ShardWriter:
         return (
             geometry | {"param_alignment_paddings": [b.paddings for b in buffers]} if self._target.aligned else geometry
         )
-
-
-def _loss_scaling(index: Index, target: ZeroTarget) -> dict[str, Any]:
-    """The loader replaces the job's scaler by this one, so it has to suit the job's precision."""
-    saved = index.optimizer_state
-    was_scaled = index.precision == "float16" or number(index.loss_scaler.get("cur_scale", 1)) != 1
-    if "loss_scaler" in saved and (target.precision == "float16") == was_scaled:
-        return {"dynamic_loss_scale": False, "overflow": False} | {
-            key: value for key, value in saved.items() if key != "clip_grad"
-        }
-    options = fields(fields(target.config).get("fp16")) if target.precision == "float16" else {"loss_scale": 1.0}
-    state: dict[str, Any] = {"cur_scale": options.get("loss_scale"), "dynamic": not options.get("loss_scale")}
-    if state["dynamic"]:
-        hysteresis = options.get("hysteresis", 2)
-        state |= {
-            "cur_scale": 2 ** options.get("initial_scale_power", 16),
-            "cur_iter": 0,
-            "last_overflow_iter": -1,
-            "scale_factor": 2.0,
-            "scale_window": options.get("loss_scale_window", 1000),
-            "min_scale": options.get("min_loss_scale", 1),
-            "delayed_shift": hysteresis,
-            "cur_hysteresis": hysteresis,
-            "consecutive_hysteresis": options.get("consecutive_hysteresis", False),
-            "raise_error_at_min_scale": True,
-            "dtype": Global("torch", "float16"),
-        }
-    scaler = Inert(Global(_SCALERS, "DynamicLossScaler" if state["dynamic"] else "LossScaler"), new=True, state=state)
-    return {"loss_scaler": scaler, "dynamic_loss_scale": state["dynamic"], "overflow": False}

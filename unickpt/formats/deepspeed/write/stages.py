@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from unickpt.core.index import Index
-from unickpt.errors import UsageError, listed
-from unickpt.formats.deepspeed.read.rank_files import layer_of
-from unickpt.formats.deepspeed.write.target import ZeroTarget, cannot_reshape, is_pipeline
-from unickpt.formats.deepspeed.write.tied import Use, Uses, tied_module
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.errors import UsageError, cannot_reshape, listed
+from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.formats.deepspeed.write.tied import Use, Uses
+from unickpt.frameworks.deepspeed.info import info_of, is_pipeline
+from unickpt.frameworks.deepspeed.names import layer_of, tied_module
+from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.layers import is_in_transformer_layer, stage_starts
 
 
 @dataclass
@@ -35,9 +37,9 @@ def assign(index: Index, target: ZeroTarget) -> Stages:
     if target.layout.pp == index.layout.pp and not target.wanted.pp_cuts:
         return saved
     if strays := [name for name in index.tensors if layer_of(name) is None and not tied_module(name)]:
-        raise cannot_reshape(index, f"{listed(strays, 3)} belongs to no layer of the pipeline")
+        raise cannot_reshape(index.path, f"{listed(strays, 3)} belongs to no layer of the pipeline")
     cuts, count = _cuts(index, target)
-    stages = Stages(target.layout.pp, {layer: bisect_right(cuts, layer) for layer in index.layer_files})
+    stages = Stages(target.layout.pp, {layer: bisect_right(cuts, layer) for layer in info_of(index).layer_files})
     uses = Uses(index, cuts, count, target.notes)
     for module, saved_stages in saved.of_tied.items():
         latest_first = sorted(uses.of(module, saved_stages), key=lambda use: use[:2], reverse=True)
@@ -52,8 +54,8 @@ def assign(index: Index, target: ZeroTarget) -> Stages:
 
 
 def _saved_stages(index: Index) -> Stages:
-    stages = Stages(index.layout.pp, dict(index.layer_files))
-    for name in (name for groups in index.stage_groups for group in groups for name in group.names):
+    stages = Stages(index.layout.pp, dict(info_of(index).layer_files))
+    for name in (name for groups in index.training.stage_groups for group in groups for name in group.names):
         if module := tied_module(name):
             stages.of_tied[module] = list(index.tensors[name].stages)
     return stages
@@ -63,10 +65,10 @@ def _cuts(index: Index, target: ZeroTarget) -> tuple[list[int], int | None]:
     """The first layer of every stage but the first, and the number of layers if it was given."""
     pp, given = target.layout.pp, list(target.wanted.pp_cuts or ())
     if not given and pp > 1:
-        return _megatron_cuts(index, pp), None
+        return _usual_cuts(index, pp), None
     bounds = given if given[:1] == [0] else [0, *given]
     count = bounds.pop() if len(bounds) == pp + 1 else None
-    last = max(index.layer_files, default=0)
+    last = max(info_of(index).layer_files, default=0)
     if len(bounds) != pp or any(low >= high for low, high in pairwise([*bounds, count or bounds[-1] + 1])):
         raise UsageError(
             f"--pp-cuts must give the first layer of each of the {pp} stages, in rising order, not {given}."
@@ -76,15 +78,12 @@ def _cuts(index: Index, target: ZeroTarget) -> tuple[list[int], int | None]:
     return bounds[1:], count
 
 
-def _megatron_cuts(index: Index, pp: int) -> list[int]:
-    """It gives every stage as many transformer layers, and what precedes or follows them to the first and last."""
-    blocks = sorted({layer_of(name) or 0 for name in index.tensors if ".self_attention." in name})
-    if not megatron.saved_args(index.client_state) or not blocks:
+def _usual_cuts(index: Index, pp: int) -> list[int]:
+    """Only Megatron has a rule for them."""
+    layers = sorted({layer_of(name) or 0 for name in index.tensors if is_in_transformer_layer(name)})
+    if not megatron_of(index) or not layers:
         raise UsageError(
-            f"{index.path}: give --pp-cuts, the first layer of each of the {pp} stages, as the job's "
-            f"PipelineModule.parts has them. Its saved layers are numbers {listed(sorted(index.layer_files), 40)}."
+            f"{index.path}: give --pp-cuts, the first layer of each of the {pp} stages, as the job's PipelineModule."
+            f"parts has them. Its saved layers are numbers {listed(sorted(info_of(index).layer_files), 40)}."
         )
-    if len(blocks) % pp:
-        degrees = [degree for degree in range(1, len(blocks) + 1) if len(blocks) % degree == 0]
-        raise UsageError(f"{len(blocks)} layers do not divide into PP{pp}. PP can be {listed(degrees, 20)}.")
-    return blocks[len(blocks) // pp :: len(blocks) // pp]
+    return stage_starts(layers, pp)

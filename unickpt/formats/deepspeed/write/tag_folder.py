@@ -6,8 +6,8 @@ from typing import Any
 
 from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
-from unickpt.core.index import Group, Index
-from unickpt.formats.deepspeed.read.folder import Folder, is_checkpoint_file
+from unickpt.core.index import Index
+from unickpt.core.training import Group
 from unickpt.formats.deepspeed.write import stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
@@ -15,10 +15,11 @@ from unickpt.formats.deepspeed.write.groups import stage_groups
 from unickpt.formats.deepspeed.write.model_files import ModelFiles
 from unickpt.formats.deepspeed.write.shards import ShardWriter
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.megatron import relayout as megatron
-from unickpt.frameworks.megatron.preset import saved_args
+from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
+from unickpt.frameworks.megatron.args import launch_advice, megatron_of
+from unickpt.frameworks.megatron.relayout import Relayout
 from unickpt.storage import source
-from unickpt.transfer.output import Plan
+from unickpt.transfer.plan import Plan
 from unickpt.transfer.tasks import Family
 
 _MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
@@ -31,17 +32,14 @@ def _inner_name(name: str) -> str:
 
 
 def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
-    planned = list(_Planner(index, target).files())
+    planner = _Planner(index, target)
+    planned = list(planner.files())
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
-    pointers = {"latest": tag}
-    if saved_args(index.client_state):
-        if type(iteration := index.client_state.get("iteration")) is int:
-            pointers = {megatron.ITERATION_FILE: str(iteration)} | pointers
-        if multiple := megatron.vocabulary_multiple(target):
-            target.notes.append(f"Launch Megatron with --make-vocab-size-divisible-by {multiple}.")
-    if not index.state_names and index.engine_value("global_steps") != 0:
+    pointers = planner.relayout.pointers | {LATEST: tag}
+    target.notes += planner.relayout.notes
+    if not index.state_names and index.training.value("global_steps") != 0:
         target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
-    if index.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
+    if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
     families = {name: family for name, _, family in planned}
     return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
@@ -54,11 +52,12 @@ class _Planner:
         self._groups = stage_groups(index, target, assignment)
         self._cuts = Cuts(index, target)
         self._models = ModelFiles(index, target, assignment, self._cuts)
-        self._names = Folder(
-            "",
+        wanted, rows = target.wanted, self._cuts.padded_vocab_size
+        self.relayout = Relayout(index, target.layout, wanted.ep, wanted.padded_vocab_size, rows)
+        self._names = FileNames(
             shard_prefix="bf16_" if target.precision == "bfloat16" else "",
             has_rank_models=target.is_stage3,
-            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(saved_args(index.client_state)),
+            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(megatron_of(index)),
         )
 
     def files(self) -> Iterator[_File]:
@@ -92,19 +91,22 @@ class _Planner:
         contents, mp = self._models.model_file(place, groups, buffers, slices), self._models.source_rank(*place)
 
         def with_client(client: dict[Any, Any]) -> TorchSave:
-            return TorchSave(
-                contents | megatron.client_state(index, target, client, place, self._cuts.padded_vocab_size)
-            )
+            return TorchSave(contents | self.relayout.client_state(client, place))
 
-        shared = with_client(index.ranks[mp].client)
+        shared = with_client(index.training.ranks[mp].client)
         for dp_rank in range(target.layout.dp if target.is_stage3 else 1):
-            read_own = index.dp_clients.get((mp, dp_rank)) if target.layout.dp == index.layout.dp else None
+            read_own = index.training.dp_clients.get((mp, dp_rank)) if target.layout.dp == index.layout.dp else None
             own: dict[Source, Source] = {
                 payloads[dtype]: b.payload(None, dp_rank, dtype) for dtype, b in frozen.items()
             }
             name = self._names.model_name(place[0] * target.layout.tp + place[1], dp_rank)
             file = (with_client(read_own()) if read_own else shared).variant(_inner_name(name), own)
             yield name, file, ("model", place[0], dp_rank)
+
+
+def resume_advice(index: Index, folder: str) -> list[str]:
+    way = launch_advice(index, folder) or f"load {folder}"
+    return [f"To resume, {way} on the new layout. It needs no plugin and no flag."]
 
 
 def _file(name: str, root: Any, family: Family) -> _File:

@@ -5,17 +5,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.index import Index, Layout
+from unickpt.core.index import Index
+from unickpt.core.layout import Layout
 from unickpt.core.objects import fields
-from unickpt.errors import UnsupportedCheckpointError, UsageError
-from unickpt.formats.deepspeed.read.experts import parse_expert_name
-from unickpt.formats.deepspeed.read.model_file import is_offloaded
-from unickpt.formats.deepspeed.read.module_values import TIED
-from unickpt.formats.deepspeed.read.rank_files import layer_of
+from unickpt.errors import UsageError, cannot_reshape
+from unickpt.frameworks.deepspeed.config import (
+    PRECISIONS,
+    batch_note,
+    global_batch_size,
+    is_offloaded,
+    precision_of,
+    saved_config,
+    zero_options,
+)
+from unickpt.frameworks.deepspeed.experts import parse_expert_name
+from unickpt.frameworks.deepspeed.info import Wrapper, info_of, is_pipeline
+from unickpt.frameworks.deepspeed.names import layer_of
 
 _DEFAULT_SUB_GROUP = 10**9
 _SHAPING_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
-_PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
 _FIRST_WITHOUT_STAGE0_SHARDS = (0, 17)
 
 
@@ -48,6 +56,8 @@ class ReshapeOptions:
 
 @dataclass
 class ZeroTarget:
+    """Everything about the new job that shapes its files."""
+
     wanted: ReshapeOptions
     layout: Layout
     config: Any  # to be recorded
@@ -65,29 +75,18 @@ class ZeroTarget:
         return self.layout.zero_stage == 3
 
 
-def cannot_reshape(index: Index, cause: str) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(
-        f"{index.path}: cannot be reshaped exactly: {cause}. In a DeepSpeed job the plugin reads the layout from the "
-        "live engine instead: launch it with `python -m unickpt.run SCRIPT`, or call unickpt.load()."
-    )
-
-
-def is_pipeline(index: Index) -> bool:
-    return bool(index.layer_files) or index.layout.pp > 1 or any(name.startswith(TIED) for name in index.tensors)
-
-
 def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
-    config = index.config if wanted.config is None else _completed(wanted.config, index)
-    zero = index.zero_options if wanted.config is None else fields(config.get("zero_optimization"))
+    config = saved_config(index) if wanted.config is None else _completed(wanted.config, index)
+    zero = zero_options(index) if wanted.config is None else fields(config.get("zero_optimization"))
     layout = _layout(index, wanted, config, zero)
     _check_supported(index, layout, zero, wanted.config is not None)
-    precision = index.precision if wanted.config is None else _precision(config)
+    precision = index.origin.precision if wanted.config is None else precision_of(config)
     is_bf16 = _uses_bf16_optimizer(index, layout, config, precision)
     is_stage2 = layout.zero_stage != 3 and not is_bf16
     target = ZeroTarget(
         wanted,
         layout,
-        _recorded(config, layout) if config else index.engine_value("ds_config"),
+        _recorded(config, layout) if config else index.training.value("ds_config"),
         precision,
         is_bf16,
         is_stage2 and bool(zero.get("round_robin_gradients")),
@@ -98,20 +97,22 @@ def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     )
     if wanted.config is not None and wanted.zero_stage is None and "stage" not in zero:
         target.notes.append(f"Assumed ZeRO-{layout.zero_stage}, as in the source: --ds-config names no stage.")
-    if precision != index.precision:
-        target.notes.append(f"The precision changes from {index.precision} to {precision}, as --ds-config has it.")
+    if precision != index.origin.precision:
+        target.notes.append(
+            f"The precision changes from {index.origin.precision} to {precision}, as --ds-config has it."
+        )
     target.notes += [_assumptions(index, target), *_batch_notes(index, layout, config, wanted.config is not None)]
     return target
 
 
 def _completed(given: dict[str, Any], index: Index) -> dict[str, Any]:
     """The source's precision holds where it is "auto", or left out of what is only a part of a configuration."""
-    config: dict[str, Any] = _without_auto(given, index.config)
-    switches = {key: fields(given.get(key)).get("enabled") for key in _PRECISIONS if key in given}
+    config: dict[str, Any] = _without_auto(given, saved_config(index))
+    switches = {key: fields(given.get(key)).get("enabled") for key in PRECISIONS if key in given}
     automatic = [key for key, value in switches.items() if value == "auto"]
     is_part = not switches and given.keys().isdisjoint(("train_batch_size", "train_micro_batch_size_per_gpu"))
     for key in ["fp16", "bf16"] if is_part else automatic:
-        is_on = _PRECISIONS[key] == index.precision and True not in switches.values()
+        is_on = PRECISIONS[key] == index.origin.precision and True not in switches.values()
         config[key] = fields(config.get(key)) | {"enabled": is_on}
     _check_options(config)
     return config
@@ -124,7 +125,7 @@ def _check_options(config: dict[str, Any]) -> None:
         raise UsageError(f"--ds-config: zero_optimization must be an object, not {zero!r}.")
     switches = {key: zero.get(key) for key in ("round_robin_gradients", "parameter_alignment", "elastic_checkpoint")}
     for key, value in (
-        switches | {f"{key}.enabled": fields(config.get(key)).get("enabled") for key in _PRECISIONS}
+        switches | {f"{key}.enabled": fields(config.get(key)).get("enabled") for key in PRECISIONS}
     ).items():
         if value not in (None, False, True):
             raise UsageError(f"--ds-config: {key} must be true or false, not {value!r}.")
@@ -166,49 +167,56 @@ def _stages_in(cuts: Sequence[int] | None) -> int | None:
 
 
 def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_config: bool) -> None:
-    has_experts = any(map(parse_expert_name, index.tensors))
-    if not any(group.names for group in index.groups):
-        raise cannot_reshape(index, "it does not say which group each parameter is in")
+    if not any(group.names for group in index.training.groups):
+        raise cannot_reshape(index.path, "it does not say which group each parameter is in")
     if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
         raise UsageError(f"{index.path}: give --zero-stage 1, 2 or 3. Without ZeRO there are no shards to write.")
+    _check_pipeline(index, layout)
+    _check_experts(index, layout)
+    if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
+        raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
+    if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
+        raise cannot_reshape(index.path, "MiCS cuts its shards in groups of its own")
+    if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
+        raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
+
+
+def _check_pipeline(index: Index, layout: Layout) -> None:
     if layout.pp > 1 and not is_pipeline(index):
         raise UsageError(
             f"{index.path}: is not from a PipelineModule, so it has no layers to put on {layout.pp} stages."
         )
     if is_pipeline(index) and layout.zero_stage in (2, 3):
         raise UsageError(f"DeepSpeed runs a pipeline only up to ZeRO-1, not under ZeRO-{layout.zero_stage}.")
-    if is_pipeline(index) and not index.layer_files and any(layer_of(name) is not None for name in index.tensors):
-        raise cannot_reshape(index, "it does not keep the list of the pipeline's layer files")
+    if (
+        is_pipeline(index)
+        and not info_of(index).layer_files
+        and any(layer_of(name) is not None for name in index.tensors)
+    ):
+        raise cannot_reshape(index.path, "it does not keep the list of the pipeline's layer files")
+
+
+def _check_experts(index: Index, layout: Layout) -> None:
+    has_experts = any(map(parse_expert_name, index.tensors))
     if any(tensor.placement.kind == "experts" for tensor in index.tensors.values()):
-        raise cannot_reshape(index, "AutoEP decides in the live job where its experts go")
+        raise cannot_reshape(index.path, "AutoEP decides in the live job where its experts go")
     if layout.ep > 1 and not has_experts:
         raise UsageError(f"{index.path}: has no experts, so --ep does not apply.")
     if has_experts and layout.zero_stage == 3:
         raise UsageError("DeepSpeed runs its native MoE only up to ZeRO-2.")
     if has_experts and (layout.tp > 1 or is_pipeline(index)):
-        raise cannot_reshape(index, "with TP or a pipeline, only the live job knows which ranks share an expert")
-    if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
-        raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
-    if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
-        raise cannot_reshape(index, "MiCS cuts its shards in groups of its own")
-    if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
-        raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
+        raise cannot_reshape(index.path, "with TP or a pipeline, only the live job knows which ranks share an expert")
 
 
 def _loads_stage0_shards(index: Index) -> bool:
-    release = tuple(int(part) for part in (index.deepspeed_version or "").split(".")[:2] if part.isdecimal())
-    return index.optimizer == "BF16_Optimizer" and () < release < _FIRST_WITHOUT_STAGE0_SHARDS
-
-
-def _precision(config: dict[str, Any]) -> str:
-    return next((name for key, name in _PRECISIONS.items() if fields(config.get(key)).get("enabled")), "float32")
+    return info_of(index).wrapper is Wrapper.BF16 and () < info_of(index).release < _FIRST_WITHOUT_STAGE0_SHARDS
 
 
 def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], precision: str) -> bool:
     if layout.zero_stage != 1 or precision != "bfloat16":
         return layout.zero_stage == 0
     if not config:
-        return index.optimizer == "BF16_Optimizer"
+        return info_of(index).wrapper is Wrapper.BF16
     return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded(config)
 
 
@@ -233,16 +241,12 @@ def _assumptions(index: Index, target: ZeroTarget) -> str:
     groups = "The job has to build the same parameter groups, in the same order."
     if target.wanted.config is not None:
         return f"From --ds-config: {', '.join(options)}. {groups}"
-    origin = "recorded options" if index.config else "shards and DeepSpeed's defaults"
+    origin = "recorded options" if saved_config(index) else "shards and DeepSpeed's defaults"
     return f"Assumed from the source's {origin}: {', '.join(options)}. If the job's differ, give --ds-config. {groups}"
 
 
 def _batch_notes(index: Index, layout: Layout, config: dict[str, Any], has_config: bool) -> list[str]:
-    before, micro = index.batch_size, config.get("train_micro_batch_size_per_gpu", 1)
+    before, micro = global_batch_size(index), config.get("train_micro_batch_size_per_gpu", 1)
     if not before or type(micro) is not int or micro < 1 or (layout.dp == index.layout.dp and not has_config):
         return []
-    steps, rest = divmod(before, micro * layout.dp)
-    if not rest:
-        return [f"To keep the global batch size {before} at micro-batch {micro}, accumulate over {steps} steps."]
-    remedy = "choose another DP, or let it change" if before % layout.dp else "choose another micro-batch size"
-    return [f"The global batch size {before} no longer divides into DP{layout.dp} x micro-batch {micro}: {remedy}."]
+    return [batch_note(before, micro, layout.dp)]

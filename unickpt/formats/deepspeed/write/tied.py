@@ -5,11 +5,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from unickpt.core.index import Index
-from unickpt.errors import listed
-from unickpt.formats.deepspeed.read.module_values import TIED
-from unickpt.formats.deepspeed.read.rank_files import layer_of
-from unickpt.formats.deepspeed.write.target import cannot_reshape
-from unickpt.frameworks.megatron import preset as megatron
+from unickpt.errors import cannot_reshape, listed
+from unickpt.frameworks.deepspeed.info import info_of
+from unickpt.frameworks.deepspeed.names import layer_of, tied_module
+from unickpt.frameworks.megatron.args import megatron_of
 
 
 class Use(NamedTuple):
@@ -20,17 +19,13 @@ class Use(NamedTuple):
     saved_stage: int | None = None  # the stage of the source whose only use of the module it was
 
 
-def tied_module(name: str) -> str | None:
-    return ".".join(name.split(".")[:2]) if name.startswith(TIED) else None
-
-
 class Uses:
     def __init__(self, index: Index, cuts: list[int], count: int | None, notes: list[str]) -> None:
         self._index, self._cuts, self._notes = index, cuts, notes
-        self._end = count or max(max(index.layer_files, default=-1) + 2, max(cuts, default=0) + 1)
+        self._end = count or max(max(info_of(index).layer_files, default=-1) + 2, max(cuts, default=0) + 1)
         self._spans = _spans(index, self._end)
         self._files: dict[str | None, set[int]] = defaultdict(set)
-        for alias, name in index.aliases.items():
+        for alias, name in index.model.aliases.items():
             if (layer := layer_of(alias)) is not None:
                 self._files[tied_module(name)].add(layer)
 
@@ -39,7 +34,7 @@ class Uses:
         uses = [Use(layer, layer) for layer in files]
         if not self._cuts:
             return [Use(0, 0)]
-        if megatron.saved_args(self._index.client_state):
+        if megatron_of(self._index):
             return [*uses, Use(self._end - 1, self._end - 1)]
         hidden = [stage for stage in saved_stages if files.isdisjoint(self._spans[stage])]
         if not hidden and len(files) < len(saved_stages):  # a file between two stages serves only one of them
@@ -51,7 +46,9 @@ class Uses:
         return uses
 
     def _gaps(self, stages: list[int]) -> list[int]:
-        return sorted({layer for stage in stages for layer in self._spans[stage]} - self._index.layer_files.keys())
+        return sorted(
+            {layer for stage in stages for layer in self._spans[stage]} - info_of(self._index).layer_files.keys()
+        )
 
     def _among(self, gaps: list[int], module: str, is_certain: bool = True) -> Use:
         """A wrong stage gives shards of the wrong size, so it cannot go unnoticed."""
@@ -62,7 +59,7 @@ class Uses:
         elif not is_open or stages[-1:] == [len(self._cuts)]:
             stage = stages[-1]
         else:
-            raise cannot_reshape(self._index, f"no file tells which of the layers {listed(gaps)} uses {module}")
+            raise cannot_reshape(self._index.path, f"no file tells which of the layers {listed(gaps)} uses {module}")
         if is_open or not is_certain:
             self._notes.append(f"Assumed that stage {stage} uses {module}, through a forward_fn.")
         there = [gap for gap, at in zip(gaps, stages, strict=True) if at == stage]
@@ -73,7 +70,7 @@ def _spans(index: Index, end: int) -> list[range]:
     """The layers that can have been on each stage of the source. Only those that it trained are certain."""
     trained = [
         [layer for group in groups for name in group.names if (layer := layer_of(name)) is not None]
-        for groups in index.stage_groups
+        for groups in index.training.stage_groups
     ]
     starts, stops = [0], [end]
     for before, after in zip(trained[:-1], trained[:0:-1], strict=True):

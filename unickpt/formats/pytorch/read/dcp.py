@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 from unickpt.containers import torch_load
-from unickpt.containers.rebuild import as_shape, quantised_error, tensor_class
+from unickpt.containers.rebuild import quantised_error, tensor_class
 from unickpt.core import limits
+from unickpt.core.checks import FileCheck, Lazy
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Box, Shape
-from unickpt.core.index import DcpItem, FileCheck, is_extra_state
+from unickpt.core.geometry import Box, Shape, as_shape
+from unickpt.core.issues import Issue
+from unickpt.core.names import is_extra_state
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.view import Deferred, Piece, Shard, View
 from unickpt.errors import (
@@ -24,46 +26,44 @@ from unickpt.errors import (
     listed,
     parsing,
 )
-from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, nested, whole_view
+from unickpt.formats.pytorch.dcp_info import DcpItem
+from unickpt.formats.pytorch.names import METADATA
+from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, whole_view
+from unickpt.formats.pytorch.tree import nested
+from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE, MEGATRON_CORE_FILES, is_megatron_core
 from unickpt.storage import source
-
-METADATA = ".metadata"
-SUFFIX = ".distcp"
-MEGATRON_CORE_FILES = ("common.pt", "metadata.json")
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
 
 
 @dataclass(slots=True, eq=False)
-class Chunk:
+class Chunk(Lazy[StoredTensor]):
+    """One item of a data file: a box of a tensor, or any other object."""
+
     name: str
     path: str
     offset: int
     length: int
     dtype: str = ""
     shape: Shape = ()
-    _tensor: StoredTensor | None = None
 
     def load(self) -> Any:
         return torch_load.load_part(self.path, self.offset, self.length)
 
-    @property
-    def tensor(self) -> StoredTensor:
-        if self._tensor is None:
-            found = self.load()
-            if kind := tensor_class(found):
-                raise quantised_error(self.path, self.name, kind)
-            if not isinstance(found, StoredTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
-                raise DamagedCheckpointError(
-                    f"{self.path}: does not hold the {self.dtype} chunk {list(self.shape)} of {self.name} that "
-                    f"{METADATA} lists. It is from another rank or another save. {RESTORE}"
-                )
-            self._tensor = found
-        return self._tensor
+    def parse(self) -> StoredTensor:
+        found = self.load()
+        if kind := tensor_class(found):
+            raise quantised_error(self.path, self.name, kind)
+        if not isinstance(found, StoredTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
+            raise DamagedCheckpointError(
+                f"{self.path}: does not hold the {self.dtype} chunk {list(self.shape)} of {self.name} that {METADATA} "
+                f"lists. It is from another rank or another save. {RESTORE}"
+            )
+        return found
 
     @property
     def shard(self) -> Shard:
-        return self.tensor.shard
+        return self.get().shard
 
 
 def read(folder: str) -> StateDict:
@@ -97,9 +97,7 @@ def read(folder: str) -> StateDict:
             own_path = paths.get(key) if isinstance(paths, dict) else None
             saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
         saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
-        saved.checks = {
-            file: FileCheck(partial(_open_chunks, within), within, "_tensor") for file, within in by_file.items()
-        }
+        saved.checks = {file: FileCheck(partial(_open_chunks, within), within) for file, within in by_file.items()}
     _add_megatron_core(folder, saved)
     return saved
 
@@ -162,17 +160,17 @@ def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Sh
     return whole_view(path, key, shape, dtype, pieces)
 
 
-def _open_chunks(chunks: list[Chunk]) -> Iterator[str]:
+def _open_chunks(chunks: list[Chunk]) -> Iterator[Issue]:
     for chunk in chunks:
         if chunk.dtype:
-            _ = chunk.tensor
+            chunk.get()
     return iter(())
 
 
 def _add_megatron_core(folder: str, saved: StateDict) -> None:
     common, settings = (os.path.join(folder, name) for name in MEGATRON_CORE_FILES)
-    if source.exists(settings) and "sharded_backend" in source.read_text(settings):
-        saved.producer = "Megatron-Core (torch_dist)"
+    if source.exists(settings) and is_megatron_core(source.read_text(settings)):
+        saved.producer = MEGATRON_CORE
         saved.side_files = [common, settings]
         saved.files += saved.side_files
         with parsing(common, "a state dict"):

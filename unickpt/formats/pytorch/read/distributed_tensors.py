@@ -5,9 +5,9 @@ from itertools import accumulate, product
 from math import prod
 from typing import Any
 
-from unickpt.containers.rebuild import DISTRIBUTED_TENSORS, as_shape, quantised_error, tensor_class
+from unickpt.containers.rebuild import DISTRIBUTED_TENSORS, quantised_error, tensor_class
 from unickpt.core import limits
-from unickpt.core.geometry import Box, Shape, ceil_div
+from unickpt.core.geometry import Box, Shape, as_shape, ceil_div
 from unickpt.core.objects import Global, Inert, StoredTensor, fields
 from unickpt.core.view import Piece
 from unickpt.errors import UnsupportedCheckpointError

@@ -1,24 +1,18 @@
 """What unickpt's own exports record beside their state dicts."""
 
-import os
+from dataclasses import replace
 from typing import Any
 
 from unickpt.containers import torch_load
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
-from unickpt.core.index import Index
 from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import STEP
+from unickpt.formats.pytorch.names import TRAINING_STATE, optimizer_path
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.deepspeed.config import precision_of
 from unickpt.storage import source
-
-TRAINING_STATE = "unickpt"  # the key of what the format has no place for
-INNER_NAME = "unickpt"  # of the zip's folder in an exported torch file; it marks one that --force may replace
-_SWITCHES = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}
-
-
-def optimizer_path(model_path: str) -> str:
-    stem, suffix = os.path.splitext(model_path)
-    return f"{stem}_optimizer{suffix}"
+from unickpt.transforms.steps import without_step
 
 
 def add_optimizer_file(path: str, saved: StateDict) -> None:
@@ -33,16 +27,15 @@ def add_optimizer_file(path: str, saved: StateDict) -> None:
         saved.files.append(beside)
 
 
-def restore(index: Index, own: dict[str, Any]) -> None:
-    """The earliest exports lack the precision, but have the configuration that set it."""
-    enabled = [dtype for key, dtype in _SWITCHES.items() if fields(index.config.get(key)).get("enabled") is True]
-    dtypes = own.get("dtypes")
-    if dtypes is None and enabled and index.precision == "float32":
-        dtypes = {name: enabled[0] for name, t in index.tensors.items() if t.dtype == "float32" and t.role == "trained"}
-        index.precision = enabled[0]
+def restore(index: IndexBuilder, own: dict[str, Any]) -> None:
+    """Adds what an export recorded. The earliest lack the precision, but have the configuration that set it."""
+    configured, dtypes = precision_of(fields(index.ranks[0].engine.get("ds_config"))), own.get("dtypes")
+    if dtypes is None and index.precision == "float32":
+        dtypes = {tensor.name: configured for tensor in index.with_role("trained") if tensor.dtype == "float32"}
+        index.precision = configured
     for name, dtype in (dtypes or {}).items():
         if name in index.tensors and dtype in FLOATS:
-            index.tensors[name].dtype = dtype
+            index.tensors[name] = replace(index.tensors[name], dtype=dtype)
     index.precision = own["precision"] if own.get("precision") in FLOATS else index.precision
     index.job_names |= {str(name): str(job_name) for name, job_name in own.get("job_names", {}).items()}
     index.module_versions = dict(own.get("module_versions", {}))
@@ -50,5 +43,4 @@ def restore(index: Index, own: dict[str, Any]) -> None:
     for group, step in zip(index.stage_groups[0], own.get("group_steps", ()), strict=False):
         if step is not None:  # apex counts there, and torch's form has the count in each parameter's state
             group.options[STEP] = step
-            for name in group.names:
-                index.tensors[name].scalars.pop(STEP, None)
+            index.tensors |= {name: without_step(index.tensors[name]) for name in group.names}

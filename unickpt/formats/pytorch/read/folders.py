@@ -10,14 +10,12 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.errors import AmbiguousCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.names import DCP_SUFFIX, INDEX_SUFFIX, METADATA
 from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.storage import source
-from unickpt.storage.source import Listing
-
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-FILE_SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX, single_files.INDEX_SUFFIX)
+from unickpt.storage.store import Listing
 
 _OLMO_CONFIG = "config.yaml"
 _DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
@@ -33,8 +31,8 @@ _TRAINERS = ("train.pt", "other.pt")
 
 
 def is_dcp(listing: Listing) -> bool:
-    return any(name.endswith(dcp.SUFFIX) and not name.startswith(".") for name in listing.files) or (
-        dcp.METADATA in listing.files
+    return any(name.endswith(DCP_SUFFIX) and not name.startswith(".") for name in listing.files) or (
+        METADATA in listing.files
     )
 
 
@@ -119,7 +117,7 @@ def read_model_file(path: str, options: ReadOptions) -> Index:
 def _read_model(folder: str, files: list[str]) -> StateDict:
     if name := next((name for name in _MODELS if name in files), None):
         return single_files.read(os.path.join(folder, name))
-    names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{single_files.INDEX_SUFFIX}")]
+    names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{INDEX_SUFFIX}")]
     names = names or [name for name in files if _is_safetensors(name) and name not in _OPTIMIZERS]
     numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
     if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:

@@ -8,96 +8,91 @@ from typing import Any
 
 from unickpt.containers.rebuild import quantised_error, tensor_class
 from unickpt.core import limits
+from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
-from unickpt.core.index import DcpItem, Group, Index, Layout, RankState, Role, Tensor, is_extra_state
-from unickpt.core.names import is_parameter_name
+from unickpt.core.index import Framework, Index
+from unickpt.core.layout import Layout
+from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.objects import Inert, StoredTensor, number
-from unickpt.core.optimizer_state import STEP, Uncuttable
+from unickpt.core.optimizer_state import STEP, classify, not_element_wise
 from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.tensor import Role, Tensor
+from unickpt.core.training import Group, RankState
 from unickpt.core.view import View
-from unickpt.errors import SALVAGE, UnsupportedCheckpointError, interpreting, listed, parsing
-from unickpt.formats.deepspeed.read.model_file import rank_state
+from unickpt.errors import SALVAGE, Malformed, UnsupportedCheckpointError, interpreting, listed, parsing
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.dcp_info import DcpInfo, DcpItem, ExtraStatePart
+from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read import adapters, exports, optimizers, steps
-from unickpt.formats.pytorch.read.exports import TRAINING_STATE
-from unickpt.formats.pytorch.read.model_entries import Model, find_model
+from unickpt.formats.pytorch.read.model_entries import ModelEntries, find_model
 from unickpt.formats.pytorch.read.optimizers import Optimizer
-from unickpt.formats.pytorch.read.state_dict import (
-    ExtraStatePart,
-    Path,
-    StateDict,
-    dotted,
-    is_sharded,
-    is_tensor,
-    leaves,
-    nested,
-    without_views,
-)
+from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.read.ties import join_ties
+from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
+from unickpt.frameworks.deepspeed.engine_state import rank_state
+from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE_MASTERS, unnamed_buckets
 from unickpt.transforms.placing import apply_rules
 
 
 def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
-    index = Index(
-        path,
-        saved.format,
-        saved.producer,
-        layout=Layout(dp=saved.ranks, zero_stage=None),
-        side_files=saved.side_files,
-        doubts=saved.doubts,
-        obstacles=saved.obstacles,
-        files=saved.files,
-        checks=saved.checks,
-        left_out=saved.left_out,
-    )
+    """The last step of every reader here."""
+    index = IndexBuilder(path, saved.format, Framework.PYTORCH, saved.producer, Layout(dp=saved.ranks, zero_stage=None))
+    index.files, index.checks, index.doubts, index.obstacles = saved.files, saved.checks, saved.doubts, saved.obstacles
     with interpreting(path, "a state dict"):
         tree = dict(saved.tree)
         own = tree.pop(TRAINING_STATE, {})
-        entries = dict(leaves(tree, path))
-        found = optimizers.find_entries(entries)
-        of_optimizers = {entry.path for each in found.values() for entry in each}
-        candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
-        model = find_model(_without(candidates, of_optimizers), optimizers.candidate_names(found))
-        limits.check(path, "the number of its tensors", len(model.paths), limits.TENSORS)
-        values = {name: entries[at] for name, at in model.paths.items()}
-        index.job_names = adapters.parameter_names(values, optimizers.candidate_names(found))
-        optimizer = optimizers.read_optimizers(found, values, index.job_names)
-        _report(index, model, optimizer, options.weights_only)
-        _add_model(index, values, optimizer, own.get("roles", {}), options.weights_only)
-        if not index.tensors and not index.extra_state and not index.obstacles:
-            raise UnsupportedCheckpointError(f"{path}: holds no model's tensors. Give the checkpoint of a model.")
-        aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
-        join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own)
-        rest = _without(entries, {*model.paths.values(), *optimizer.paths})
-        sharded = {at: value for at, value in rest.items() if is_sharded(value)}
-        if not options.weights_only:
-            _add_strays(index, sharded)
-        _add_training_state(index, _without(rest, set(sharded)), saved, own)
-        index.dcp_items = _mark_extra_state(index, saved.dcp_items, model)
-        index.optimizer = "torch.optim" if optimizer.states or optimizer.groups else ""
-        trained = {tensor.name for tensor in index.with_role("trained")}
-        index.stage_groups = [
-            [
-                Group(without_views(group.options), [name for name in group.names if name in trained])
-                for group in optimizer.groups
-            ]
-        ]
+        model = _sort_entries(index, dict(leaves(tree, path)), saved, own, options.weights_only)
+        items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
     sizes: Counter[str] = Counter()
     for tensor in index.tensors.values():
         sizes[tensor.dtype] += tensor.weight.numel * (tensor.dtype in FLOATS)
     index.precision = max(sizes, key=sizes.__getitem__, default="float32")
     with parsing(path, "an export"):
         exports.restore(index, without_views(own))
-    steps.compare_files(index, saved)
-    apply_rules(index, options.rules)
-    return index
+    index.warnings += options.judge_unsafe(saved.left_out)
+    built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items))
+    return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
+
+
+def _sort_entries(
+    index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: Any, bare: bool
+) -> ModelEntries:
+    """`own` is what an export recorded."""
+    found = optimizers.find_entries(entries)
+    candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
+    optimized = optimizers.candidate_names(found)
+    model = find_model(_without(candidates, {entry.path for each in found.values() for entry in each}), optimized)
+    limits.check(index.path, "the number of its tensors", len(model.paths), limits.TENSORS)
+    values = {name: entries[at] for name, at in model.paths.items()}
+    index.job_names = adapters.parameter_names(values, optimized)
+    optimizer = optimizers.read_optimizers(found, values, index.job_names)
+    _report(index, model, optimizer, bare)
+    _add_model(index, values, optimizer, own.get("roles", {}), bare)
+    if not index.tensors and not index.extra_state and not index.obstacles:
+        raise UnsupportedCheckpointError(f"{index.path}: holds no model's tensors. Give the checkpoint of a model.")
+    aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
+    join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own)
+
+    rest = _without(entries, {*model.paths.values(), *optimizer.paths})
+    sharded = {at: value for at, value in rest.items() if is_sharded(value)}
+    _add_strays(index, {} if bare else sharded)
+    _add_training_state(index, _without(rest, set(sharded)), saved, own)
+    _add_groups(index, optimizer)
+    return model
+
+
+def _add_groups(index: IndexBuilder, optimizer: Optimizer) -> None:
+    index.optimizer = "torch.optim" if optimizer.states or optimizer.groups else ""
+    trained = {tensor.name for tensor in index.with_role("trained")}
+    groups = [Group(without_views(each.options), [n for n in each.names if n in trained]) for each in optimizer.groups]
+    index.stage_groups = [groups]
 
 
 def _without(entries: dict[Path, Any], paths: set[Path]) -> dict[Path, Any]:
     return {path: value for path, value in entries.items() if path not in paths}
 
 
-def _report(index: Index, model: Model, optimizer: Optimizer, weights_only: bool) -> None:
+def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weights_only: bool) -> None:
     """What is not read as the user may expect."""
     if model.others:
         index.warnings.append(
@@ -112,12 +107,7 @@ def _report(index: Index, model: Model, optimizer: Optimizer, weights_only: bool
             )
         )
     if optimizer.is_flattened and not weights_only:
-        index.obstacles.append(
-            UnsupportedCheckpointError(
-                f"{index.path}: its distributed optimizer is saved in flat buckets, which do not name their "
-                f"parameters. Save with --dist-ckpt-optim-fully-reshardable. {SALVAGE} takes the weights."
-            )
-        )
+        index.obstacles.append(unnamed_buckets(index.path))
     if optimizer.unmatched and not weights_only:
         index.warnings.append(
             f"{index.path}: {listed([key or 'its optimizer' for key in optimizer.unmatched])} is saved by position, "
@@ -130,7 +120,9 @@ def _view(name: str, value: View | StoredTensor) -> View:
     return replace(value, name=name) if isinstance(value, View) else View.of(name, value.shard)
 
 
-def _add_model(index: Index, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any], bare: bool) -> None:
+def _add_model(
+    index: IndexBuilder, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any], bare: bool
+) -> None:
     """`roles` are those that an export recorded."""
     in_optimizer = optimizer.names
     trained = set(optimizer.states) or in_optimizer or {name for name in model if name not in roles}
@@ -147,40 +139,41 @@ def _add_model(index: Index, model: dict[str, Any], optimizer: Optimizer, roles:
                 index.obstacles.append(quantised_error(index.path, name, kind))
             index.extra_state[name] = [without_views(value)]
         elif name in trained and value.dtype in FLOATS:
-            tensor = index.tensors[name] = Tensor(
-                name, "trained", {MASTER: _view(name, value)}, Placement(), value.dtype
-            )
-            _add_states(index, tensor, optimizer.states.get(name, {}), scalar_states, bare)
+            _add_trained(index, name, value, optimizer.states.get(name, {}), scalar_states, bare)
         else:
             is_frozen = roles[name] == "frozen" if name in roles else name in in_optimizer or is_parameter_name(name)
             _add_untrained(index, name, "frozen" if is_frozen else "buffer", value)
 
 
-def _add_untrained(index: Index, name: str, role: Role, value: View | StoredTensor) -> None:
+def _add_untrained(index: IndexBuilder, name: str, role: Role, value: View | StoredTensor) -> None:
     index.tensors[name] = Tensor(name, role, {VALUE: _view(name, value)}, Placement(), value.dtype)
 
 
-def _add_states(index: Index, tensor: Tensor, states: dict[str, Any], scalar_states: set[str], bare: bool) -> None:
+def _add_trained(
+    index: IndexBuilder, name: str, weight: Any, states: dict[str, Any], scalar_states: set[str], bare: bool
+) -> None:
+    views, scalars = {MASTER: _view(name, weight)}, {}
+    element_wise, _, uncuttable = classify(states, weight.shape)
     for state, value in states.items():
-        fits = is_tensor(value) and value.shape == tensor.shape and value.dtype in FLOATS
-        if fits and state in optimizers.MEGATRON_CORE_MASTERS:
-            tensor.states[MASTER] = _view(tensor.name, value)
+        if state in element_wise and state in MEGATRON_CORE_MASTERS:
+            views[MASTER] = _view(name, value)
         elif bare:
             continue
-        elif fits and state not in scalar_states and state != MASTER:
-            tensor.states[state] = _view(tensor.name, value)
-        elif prod(value.shape) == 1 if is_tensor(value) else not isinstance(value, Inert):
-            tensor.scalars[state] = without_views(value)
+        elif state in element_wise and state not in scalar_states:
+            views[state] = _view(name, value)
+        elif not isinstance(value, Inert) and not (state in uncuttable and is_tensor(value)):  # a list stays whole
+            scalars[state] = without_views(value)
         elif not index.uncuttable:
-            index.uncuttable.append(Uncuttable.not_element_wise(index.path, [state]))
+            index.uncuttable.append(not_element_wise(index.path, [state]))
+    index.tensors[name] = Tensor(name, "trained", views, Placement(), weight.dtype, scalars)
 
 
-def _add_strays(index: Index, sharded: dict[Path, View]) -> None:
+def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
     """Client state cannot hold a sharded tensor, such as an average of the weights."""
     names = [dotted(path) for path in sharded]
     for name, view in zip(names, sharded.values(), strict=True):
         if name in index.tensors:
-            raise ValueError(f"two of its keys name {name}")
+            raise Malformed(f"two of its keys name {name}")
         _add_untrained(index, name, "buffer", view)
     if names:
         index.warnings.append(
@@ -189,7 +182,7 @@ def _add_strays(index: Index, sharded: dict[Path, View]) -> None:
         )
 
 
-def _add_training_state(index: Index, entries: dict[Path, Any], saved: StateDict, own: dict[str, Any]) -> None:
+def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: dict[str, Any]) -> None:
     client = nested({path: without_views(value) for path, value in entries.items()})
     engine = rank_state(client).engine
     client = {key: value for key, value in client.items() if key not in engine}
@@ -201,7 +194,7 @@ def _add_training_state(index: Index, entries: dict[Path, Any], saved: StateDict
     index.dp_clients = {(0, rank): partial(_overlaid, client, state) for rank, state in saved.rank_states.items()}
 
 
-def _mark_extra_state(index: Index, items: dict[str, DcpItem], model: Model) -> dict[str, DcpItem]:
+def _mark_extra_state(index: IndexBuilder, items: dict[str, DcpItem], model: ModelEntries) -> dict[str, DcpItem]:
     """So that a DCP that is written under the same keys can follow --extra-state."""
     names = {path: name for name, path in model.paths.items() if name in index.extra_state}
     marked = dict(items)

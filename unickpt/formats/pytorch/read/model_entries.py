@@ -5,20 +5,23 @@ from math import prod
 from typing import Any, NamedTuple
 
 from unickpt.containers.rebuild import tensor_class
-from unickpt.core.index import is_extra_state
-from unickpt.core.names import is_parameter_name, unwrapped
-from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, Path, dotted, is_tensor
+from unickpt.core.names import is_extra_state, is_parameter_name, unwrapped
+from unickpt.errors import Malformed
+from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS
+from unickpt.formats.pytorch.tree import Path, dotted, is_tensor
 
 _AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
 
 
-class Model(NamedTuple):
+class ModelEntries(NamedTuple):
+    """Where the model lies in a state dict."""
+
     key: str
     paths: dict[str, Path]  # by name
     others: list[str]  # the keys of other dicts with weights in them
 
 
-def find_model(entries: dict[Path, Any], trained: set[str]) -> Model:
+def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
     """It is the dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""
     members: dict[Path, list[Path]] = defaultdict(list)
     for path, value in entries.items():
@@ -35,18 +38,23 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> Model:
         return bool(own), is_trained, has_usual_key, size + len(own), not is_average, -len(root)
 
     root = max(members, key=merit, default=())
-    paths = {_name(path, root): path for path in members[root]}
-    if len(paths) < len(members[root]):
-        raise ValueError("two of its keys name the same tensor")
-    # A job that flattens its own keys leaves the wrapper in them. In a Hugging Face model it is part of the name.
-    if trained.isdisjoint(paths) and not trained.isdisjoint(name.removeprefix("model.") for name in paths):
-        paths = {name.removeprefix("model."): path for name, path in paths.items() if name.startswith("model.")}
+    paths = _by_name(members[root], root, trained)
     others = [
         dotted(other) or "its top level"
         for other, found in members.items()
         if other != root and any(is_tensor(entries[path]) and is_parameter_name(dotted(path)) for path in found)
     ]
-    return Model(dotted(root) or "its top level", paths, others)
+    return ModelEntries(dotted(root) or "its top level", paths, others)
+
+
+def _by_name(members: list[Path], root: Path, trained: set[str]) -> dict[str, Path]:
+    paths = {_name(path, root): path for path in members}
+    if len(paths) < len(members):
+        raise Malformed("two of its keys name the same tensor")
+    # A job that flattens its own keys leaves the wrapper in them. In a Hugging Face model it is part of the name.
+    if trained.isdisjoint(paths) and not trained.isdisjoint(name.removeprefix("model.") for name in paths):
+        paths = {name.removeprefix("model."): path for name, path in paths.items() if name.startswith("model.")}
+    return paths
 
 
 def _name(path: Path, root: Path) -> str:

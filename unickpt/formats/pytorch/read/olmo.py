@@ -5,21 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from unickpt.containers.rebuild import as_shape
-from unickpt.core.geometry import Box, Shape, flat_boxes
+from unickpt.core.geometry import Box, Shape, as_shape
 from unickpt.core.names import unwrapped
 from unickpt.core.objects import StoredTensor
+from unickpt.core.rearranging import unflatten
 from unickpt.core.view import Piece, Shard, View
 from unickpt.errors import parsing
 from unickpt.formats.pytorch.read.rank_files import disagreements, open_rank, rank_paths
-from unickpt.formats.pytorch.read.state_dict import Path, StateDict, nested, whole_view
+from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
+from unickpt.formats.pytorch.tree import Path, nested
+from unickpt.storage import source
 
 Slice = tuple[str, Shape, int, Shard]  # a parameter's name and shape, its first element here, and those elements
 
 
 def read(folder: str, ranks: int) -> StateDict:
     models = rank_paths(os.path.join(folder, "model"), count=ranks)
-    has_optimizer = os.path.isdir(os.path.join(folder, "optim"))
+    has_optimizer = source.is_folder(os.path.join(folder, "optim"))
     optimizers = rank_paths(os.path.join(folder, "optim"), count=len(models)) if has_optimizer else []
     saved = StateDict("rank files", "FSDP flat parameters", ranks=len(models))
     shapes: dict[str, Shape] = {}
@@ -32,7 +34,7 @@ def read(folder: str, ranks: int) -> StateDict:
                 if shapes.setdefault(name, shape) != shape:
                     raise ValueError(f"its {name} has another shape than rank 0's")
                 held[name] = start, shard.shape[0]
-                pieces["model", name] += _pieces(shape, start, shard)
+                pieces["model", name] += unflatten(shape, start, shard)
         if optimizers:
             with parsing(optimizers[rank], "an optimizer's state"):
                 own = _add_states(open_rank(optimizers[rank], rank, saved), held, shapes, pieces)
@@ -70,19 +72,6 @@ def _ranges(flat: dict[str, Any]) -> list[tuple[int, int, int]]:
     return ranges
 
 
-def _pieces(shape: Shape, start: int, flat: Shard) -> Iterator[Piece]:
-    if start + flat.shape[0] > Box.whole(shape).numel:
-        raise ValueError("a slice reaches past its parameter")
-    position = 0
-    for box in flat_boxes(shape, start, start + flat.shape[0], flat.shape[0]):
-        dense = Shard.dense(flat.stream, flat.dtype, box.shape)
-        strides = tuple(stride * flat.strides[0] for stride in dense.strides)
-        yield Piece(
-            box, (Shard(flat.stream, flat.dtype, box.shape, strides, flat.offset + position * flat.strides[0]),)
-        )
-        position += box.numel
-
-
 def _add_states(
     root: dict[str, Any], held: dict[str, tuple[int, int]], shapes: dict[str, Shape], pieces: dict[Path, list[Piece]]
 ) -> dict[Path, Any]:
@@ -95,7 +84,7 @@ def _add_states(
                 if not isinstance(value, StoredTensor) or not value.shape:
                     scalars["optim", "state", name, state] = value
                 elif value.shape == (held[name][1],):
-                    pieces["optim", "state", name, state] += _pieces(shapes[name], held[name][0], value.shard)
+                    pieces["optim", "state", name, state] += unflatten(shapes[name], held[name][0], value.shard)
                 else:
                     raise ValueError(f"the {state} of {name} does not have the size of its slice")
     return scalars

@@ -5,12 +5,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unickpt.core.index import Group
 from unickpt.core.names import unwrapped
 from unickpt.core.objects import Inert, fingerprint
-from unickpt.formats.pytorch.read.state_dict import Path, dotted, is_tensor
-
-MEGATRON_CORE_MASTERS = ("fp32_param", "param")
+from unickpt.core.training import Group
+from unickpt.formats.pytorch.tree import Path, dotted, is_tensor
 
 # Keys that were joined with dots, by the job or by Megatron-Core.
 _FLATTENED = re.compile(
@@ -29,6 +27,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Optimizer:
+    """State and groups, by the parameters' names."""
+
     states: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     groups: list[Group] = field(default_factory=list)
     paths: set[Path] = field(default_factory=set)  # the entries that it accounts for
@@ -85,23 +85,15 @@ def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_na
         else:
             joined.unmatched.append(key)
     if len(joined.groups) == 1 and not joined.groups[0].names:
-        joined.groups[0].names = list(joined.states)
+        joined.groups[0].names.extend(joined.states)
     return joined
 
 
 def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
     """None unless it names parameters of this model."""
     optimizer = Optimizer(paths={entry.path for entry in entries})
-    numbered: dict[str, str] = {}
-    for group in _saved_groups(entries, model):
-        members = list(group.get("params") or ())
-        if members and not isinstance(members[0], str):
-            if "param_names" not in group:
-                return None
-            numbered |= zip(map(str, members), map(unwrapped, group["param_names"]), strict=True)
-            members = group["param_names"]
-        options = {key: value for key, value in group.items() if key not in _LISTS_OF_NAMES}
-        optimizer.groups.append(Group(options, [unwrapped(name) for name in members]))
+    if (numbered := _add_groups(optimizer, _saved_groups(entries, model))) is None:
+        return None
     for path, section, rest, value in entries:
         if section != "state" or not rest or (isinstance(value, dict) and not value):
             continue
@@ -116,6 +108,21 @@ def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
     if (names and names.isdisjoint(model)) or not all(is_tensor(model.get(name)) for name in optimizer.states):
         return None
     return optimizer
+
+
+def _add_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> dict[str, str] | None:
+    """Returns the name of each parameter that they list by number; None if they give no names."""
+    numbered: dict[str, str] = {}
+    for group in groups:
+        members = list(group.get("params") or ())
+        if members and not isinstance(members[0], str):
+            if "param_names" not in group:
+                return None
+            numbered |= zip(map(str, members), map(unwrapped, group["param_names"]), strict=True)
+            members = group["param_names"]
+        options = {key: value for key, value in group.items() if key not in _LISTS_OF_NAMES}
+        optimizer.groups.append(Group(options, [unwrapped(name) for name in members]))
+    return numbered
 
 
 def _saved_groups(entries: list[Entry], model: dict[str, Any]) -> list[dict[str, Any]]:

@@ -11,7 +11,8 @@ from unickpt.core.objects import StoredTensor, fingerprint, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
 from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, local_part
-from unickpt.formats.pytorch.read.state_dict import Path, StateDict, dotted, is_in_list, leaves, nested, whole_view
+from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
+from unickpt.formats.pytorch.tree import Path, dotted, is_in_list, leaves, nested
 from unickpt.storage import source
 
 _NAME = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
@@ -72,17 +73,14 @@ def read(folder: str, prefix: str) -> StateDict:
             own = dict(leaves(open_rank(path, rank, saved), path))
             for key, value in list(own.items()):
                 if part := local_part(value, path, dotted(key)):
-                    whole = parts.setdefault(key, LocalPart(part.shape, part.dtype, [], part.ranks))
-                    if (whole.shape, whole.dtype) != (part.shape, part.dtype):
-                        raise ValueError(f"its {dotted(key)} has another shape or type than rank 0's")
-                    whole.pieces += [piece for piece in part.pieces if piece.box not in boxes[key]]  # skips replicas
-                    boxes[key].update(piece.box for piece in part.pieces)
+                    _join(
+                        parts.setdefault(key, LocalPart(part.shape, part.dtype, [], part.ranks)), part, key, boxes[key]
+                    )
                     entries.setdefault(key, None)
                     del own[key]
             saved.doubts += disagreements(path, own, paths[0], entries)
-            if rank and (different := {k: v for k, v in own.items() if k in entries and _differ(v, entries[k])}):
-                lists = {key: value for key, value in own.items() if is_in_list(key)}  # a list is replaced as a whole
-                saved.rank_states[rank] = nested(different | lists if any(map(is_in_list, different)) else different)
+            if rank and (different := _own_entries(own, entries)):
+                saved.rank_states[rank] = nested(different)
             entries |= {key: value for key, value in own.items() if key not in entries}
     if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
         raise UnsupportedCheckpointError(
@@ -98,8 +96,18 @@ def read(folder: str, prefix: str) -> StateDict:
     return saved
 
 
-def _differ(one: Any, other: Any) -> bool:
-    return fingerprint(one) != fingerprint(other)
+def _join(whole: LocalPart, part: LocalPart, key: Path, boxes: set[Any]) -> None:
+    if (whole.shape, whole.dtype) != (part.shape, part.dtype):
+        raise ValueError(f"its {dotted(key)} has another shape or type than rank 0's")
+    whole.pieces += [piece for piece in part.pieces if piece.box not in boxes]  # skips replicas
+    boxes.update(piece.box for piece in part.pieces)
+
+
+def _own_entries(own: dict[Path, Any], first: dict[Path, Any]) -> dict[Path, Any]:
+    """What differs from the first rank's. A list is replaced as a whole."""
+    different = {key: own[key] for key in own if key in first and fingerprint(own[key]) != fingerprint(first[key])}
+    lists = {key: value for key, value in own.items() if is_in_list(key)}
+    return different | lists if any(map(is_in_list, different)) else different
 
 
 def _differ_in_weights(saved: StateDict, sharded_dicts: set[Path]) -> bool:

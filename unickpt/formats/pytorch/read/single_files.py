@@ -11,14 +11,14 @@ from unickpt.containers import safetensors, torch_load
 from unickpt.core import limits
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
-from unickpt.formats.deepspeed.read.folder import is_checkpoint_file
+from unickpt.formats.pytorch.names import INDEX_SUFFIX, INNER_NAME
 from unickpt.formats.pytorch.read.distributed_tensors import local_part
-from unickpt.formats.pytorch.read.exports import INNER_NAME
-from unickpt.formats.pytorch.read.state_dict import Path, StateDict, dotted, leaves, nested, whole_view
-from unickpt.frameworks.transformer_engine.encodings import values_of
+from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
+from unickpt.formats.pytorch.tree import Path, dotted, leaves, nested
+from unickpt.frameworks.deepspeed.names import is_checkpoint_file
 from unickpt.storage import source
+from unickpt.transfer.values import values_of
 
-INDEX_SUFFIX = ".index.json"
 NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 
 

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from unickpt.core.index import Index, Tensor
+from unickpt.core.builder import IndexBuilder
+from unickpt.core.names import first_holders
+from unickpt.core.tensor import Tensor
 from unickpt.core.view import Deferred
 
 
-def join_ties(index: Index, recorded: dict[str, str], has_optimizer: bool) -> None:
+def join_ties(index: IndexBuilder, recorded: dict[str, str], has_optimizer: bool) -> None:
     """Keeps one tensor for all the names of a parameter. `recorded` are the aliases that an export wrote down."""
     _join(index, {alias: name for alias, name in recorded.items() if name in index.tensors and name not in recorded})
     _join(index, _sharing_storage(index))
@@ -16,23 +18,18 @@ def join_ties(index: Index, recorded: dict[str, str], has_optimizer: bool) -> No
         _join(index, _equal_to_a_trained_one(index))
 
 
-def _join(index: Index, aliases: dict[str, str]) -> None:
+def _join(index: IndexBuilder, aliases: dict[str, str]) -> None:
     index.aliases = {alias: aliases.get(name, name) for alias, name in index.aliases.items()} | aliases
     index.spare_copies += [index.tensors.pop(alias).weight for alias in aliases if alias in index.tensors]
 
 
-def _sharing_storage(index: Index) -> dict[str, str]:
-    aliases: dict[str, str] = {}
-    owners: dict[Any, str] = {}
-    for tensor in sorted(index.tensors.values(), key=lambda tensor: (-len(tensor.states), tensor.role != "trained")):
-        if tensor.weight.numel and tensor.role != "buffer":
-            owner = owners.setdefault(tuple(_addresses(tensor)), tensor.name)
-            if owner != tensor.name and len(tensor.states) == 1:
-                aliases[tensor.name] = owner
-    return aliases
+def _sharing_storage(index: IndexBuilder) -> dict[str, str]:
+    tensors = sorted(index.tensors.values(), key=lambda tensor: (-len(tensor.states), tensor.role != "trained"))
+    places = {t.name: tuple(_addresses(t)) for t in tensors if t.weight.numel and t.role != "buffer"}
+    return {alias: name for alias, name in first_holders(places) if len(index.tensors[alias].states) == 1}
 
 
-def _equal_to_a_trained_one(index: Index) -> dict[str, str]:
+def _equal_to_a_trained_one(index: IndexBuilder) -> dict[str, str]:
     """FSDP saves each name apart. A matrix that the optimizer does not update follows a trained one by being it."""
     trained: dict[Any, list[Tensor]] = defaultdict(list)
     for tensor in index.with_role("trained"):

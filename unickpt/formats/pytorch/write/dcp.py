@@ -13,17 +13,20 @@ from unickpt.containers.output_file import Concatenated, OutputFile, PlainFile, 
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.dtypes import itemsize
 from unickpt.core.geometry import Box, ceil_div, flat_boxes
-from unickpt.core.index import DcpItem, Index
+from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
-from unickpt.formats.pytorch.read.dcp import MEGATRON_CORE_FILES, METADATA, SUFFIX
-from unickpt.formats.pytorch.read.exports import TRAINING_STATE
-from unickpt.formats.pytorch.read.state_dict import ExtraStatePart, Path, dotted, is_sharded
+from unickpt.formats.pytorch.dcp_info import DcpInfo, DcpItem, ExtraStatePart
+from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
+from unickpt.formats.pytorch.tree import Path, dotted, is_sharded
 from unickpt.formats.pytorch.write import state_dicts
+from unickpt.formats.pytorch.write.state_dicts import ExportOptions
+from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE_FILES
 from unickpt.storage import source
-from unickpt.transfer.output import Plan
+from unickpt.transfer.plan import Plan
+from unickpt.transforms.renaming import without_wrappers
 
 _CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
 _FILE_BYTES = 1 << 30
@@ -31,24 +34,26 @@ _MARK = "written-by-unickpt"
 _PACKAGE = "torch.distributed.checkpoint"
 
 
-def plan(index: Index, dtype: str | None, exclude_frozen: bool, same_keys: bool) -> Plan:
-    notes = state_dicts.omissions(index)
-    items, dtypes = (_own_items(index), {}) if same_keys else _standard_items(index, dtype, exclude_frozen, notes)
+def plan(index: Index, options: ExportOptions, path: str) -> Plan:
+    index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
+    notes, own = state_dicts.omissions(index), None if dtype or exclude_frozen else index.detail(DcpInfo)
+    items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, notes)
     layout = _Layout()
     for key, item in items.items():
-        layout.add(key, item.value, dtypes.get(key), same_keys)
+        layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)
     files = layout.files({key: item.path for key, item in items.items() if item.path})
-    files |= {os.path.basename(path): copy_of(path) for path in index.side_files if same_keys}
-    return Plan(files, notes=notes)
+    files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
+    way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
+    return Plan(files, advice=[f"To load it: {way}"], notes=notes)
 
 
-def _own_items(index: Index) -> dict[str, DcpItem]:
+def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
     """Extra state may have been compacted or dropped."""
     items = {}
-    for key, (path, value) in index.dcp_items.items():
+    for key, (path, value) in own.items.items():
         with suppress(LookupError):
             if isinstance(value, ExtraStatePart):
-                whole = index.extra_state[value.name][0]
+                whole = index.model.extra_state[value.name][0]
                 value = value.value if whole is value.whole else reduce(getitem, value.within, whole)
             items[key] = DcpItem(path, value)
     return items
@@ -67,10 +72,10 @@ def _standard_items(
     if groups := state_dicts.param_groups(index):
         entries.update(_as_planned(("optim", "param_groups"), groups))
     own = entries[TRAINING_STATE,] = state_dicts.training_state(index, dtype)
-    if (scheduler := for_groups(index, index.groups)) is not None:
+    if (scheduler := for_groups(index, index.training.groups)) is not None:
         entries.update(_as_planned(("lr_scheduler",), scheduler))
         del own["engine"]["lr_scheduler"]
-    if len(index.ranks) > 1 or index.dp_clients:
+    if len(index.training.ranks) > 1 or index.training.dp_clients:
         notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
     items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
     if len(items) < len(entries):
@@ -148,7 +153,7 @@ class _Layout:
 
     def files(self, paths: dict[str, Any]) -> dict[str, OutputFile]:
         joined = [Concatenated(batch) for batch in self._batches]
-        names = [f"__0_{number}{SUFFIX}" for number in range(len(joined))]
+        names = [f"__0_{number}{DCP_SUFFIX}" for number in range(len(joined))]
         storage = {
             _object("metadata.MetadataIndex", position): _object(
                 "filesystem._StorageInfo",
@@ -174,4 +179,4 @@ def is_output(path: str) -> bool:
         return False
     with source.open_binary(os.path.join(path, METADATA)) as file:
         is_ours = _MARK.encode() in file.read(256)
-    return is_ours and all(name.endswith(SUFFIX) or name in MEGATRON_CORE_FILES or name[0] == "." for name in files)
+    return is_ours and all(name.endswith(DCP_SUFFIX) or name in MEGATRON_CORE_FILES or name[0] == "." for name in files)

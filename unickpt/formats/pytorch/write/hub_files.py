@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from unickpt.containers.output_file import OutputFile, PlainFile
-from unickpt.core.index import Index, Tensor
-from unickpt.formats.pytorch.read.folders import FILE_SUFFIXES
+from unickpt.core.index import Index
+from unickpt.core.tensor import Tensor
+from unickpt.formats.pytorch.names import FILE_SUFFIXES
 from unickpt.storage import source
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.samples import are_alike
@@ -28,7 +29,7 @@ _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 def find(index: Index) -> dict[str, str]:
     """Their paths, by their names in the export. A Trainer saves them above the tag, and verl in a folder inside."""
     for folder in (index.path, os.path.join(index.path, "huggingface"), os.path.dirname(index.path)):
-        if source.is_folder(folder) and os.access(folder, os.R_OK | os.X_OK):
+        if source.is_folder(folder) and source.may_list(folder):
             files, folders = source.list_folder(folder)
             names = [name for name in files if COMPANION.fullmatch(name) and not name.endswith(FILE_SUFFIXES)]
             if names and TEMPLATES in folders:

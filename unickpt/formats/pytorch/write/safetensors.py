@@ -4,18 +4,23 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 
 from unickpt.containers import safetensors
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.payload import Payload
+from unickpt.core.tensor import Tensor
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.pytorch.write import hub_files, state_dicts
+from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.storage import source
-from unickpt.transfer.output import Plan
+from unickpt.transfer.plan import Plan
+from unickpt.transforms.renaming import without_wrappers
 
 INDEX_FILE = "model.safetensors.index.json"
+_Shard = dict[str, tuple[Payload, Shape]]
 _SHARD = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
@@ -28,44 +33,59 @@ def parse_size(size: int | str) -> int:
     return amount
 
 
-def plan(index: Index, dtype: str, largest_shard: int, exclude_frozen: bool) -> Plan:
-    companions = hub_files.find(index)
-    tensors = state_dicts.weights(index, exclude_frozen)
+@dataclass(frozen=True)
+class Options(ExportOptions):
+    max_shard_size: int | str = "5GB"
+    needs_optimizer = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_size(self.max_shard_size)
+
+
+def plan(index: Index, options: Options, path: str) -> Plan:
+    index, dtype = without_wrappers(index), options.weight_dtype or "float32"
+    companions, notes = hub_files.find(index), state_dicts.omissions(index)
+    tensors = state_dicts.weights(index, options.exclude_frozen)
     aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
-    dtypes, notes = state_dicts.weight_dtypes(index, dtype), state_dicts.omissions(index)
     config = hub_files.Config(companions.get(hub_files.CONFIG), tensors, dtype, notes)
     if config.ties_embeddings:  # transformers ties these itself; other names get a copy
         tensors = {name: t for name, t in tensors.items() if not (name in aliases and name.endswith("lm_head.weight"))}
-    shards: list[dict[str, tuple[Payload, Shape]]] = [{}]
-    used = 0
+    files = _weight_files(_shards(index, tensors, dtype, parse_size(options.max_shard_size)), aliases)
+    files |= {name: copy_of(file) for name, file in companions.items()} | config.corrected_file()
+    if index.model.extra_state:
+        notes.append(f"safetensors has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
+    way = f"AutoModel.from_pretrained({path!r})"
+    if hub_files.CONFIG not in companions:
+        way = f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
+        notes.append("There is no config.json beside the source. Add the model's before you call from_pretrained.")
+    return Plan(files, advice=[f"To load it: {way}"], notes=notes)
+
+
+def _shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: int) -> list[_Shard]:
+    shards: list[_Shard] = [{}]
+    dtypes, used = state_dicts.weight_dtypes(index, dtype), 0
     for name, tensor in tensors.items():
         payload = Payload.of(tensor.unpadded(tensor.weight_state), dtypes[tensor.name])
         if payload.dtype not in safetensors.CODES:
             raise UnsupportedCheckpointError(f"{index.path}: safetensors has no type for {name}. Use --to torch.")
-        if shards[-1] and used + payload.size > largest_shard:
+        if shards[-1] and used + payload.size > largest:
             shards.append({})
             used = 0
         shards[-1][name] = payload, tensor.shape
         used += payload.size
+    return shards
 
+
+def _weight_files(shards: list[_Shard], aliases: dict[str, str]) -> dict[str, OutputFile]:
     numbered = [f"model-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
     by_file = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
     metadata = {"format": "pt", safetensors.ALIASES: json.dumps(aliases)}
-    files: dict[str, OutputFile] = {
-        name: safetensors.SafetensorsFile(shard, metadata) for name, shard in by_file.items()
-    }
+    files = {name: safetensors.SafetensorsFile(shard, metadata) for name, shard in by_file.items()}
     owners = {name: file for file, shard in by_file.items() for name in shard}
     total = sum(payload.size for shard in shards for payload, _ in shard.values())
-    listing = {"metadata": {"total_size": total}, "weight_map": {name: owners[name] for name in tensors}}
-    files[INDEX_FILE] = PlainFile(json.dumps(listing, indent=2).encode() + b"\n")
-    files |= {name: copy_of(path) for name, path in companions.items()}
-
-    files |= config.corrected_file()
-    if index.extra_state:
-        notes.append(f"safetensors has no place for extra state ({listed(list(index.extra_state), 3)}).")
-    if "config.json" not in companions:
-        notes.append("There is no config.json beside the source. Add the model's before you call from_pretrained.")
-    return Plan(files, notes=notes)
+    listing = {"metadata": {"total_size": total}, "weight_map": owners}
+    return {**files, INDEX_FILE: PlainFile(json.dumps(listing, indent=2).encode() + b"\n")}
 
 
 def is_output(path: str) -> bool:

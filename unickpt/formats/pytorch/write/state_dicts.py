@@ -1,22 +1,43 @@
 """The index as PyTorch's state dicts, in whole tensors without vocabulary padding."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from unickpt.core.dtypes import FLOATS, itemsize
-from unickpt.core.index import Group, Index, Tensor
+from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, own_copy
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.tensor import Tensor
+from unickpt.core.training import Group
 from unickpt.core.view import View
-from unickpt.errors import listed
+from unickpt.errors import UsageError, listed
+from unickpt.formats.options import WriteOptions
 from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
 from unickpt.frameworks.transformer_engine.merging import for_rank
 
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _PACKED = re.compile(r"weight|blocks|packed|proj|^w\d?$")
 _SCALE = re.compile(r"(?i)(^|_)(scales?|absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
 _DEEPSPEEDS_OWN = ("moe", STEP)
+
+
+@dataclass(frozen=True)
+class ExportOptions(WriteOptions):
+    """The flags of every format here."""
+
+    dtype: str | None = None
+    exclude_frozen: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, *DTYPES, *DTYPES.values()):
+            raise UsageError(f"{self.dtype!r} is no type for the weights. Choose one of: {', '.join(DTYPES)}.")
+
+    @property
+    def weight_dtype(self) -> str | None:
+        return self.dtype and DTYPES.get(self.dtype, self.dtype)
 
 
 def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
@@ -37,20 +58,20 @@ def _is_quantised(tensor: Tensor) -> bool:
 
 
 def training_state(index: Index, dtype: str | None) -> dict[str, Any]:
-    """What a state dict has no place for. `readers.pytorch.exports` reads it."""
+    """What a state dict has no place for. `read.exports` reads it."""
     return {
-        "engine": dict(index.ranks[0].engine) if index.ranks else {},
-        "client": index.client_state,
-        "optimizer_state": index.optimizer_state,
+        "engine": dict(index.training.rank().engine),
+        "client": index.training.client_state,
+        "optimizer_state": index.training.optimizer_state,
         "roles": {name: tensor.role for name, tensor in index.tensors.items() if tensor.role != "trained"},
-        "aliases": index.aliases,
-        "job_names": index.job_names,
+        "aliases": index.model.aliases,
+        "job_names": index.model.job_names,
         "dtypes": {} if dtype else {name: t.dtype for name, t in index.tensors.items() if t.dtype != t.weight.dtype},
-        "precision": dtype or index.precision,
-        "module_versions": index.module_versions,
-        "absent": index.absent,
-        "frozen_excluded": index.frozen_excluded,
-        "group_steps": [_own_step(index, group) for group in index.groups],
+        "precision": dtype or index.origin.precision,
+        "module_versions": index.model.module_versions,
+        "absent": index.model.absent,
+        "frozen_excluded": index.model.frozen_excluded,
+        "group_steps": [_own_step(index, group) for group in index.training.groups],
     }
 
 
@@ -62,21 +83,21 @@ def _own_step(index: Index, group: Group) -> Any:
 def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
     """Under all their names."""
     kept = {name: tensor for name, tensor in index.tensors.items() if not (exclude_frozen and tensor.role == "frozen")}
-    return kept | {alias: kept[name] for alias, name in index.aliases.items() if name in kept}
+    return kept | {alias: kept[name] for alias, name in index.model.aliases.items() if name in kept}
 
 
 def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
-    joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.extra_state.items()}
+    joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.model.extra_state.items()}
     if partial := [name for name, (_, is_whole) in joined.items() if not is_whole]:
         notes.append(f"The TP ranks saved different extra state ({listed(partial, 3)}). This is the first rank's.")
     values = {name: value for name, (value, _) in joined.items()}
-    return values | {alias: values[name] for alias, name in index.aliases.items() if name in values}
+    return values | {alias: values[name] for alias, name in index.model.aliases.items() if name in values}
 
 
 def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
     """torch's optimizers count their steps in a tensor for each parameter."""
     states, steps = {}, index.steps
-    for tensor in index.with_role("trained"):
+    for tensor in index.model.with_role("trained"):
         own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
         own |= {key: own_copy(value) for key, value in tensor.scalars.items()}
         if own and (step := steps.get(tensor.name)) is not None:
@@ -98,9 +119,9 @@ def omissions(index: Index) -> list[str]:
     notes = []
     if padded := [name for name, tensor in index.tensors.items() if tensor.shape != tensor.weight.shape]:
         notes.append(f"The rows that pad the vocabulary are left out ({listed(padded, 3)}).")
-    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.with_role("trained"))
-    if is_rounded and index.layout.zero_stage is not None:
+    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.model.with_role("trained"))
+    if is_rounded and index.origin.framework is Framework.DEEPSPEED:
         notes.append("These are the model's 16-bit weights: no fp32 masters could be read.")
-    if index.absent or index.frozen_excluded:
+    if index.model.absent or index.model.frozen_excluded:
         notes.append("The source was saved without its frozen parameters, so load these from the base model.")
     return notes

@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from unickpt.containers import torch_load
@@ -12,24 +13,45 @@ from unickpt.core.index import Index
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, listed
-from unickpt.formats.pytorch.read.exports import INNER_NAME, TRAINING_STATE, optimizer_path
+from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE, optimizer_path
 from unickpt.formats.pytorch.write import state_dicts
+from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.storage import source
-from unickpt.transfer.output import Plan
+from unickpt.transfer.plan import Plan
 from unickpt.transfer.rendering import render
+from unickpt.transforms.renaming import without_wrappers
 
 
-def plan(index: Index, path: str, dtype: str | None, exclude_frozen: bool, with_optimizer: bool) -> Plan:
+@dataclass(frozen=True)
+class Options(ExportOptions):
+    with_optimizer: bool = False
+
+    @property
+    def needs_optimizer(self) -> bool:
+        return self.with_optimizer
+
+    def destination(self, path: str) -> str:
+        return os.path.join(path, "model.pt") if source.is_folder(path) else path
+
+
+def plan(index: Index, options: Options, path: str) -> Plan:
+    index, dtype, with_optimizer = without_wrappers(index), options.weight_dtype, options.with_optimizer
     notes, beside = state_dicts.omissions(index), optimizer_path(path)
     name, second = os.path.basename(path), os.path.basename(beside)
-    roots = {name: _model(index, dtype, exclude_frozen, notes)}
+    roots = {name: _model(index, dtype, options.exclude_frozen, notes)}
     if with_optimizer:
         roots[second] = _optimizer(index) | {TRAINING_STATE: _training_state(index, dtype)}
-        notes += [f"The client state ({listed([*index.client_state])}) is left out."] if index.client_state else []
+        notes += (
+            [f"The client state ({listed([*index.training.client_state])}) is left out."]
+            if index.training.client_state
+            else []
+        )
     elif is_stale := is_output(path) and is_output(beside):
         notes.append(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
     files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
-    return Plan(files, single_file=name, companions=[second] if with_optimizer or is_stale else [], notes=notes)
+    loads = [f"model.load_state_dict(torch.load({path!r}))", f"optimizer.load_state_dict(torch.load({beside!r}))"]
+    advice, companions = [f"To load it: {'; '.join(loads[: len(files)])}"], [second] * (with_optimizer or is_stale)
+    return Plan(files, single_file=name, companions=companions, advice=advice, notes=notes)
 
 
 def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
@@ -65,8 +87,8 @@ def _optimizer(index: Index) -> dict[str, Any]:
 def _training_state(index: Index, dtype: str | None) -> bytes:
     """As a file within the file, so that `torch.load` with weights_only=True meets no class in it."""
     state: dict[str, Any] = state_dicts.training_state(index, dtype) | {"client": {}}
-    if index.ranks:
-        state["engine"]["lr_scheduler"] = for_groups(index, index.groups)
+    if index.training.ranks:
+        state["engine"]["lr_scheduler"] = for_groups(index, index.training.groups)
     return render(TorchSave(state))
 
 

@@ -1,0 +1,81 @@
+"""The state of a run beside its tensors, as inert data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from unickpt.core.objects import fields, fingerprint, number
+from unickpt.core.optimizer_state import RankOptimizer
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of the optimizer's parameter groups."""
+
+    options: dict[str, Any]
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class RankState:
+    """What one model-parallel rank saved beside its tensors."""
+
+    engine: dict[str, Any]  # the trainer's own: counters, scheduler, configuration
+    client: dict[Any, Any]  # the user's
+
+    def counter(self, key: str) -> int | None:
+        value = number(self.engine.get(key))
+        return value if isinstance(value, int) else None
+
+
+@dataclass(frozen=True)
+class Training:
+    """The optimizer's groups and settings, and each rank's counters and client state."""
+
+    optimizer: str = ""  # its kind, for people
+    stage_groups: Sequence[list[Group]] = ()  # for each pipeline stage, as saved
+    optimizer_state: Mapping[str, Any] = field(default_factory=dict)  # loss scaler, clipping
+    ranks: Sequence[RankState] = ()
+    dp_clients: Mapping[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)  # by (mp, dp > 0)
+    rank_optimizer: Callable[[int, int, int], RankOptimizer | None] | None = None  # as saved, by MP, DP and EP rank
+    is_by_position: bool = False  # the DP ranks share an optimizer whose state only a live job's groups can name
+
+    def rank(self, mp: int = 0) -> RankState:
+        return self.ranks[mp] if self.ranks else RankState({}, {})
+
+    def value(self, key: str) -> Any:
+        """Of the trainer's own state on rank 0."""
+        return self.rank().engine.get(key)
+
+    @property
+    def steps(self) -> int | None:
+        return self.rank().counter("global_steps")
+
+    @property
+    def scheduler(self) -> Any:
+        return self.value("lr_scheduler")
+
+    @property
+    def client_state(self) -> dict[Any, Any]:
+        return self.rank().client
+
+    @property
+    def loss_scaler(self) -> dict[str, Any]:
+        return fields(self.optimizer_state.get("loss_scaler"))
+
+    @property
+    def groups(self) -> list[Group]:
+        """The groups of all stages as one list. A stage drops its empty groups, so positions do not identify them."""
+        merged: list[Group] = []
+        for groups in self.stage_groups:
+            position = 0
+            for group in groups:
+                wanted = fingerprint(group.options)
+                same = [at for at in range(position, len(merged)) if fingerprint(merged[at].options) == wanted]
+                if same:
+                    position = same[0]
+                    merged[position].names[:] = dict.fromkeys(merged[position].names + group.names)
+                else:
+                    merged.insert(position, Group(group.options, list(group.names)))
+                position += 1
+        return merged

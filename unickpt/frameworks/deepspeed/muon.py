@@ -1,0 +1,10 @@
+"""DeepSpeed's Muon, which marks the groups that it orthogonalises."""
+
+from typing import Any
+
+WHOLE_MATRICES = "Muon keeps its momentum for whole matrices, which the new partitions would split"
+
+
+def is_whole_matrix_group(options: dict[str, Any]) -> bool:
+    """Under ZeRO-1 and 2 without offload, DeepSpeed's Muon keeps all of each matrix that a partition touches."""
+    return options.get("use_muon") is True

@@ -1,0 +1,69 @@
+"""Megatron-DeepSpeed's launch arguments, which it saves in the client state."""
+
+import shlex
+from typing import Any, NamedTuple
+
+from unickpt.core.index import Index
+from unickpt.core.objects import Inert, as_count
+
+OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
+_PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
+
+
+class MegatronInfo(NamedTuple):
+    """The arguments of a saved or a running job."""
+
+    args: dict[str, Any]
+
+    @property
+    def tp(self) -> int:
+        return int(self.args["tensor_model_parallel_size"])
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return int(self.args["padded_vocab_size"])
+
+    @property
+    def has_chosen_padding(self) -> bool:
+        """Whether a reshape has set the padded size, which then does not follow from the job's multiple."""
+        return OWN_MULTIPLE in self.args
+
+    @property
+    def has_qkv_blocks(self) -> bool:
+        """The commit that added this argument also made each rank hold [Q|K|V], not rows interleaved by head."""
+        return "ds_sequence_parallel_fpdt" in self.args
+
+
+def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
+    """None unless Megatron saved this client state."""
+    args = client_state.get("args")
+    if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
+        return MegatronInfo(args.attributes)
+    return None
+
+
+def megatron_of(index: Index) -> MegatronInfo | None:
+    return megatron_in(index.training.client_state)
+
+
+def iteration_of(index: Index) -> int | None:
+    """Megatron can reset the engine's count of steps, and keeps its own."""
+    return as_count(index.training.client_state.get("iteration"))
+
+
+def entries_to_compare(index: Index) -> dict[Any, Any]:
+    """The client state, with each argument as an entry of its own."""
+    client = dict(index.training.client_state)
+    if megatron := megatron_of(index):
+        client |= {f"args.{key}": value for key, value in megatron.args.items()}
+        del client["args"]
+    return client
+
+
+def belongs_to_launch(index: Index, entry: str) -> bool:
+    """It saves its whole command line, and each rank's random state."""
+    return bool(megatron_of(index)) and entry.startswith(("args.", "rng_state")) and not entry.endswith(_PROGRESS)
+
+
+def launch_advice(index: Index, folder: str, *flags: str) -> str | None:
+    return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags])

@@ -1,0 +1,39 @@
+"""How Megatron-DeepSpeed arranges and saves its layers."""
+
+from typing import Any
+
+from unickpt.errors import UsageError, listed
+
+
+def is_trained_on_first_stage_only(name: str) -> bool:
+    return name.endswith(("position_embeddings.weight", "tokentype_embeddings.weight"))
+
+
+def is_never_saved(name: str) -> bool:
+    """Without a pipeline it lists by hand what it saves, and leaves out this buffer, which follows from `args`."""
+    return name.endswith("language_model.rotary_pos_emb.inv_freq")
+
+
+def is_in_transformer_layer(name: str) -> bool:
+    return ".self_attention." in name
+
+
+def stage_starts(layers: list[int], pp: int) -> list[int]:
+    """It gives every stage as many transformer layers, and what precedes or follows them to the first and last."""
+    if len(layers) % pp:
+        degrees = [degree for degree in range(1, len(layers) + 1) if len(layers) % degree == 0]
+        raise UsageError(f"{len(layers)} layers do not divide into PP{pp}. PP can be {listed(degrees, 20)}.")
+    return layers[len(layers) // pp :: len(layers) // pp]
+
+
+def nested_module(module: dict[str, Any]) -> dict[str, Any]:
+    """Without a pipeline it saves a dict for the language model, its parts, and the parts of its embedding."""
+    root: dict[str, Any] = {}
+    for name, value in module.items():
+        depth = 3 if name.startswith("language_model.embedding.") else 2 if name.startswith("language_model.") else 1
+        *owners, key = name.split(".", depth)
+        node = root
+        for owner in owners:
+            node = node.setdefault(owner, {})
+        node[key] = value
+    return root

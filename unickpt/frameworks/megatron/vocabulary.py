@@ -1,0 +1,44 @@
+"""Megatron pads the vocabulary to a multiple that grows with TP."""
+
+from typing import Any
+
+from unickpt.core.index import Index
+from unickpt.core.tensor import Tensor
+from unickpt.frameworks.megatron.args import OWN_MULTIPLE, megatron_of
+
+_MULTIPLE = "make_vocab_size_divisible_by"
+
+
+def padded_rows(index: Index, tensor: Tensor) -> int:
+    """How many the saving job had. A universal folder may store more."""
+    return megatron.padded_vocab_size if (megatron := megatron_of(index)) else tensor.weight.shape[0]
+
+
+def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
+    lost = ", and the trained rows past that are left out" if rows < before else ""
+    return (
+        f"The padded vocabulary of {name} changes from {before} to {rows} rows{lost}. Where padding takes part in the "
+        f"softmax, the loss shifts. {remedy}"
+    ).rstrip()
+
+
+def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:
+    """For a job that has `rows` in all."""
+    if (before := padded_rows(index, tensor)) == rows:
+        is_whole = tensor.weight.shape[0] >= rows
+        return None if is_whole else f"The checkpoint lacks the padding rows of {tensor.name}. They are zeros now."
+    if before % tp:
+        remedy = f"No --make-vocab-size-divisible-by keeps that size at TP{tp}; a TP that divides {before} can."
+    else:
+        remedy = f"To keep the size, launch Megatron with --make-vocab-size-divisible-by {before // tp}."
+    return padding_note(tensor.name, before, rows, remedy)
+
+
+def with_multiple(args: dict[str, Any], multiple: int | None, is_recut: bool) -> dict[str, Any]:
+    """A multiple that keeps a size at one TP would blow it up at another, so the job's own is remembered."""
+    if _MULTIPLE not in args:
+        return args
+    own = args.get(OWN_MULTIPLE, args[_MULTIPLE])
+    if multiple:
+        return args | {_MULTIPLE: multiple, OWN_MULTIPLE: own}
+    return {key: value for key, value in args.items() if key != OWN_MULTIPLE} | {_MULTIPLE: own} if is_recut else args

@@ -1,0 +1,60 @@
+"""What one rank of a target wants of each tensor. Writers and live jobs ask in the same way."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from unickpt.core.flat import Flat
+from unickpt.core.payload import Fragment, Payload
+from unickpt.core.placement import Placement
+from unickpt.core.tensor import Tensor
+from unickpt.core.view import Tiling, View
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """One TP or EP rank's shard of a tensor."""
+
+    tensor: Tensor
+    placement: Placement
+    tiling: Tiling
+    rank: int
+    _views: dict[str, View] = field(default_factory=dict)  # the copier knows repeated reads by a view's identity
+
+    def view(self, state: str | None = None) -> View:
+        """Of the weight by default."""
+        if (state := state or self.tensor.weight_state) not in self._views:
+            self._views[state] = self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+        return self._views[state]
+
+
+class Slot(NamedTuple):
+    """Some elements of a flattened shard, and where they lie in a rank's buffer."""
+
+    cut: Cut
+    elements: range
+    position: int
+
+
+def slots_of(flat: Flat, rank: int, cut_of: Callable[[int], Cut | None]) -> Iterator[Slot]:
+    """A DP rank's part of a flat buffer. `cut_of` takes a parameter's place in it."""
+    for at in flat.parameters_of(rank):
+        elements, position = flat.fragment(at, rank)
+        if elements and (cut := cut_of(at)):
+            yield Slot(cut, elements, position)
+
+
+def payload(slots: Callable[[], Iterable[Slot]], state: str | None, dtype: str, numel: int) -> Payload:
+    """One state of a buffer, or its weights. It is zero where a tensor lacks that state."""
+    return Payload(dtype, numel, _Fragments(slots, state))
+
+
+@dataclass(slots=True)
+class _Fragments:
+    slots: Callable[[], Iterable[Slot]]
+    state: str | None
+
+    def __call__(self) -> Iterator[Fragment]:
+        for cut, elements, position in self.slots():
+            if self.state is None or self.state in cut.tensor.states:
+                yield Fragment(cut.view(self.state), elements, position)

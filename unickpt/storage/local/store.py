@@ -1,0 +1,30 @@
+"""The store for paths without a scheme."""
+
+import os
+from collections.abc import Sequence
+
+from unickpt.storage.local.reading import Descriptors, scan, stamp_of
+from unickpt.storage.local.staging import LocalStaging
+from unickpt.storage.store import RangeReader, Staging, Store
+
+
+class LocalStore(Store):
+    """Any mounted file system."""
+
+    list = staticmethod(scan)
+    stat = staticmethod(stamp_of)
+    exists = staticmethod(os.path.lexists)
+    is_folder = staticmethod(os.path.isdir)  # type: ignore[assignment]
+
+    def may_list(self, path: str) -> bool:
+        return os.access(path, os.R_OK | os.X_OK)
+
+    def resolve(self, path: str, follow_links: bool = False) -> str:
+        """Links keep their names, unless `..` follows one, where only the file system knows the way."""
+        return os.path.realpath(path) if follow_links or ".." in path.split(os.sep) else os.path.abspath(path)
+
+    def reader(self, open_files: int) -> RangeReader:
+        return Descriptors(open_files)
+
+    def stage(self, destination: str, single_file: str | None, companions: Sequence[str]) -> Staging:
+        return LocalStaging(destination, single_file, companions)
