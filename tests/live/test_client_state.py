@@ -117,6 +117,7 @@ DATA = {
     "streams": lambda: [
         np.random.Generator(kind(1)).bit_generator.state for kind in (np.random.Philox, np.random.SFC64)
     ],
+    "results": lambda: torch.arange(4).topk(2),
     "arrays": lambda: array.array("q", [1, 2]),
     "long": lambda: [[*range(-70_000, 70_000, 7), 2**35, 0.5, None, "end"], tuple(range(2000)), [True] * 2001],
 }

@@ -185,3 +185,56 @@ def test_deepspeed_gets_no_shards_of_parameters_in_another_order(tmp_path, monke
     assert resumed(tmp_path, lambda: engine_of(model("a", "b"), 2)) == expected
     assert isinstance(resumed(tmp_path, lambda: engine_of(model("b", "a"), 2)), unickpt.UnsupportedEngineError)
     assert isinstance(resumed(tmp_path, lambda: engine_of(model("a", "b"), 2), 1), unickpt.UnsupportedEngineError)
+
+
+def doubling_in_place(module):
+    module.register_load_state_dict_pre_hook(lambda _, entries, *rest: entries["a.weight"].data.mul_(2))
+
+
+def replacing_data(module):
+    def hook(_, entries, *rest):
+        entries["a.weight"].data = entries["a.weight"].data.t().contiguous()
+
+    module.register_load_state_dict_pre_hook(hook)
+
+
+def looking_at_values(module):
+    def hook(_, entries, *rest):
+        assert torch.isfinite(entries["a.weight"]).all()
+        move(entries, "", a="b", b="a")
+
+    module.register_load_state_dict_pre_hook(hook)
+
+
+def keeping_a_copy(module):
+    forward, module.anchor = module.forward, torch.zeros(6, 6)
+    module.forward = lambda x: forward(x) + module.anchor[0]
+    module.register_load_state_dict_pre_hook(
+        lambda _, entries, *rest: setattr(module, "anchor", entries["a.weight"] + 0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("add_hook", "elsewhere"),
+    [
+        (doubling_in_place, "refused"),
+        (replacing_data, "refused"),
+        (looking_at_values, "not run"),
+        (keeping_a_copy, "anchor"),
+    ],
+)
+def test_hooks_that_do_more_than_rename_are_run_by_deepspeed_or_named(add_hook, elsewhere, tmp_path, caplog):
+    def make(stage=0):
+        add_hook(module := model("a", "b"))
+        return engine_of(module, stage)
+
+    def load_with_a_note(engine, folder):
+        unickpt.load(engine, folder)
+        assert elsewhere in caplog.text
+
+    unhooked = saved(tmp_path, lambda: engine_of(model("a", "b"), 0), world=1)
+    assert (
+        resumed(tmp_path, make, 1) == resumed(tmp_path, make, 1, deepspeed.DeepSpeedEngine.load_checkpoint) != unhooked
+    )
+    outcome = resumed(tmp_path, lambda: make(stage=2), 1, load_with_a_note)
+    assert isinstance(outcome, unickpt.UnsupportedEngineError if elsewhere == "refused" else float)

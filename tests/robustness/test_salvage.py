@@ -1,21 +1,29 @@
 """--weights-only takes what is there, and every file that is not read is named."""
 
 import os
+import shutil
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import unickpt
-from tests.support.files import edit, tag_of
+from tests.support.files import edit, flip_bit, save, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
 from tests.support.paths import sample
 from tools.ranks import torch
+from unickpt.containers import torch_load
 from unickpt.core.objects import Global, Inert
 
 SAVED = Job(dp=3, stage=2, dtype="bf16")
 SHARD, MODEL = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt", "mp_rank_00_model_states.pt"
+
+
+def flip_master(path):
+    master = torch_load.load(str(path)).root["optimizer_state_dict"]["single_partition_of_fp32_groups"][0]
+    flip_bit(path, master.record.name, 0)
 
 
 def assert_has_working_weights(path, run):
@@ -24,7 +32,9 @@ def assert_has_working_weights(path, run):
         np.testing.assert_array_equal(checkpoint.read(name).astype(expected.dtype), expected)
 
 
-@pytest.mark.parametrize("lose", [os.remove, lambda path: os.truncate(path, 500)], ids=["missing", "truncated"])
+@pytest.mark.parametrize(
+    "lose", [os.remove, lambda path: os.truncate(path, 500), flip_master], ids=["missing", "truncated", "flipped"]
+)
 @pytest.mark.parametrize("rank", "01")
 def test_a_lost_shard_leaves_the_16_bit_weights(lose, rank, original, copy, cli, tmp_path):
     run = original(SAVED)
@@ -36,10 +46,11 @@ def test_a_lost_shard_leaves_the_16_bit_weights(lose, rank, original, copy, cli,
     assert_has_working_weights(tmp_path / "out", run)
 
 
-def test_the_plugin_takes_them_too(original, copy):
+@pytest.mark.parametrize("lose", [os.remove, lambda path: os.truncate(path, 500), flip_master])
+def test_the_plugin_takes_them_too(lose, original, copy):
     run = original(SAVED)
     folder = copy(run.folder)
-    (tag_of(folder) / SHARD).unlink()
+    lose(tag_of(folder) / SHARD)
     outcome = loaded(SAVED.but(dp=2), folder, load_module_only=True)
     assert "not the fp32 masters" in outcome.log
     np.testing.assert_equal(outcome.after.working, run.before.working)
@@ -109,3 +120,29 @@ def test_a_slip_of_ours_is_not_called_damage(monkeypatch):
     monkeypatch.setattr("unickpt.formats.deepspeed.read.native.sort_untrained", lambda *_, **__: None + 1)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="a bug in unickpt"):
         unickpt.open(sample("ds0.20-zero2-bf16-dp3-frozen-tied"))
+
+
+@pytest.mark.parametrize("name", ["dataloader_state.json", "cursor.json", "rng_state.txt", "ema.model"])
+def test_text_that_may_hold_state_is_named(name, copy):
+    tag = tag_of(copy("ds0.20-zero1-bf16-dp11"))
+    for each in (name, "config.json", "notes.txt", "tokenizer.model"):
+        (tag / each).write_text("{}")
+    (warning,) = unickpt.open(tag).warnings
+    assert f"also holds {name}, which" in warning
+
+
+def test_a_trainers_files_beside_the_tag_are_checked(copy):
+    folder = copy("ds0.20-zero1-bf16-dp11")
+    step = unickpt.open(folder).global_steps
+    shutil.copy(Path(unickpt.convert(folder, folder.parent / "hf", to="safetensors")) / "model.safetensors", folder)
+    save({"last_epoch": step}, folder / "scheduler.pt")
+    (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+    assert (report := unickpt.verify(folder)).ok and not report.warnings
+    (folder / "trainer_state.json").write_text(f'{{"global_step": {step - 1}}}')
+    assert "different saves" in unickpt.verify(folder).warnings[0]
+    for name in ("model.safetensors", "scheduler.pt", "trainer_state.json"):
+        os.truncate(folder / name, 10)
+        assert any(name in problem for problem in unickpt.verify(folder).problems)
+    shutil.rmtree(tag_of(folder))
+    with pytest.raises(unickpt.DamagedCheckpointError, match="weights alone, give .*model.safetensors"):
+        unickpt.open(folder)

@@ -9,7 +9,7 @@ from unickpt.api.writing import Planned, Result, Writing
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.locate import locate
-from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.opening import around_damaged_shards, open_index, options_for
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine import growth
@@ -51,9 +51,11 @@ def convert(
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
     writer = writers()[to]
 
-    def open_source() -> Index:
+    def open_source(without_shards: bool) -> Index:
         reading = options_for(rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state)])
-        reading = reading if options.needs_optimizer else replace(reading, weights_only=True)
+        reading = replace(
+            reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
+        )
         return open_index(locate(src, tag), reading, strict, workers)
 
     def plan(index: Index) -> Planned:
@@ -62,7 +64,8 @@ def convert(
         return Planned(path, writer.plan(index, options, path), writer.is_output)
 
     writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)
-    return writing.run(to, open_source, plan, (to, options, weights_only, extra_state))
+    recipe = to, options, weights_only, extra_state
+    return around_damaged_shards(lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only)
 
 
 def _options_for(to: str, flags: dict[str, Any]) -> WriteOptions:

@@ -40,7 +40,7 @@ _KNOWN = re.compile(
     r"|qu?int\d\w*|bits\d\w*|per_(tensor|channel)_(affine|symmetric)\w*|contiguous_format|channels_last(_3d)?"
     r"|preserve_format|_tensor\._rebuild_from_type_v2|nn\.parameter\.(Parameter|Buffer)"
     r"|_utils\._rebuild_((sparse|nested)_tensor|qtensor|meta_tensor_no_storage|tensor_v[23]|parameter(_with_state)?)"
-    r"|serialization\._get_layout|torch_version\.TorchVersion|nn\.init\.\w+_"
+    r"|return_types\.\w+|serialization\._get_layout|torch_version\.TorchVersion|nn\.init\.\w+_"
     r"|nn\.functional\.(gelu|silu|relu)|_C\._nn\.gelu)"
     r"|deepspeed\.(runtime\.(fp16\.loss_scaler\.(Dynamic)?LossScaler|zero\.config\.ZeroStageEnum)"
     r"|runtime\.data_pipeline\.curriculum_scheduler\.CurriculumScheduler"

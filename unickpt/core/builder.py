@@ -41,6 +41,7 @@ class IndexBuilder:
     optimizer_state: dict[str, Any] = field(default_factory=dict)
     ranks: list[RankState] = field(default_factory=list)
     dp_clients: dict[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)
+    dp_modules: dict[tuple[int, int], Callable[[], dict[str, Any]]] = field(default_factory=dict)
     rank_optimizer: Callable[[int, int, int], RankOptimizer | None] | None = None
     is_by_position: bool = False
     warnings: list[str] = field(default_factory=list)

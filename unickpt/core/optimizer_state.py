@@ -1,6 +1,6 @@
 """Which optimizer state can be cut for another layout, and the rest as one rank saved it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -127,3 +127,11 @@ def foreign_entries(base: Any) -> list[str]:
     listed_ids = {member for group in base["param_groups"] for member in group["params"]}
     loose = [key for key in base["state"] if key not in listed_ids and isinstance(key, str)]
     return [*loose, *(str(key) for key, value in base.items() if key not in ("state", "param_groups") and value)]
+
+
+def element_wise_options(options: Mapping[str, Any], numels: Collection[int]) -> list[str]:
+    """A group's entries that have a value for each element of one of its tensors, and so are no settings."""
+    sizes = {
+        key: {prod(t.shape) for t, _ in walk(value) if isinstance(t, StoredTensor)} for key, value in options.items()
+    }
+    return [str(key) for key, found in sizes.items() if any(size > 2 and size in numels for size in found)]

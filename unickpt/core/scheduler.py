@@ -1,10 +1,11 @@
 """A scheduler's state lists values by parameter group, so it has to follow the groups to a new layout."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from unickpt.core.index import Index
+from unickpt.core.objects import fields
 from unickpt.core.training import Group
 
 # Of torch's and DeepSpeed's schedulers. Going by length alone would also catch lists such as `milestones`.
@@ -18,8 +19,8 @@ class NewGroup:
     """Stands for the value of a group that the checkpoint does not have, until the job's scheduler gives its own."""
 
 
-def for_groups(index: Index, groups: Sequence[Group], mp: int = 0) -> Any:
-    """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names."""
+def for_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = None) -> Any:
+    """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names. `live` is its scheduler's state."""
     if not index.training.ranks:
         return None
     own = index.training.ranks[mp].engine.get("lr_scheduler")
@@ -41,21 +42,34 @@ def for_groups(index: Index, groups: Sequence[Group], mp: int = 0) -> Any:
         {(0, at) for at, group in enumerate(index.training.stage_groups[0]) if not group.names} if counts else set()
     )
     resolved = [origin or ((0, at) if (0, at) in unnamed else None) for at, origin in enumerate(origins)]
-    return _regroup(own, stage_states, counts, resolved, 0) if counts else own
+    return (
+        _regroup(own, stage_states, counts, resolved, _BY_GROUP | _own_keys(own, live, len(groups))) if counts else own
+    )
+
+
+def _own_keys(saved: Any, live: Any, groups: int) -> set[str]:
+    """A scheduler of the job's own shows its lists by group in that they follow the job's groups."""
+    numbers = {
+        k: v for k, v in fields(live).items() if isinstance(v, list) and all(isinstance(n, (int, float)) for n in v)
+    }
+    changed = {key for key, value in numbers.items() if len(value) == groups and value != fields(saved).get(key)}
+    return {key for key in changed if "milestones" not in str(key)}
 
 
 def lists_by_group(state: Any, live: Any) -> Iterator[tuple[list[Any], list[Any]]]:
     """Each such list in a saved state, with its counterpart in the state of the job's scheduler."""
     for key, value in state.items() if isinstance(state, dict) and isinstance(live, dict) else ():
         if isinstance(value, list) and isinstance(live.get(key), list):
-            if key in _BY_GROUP:
+            if key in _BY_GROUP or any(each is NewGroup for each in value):
                 yield value, live[key]
             elif key == _NESTED:
                 for inner, live_inner in zip(value, live[key], strict=False):
                     yield from lists_by_group(inner, live_inner)
 
 
-def _regroup(state: Any, stage_states: list[Any], counts: list[int], origins: list[_Place | None], depth: int) -> Any:
+def _regroup(
+    state: Any, stage_states: list[Any], counts: list[int], origins: list[_Place | None], keys: Set[str], depth: int = 0
+) -> Any:
     if not all(isinstance(each, dict) for each in (state, *stage_states)) or depth > _DEEPEST:
         return state
     result = OrderedDict(state) if isinstance(state, OrderedDict) else dict(state)
@@ -65,9 +79,9 @@ def _regroup(state: Any, stage_states: list[Any], counts: list[int], origins: li
             continue
         if key == _NESTED and len(value) <= _DEEPEST and all(len(each) == len(value) for each in lists):
             result[key] = [
-                _regroup(inner, [each[at] for each in lists], counts, origins, depth + 1)
+                _regroup(inner, [each[at] for each in lists], counts, origins, _BY_GROUP, depth + 1)
                 for at, inner in enumerate(value)
             ]
-        elif key in _BY_GROUP and list(map(len, lists)) == counts:
+        elif key in keys and list(map(len, lists)) == counts:
             result[key] = [lists[origin[0]][origin[1]] if origin else NewGroup for origin in origins]
     return result

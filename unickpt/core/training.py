@@ -37,6 +37,7 @@ class Training:
     optimizer_state: Mapping[str, Any] = field(default_factory=dict)  # loss scaler, clipping
     ranks: Sequence[RankState] = ()
     dp_clients: Mapping[tuple[int, int], Callable[[], dict[Any, Any]]] = field(default_factory=dict)  # by (mp, dp > 0)
+    dp_modules: Mapping[tuple[int, int], Callable[[], dict[str, Any]]] = field(default_factory=dict)  # own buffers
     rank_optimizer: Callable[[int, int, int], RankOptimizer | None] | None = None  # as saved, by MP, DP and EP rank
     is_by_position: bool = False  # the DP ranks share an optimizer whose state only a live job's groups can name
 

@@ -14,6 +14,7 @@ from unickpt.errors import (
     UsageError,
     listed,
 )
+from unickpt.formats import trainer_folder
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise
 from unickpt.formats.unread import unread_files
@@ -75,7 +76,7 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
         if tags
         else "Restore the folder that it should name."
     )
-    raise DamagedCheckpointError(f"{path}: {cause}. {choice}")
+    raise DamagedCheckpointError(f"{path}: {cause}. {choice}{trainer_folder.weights_in(folder)}")
 
 
 def locate(path: PathLike, tag: str | None = None) -> Located:

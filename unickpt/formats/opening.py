@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from unickpt.core.index import Index
@@ -32,7 +31,11 @@ def options_for(rules: PathLike | None, weights_only: bool = False, **more: Any)
 
 def open_index(located: Located, options: ReadOptions, strict: bool, workers: int | None = None) -> Index:
     """Opens and checks every file, and reads no more than samples of tensor data. It logs the index's warnings."""
-    index, notices = around_damaged_shards(partial(_checked, located, workers=workers), options), Notices(strict)
+
+    def attempt(without_shards: bool) -> Index:
+        return _checked(located, replace(options, without_shards=without_shards or options.without_shards), workers)
+
+    index, notices = around_damaged_shards(attempt, options.salvage), Notices(strict)
     notices.warn(index.messages("warning"))
     notices.judge(index.messages("suspect"))
     return index.with_issues(Issue.each("warning", dict.fromkeys(index.messages("suspect"))))
@@ -49,16 +52,16 @@ def _checked(located: Located, options: ReadOptions, workers: int | None) -> Ind
     )
 
 
-def around_damaged_shards(read: Callable[[ReadOptions], Result], options: ReadOptions) -> Result:
-    """If only the weights are wanted, and only optimizer shards are damaged, it reads again without them."""
+def around_damaged_shards(attempt: Callable[[bool], Result], may_salvage: bool) -> Result:
+    """If only the weights are wanted, and only optimizer shards are damaged, a second attempt goes without them."""
     try:
-        return read(options)
+        return attempt(False)
     except DamagedCheckpointError as error:
         names = [os.path.basename(problem.partition(".pt: ")[0]) + ".pt" for problem in error.problems]
-        if not options.salvage or isinstance(error, StorageFailure) or not all(map(is_shard_file, names)):
+        if not may_salvage or isinstance(error, StorageFailure) or not all(map(is_shard_file, names)):
             raise
         with suppress(DamagedCheckpointError):
-            return read(replace(options, without_shards=True))
+            return attempt(True)
         raise
 
 

@@ -53,6 +53,7 @@ def issues_of(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
     if verdict == "same step":
         return []
     unless = ", unless the job started its optimizer afresh in mid-run" if verdict == "optimizer behind" else ""
+    unless = ", unless the job set the count itself" if verdict == "optimizer ahead" else unless
     message = f"{facts} They are from different saves{unless}."
     if verdict == "optimizer behind" and not may_be_torn:
         return Issue.each("warning", [message])

@@ -11,7 +11,8 @@ from unickpt.storage import source
 _STATELESS = re.compile(
     r"\..*|latest(_universal|_checkpointed_iteration\.txt)?|training_args\.bin|events\.out\.tfevents\..*"
     r"|(LICENSE|NOTICE|README|Thumbs\.db|__pycache__|__MACOSX|additional_chat_templates|huggingface)"
-    r"|(?!trainer_state).*\.(json|jsonl|yaml|yml|toml|md|txt|log|py|sh|jinja|model|tiktoken|png|jpg|csv)"
+    r"|.*(config|token|vocab|merges|template|index|metadata|args|results|piece|tekken).*\.(json|model)"
+    r"|(?!.*(state|rng|random|sampler|loader)).*\.(yaml|yml|toml|txt|csv)|.*\.(md|log|py|sh|jinja|tiktoken|png|jpg)"
 )
 
 

@@ -16,10 +16,12 @@ from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.records import Record
 from unickpt.core.tensor import Tensor
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
+from unickpt.formats import trainer_folder
 from unickpt.formats.locate import Located, locate
 from unickpt.formats.notices import carried, carried_warnings, without_checksums
 from unickpt.formats.opening import check_visible
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.registry import DEEPSPEED
 from unickpt.frameworks.deepspeed.names import misnamed
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
@@ -118,6 +120,9 @@ class _Survey:
             self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.refusals]
         except _FINDINGS as error:
             self.problems += error.problems
+        if located.format is DEEPSPEED:
+            paths += [path for path in trainer_folder.files_beside(located.path) if path.endswith(TORCH_SUFFIXES)]
+            self.problems += trainer_folder.problems_beside(located.path)
         self.files = len(paths)
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
         unknown: set[str] = set()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from unickpt.core.index import Index
@@ -41,6 +42,13 @@ class Adapter(ABC):
             for tensor in live.tensors.values():
                 if tensor.role == "trained" and tensor not in stepped:
                     tensor.role = "frozen"
+
+    @property
+    def mp_rank(self) -> int:
+        return self.rank.stage * self.layout.tp + self.rank.tp
+
+    def has_ranks_of(self, layout: Layout) -> bool:
+        return replace(layout, zero_stage=self.layout.zero_stage) == self.layout
 
     @classmethod
     @abstractmethod

@@ -30,7 +30,7 @@ def find_own_optimizer(index: Index, adapter: Adapter, saved: dict[LiveTensor, T
         or (old.dp != new.dp and not index.training.is_by_position)
     ):
         return None
-    own = index.training.rank_optimizer(adapter.rank.stage * new.tp + adapter.rank.tp, adapter.rank.dp, adapter.rank.ep)
+    own = index.training.rank_optimizer(adapter.mp_rank, adapter.rank.dp, adapter.rank.ep)
     shares = [
         Share.of([saved[m].name if m in saved else "" for m in part.members], part.flat, part.rank, _shape(part))
         for part in adapter.optimizer.partitions

@@ -1,6 +1,6 @@
 """Rehearses the module's `load_state_dict` on tensors without data, to see what its hooks do with each saved key."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from unickpt.core.index import Index
 from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
+from unickpt.errors import listed
 from unickpt.live.adapter import Adapter
 from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.live.objects import ObjectBuilder
@@ -25,7 +26,7 @@ _LIBRARIES = (
     "megatron.",
     "deepspeed.",
 )
-_SAME_VALUES = frozenset("to clone detach contiguous float double half bfloat16 type type_as __get__".split())
+_SAME_VALUES = frozenset("to clone detach contiguous float double half bfloat16 type type_as".split())
 _FEW_ELEMENTS = 16
 
 
@@ -40,7 +41,7 @@ class HookEffects:
     excused: set[LiveTensor] = field(default_factory=set)  # they may be missing
     consumed: set[str] = field(default_factory=set)
     reported: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # missing and unexpected keys
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # of what only the trainer's own load would do rightly
 
 
 def _is_users(function: Any) -> bool:
@@ -76,12 +77,27 @@ def rehearse(index: Index, adapter: Adapter, renamed: Callable[[str], str], buil
     entries = OrderedDict(rehearsal.placeholders(index, renamed, builder))
     versions = index.model.module_versions.items()
     vars(entries)["_metadata"] = builder.build({_key(f"{name}.")[:-1]: each for name, each in versions}, "state dict")
+    before = [(module, dict(vars(module))) for module in root.modules()]
     try:
-        return rehearsal.run(root, entries)
+        effects = rehearsal.run(root, entries)
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:100]}"
         note = f"The module's load_state_dict hooks need more than names and shapes ({cause}), so they were not run."
-        return HookEffects(notes=[note])
+        effects = HookEffects(notes=[note])
+    if changed := sorted({key for module, attributes in before for key in _undo_changes(module, attributes)}):
+        effects.notes.append(
+            f"The module's load_state_dict hooks would set {listed(changed)}, which is left as it was."
+        )
+    return effects
+
+
+def _undo_changes(module: Any, before: dict[str, Any]) -> list[str]:
+    """What a hook has noted on its module may come from a placeholder, or from weights that are not loaded yet."""
+    now = vars(module)
+    changed = [key for key, value in now.items() if key not in before or before[key] is not value]
+    now.clear()
+    now.update(before)
+    return changed
 
 
 def _key(name: str) -> str:
@@ -96,6 +112,8 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._origins: dict[int, tuple[str, Any]] = {}  # by id; it holds the value too, so that the id stays its own
         self._names: dict[str, str] = {}  # by key
         self._absent: dict[str, LiveTensor] = {}  # by key
+        self._data: dict[str, list[Any]] = defaultdict(list)  # by name; a change of `.data` leaves the version as it is
+        self._replaced: set[str] = set()
 
     def placeholders(
         self, index: Index, renamed: Callable[[str], str], builder: ObjectBuilder
@@ -117,10 +135,13 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if args and (origin := self._origins.get(id(args[0]))) and torch.is_tensor(result):
-            is_attribute = function.__name__ == "__get__" and function.__self__.__name__ != "data"
-            if function.__name__ in _SAME_VALUES and not is_attribute:
+        if args and (origin := self._origins.get(id(args[0]))):
+            is_data = function.__name__ in ("__get__", "__set__") and function.__self__.__name__ == "data"
+            if is_data and result is None:
+                self._replaced.add(origin[0])
+            elif is_data or (function.__name__ in _SAME_VALUES and torch.is_tensor(result)):
                 self._origins[id(result)] = origin[0], result
+                self._data[origin[0]] += [result] * is_data
         return result
 
     def run(self, root: Any, entries: dict[str, Any]) -> HookEffects:
@@ -164,10 +185,13 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
         return visit
 
+    def _is_unchanged(self, name: str, value: Any) -> bool:
+        return name not in self._replaced and not any(each._version for each in (value, *self._data[name]))
+
     def _receive(self, member: LiveTensor, current: Any, value: Any) -> None:
         if member.role == "buffer":  # a hook may have replaced it by one of the saved shape
             member.tensor = current
-        if (origin := self._origins.get(id(value))) and not value._version:  # it was not changed in place
+        if (origin := self._origins.get(id(value))) and self._is_unchanged(origin[0], value):
             self._effects.sources.setdefault(member, []).append(origin[0])
         elif not value.is_meta and value.data_ptr() == current.data_ptr():
             self._effects.excused.add(member)

@@ -3,7 +3,9 @@
 import logging
 import os
 import time
-from functools import reduce
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -17,13 +19,15 @@ from unickpt.errors import (
     raise_all,
 )
 from unickpt.formats.notices import log, refuse_doubts, without_checksums
+from unickpt.formats.opening import around_damaged_shards
 from unickpt.live.adapter import Adapter
 from unickpt.live.filling import Destination, fill
 from unickpt.live.match_report import MatchReport
 from unickpt.live.objects import untrusted_error
 from unickpt.live.opening import Opened, open_for
-from unickpt.live.optimizer import set_group_steps, set_options
+from unickpt.live.optimizer import as_state_dict, set_group_steps, set_options
 from unickpt.live.planning import RankPlan
+from unickpt.live.probing import has_own_loader
 from unickpt.live.request import Loaded, Request
 from unickpt.live.trainers import adapter_for
 from unickpt.sharding.rules import load_rules
@@ -38,17 +42,29 @@ from unickpt.transfer.torch_communicator import beside_default_group
 _HALF_LOADED = "The engine is partly loaded: do not train with it before a load succeeds."
 
 
+class _OtherLayout(UnickptError):
+    """The trainer cannot run the hooks for us, so the load goes on with a note."""
+
+
 def load_into(job: Any, request: Request) -> Loaded:
     kind = adapter_for(job)
     with beside_default_group(kind.device()) as comm:
-        try:
-            load = _Load(kind, job, request, comm)
-            plan = load.prepare()
-        except UnsupportedEngineError as refusal:
-            return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
-        if isinstance(plan, UnickptError):
-            return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
-        return load.run(plan) if plan else _nothing_yet(request, comm)
+        return around_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
+
+
+def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator, without_shards: bool) -> Loaded:
+    request = replace(request, without_shards=without_shards)
+    try:
+        load = _Load(kind, job, request, comm)
+        plan = load.prepare()
+    except UnsupportedEngineError as refusal:
+        return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
+    if isinstance(plan, UnickptError):
+        return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
+    if plan and any(comm.gather(bool(plan.hooks.notes))):
+        with suppress(_OtherLayout):
+            return _handed_over(kind.load_by_trainer(job, request, comm, _OtherLayout()), request, comm)
+    return load.run(plan) if plan else _nothing_yet(request, comm)
 
 
 def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded:
@@ -92,7 +108,7 @@ class _Load:
         try:
             self._notes += self._restore(index, plan)
         except UnickptError as error:
-            raise type(error)(*error.problems, _HALF_LOADED) from error
+            raise type(error)(*error.problems[:-1], f"{error.problems[-1]}\n{_HALF_LOADED}") from error
         loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
         self._report(index, plan, self._notes)
         return loaded
@@ -128,8 +144,10 @@ class _Load:
         def judge() -> tuple[list[str], list[Issue]]:
             if damage := sorted({problem for report in results for problem in report.damage}):
                 raise DamagedCheckpointError(*damage)
-            found = index.with_issues(sorted({issue for report in results for issue in report.issues}))
-            return self._doubted(found.messages("suspect")), found.uncuttable[:1]
+            issues = tuple(sorted({issue for report in results for issue in report.issues}))
+            found, is_moved = replace(index, issues=issues), not self._adapter.has_ranks_of(index.layout)
+            doubts = self._doubted([*index.messages("suspect"), *found.messages("suspect")])
+            return doubts + found.messages("warning") * is_moved, found.uncuttable[:1]
 
         notes, uncuttable = comm.on_rank0(judge)
         if uncuttable:
@@ -163,7 +181,9 @@ class _Load:
             plan.training.apply()
             for group, options in zip(adapter.optimizer.groups, plan.options, strict=False):
                 set_options(group, options)
-            set_group_steps([state for state, _ in plan.states])
+            set_group_steps(states := [state for state, _ in plan.states])
+            if states and has_own_loader(adapter.optimizer.base):
+                adapter.optimizer.load_state(as_state_dict(states, adapter.optimizer.groups))
             if plan.state_dict is not None:
                 adapter.optimizer.load_state(plan.state_dict)
             plan.module.finish()

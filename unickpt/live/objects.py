@@ -196,7 +196,10 @@ def _is_harmless(name: Global, maker: Any, args: list[Any], is_allocation: bool)
     package = name.module.partition(".")[0]
     return (
         package in _MAY_BE_CALLED
-        or (package == "torch" and (name.name in _CALLABLE_IN_TORCH or name.module == "torch._utils"))
+        or (
+            package == "torch"
+            and (name.name in _CALLABLE_IN_TORCH or name.module in ("torch._utils", "torch.return_types"))
+        )
         or (package == "argparse" and not args)
     )
 

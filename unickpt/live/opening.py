@@ -5,6 +5,10 @@ from functools import partial
 
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
+from unickpt.core.names import state_dict_key
+from unickpt.core.objects import StoredTensor
+from unickpt.core.placement import VALUE
+from unickpt.core.view import View
 from unickpt.errors import PlacementError
 from unickpt.formats.choosing import choose
 from unickpt.formats.options import GroupNames, ReadOptions
@@ -40,6 +44,7 @@ def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicato
     hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
     if index.training.is_by_position and not options.weights_only:
         index = _with_named_optimizer(index, adapter, request, options, hooks, comm)
+    index = comm.on_all_ranks(partial(_with_own_values, index, adapter))
     return Opened(index, options.rules, tp_shapes[adapter.rank.stage], hooks)
 
 
@@ -53,6 +58,7 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
         rules,
         weights_only,
         salvage=weights_only,
+        without_shards=request.without_shards,
         keeps_client_state=not request.module_only,
         live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
@@ -76,6 +82,20 @@ def _read(
         options = replace(options, rules=keeping_shards(options.rules, shapes))
         index = choose(index.path, None, options) or index
     return index, options
+
+
+def _with_own_values(index: Index, adapter: Adapter) -> Index:
+    """The buffers and the extra state that the DP rank in this one's place saved, where each saved its own."""
+    read = index.training.dp_modules.get((adapter.mp_rank, adapter.rank.dp))
+    if not read or not adapter.has_ranks_of(index.layout):
+        return index
+    own, tensors = read(), dict(index.tensors)
+    for tensor in index.model.with_role("buffer"):
+        if isinstance(value := own.get(state_dict_key(tensor.name)), StoredTensor) and value.shape == tensor.shape:
+            tensors[tensor.name] = replace(tensor, states={VALUE: View.of(tensor.name, value.shard)})
+    saved = index.model.extra_state
+    extra_state = {name: [own[key]] * len(saved[name]) for name in saved if (key := state_dict_key(name)) in own}
+    return index.with_model(tensors=tensors, extra_state={**saved, **extra_state})
 
 
 def _rehearse(index: Index, adapter: Adapter, request: Request) -> HookEffects:

@@ -17,8 +17,6 @@ from unickpt.live.objects import ObjectBuilder
 from unickpt.live.partitions import OptimizerAdapter, Partition
 from unickpt.live.probing import Expected
 
-_NOT_RESTORED = NOT_SETTINGS | {"decoupled_weight_decay"}  # which is a matter of the live optimizer's class
-
 
 def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
     """For each live group, the settings that its parameters had. `groups` has the checkpoint's names."""
@@ -27,7 +25,7 @@ def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, not
     result = []
     for group in groups:
         origins = [saved[at].options for at in dict.fromkeys(group_of[n] for n in group.names if n in group_of)]
-        keys = [key for key in dict.fromkeys(key for options in origins for key in options) if key not in _NOT_RESTORED]
+        keys = [key for key in dict.fromkeys(key for options in origins for key in options) if key not in NOT_SETTINGS]
         agreed = {key: origins[0].get(key) for key in keys if len({fingerprint(o.get(key)) for o in origins}) == 1}
         if disputed := [key for key in keys if key not in agreed]:
             notes.append(
@@ -39,7 +37,7 @@ def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, not
 
 
 def settings_of(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key not in _NOT_RESTORED}
+    return {key: value for key, value in options.items() if key not in NOT_SETTINGS}
 
 
 def set_options(group: dict[str, Any], options: dict[str, Any]) -> None:
@@ -71,6 +69,16 @@ class PartitionState:
         if tensors or self.scalars:
             optimizer.state[master] = self.scalars | tensors
         return tensors
+
+
+def as_state_dict(states: list[PartitionState], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """Takes the installed state out again, for the optimizer's own `load_state_dict`."""
+    partitions = [state.partition for state in states]
+    installed = {at: each.optimizer.state.pop(each.values, None) for at, each in enumerate(partitions)}
+    numbered = [
+        group | {"params": [at for at, each in enumerate(partitions) if each.group is group]} for group in groups
+    ]
+    return {"state": {at: state for at, state in installed.items() if state}, "param_groups": numbered}
 
 
 def set_group_steps(states: list[PartitionState]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
@@ -46,7 +48,7 @@ class RankPlan:
     ) -> None:
         self._index, self._adapter, self._request = index, adapter, request
         self._builder = ObjectBuilder(index.path, request.trust, reader)
-        self._hooks = hooks
+        self.hooks = hooks
         self._matches = match(index, adapter.live, request.rename, hooks, reader)
         self.report = MatchReport.of_matches(index, adapter.live, self._matches, hooks)
         self.notes = list(hooks.notes)
@@ -73,7 +75,7 @@ class RankPlan:
         saved = self._matches.tensors
         groups = [Group({}, [saved[m].name for m in members if m in saved]) for members in adapter.group_members]
         self.training = TrainingState(index, adapter, request, groups, builder, self.notes)
-        self.module = ModuleState(index, adapter, request, self._matches, self._cuts, self._hooks, builder, self.notes)
+        self.module = ModuleState(index, adapter, request, self._matches, self._cuts, self.hooks, builder, self.notes)
 
         optimized = adapter.optimizer.partitions
         held = {member for partition in optimized for member in partition.members}
@@ -105,6 +107,8 @@ class RankPlan:
                 return
             self.state_dict, self.state_dict_targets = None, []  # another optimizer saved it
         self.options = optimizer.group_options(index, groups, builder, self.notes)
+        for options in self.options if isinstance(adapter.optimizer.base, torch.optim.AdamW) else ():
+            options.pop("decoupled_weight_decay", None)  # its own load does not turn that off either
         by_group = dict(zip(map(id, adapter.optimizer.groups), self.options, strict=True))
         for partition in adapter.optimizer.partitions:
             tensors = [saved[member] for member in partition.members if member in saved]

@@ -103,3 +103,8 @@ class _WithoutCollectives(TorchDispatchMode):  # type: ignore[misc]
         if "c10d" in operation.namespace:
             raise RuntimeError("the other ranks would not take part")
         return operation(*args, **kwargs or {})
+
+
+def has_own_loader(optimizer: Any) -> bool:
+    """Whether state that is put in place may miss it, as with a wrapper around another optimizer."""
+    return not type(optimizer).load_state_dict.__module__.startswith(("torch.", *_FUSED_PACKAGES))

@@ -24,6 +24,7 @@ class Request:
     trust: frozenset[str]
     verify: bool
     strict: bool
+    without_shards: bool = False  # they have proved damaged
 
 
 Loaded = tuple[str, dict[Any, Any]] | tuple[None, None]  # a path, and the client state

@@ -52,7 +52,10 @@ class TrainingState:
         self._schedule = None
         if request.scheduler and not request.module_only and adapter.scheduler is not None:
             self._schedule = build_schedule(
-                for_groups(index, groups, self.mp), "learning rate scheduler", builder, notes
+                for_groups(index, groups, self.mp, adapter.scheduler.state_dict()),
+                "learning rate scheduler",
+                builder,
+                notes,
             )
         self._apply_trainers_own = adapter.plan_training(index, self._saved, request, builder, notes)
 

@@ -18,7 +18,7 @@ def transformed(index: Index, transforms: Iterable[Transform]) -> Index:
     if result.tensors is index.tensors:
         return result
     details = {kind: detail for kind, detail in result.details.items() if not isinstance(detail, AsSaved)}
-    return replace(result, details=details).with_training(rank_optimizer=None)
+    return replace(result, details=details).with_training(rank_optimizer=None, dp_modules={})
 
 
 def replace_tensors(index: Index, replacements: Mapping[str, Sequence[Tensor]]) -> Index:

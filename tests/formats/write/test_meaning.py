@@ -97,3 +97,19 @@ def test_scales_of_quantised_weights_are_never_rounded(to, codes, kind, tmp_path
     export = unickpt.open(unickpt.convert(tmp_path / "model.safetensors", tmp_path / "out", to=to, dtype="bf16"))
     assert all(export.read(name).tolist() == values.tolist() for name, values in scales.items())
     assert export.info("up.bias").dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("codes", "scales"),
+    [
+        ("weight._data", ["weight._scale", "input_scale"]),
+        ("W_q", ["scale", "zero"]),
+        ("codes", ["codebooks"]),
+        ("B", ["s"]),
+    ],
+)
+def test_whatever_a_scheme_calls_them(codes, scales, tmp_path):
+    tensors = {f"up.{name}": torch.rand(2) for name in (*scales, "bias")} | {"norm.weight": torch.rand(2)}
+    save_file(tensors | {f"up.{codes}": torch.ones(4, 4, dtype=torch.int8)}, tmp_path / "model.safetensors")
+    export = unickpt.open(unickpt.convert(tmp_path / "model.safetensors", tmp_path / "out", to="dcp", dtype="bf16"))
+    assert {name for name in tensors if export.info(name).dtype == "float32"} == {f"up.{name}" for name in scales}

@@ -1,5 +1,6 @@
 """Checks that files belong together. Each opens one file, so they can be spread over threads or ranks."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -58,8 +59,9 @@ def is_mismatch(counts: list[tuple[int, int]]) -> bool:
 
 def mismatch(path: str, name: str, weights_path: str) -> str:
     return (
-        f"{path}: its fp32 masters of {name} do not round to the 16-bit weights in {weights_path}. One of the files "
-        f"is from another step or run, or is corrupt, or the job changed its weights outside the optimizer. {RESTORE}"
+        f"{path}: its fp32 masters of {name} do not round to the weights in {weights_path}. One of the files is from "
+        "another step or run, or is corrupt, or the job changed its weights after the step or in a state_dict hook. "
+        f"{RESTORE}"
     )
 
 
@@ -108,9 +110,17 @@ def compare_tp_ranks(save: RankFiles) -> Iterator[Issue]:
             yield differs_by_rank(first.path, keys)
 
 
-def _check_model(model: RankModelFile, path: str, counters: dict[str, Any]) -> list[Issue]:
+def _check_model(model: RankModelFile, path: str, counters: dict[str, Any], values: dict[str, bytes]) -> list[Issue]:
+    """`values` are the fingerprints of DP rank 0's buffers and extra state."""
     header = model.get()
-    return Issue.each("suspect", [*header.doubts, *disagreements(model.path, header.counters, path, counters)])
+    issues = Issue.each("suspect", [*header.doubts, *disagreements(model.path, header.counters, path, counters)])
+    if values and any(fingerprint(value) != values.get(key) for key, value in model.read_rank_values().items()):
+        warning = (
+            f"{os.path.dirname(path)}: its DP ranks saved different buffers or extra state. Only the plugin, on the "
+            "layout that saved them, gives each rank its own; otherwise all get DP rank 0's."
+        )
+        issues.append(Issue("warning", (warning,)))
+    return issues
 
 
 def plan_checks(save: RankFiles, buffers: list[FlatBuffer], weights: Weights) -> dict[str, FileCheck]:
@@ -127,7 +137,8 @@ def plan_checks(save: RankFiles, buffers: list[FlatBuffer], weights: Weights) ->
             run = partial(_check_shard, shard, shards[0], places[shard.path], weights)
             checks[shard.path] = FileCheck(run, [shard])
     first = save.models[0]
-    for models in save.rank_models:
+    for leader, models in zip(save.models, save.rank_models, strict=False):
+        values = {key: fingerprint(value) for key, value in leader.rank_values.items()}
         for model in models[1:]:
-            checks[model.path] = FileCheck(partial(_check_model, model, first.path, first.counters), [model])
+            checks[model.path] = FileCheck(partial(_check_model, model, first.path, first.counters, values), [model])
     return checks

@@ -29,7 +29,7 @@ def progress_of(shard: ZeroShard) -> Progress:
     return Progress(shard.path, max(steps, default=0 if is_unstepped_adam else None), header.learning_rates)
 
 
-def check_steps(index: Index, save: RankFiles, optimizers: list[Progress]) -> list[Issue]:
+def check_steps(index: Index, save: RankFiles, optimizers: list[Progress], salvage: bool) -> list[Issue]:
     """`optimizers` are those that lie in other files than the model's."""
     first, doubts, issues = save.models[0], [], []
     for model in save.models:
@@ -37,11 +37,13 @@ def check_steps(index: Index, save: RankFiles, optimizers: list[Progress]) -> li
     for other in optimizers[1:]:
         own, expected = ({"optimizer step": each.step} for each in (other, optimizers[0]))
         doubts += disagreements(other.path, own, optimizers[0].path, expected)
-    if (steps := as_count(index.training.value("global_steps"))) is not None:
-        doubts += (by_tag := list(_compare_with_tag(index, first, steps, optimizers)))
-        if optimizers and not by_tag:
-            issues = _compare_with_optimizer(index, save, steps, optimizers[0])
-    return Issue.each("suspect", doubts) + issues
+    if optimizers and (steps := as_count(index.training.value("global_steps"))) is not None:
+        # Where the model file has weights, the checks hold them against the masters, which is the surer test.
+        has_weights = bool(save.shards and first.values and not save.rank_models)
+        issues = Issue.each("suspect", () if has_weights else _compare_with_tag(index, first, steps, optimizers))
+        issues = issues or _compare_with_optimizer(index, save, steps, optimizers[0], has_weights)
+    # The client state can overwrite the engine's count, and never stands in the way of the weights.
+    return Issue.each("suspect", doubts) + [each._replace(severity="warning") if salvage else each for each in issues]
 
 
 def _tag_step(index: Index) -> int | None:
@@ -55,15 +57,17 @@ def _counters(index: Index, steps: int) -> set[int]:
 def _compare_with_tag(index: Index, model: ModelFile, steps: int, optimizers: list[Progress]) -> Iterator[str]:
     """Neither a tag nor an optimizer has to count as the engine does, but two against one is telling."""
     tag, skipped = _tag_step(index), as_count(index.training.value("skipped_steps")) or 0
-    step = optimizers[0].step if optimizers else index.optimizer_step
+    step = optimizers[0].step
     if tag is not None and step == tag - skipped and tag not in _counters(index, steps):
         yield (
             f"{model.path}: is at step {steps}, but the folder's name and the optimizer shards are at step {tag}. "
-            f"It is from another step. {RESTORE}"
+            f"It is from another step, unless the job saved a global_steps of its own in the client state. {RESTORE}"
         )
 
 
-def _compare_with_optimizer(index: Index, save: RankFiles, steps: int, optimizer: Progress) -> list[Issue]:
+def _compare_with_optimizer(
+    index: Index, save: RankFiles, steps: int, optimizer: Progress, has_weights: bool
+) -> list[Issue]:
     skipped, counters = as_count(index.training.value("skipped_steps")) or 0, _counters(index, steps)
     counts = {counter - skipped + extra for counter in counters for extra in _extra_steps(index)} | counters
     if save.rank_models:  # apex counts a step for each sub-group
@@ -71,8 +75,6 @@ def _compare_with_optimizer(index: Index, save: RankFiles, steps: int, optimizer
         if not any(STEP in partition.scalars for partition in partitions):
             counts |= {count * size for count in counts for size in Counter(p.group for p in partitions).values()}
     verdict = progress.judge(optimizer, counts, index.training.scheduler)
-    # Where the model file has weights, the audits hold them against the masters, which is the surer test.
-    has_weights = bool(save.shards and save.models[0].values and not save.rank_models)
     if not has_weights or (verdict == "other step" and optimizer.step is not None):
         facts = progress.describe(optimizer, save.models[0].path, steps)
         return progress.issues_of(verdict, facts, may_be_torn=_tag_step(index) not in counters)

@@ -31,6 +31,7 @@ def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: R
         frozen_excluded=stage >= 2 and first.flats is not None and first.frozen_shapes is None,
         ranks=[model.state for model in save.models],
         dp_clients={place: model.read_client_state for place, model in others.items()},
+        dp_modules={place: model.read_rank_values for place, model in others.items()},
         doubts=save.doubts + stored.doubts,
         warnings=save.warnings + options.judge_unsafe(left_out),
         module_versions=first.module_versions,

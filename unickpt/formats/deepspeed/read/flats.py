@@ -8,7 +8,7 @@ from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape
 from unickpt.core.issues import Issue
-from unickpt.core.optimizer_state import RankOptimizer, Share, not_element_wise
+from unickpt.core.optimizer_state import RankOptimizer, Share, element_wise_options, not_element_wise
 from unickpt.core.placement import MASTER
 from unickpt.core.records import Span
 from unickpt.core.training import Group
@@ -168,6 +168,7 @@ class FlatReader:
         if is_whole_matrix_group(first.group_options[partition.group]) and not is_sliced:
             fitting.pop("momentum_buffer", None)
         unusable = partition.unusable + [name for name in partition.states if name not in fitting]
+        unusable += element_wise_options(first.group_options[partition.group], (master, flat.width))
         if unusable and not self._weights_only:
             self.uncuttable.append(not_element_wise(owners[0].path, unusable))
         # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.

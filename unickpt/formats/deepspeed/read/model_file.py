@@ -10,7 +10,7 @@ from unickpt.containers import torch_load
 from unickpt.core import limits
 from unickpt.core.checks import Lazy
 from unickpt.core.geometry import Shape, as_shape
-from unickpt.core.names import EXTRA_STATE
+from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.training import RankState
 from unickpt.errors import UnsafeCheckpointError, parsing, raise_all
@@ -106,6 +106,12 @@ class ModelFile:
         return fields(self.config.get("zero_optimization"))
 
     @property
+    def rank_values(self) -> dict[str, Any]:
+        """The buffers and the extra state, which nothing keeps the same across DP ranks."""
+        buffers = set(map(state_dict_key, self.buffer_names))
+        return {key: value for key, value in self.values.items() if key in buffers or is_extra_state(key)}
+
+    @property
     def counters(self) -> dict[str, Any]:
         return {key: self.state.engine.get(key) for key in ("global_steps", "mp_world_size", "dp_world_size")}
 
@@ -116,7 +122,7 @@ class RankHeader(NamedTuple):
     frozen_fragments: dict[str, StoredTensor]
     counters: dict[str, Any]
     doubts: list[str]
-    client: bytes  # as objects, thousands of ranks' client states would take far more memory
+    own_state: bytes  # the client's and the module's; as objects, thousands of ranks' would take far more memory
 
 
 class RankModelFile(Lazy[RankHeader]):
@@ -130,9 +136,13 @@ class RankModelFile(Lazy[RankHeader]):
         file = ModelFile.open(self.path)
         if self._needs_client_state:
             raise_all(list(file.left_out.values()))
-        client = zlib_ng.compress(pickle.dumps(file.state.client), 1)  # only inert data is pickled here
-        return RankHeader(file.frozen_fragments, file.counters, file.doubts, client)
+        own = zlib_ng.compress(
+            pickle.dumps((file.state.client, file.rank_values)), 1
+        )  # only inert data is pickled here
+        return RankHeader(file.frozen_fragments, file.counters, file.doubts, own)
 
     def read_client_state(self) -> dict[Any, Any]:
-        client: dict[Any, Any] = pickle.loads(zlib_ng.decompress(self.get().client))
-        return client
+        return dict(pickle.loads(zlib_ng.decompress(self.get().own_state))[0])
+
+    def read_rank_values(self) -> dict[str, Any]:
+        return dict(pickle.loads(zlib_ng.decompress(self.get().own_state))[1])

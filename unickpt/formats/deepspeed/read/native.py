@@ -6,11 +6,13 @@ from dataclasses import replace
 from unickpt.core import limits
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import is_torch_form
 from unickpt.core.placement import MASTER
 from unickpt.core.training import Group
 from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting
+from unickpt.formats import trainer_folder
 from unickpt.formats.deepspeed.read import checks, counters, experts, positional, stage0
 from unickpt.formats.deepspeed.read.assemble import Assembler
 from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
@@ -69,7 +71,8 @@ class _Builder:
             raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
         inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
         built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
-        return built.with_issues(counters.check_steps(built, save, self._progress))
+        issues = counters.check_steps(built, save, self._progress, self._options.salvage)
+        return built.with_issues([*issues, *Issue.each("warning", trainer_folder.step_warnings(built))])
 
     def _add_tensors(self) -> None:
         save, index, stored = self._save, self._index, self._stored

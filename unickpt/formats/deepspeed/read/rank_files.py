@@ -1,5 +1,6 @@
 """Works out a save's layout, and checks that every file of that layout is there."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
@@ -9,6 +10,7 @@ from unickpt.core import limits
 from unickpt.core.layout import Layout
 from unickpt.core.objects import fields
 from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, UnsupportedCheckpointError, listed
+from unickpt.formats import trainer_folder
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.model_file import ModelFile, RankModelFile
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
@@ -48,8 +50,8 @@ def scan_ranks(folder: Folder, options: ReadOptions, is_converted: bool = False)
         if not options.salvage or is_converted or not (save := _salvage(folder, options)):
             raise
     save.warnings.append(
-        f"{folder.path}: lacks a whole set of optimizer shards, so these are the model's own weights, in the precision "
-        "that it computed with, and not the fp32 masters."
+        f"{folder.path}: lacks a whole and sound set of optimizer shards, so these are the model's own weights, in the "
+        "precision that it computed with, and not the fp32 masters."
     )
     return save
 
@@ -104,6 +106,7 @@ def _first_model(folder: Folder, options: ReadOptions, damage: dict[str, tuple[s
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
             + (f" {SALVAGE} takes the weights in the layer files." if folder.layers and not options.salvage else "")
+            + trainer_folder.weights_in(os.path.dirname(folder.path))
         )
     if first := next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None):
         return first

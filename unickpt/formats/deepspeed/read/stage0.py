@@ -17,6 +17,7 @@ from unickpt.core.optimizer_state import (
     classify,
     differing_keys,
     differs_by_rank,
+    element_wise_options,
     foreign_entries,
     not_element_wise,
     without_params,
@@ -105,7 +106,7 @@ class Namer:
                 name, StageShards("trained", stage, scalars=scalars, is_whole=name in self._whole_experts)
             )
             copy.shards.setdefault(ranks[name], shards)
-        if foreign := foreign_entries(base):
+        if foreign := _foreign_state(base, groups, shares):
             self._index.uncuttable.append(not_element_wise(optimizer.path, foreign))
         self.optimizers.by_rank[mp, ep] = RankOptimizer(shares, base, optimizer.path)
         return groups
@@ -117,6 +118,11 @@ class Namer:
         if uncuttable:
             self._index.uncuttable.append(not_element_wise(optimizer.path, uncuttable))
         return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items()}, scalars
+
+
+def _foreign_state(base: Any, groups: list[Group], shares: list[Share]) -> list[str]:
+    numels = {prod(share.shape) for share in shares}
+    return foreign_entries(base) + [key for group in groups for key in element_wise_options(group.options, numels)]
 
 
 def _misfit(optimizer: PositionalOptimizer, cause: str) -> UnsupportedCheckpointError:

@@ -1,6 +1,5 @@
 """How PyTorch, OLMo and Hugging Face lay their files out in a folder."""
 
-import json
 import os
 import re
 from typing import Any
@@ -14,6 +13,7 @@ from unickpt.formats.pytorch.names import DCP_SUFFIX, INDEX_SUFFIX, METADATA
 from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.formats.trainer_folder import TRAINER_STATE, step_in
 from unickpt.storage import source
 from unickpt.storage.store import Listing
 
@@ -26,7 +26,7 @@ _MODELS = (
 ).split()
 _OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
 _FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
-_TRAINER_STATE, _SCHEDULER = "trainer_state.json", "scheduler.pt"
+_SCHEDULER = "scheduler.pt"
 _TRAINERS = ("train.pt", "other.pt")
 
 
@@ -109,7 +109,7 @@ def read_model_file(path: str, options: ReadOptions) -> Index:
         optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
         saved.tree = {"model": saved.tree, "optim": optimizer}
         saved.not_model.add("optim")
-    elif any(name in files for name in (*_TRAINERS, _TRAINER_STATE)):
+    elif any(name in files for name in (*_TRAINERS, TRAINER_STATE)):
         saved.tree = {"model": saved.tree}
     return _with_trainer_state(path, saved, options)
 
@@ -140,7 +140,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
         states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
         states = [saved.open(os.path.join(folder, name)).root]
-    elif _TRAINER_STATE in listing.files:
+    elif TRAINER_STATE in listing.files:
         states = [_read_hf_trainer(folder, listing.files, saved)]
     with parsing(saved.files[-1], "a trainer's state"):
         for rank, state in enumerate(states):
@@ -157,6 +157,5 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
 def _read_hf_trainer(folder: str, files: list[str], saved: StateDict) -> dict[str, Any]:
     """Its step and its scheduler. The Trainer reads the rest of its state itself."""
     state = {"lr_scheduler": saved.open(os.path.join(folder, _SCHEDULER)).root} if _SCHEDULER in files else {}
-    saved.files.append(os.path.join(folder, _TRAINER_STATE))
-    with parsing(saved.files[-1], "a Trainer's state"):
-        return state | {"global_step": json.loads(source.read_text(saved.files[-1]))["global_step"]}
+    saved.files.append(os.path.join(folder, TRAINER_STATE))
+    return state | {"global_step": step_in(saved.files[-1])}

@@ -19,8 +19,7 @@ from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
 from unickpt.frameworks.transformer_engine.merging import for_rank
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_PACKED = re.compile(r"weight|blocks|packed|proj|^w\d?$")
-_SCALE = re.compile(r"(?i)(^|_)(scales?|absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
+_SCALE = re.compile(r"(?i)scal(e|ing)|(^|_)(absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
 _DEEPSPEEDS_OWN = ("moe", STEP)
 
 
@@ -42,19 +41,21 @@ class ExportOptions(WriteOptions):
 
 def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
     """By default a trained weight is its master, and any other tensor is as it was stored. Scales always are."""
-    is_quantised = any(map(_is_quantised, index.tensors.values()))
-    return {
-        name: dtype
-        if dtype and tensor.weight.dtype in FLOATS and not (is_quantised and _SCALE.search(name.rpartition(".")[2]))
-        else tensor.weight.dtype
-        for name, tensor in index.tensors.items()
-    }
+    quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if _is_quantised(tensor)}
+
+    def is_cast(tensor: Tensor) -> bool:
+        module, _, key = tensor.name.rpartition(".")
+        may_be_scale = (module in quantised and not key.endswith("bias")) or (quantised and _SCALE.search(key))
+        return tensor.weight.dtype in FLOATS and not may_be_scale
+
+    return {name: dtype if dtype and is_cast(t) else t.weight.dtype for name, t in index.tensors.items()}
 
 
 def _is_quantised(tensor: Tensor) -> bool:
+    """Each scheme has its own names. Masks and tables of indices are the other matrices of integers."""
     dtype = tensor.weight.dtype
-    is_packed = "int" in dtype and len(tensor.shape) > 1 and _PACKED.search(tensor.name.rpartition(".")[2])
-    return dtype.startswith("float8") or bool(is_packed)
+    is_codes = "int" in dtype and dtype != "int64" and len(tensor.shape) > 1
+    return dtype.startswith("float8") or (is_codes and not tensor.name.endswith(("bias", "mask", "ids", "index")))
 
 
 def training_state(index: Index, dtype: str | None) -> dict[str, Any]:

@@ -1,0 +1,57 @@
+"""The files that a Hugging Face Trainer saves beside a DeepSpeed tag folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from unickpt.containers import safetensors
+from unickpt.core.index import Index
+from unickpt.errors import DamagedCheckpointError, parsing
+from unickpt.storage import source
+
+TRAINER_STATE = "trainer_state.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
+
+
+def step_in(path: str) -> Any:
+    with parsing(path, "a Trainer's state"):
+        return json.loads(source.read_text(path))["global_step"]
+
+
+def files_beside(tag: str) -> list[str]:
+    folder = os.path.dirname(tag)
+    is_trainers = source.exists(os.path.join(folder, TRAINER_STATE))
+    names = source.list_folder(folder).files if is_trainers else ()
+    return [os.path.join(folder, name) for name in names if not name.startswith(".")]
+
+
+def problems_beside(tag: str) -> Iterator[str]:
+    """Of the files that are not torch's."""
+    for path in files_beside(tag):
+        try:
+            if path.endswith(safetensors.SUFFIX):
+                safetensors.load(path)
+            elif os.path.basename(path) == TRAINER_STATE:
+                step_in(path)
+        except DamagedCheckpointError as error:
+            yield from error.problems
+
+
+def step_warnings(index: Index) -> list[str]:
+    """The Trainer skips data and ends by its own count."""
+    with suppress(DamagedCheckpointError):
+        path = os.path.join(os.path.dirname(index.path), TRAINER_STATE)
+        if source.exists(path) and (step := step_in(path)) != index.training.steps:
+            return [
+                f"{path}: is at step {str(step)[:20]}, but {index.path} is at step {index.training.steps}. Unless the "
+                "job counts them differently, they are from different saves."
+            ]
+    return []
+
+
+def weights_in(folder: str) -> str:
+    """A sentence for an error, if the folder has the model's weights in a file of their own."""
+    found = next((path for name in _WEIGHTS if source.exists(path := os.path.join(folder, name))), None)
+    return f" For the weights alone, give {found}." if found else ""
