@@ -104,6 +104,14 @@ def test_zero_2_without_a_pipeline_resumes_with_more_random_states(megatron):
     assert_goes_on(resumed, original, (1, 1, 4))
 
 
+def test_rotary_embeddings_resume_without_a_pipeline(megatron):
+    """Megatron never saves their buffer."""
+    flags = ROTARY_GQA.split()[:2]
+    folder, original = megatron.original("no pipeline", (2, 1, 1), *flags)
+    resumed = megatron.resume("no pipeline", (1, 1, 2), folder, *flags, "--universal-checkpoint", with_plugin=True)
+    assert_goes_on(resumed, original, (1, 1, 2))
+
+
 def test_a_vocabulary_that_fits_on_one_rank_is_still_cut(megatron):
     """Padded to twice its size, it gives each rank a shard with the shape of the saved tensor."""
     folder, original = megatron.original("gpt", (1, 1, 2))
