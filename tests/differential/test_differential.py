@@ -14,7 +14,8 @@ from tests.differential import cases
 from tests.support.optimizers import ELEMENT_WISE
 from tools.ranks import RankError, launch
 
-SEEDS = range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":")))
+ONCE_FAILED = (277, 309)  # a wrapped frozen block into ZeRO-3; NAdam before its first step
+SEEDS = sorted({*range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":"))), *ONCE_FAILED})
 LEG = 2
 
 

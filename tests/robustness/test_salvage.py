@@ -146,3 +146,14 @@ def test_a_trainers_files_beside_the_tag_are_checked(copy):
     shutil.rmtree(tag_of(folder))
     with pytest.raises(unickpt.DamagedCheckpointError, match="weights alone, give .*model.safetensors"):
         unickpt.open(folder)
+
+
+@pytest.mark.parametrize(
+    "other", [{"optimizer": "sgd"}, {"features": ("frozen",)}], ids=["same shapes", "other shapes"]
+)
+def test_sound_shards_are_not_given_up_for_another_runs_model_file(other, original, copy, tmp_path):
+    folder = copy(original(SAVED).folder)
+    shutil.copy(tag_of(original(SAVED.but(**other)).folder) / MODEL, tag_of(folder))
+    with pytest.raises(unickpt.DamagedCheckpointError, match="another"):
+        unickpt.convert(folder, tmp_path / "out", to="safetensors", weights_only=True)
+    refused(SAVED, folder, unickpt.DamagedCheckpointError, load_module_only=True)

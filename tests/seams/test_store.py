@@ -15,7 +15,7 @@ from unickpt.storage.store import Listing, Staging, Store
 from unickpt.transfer import tasks
 
 ROOT = "memory://bucket"
-SAVED = sample("megatron-gpt-bf16-tp2pp2dp2")
+SAVED, WITH_TP = sample("ds0.20-zero2-bf16-dp3-frozen-tied"), sample("megatron-gpt-bf16-tp2pp2dp2")
 
 
 class Part:
@@ -125,14 +125,20 @@ def memory(monkeypatch, tmp_path):
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_from_memory_to_memory_gives_the_bytes_that_a_disk_gets(command, options, memory, tmp_path):
-    memory.upload(SAVED)
+    memory.upload(saved := WITH_TP if "tp" in options else SAVED)
     result = command(f"{ROOT}/saved", f"{ROOT}/new/out.pt", **options)
     assert not list(tmp_path.iterdir()) and memory.most_parts > 2
-    command(SAVED, tmp_path / "new/out.pt", **options)
+    command(saved, tmp_path / "new/out.pt", **options)
     assert memory.under(f"{ROOT}/new") == contents(tmp_path / "new")
     assert unickpt.verify(result).ok
     with pytest.raises(unickpt.OutputError, match="--force"):
         command(f"{ROOT}/saved", result, **options)
+
+
+def test_parts_may_be_larger_than_tasks(memory, tmp_path):
+    memory.part_bytes = 4096
+    unickpt.convert(SAVED, Path(f"{ROOT}/out"), to="safetensors")
+    assert memory.under(f"{ROOT}/out") == contents(unickpt.convert(SAVED, tmp_path / "out", to="safetensors"))
 
 
 def test_a_damaged_source_leaves_nothing(memory, copy):

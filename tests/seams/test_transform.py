@@ -8,6 +8,7 @@ import pytest
 import unickpt
 from tests.support import jobs
 from tests.support.jobs import Job
+from tests.support.paths import sample
 from unickpt.api.writing import Planned, Writing
 from unickpt.core.placement import Placement
 from unickpt.core.rearranging import concat, narrow
@@ -23,7 +24,7 @@ def split(index):
     def third(tensor, at):
         rows, name = tensor.shape[0] // 3, tensor.name.replace(".qkv.", f".{'qkv'[at]}.")
         states = {state: narrow(view, 0, at * rows, rows) for state, view in tensor.states.items()}
-        return replace(tensor, name=name, states=states, placement=Placement("split"), working=None)
+        return replace(tensor, name=name, states=states, placement=Placement("split"))
 
     fused = [tensor for name, tensor in index.tensors.items() if ".qkv." in name]
     return replace_tensors(index, {tensor.name: [third(tensor, at) for at in range(3)] for tensor in fused})
@@ -63,3 +64,23 @@ def test_there_and_back(via, original, tmp_path):
     back = write(apart.path, fuse, tmp_path / "back/step", via)
     assert unickpt.diff(run.folder, back, rules=SAVED.rules).same
     jobs.assert_goes_on(jobs.resumed_by_plugin(SAVED.but(dp=1, pp=2), back, rules=SAVED.rules), run)
+
+
+def test_the_fused_16_bit_weight_is_not_taken_for_a_part(original):
+    index = locate(original(SAVED.but(dtype="bf16opt")).folder).read(options_for(SAVED.rules))
+    name = next(name for name in index.tensors if name.endswith("qkv.weight"))
+    assert index.tensors[name].working and split(index).tensors[name.replace("qkv", "q")].working is None
+
+
+def test_slips_are_refused():
+    index = locate(sample("megatron-gpt-bf16-tp2pp2dp2")).read(options_for(None))
+    padded = next(tensor for tensor in index.tensors.values() if tensor.placement.vocab_size)
+    other = next(tensor for tensor in index.tensors.values() if tensor is not padded)
+    cropped = replace(padded, states={state: narrow(view, 0, 0, 3) for state, view in padded.states.items()})
+    for replacements in ({padded.name: [cropped]}, {padded.name: [other]}, {"no such tensor": []}):
+        with pytest.raises(ValueError):
+            replace_tensors(index, replacements)
+    with pytest.raises(ValueError):
+        narrow(padded.weight, 0, padded.weight.shape[0] - 1, 2)
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="tied"):
+        replace_tensors(index, {padded.name: []})

@@ -6,9 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-import unickpt.plugin.loading
-
 import unickpt
+import unickpt.live.loading
 from tools.benchmark.sources import start_124m
 from tools.ranks import launch, torch
 

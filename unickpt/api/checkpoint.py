@@ -249,4 +249,5 @@ def open(
     weights_only: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
-    return Checkpoint(open_index(locate(path, tag), options_for(rules, weights_only), strict), verify, strict)
+    options = options_for(rules, weights_only)
+    return Checkpoint(open_index(locate(path, tag), options, strict), verify, strict)

@@ -70,7 +70,7 @@ def convert(
 
 def _options_for(to: str, flags: dict[str, Any]) -> WriteOptions:
     """A flag that was not given is None."""
-    if to not in writers():
+    if to not in list(writers()):
         raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(writers())}.")
     given = {flag: value for flag, value in flags.items() if value is not None}
     for flag in given:

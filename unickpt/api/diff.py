@@ -70,7 +70,8 @@ def diff(
     """Compare two checkpoints of any layouts, tensor by tensor and in their training state."""
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
-    opened = [open_index(locate(path), options_for(rules, weights_only), strict, workers) for path in (a, b)]
+    options = options_for(rules, weights_only)
+    opened = [open_index(locate(path), options, strict, workers) for path in (a, b)]
     keys = {job_name: name for index in opened for name, job_name in index.model.job_names.items()}
     first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
     notices = Notices(strict)

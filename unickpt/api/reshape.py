@@ -13,9 +13,8 @@ from unickpt.formats import framework_folder
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.framework_folder import OtherEngines
-from unickpt.formats.locate import Located, locate, other_engines
+from unickpt.formats.locate import locate, other_engines
 from unickpt.formats.opening import open_index, options_for
-from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.names import check_tag_name
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.storage import source
@@ -56,19 +55,17 @@ def reshape(
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
 
-    def reading() -> ReadOptions:
-        return options_for(rules, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)])
-
-    def open_engine(located: Located) -> Index:
-        return with_job_names(open_index(located, reading(), strict, workers))
+    def open_engine(path: PathLike, tag: str | None = None) -> Index:
+        reading = options_for(rules, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)])
+        return with_job_names(open_index(locate(path, tag), reading, strict, workers))
 
     def open_source() -> Index:
         if not keep_layout:
-            return open_engine(locate(src, tag))
-        index, others = open_engine(locate(src, tag)._replace(others=())), OtherEngines()
-        for located in map(locate, other_engines(index.path)):
-            other = located.read(options_for(rules, weights_only=True))
-            others.append(other if framework_folder.loads_as_it_is(other, wanted) else open_engine(located))
+            return open_engine(src, tag)
+        index, others = open_engine(locate(src, tag).path), OtherEngines()
+        for path in other_engines(index.path):
+            other = locate(path).read(options_for(rules, weights_only=True))
+            others.append(other if framework_folder.loads_as_it_is(other, wanted) else open_engine(path))
             raise_all(others[-1].refusals if others[-1] is not other else ())
         stamps = {path: stamp for each in (index, *others) for path, stamp in each.origin.stamps.items()}
         return index.with_detail(others).with_origin(stamps=stamps)

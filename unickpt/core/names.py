@@ -16,6 +16,11 @@ def state_dict_key(name: str) -> str:
     return name.replace(CHECKPOINT_WRAPPER, "")
 
 
+def wrapped_names(name: str) -> list[str]:
+    """What it would be called if one of its modules were wrapped for activation checkpointing."""
+    return [name[: dot.end()] + CHECKPOINT_WRAPPER + name[dot.end() :] for dot in re.finditer(r"\.", name)]
+
+
 def is_parameter_name(name: str) -> bool:
     """A state dict does not tell parameters from buffers, but torch's layers call theirs so."""
     return name.endswith(("weight", "bias"))

@@ -8,7 +8,9 @@ from unickpt.core.view import Piece, Shard, View
 
 
 def narrow(view: View, dim: int, start: int, size: int) -> View:
-    """`size` indices of one dimension, from `start` on."""
+    """`size` indices of one dimension, from `start` on. Raises ValueError unless the view has them."""
+    if dim not in range(len(view.shape)) or not 0 <= start <= start + size <= view.shape[dim]:
+        raise ValueError(f"{view.name} has no {size} indices from {start} on in dimension {dim}")
     return view.crop(Box.whole(view.shape).along(dim, start, size))
 
 

@@ -9,6 +9,7 @@ from unickpt.errors import DamagedCheckpointError, listed
 from unickpt.frameworks.transformer_engine import survey
 from unickpt.terminal import printable_lines
 
+OVERRULE = "If you know that the files are right, --no-strict (strict=False) goes on."
 log = logging.getLogger("unickpt")
 
 
@@ -34,9 +35,7 @@ class Notices:
 
 def refuse_doubts(doubts: Sequence[str]) -> None:
     if doubts := list(dict.fromkeys(doubts)):
-        raise DamagedCheckpointError(
-            *doubts[:-1], f"{doubts[-1]}\nIf you know that the files are right, --no-strict (strict=False) goes on."
-        )
+        raise DamagedCheckpointError(*doubts[:-1], f"{doubts[-1]}\n{OVERRULE}")
 
 
 def carried(index: Index) -> tuple[object, ...]:

@@ -10,7 +10,7 @@ from unickpt.core.index import Index
 from unickpt.core.issues import Issue
 from unickpt.errors import DamagedCheckpointError, StorageFailure, UsageError, raise_all
 from unickpt.formats.locate import Located
-from unickpt.formats.notices import Notices
+from unickpt.formats.notices import OVERRULE, Notices
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.names import is_shard_file
 from unickpt.sharding.rules import load_rules
@@ -57,12 +57,17 @@ def around_damaged_shards(attempt: Callable[[bool], Result], may_salvage: bool) 
     try:
         return attempt(False)
     except DamagedCheckpointError as error:
-        names = [os.path.basename(problem.partition(".pt: ")[0]) + ".pt" for problem in error.problems]
-        if not may_salvage or isinstance(error, StorageFailure) or not all(map(is_shard_file, names)):
+        if not may_salvage or isinstance(error, StorageFailure) or not all(map(_is_of_a_shard, error.problems)):
             raise
         with suppress(DamagedCheckpointError):
             return attempt(True)
         raise
+
+
+def _is_of_a_shard(problem: str) -> bool:
+    """Where a shard and a model file merely disagree, either may be the wrong one."""
+    path, _, cause = problem.partition(".pt: ")
+    return is_shard_file(f"{os.path.basename(path)}.pt") and OVERRULE not in cause and "model_states.pt" not in cause
 
 
 def check_visible(stamps: Mapping[str, Stamp], comm: Communicator) -> None:

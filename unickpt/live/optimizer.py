@@ -142,7 +142,7 @@ class StatePlanner:
         wanted = expected.element_wise
         if not self._is_fresh and wanted and not self._saved_names:
             raise other_optimizer(self._index, partition, self._saved_names, wanted)
-        if partition.optimizer.state.get(partition.values):  # some optimizers make it only at the start
+        if partition.optimizer.state.get(partition.values) and not expected.is_made_on_demand:
             return PartitionState(partition, wanted, _as_expected({STEP: 0}, expected))
         return PartitionState(partition, [], {} if wanted else _as_expected(self._scalars(tensors), expected))
 

@@ -24,6 +24,7 @@ _CONTENTS = ("state", "param_groups", "step")  # a scheduler wraps `step` in the
 class Expected(NamedTuple):
     element_wise: list[str]
     scalars: dict[str, Any]  # an example of each
+    is_made_on_demand: bool = False  # else it may be made only along with the optimizer
 
     @property
     def keys(self) -> set[str]:
@@ -46,12 +47,14 @@ def expected_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expect
     parameter = _stand_in(like, max(like.dim(), 1))
     try:
         probe = kind([options | {"params": [parameter]}])
+        is_made_on_demand = not probe.state
         probe.step()
     except (TypeError, ValueError, RuntimeError):  # it needs more arguments, or other shapes
         return None
     state = probe.state[parameter]
     element_wise = [name for name, value in state.items() if getattr(value, "shape", None) == parameter.shape]
-    return Expected(element_wise, {name: value for name, value in state.items() if name not in element_wise})
+    scalars = {name: value for name, value in state.items() if name not in element_wise}
+    return Expected(element_wise, scalars, is_made_on_demand)
 
 
 def _stand_in(like: Any, dimensions: int) -> Any:

@@ -1,5 +1,6 @@
 """What a place that holds checkpoints has to offer. Paths are strings, with slashes between their parts."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -108,7 +109,7 @@ class Store(ABC):
 
     def resolve(self, path: str, follow_links: bool = False) -> str:
         """The one spelling of a path that a user gave."""
-        return path.rstrip("/")
+        return re.sub(":/+", "://", path, count=1).rstrip("/")  # pathlib makes one slash of the two
 
     @abstractmethod
     def reader(self, open_files: int) -> RangeReader: ...

@@ -55,7 +55,7 @@ def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family]
     for path in sorted(files, key=lambda path: path in followers):
         file, family = files[path], families.get(path, path)
         marks = _followed(file, leaders, max(_PAGE_BYTES, part_bytes)) if path in followers else {}
-        for task, key in _cut(path, file.size, family, marks):
+        for task, key in _cut(path, file.size, family, marks, max(TASK_BYTES, part_bytes)):
             batches[key].append(task)
             if followers and path not in followers:
                 _note_views(task, file, key, leaders)
@@ -91,11 +91,13 @@ def _followed(file: OutputFile, leaders: _Leaders, page: int) -> dict[int, Hasha
     return marks
 
 
-def _cut(path: str, size: int, family: Hashable, marks: dict[int, Hashable]) -> Iterator[tuple[Task, Hashable]]:
+def _cut(
+    path: str, size: int, family: Hashable, marks: dict[int, Hashable], step: int
+) -> Iterator[tuple[Task, Hashable]]:
     keys, leader = {}, None
-    for start in sorted({*range(0, max(size, 1), TASK_BYTES), *(mark for mark in marks if mark < size)}):
+    for start in sorted({*range(0, max(size, 1), step), *(mark for mark in marks if mark < size)}):
         leader = marks.get(start, leader)
-        keys[start] = leader or (family, start // TASK_BYTES)
+        keys[start] = leader or (family, start // step)
     starts = [next(run) for _, run in groupby(keys, keys.get)]
     for start, stop in pairwise([*starts, size]):
         yield Task(path, start, stop, len(starts) == 1), keys[start]

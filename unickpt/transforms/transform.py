@@ -8,6 +8,7 @@ from unickpt.core.index import AsSaved, Index
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.errors import UnsupportedCheckpointError, listed
+from unickpt.transforms.placing import fits
 
 Transform = Callable[[Index], Index]
 
@@ -22,12 +23,25 @@ def transformed(index: Index, transforms: Iterable[Transform]) -> Index:
 
 
 def replace_tensors(index: Index, replacements: Mapping[str, Sequence[Tensor]]) -> Index:
-    """Each named tensor gives its place, in the model and in its group, to none, one or several others."""
-    if lost := [alias for alias, name in index.model.aliases.items() if name in replacements]:
+    """Each named tensor gives its place, in the model and in its group, to none, one or several others.
+
+    They lose the model's 16-bit copy, which a writer then rounds from the master. Raises ValueError for a slip.
+    """
+    new = {name: [replace(tensor, working=None) for tensor in tensors] for name, tensors in replacements.items()}
+
+    def successors(names: Iterable[str]) -> list[Tensor]:
+        return [tensor for name in names for tensor in new.get(name, [index.tensors[name]])]
+
+    tensors = {tensor.name: tensor for tensor in successors(index.tensors)}
+    if len(tensors) < len(successors(index.tensors)) or not new.keys() <= index.tensors.keys():
+        raise ValueError("a replacement is for no tensor, or has the name of another")
+    for tensor in successors(new):
+        if len({view.shape for view in tensor.states.values()}) > 1 or not fits(tensor.placement, tensor.weight.shape):
+            raise ValueError(f"the states and the placement of {tensor.name} do not fit each other")
+    if lost := [alias for alias, name in index.model.aliases.items() if name in new and name not in tensors]:
         raise UnsupportedCheckpointError(f"{index.path}: {listed(lost)} is tied, so it cannot be split or fused.")
-
-    def successors(names: Iterable[str]) -> dict[str, Tensor]:
-        return {new.name: new for name in names for new in replacements.get(name, [index.tensors[name]])}
-
-    stages = [[Group(g.options, list(successors(g.names))) for g in groups] for groups in index.training.stage_groups]
-    return index.with_model(tensors=successors(index.tensors)).with_training(stage_groups=stages)
+    stages = [
+        [Group(group.options, [tensor.name for tensor in successors(group.names)]) for group in groups]
+        for groups in index.training.stage_groups
+    ]
+    return index.with_model(tensors=tensors).with_training(stage_groups=stages)

@@ -6,7 +6,7 @@ from typing import Any
 
 from unickpt.containers.torch_save import NewTensor
 from unickpt.core.index import Index
-from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
+from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key, wrapped_names
 from unickpt.core.objects import Size, fields
 from unickpt.core.payload import Payload
 from unickpt.core.scheduler import for_groups
@@ -131,9 +131,11 @@ class ModelFiles:
         fragments = OrderedDict((name, (slices if target.is_stage3 else self._module(tp_rank))[name]) for name in names)
         # It would also give every EP rank the first one's frozen experts.
         is_usable = bool(names) and not (target.layout.ep > 1 and any(map(parse_expert_name, names)))
-        # Below ZeRO-2 no file says whether a frozen block was wrapped, and ZeRO-2 loads it from the state dict too.
+        # Below ZeRO-2 no file says whether a frozen block was wrapped. ZeRO-2 loads it from the state dict too, and
+        # ZeRO-3 gets it under each name that it may have.
         if index.layout.zero_stage not in (2, 3) and any(CHECKPOINT_WRAPPER in name for name in index.tensors):
             is_usable = is_usable and target.is_stage3
+            fragments |= {wrapped: fragments[name] for name in names for wrapped in wrapped_names(name)}
         shapes = OrderedDict((name, Size(self._cuts.shape(name, tp_rank))) for name in names)
         return {"frozen_param_shapes": shapes, "frozen_param_fragments": fragments if is_usable else None}
 
