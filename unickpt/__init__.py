@@ -1,13 +1,8 @@
 """Resume a training run on any layout, exactly. The names here are public; everything below them is internal."""
 
-from unickpt.api.checkpoint import Checkpoint, TensorInfo, open
-from unickpt.api.convert import convert
-from unickpt.api.diff import Comparison, Difference, diff
-from unickpt.api.load import install, load, uninstall
-from unickpt.api.reshape import reshape
-from unickpt.api.verify import verify
-from unickpt.api.writing import Result
-from unickpt.core.layout import Layout
+import importlib
+from typing import TYPE_CHECKING
+
 from unickpt.errors import (
     AmbiguousCheckpointError,
     CheckpointNotFoundError,
@@ -23,7 +18,17 @@ from unickpt.errors import (
     UsageError,
     WorkerLostError,
 )
-from unickpt.formats.verification import Verification
+
+if TYPE_CHECKING:
+    from unickpt.api.checkpoint import Checkpoint, TensorInfo, open
+    from unickpt.api.convert import convert
+    from unickpt.api.diff import Comparison, Difference, diff
+    from unickpt.api.load import install, load, uninstall
+    from unickpt.api.reshape import reshape
+    from unickpt.api.verify import verify
+    from unickpt.api.writing import Result
+    from unickpt.core.layout import Layout
+    from unickpt.formats.verification import Verification
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,3 +61,28 @@ __all__ = [
     "uninstall",
     "verify",
 ]
+
+# A command imports only what it uses, since the start is a good part of a small conversion's time.
+_MODULES = {
+    "api.checkpoint": "Checkpoint TensorInfo open",
+    "api.convert": "convert",
+    "api.diff": "Comparison Difference diff",
+    "api.load": "install load uninstall",
+    "api.reshape": "reshape",
+    "api.verify": "verify",
+    "api.writing": "Result",
+    "core.layout": "Layout",
+    "formats.verification": "Verification",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"unickpt.{module}"), name)
+        raise AttributeError(f"module 'unickpt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from unickpt.api.diff import Comparison
+import unickpt
 from unickpt.api.writing import Result
 from unickpt.core.layout import Layout
 from unickpt.errors import listed
-from unickpt.formats.verification import Verification
 from unickpt.terminal import printable, printable_lines, size
 
 _SHOWN_DIFFERENCES = 40
@@ -43,14 +42,14 @@ def written(result: Result) -> Iterator[str]:
     yield from map(printable, ["", *result.advice, *(f"  - {note}" for note in result.notes)])
 
 
-def verified(result: Verification) -> Iterator[str]:
+def verified(result: "unickpt.Verification") -> Iterator[str]:
     for problem in result.problems:
         yield f"problem: {printable_lines(problem)}"
     verdict = "OK" if result.ok else _count(len(result.problems), "problem")
     yield f"{printable(result.path)}: {verdict} ({_count(result.files, 'file')}, {size(result.bytes_read)} read)"
 
 
-def compared(result: Comparison) -> Iterator[str]:
+def compared(result: "unickpt.Comparison") -> Iterator[str]:
     count = len(result.differences)
     yield from (printable(str(difference)) for difference in result.differences[:_SHOWN_DIFFERENCES])
     if count > _SHOWN_DIFFERENCES:

@@ -4,6 +4,7 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -136,8 +137,12 @@ def is_long_and_flat(value: Any, kinds: frozenset[type] = _ATOMS) -> bool:
 
 
 def branches(value: Any) -> Iterator[Any]:
-    """The children, unless none can have children of its own."""
-    return iter(()) if is_long_and_flat(value) else children(value)
+    """The children, unless none can have children of its own. The usual containers take the quickest way."""
+    if (kind := type(value)) is dict:
+        return chain(value, value.values())
+    if kind is list or kind is tuple:
+        return iter(() if len(value) > _LONG and is_long_and_flat(value) else value)
+    return children(value)
 
 
 def walk(root: Any) -> Iterator[tuple[Any, int]]:

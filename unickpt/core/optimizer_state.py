@@ -95,11 +95,12 @@ def differs_by_rank(path: str, keys: Sequence[str]) -> Issue:
     return Issue.uncuttable(path, f"each rank's optimizer has its own {listed([*dict.fromkeys(keys)])}")
 
 
-def differing_keys(one: dict[Any, Any], other: dict[Any, Any]) -> Iterator[str]:
+def differing_keys(one: dict[Any, Any], other: dict[Any, Any], with_step: bool = False) -> Iterator[str]:
     """Of two groups' settings, or two tensors' scalar states."""
     for key in dict.fromkeys([*one, *other]):
         first, second = one.get(key), other.get(key)
-        if key not in _RECOMPUTED and first != second and fingerprint(first) != fingerprint(second):
+        is_compared = key not in _RECOMPUTED and (with_step or key != STEP)
+        if is_compared and first != second and fingerprint(first) != fingerprint(second):
             yield str(key)
 
 
@@ -109,7 +110,7 @@ def merge_scalars(each: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[
     latest = max((number(scalars.get(STEP)) or 0 for scalars in each), default=0)
     current = [scalars for scalars in each if (number(scalars.get(STEP)) or 0) == latest]
     keys = (key for other in current[1:] if other is not current[0] for key in differing_keys(current[0], other))
-    return (current[0] if current else {}), [key for key in dict.fromkeys(keys) if key != STEP]
+    return (current[0] if current else {}), list(dict.fromkeys(keys))
 
 
 def without_params(group: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Every format, in one row each. The first that recognises a folder reads it."""
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,13 @@ from unickpt.formats.deepspeed.universal import read as universal
 from unickpt.formats.deepspeed.universal import write as universal_writer
 from unickpt.formats.options import ReadOptions, WriteOptions
 from unickpt.formats.pytorch.names import FILE_SUFFIXES
-from unickpt.formats.pytorch.read import folders
+from unickpt.formats.pytorch.recognising import (
+    has_dcp_inside,
+    has_flat_parameters,
+    has_model_file,
+    has_rank_files,
+    is_dcp,
+)
 from unickpt.formats.pytorch.write import dcp, safetensors, torch_file
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
@@ -41,6 +48,11 @@ class Format(NamedTuple):
     is_last_resort: bool = False  # such files also lie beside, or inside, a fuller checkpoint
 
 
+def _pytorch_reader(name: str) -> Callable[[str, ReadOptions], Index]:
+    """They take long to import, so that waits until one is needed."""
+    return lambda *args: getattr(importlib.import_module("unickpt.formats.pytorch.read.folders"), name)(*args)
+
+
 def _deepspeed_files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in source.list_folder(path).files if is_checkpoint_file(name)]
 
@@ -61,16 +73,16 @@ _TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt"
 DEEPSPEED = Format(
     "deepspeed", lambda has: any(map(is_checkpoint_file, has.files)), native.read, None, _deepspeed_files
 )
-SINGLE_FILE = Format("torch", lambda listing: False, folders.read_file, _TORCH)
+SINGLE_FILE = Format("torch", lambda listing: False, _pytorch_reader("read_file"), _TORCH)
 FORMATS = [
     Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
     Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
     DEEPSPEED,
-    Format("dcp", folders.is_dcp, folders.read_dcp, _DCP),
-    Format("dcp inside", folders.has_dcp_inside, folders.read_dcp_inside),
-    Format("flat parameters", folders.has_flat_parameters, folders.read_flat_parameters),
-    Format("rank files", folders.has_rank_files, folders.read_rank_files),
-    Format("safetensors", folders.has_model_file, folders.read_model_file, _SAFETENSORS, is_last_resort=True),
+    Format("dcp", is_dcp, _pytorch_reader("read_dcp"), _DCP),
+    Format("dcp inside", has_dcp_inside, _pytorch_reader("read_dcp_inside")),
+    Format("flat parameters", has_flat_parameters, _pytorch_reader("read_flat_parameters")),
+    Format("rank files", has_rank_files, _pytorch_reader("read_rank_files")),
+    Format("safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True),
     SINGLE_FILE,
 ]
 

@@ -71,7 +71,9 @@ def needs_own_code(index: Index, adapter: Adapter, own: RankOptimizer, planner: 
             raise other_optimizer(index, partition, [key for key in state if key != STEP], sorted(lacking))
         is_plain &= expected is not None and state.keys() <= expected.keys | {STEP}
     pairs = zip(_groups(own), index.training.stage_groups[adapter.rank.stage], strict=True)
-    has_own_values = any(any(differing_keys(without_params(group), common.options)) for group, common in pairs)
+    has_own_values = any(
+        any(differing_keys(without_params(group), common.options, with_step=True)) for group, common in pairs
+    )
     return not is_plain or has_own_values or bool(index.uncuttable)
 
 

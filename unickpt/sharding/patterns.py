@@ -1,8 +1,7 @@
 """Regular expressions that come from files, and so must not be able to hang us."""
 
+import re
 from math import prod
-
-import regex
 
 from unickpt.errors import UnsafeCheckpointError
 
@@ -15,9 +14,11 @@ class Pattern:
     """Raises ValueError if `text` is no usable expression."""
 
     def __init__(self, text: str, origin: str) -> None:
+        import regex  # it can time a match out, but is slow to import
+
         self.text = text
         self._origin = origin
-        repeats = prod(max(int(count), 1) for count in regex.findall(r"\{\s*(\d{1,20})", text[:_LONGEST]))
+        repeats = prod(max(int(count), 1) for count in re.findall(r"\{\s*(\d{1,20})", text[:_LONGEST]))
         if len(text) > _LONGEST or repeats > _MOST_REPEATS:
             raise ValueError("the pattern is too large")
         try:
@@ -41,8 +42,8 @@ class PatternSet:
         self._exact = {}
         self._patterns = []
         for text in texts:
-            if regex.fullmatch(r"\^(?:\w|\\\W)*+\$", text):
-                self._exact[regex.sub(r"\\(.)", r"\1", text[1:-1])] = text
+            if re.fullmatch(r"\^(?:\w|\\\W)*\$", text):
+                self._exact[re.sub(r"\\(.)", r"\1", text[1:-1])] = text
             else:
                 self._patterns.append(Pattern(text, origin))
 

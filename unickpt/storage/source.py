@@ -76,7 +76,7 @@ def stays_inside(relative: str) -> bool:
 @contextmanager
 def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[BinaryIO]:
     """A file, or a range of it. Unbuffered, so that reading a header does not read the tensor behind it."""
-    files = OpenFiles(1)
+    files = store_for(path).reader(1)
     try:
         with reading(path):
             yield cast(BinaryIO, Window(files, path, start, files.size_of(path) - start if size is None else size))
@@ -102,17 +102,11 @@ class OpenFiles:
         self.bytes_read = 0
         self.paths: set[str] = set()
 
-    def _reader(self, path: str) -> RangeReader:
-        if (store := store_for(path)) not in self._readers:
-            self._readers[store] = store.reader(self._capacity)
-        return self._readers[store]
-
-    def size_of(self, path: str) -> int:
-        return self._reader(path).size_of(path)
-
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         if out:
-            self._reader(path).read_into(path, offset, out)
+            if (store := store_for(path)) not in self._readers:
+                self._readers[store] = store.reader(self._capacity)
+            self._readers[store].read_into(path, offset, out)
             self.bytes_read += len(out)
             self.paths.add(path)
 
@@ -124,7 +118,7 @@ class OpenFiles:
 class Window(io.RawIOBase):
     """A range of a file, as a file. Only its end makes a read short."""
 
-    def __init__(self, files: OpenFiles, path: str, start: int, size: int) -> None:
+    def __init__(self, files: RangeReader, path: str, start: int, size: int) -> None:
         self._files, self._path, self._start, self._size, self._position = files, path, start, size, 0
 
     def readable(self) -> bool:

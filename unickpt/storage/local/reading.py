@@ -97,11 +97,16 @@ class Descriptors:
 
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         while out:
-            if not (count := self._read_some(path, offset, out)):
+            try:
+                count = os.preadv(self._descriptor(path), [out], offset)
+            except OSError:
+                count = self._read_anew(path, offset, out)
+            if not count:
                 raise DamagedCheckpointError(f"{path}: became shorter while it was being read. {RESTORE}")
             out, offset = out[count:], offset + count
 
-    def _read_some(self, path: str, offset: int, out: memoryview) -> int:
+    def _read_anew(self, path: str, offset: int, out: memoryview) -> int:
+        self.close()
         return _retried(path, lambda: os.preadv(self._descriptor(path), [out], offset), self.close)
 
     def _descriptor(self, path: str) -> int:

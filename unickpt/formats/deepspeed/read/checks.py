@@ -9,7 +9,7 @@ from typing import Any
 from unickpt.core.checks import FileCheck
 from unickpt.core.issues import Issue
 from unickpt.core.objects import StoredTensor, fingerprint
-from unickpt.core.optimizer_state import STEP, differing_keys, differs_by_rank
+from unickpt.core.optimizer_state import differing_keys, differs_by_rank
 from unickpt.errors import RESTORE, interpreting
 from unickpt.formats.deepspeed.read import zero_shard
 from unickpt.formats.deepspeed.read.flats import FlatBuffer
@@ -85,7 +85,7 @@ def _own_values(own: ShardHeader, first: ShardHeader) -> Iterator[str]:
     """Such as Prodigy's step size, which each rank estimates from its partition."""
     pairs = [*zip(own.group_options, first.group_options, strict=False)]
     pairs += [(one.scalars, other.scalars) for one, other in zip(own.partitions, first.partitions, strict=False)]
-    return (key for pair in pairs for key in differing_keys(*pair) if key != STEP)
+    return (key for pair in pairs for key in differing_keys(*pair))
 
 
 def _compare_with_weights(reader: ViewReader, buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
@@ -106,7 +106,7 @@ def compare_tp_ranks(save: RankFiles) -> Iterator[Issue]:
     for mp, shards in enumerate(save.shards):
         first = save.shards[mp - mp % save.layout.tp][0]
         pairs = zip(shards[0].header.group_options, first.header.group_options, strict=False)
-        if keys := [key for pair in pairs for key in differing_keys(*pair) if key != STEP]:
+        if keys := [key for pair in pairs for key in differing_keys(*pair)]:
             yield differs_by_rank(first.path, keys)
 
 

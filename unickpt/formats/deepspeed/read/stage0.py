@@ -76,7 +76,7 @@ class Namer:
                 groups = groups or own
                 for group, other in zip(groups, own, strict=True):
                     group.names[:] = dict.fromkeys(group.names + other.names)
-                    if keys := list(differing_keys(group.options, other.options)):
+                    if keys := list(differing_keys(group.options, other.options, with_step=True)):
                         self._index.uncuttable.append(differs_by_rank(optimizer.path, keys))
         return held, groups
 

@@ -9,51 +9,20 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.errors import AmbiguousCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.pytorch.names import DCP_SUFFIX, INDEX_SUFFIX, METADATA
+from unickpt.formats.pytorch.names import INDEX_SUFFIX
 from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.formats.pytorch.recognising import DCP_MODELS, MODEL_FILES, holds_weights, is_safetensors, series_in
 from unickpt.formats.trainer_folder import TRAINER_STATE, step_in
 from unickpt.storage import source
-from unickpt.storage.store import Listing
 
 _OLMO_CONFIG = "config.yaml"
-_DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
 _DCP_OPTIMIZER = "optimizer_0"
-_MODELS = (
-    "model.safetensors.index.json model.safetensors model.pt pytorch_model.bin.index.json pytorch_model.bin "
-    "pytorch_model_fsdp.bin adapter_model.safetensors"
-).split()
 _OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
 _FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
 _SCHEDULER = "scheduler.pt"
 _TRAINERS = ("train.pt", "other.pt")
-
-
-def is_dcp(listing: Listing) -> bool:
-    return any(name.endswith(DCP_SUFFIX) and not name.startswith(".") for name in listing.files) or (
-        METADATA in listing.files
-    )
-
-
-def has_dcp_inside(listing: Listing) -> bool:
-    return any(name in listing.folders for name in _DCP_MODELS)
-
-
-def has_rank_files(listing: Listing) -> bool:
-    return any(map(rank_files.holds_weights, rank_files.series_in(listing.files)))
-
-
-def has_flat_parameters(listing: Listing) -> bool:
-    return "model" in listing.folders and "metadata.yaml" in listing.files
-
-
-def has_model_file(listing: Listing) -> bool:
-    return any(name in _MODELS or _is_safetensors(name) for name in listing.files)
-
-
-def _is_safetensors(name: str) -> bool:
-    return name.endswith(safetensors.SUFFIX) and not name.startswith(".")
 
 
 def read_file(path: str, options: ReadOptions) -> Index:
@@ -68,7 +37,7 @@ def read_dcp(path: str, options: ReadOptions) -> Index:
 
 def read_dcp_inside(path: str, options: ReadOptions) -> Index:
     folders = source.list_folder(path).folders
-    saved = dcp.read(os.path.join(path, next(name for name in _DCP_MODELS if name in folders)))
+    saved = dcp.read(os.path.join(path, next(name for name in DCP_MODELS if name in folders)))
     saved.dcp_items = {}  # the folder holds more than they do
     if _DCP_OPTIMIZER in folders:
         saved.tree |= saved.take_files_of(dcp.read(os.path.join(path, _DCP_OPTIMIZER)))
@@ -76,8 +45,8 @@ def read_dcp_inside(path: str, options: ReadOptions) -> Index:
 
 
 def read_rank_files(path: str, options: ReadOptions) -> Index:
-    series = rank_files.series_in(source.list_folder(path).files)
-    models = list(filter(rank_files.holds_weights, series))
+    series = series_in(source.list_folder(path).files)
+    models = list(filter(holds_weights, series))
     if len(models) > 1:
         raise AmbiguousCheckpointError(
             f"{path}: holds several sets of ranks' files: {listed([f'{prefix}rank*' for prefix in models])}. Move all "
@@ -115,10 +84,10 @@ def read_model_file(path: str, options: ReadOptions) -> Index:
 
 
 def _read_model(folder: str, files: list[str]) -> StateDict:
-    if name := next((name for name in _MODELS if name in files), None):
+    if name := next((name for name in MODEL_FILES if name in files), None):
         return single_files.read(os.path.join(folder, name))
     names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{INDEX_SUFFIX}")]
-    names = names or [name for name in files if _is_safetensors(name) and name not in _OPTIMIZERS]
+    names = names or [name for name in files if is_safetensors(name) and name not in _OPTIMIZERS]
     numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
     if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
         stem, first, count = numbered[0].groups()

@@ -12,25 +12,11 @@ from unickpt.core.optimizer_state import STEP
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
 from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, local_part
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
+from unickpt.formats.pytorch.recognising import RANK_FILE, holds_weights, series_in
 from unickpt.formats.pytorch.tree import Path, dotted, is_in_list, leaves, nested
 from unickpt.storage import source
 
-_NAME = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
-_NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
 _SAME_ON_ALL_RANKS = (STEP, "global_step", "world_size", "lr")
-
-
-def series_in(names: list[str]) -> dict[str, dict[int, str]]:
-    """Files by what precedes `rank` in their names, then by rank."""
-    series: dict[str, dict[int, str]] = defaultdict(dict)
-    for name in names:
-        if match := _NAME.fullmatch(name):
-            series[match[1]][int(match[2])] = name
-    return dict(series)
-
-
-def holds_weights(prefix: str) -> bool:
-    return not any(word in prefix for word in ("optim", *_NOT_WEIGHTS))
 
 
 def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
@@ -50,7 +36,7 @@ def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
 
 def open_rank(path: str, rank: int, saved: StateDict) -> Any:
     file = saved.open(path)
-    if (match := _NAME.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
+    if (match := RANK_FILE.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
         saved.doubts.append(f"{path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}")
     return file.root
 

@@ -1,0 +1,55 @@
+"""Tells these formats by the names in a folder."""
+
+import re
+from collections import defaultdict
+
+from unickpt.containers import safetensors
+from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA
+from unickpt.storage.store import Listing
+
+DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
+MODEL_FILES = (
+    "model.safetensors.index.json model.safetensors model.pt pytorch_model.bin.index.json pytorch_model.bin "
+    "pytorch_model_fsdp.bin adapter_model.safetensors"
+).split()
+RANK_FILE = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
+_NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
+
+
+def series_in(names: list[str]) -> dict[str, dict[int, str]]:
+    """Files by what precedes `rank` in their names, then by rank."""
+    series: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in names:
+        if match := RANK_FILE.fullmatch(name):
+            series[match[1]][int(match[2])] = name
+    return dict(series)
+
+
+def holds_weights(prefix: str) -> bool:
+    return not any(word in prefix for word in ("optim", *_NOT_WEIGHTS))
+
+
+def is_dcp(listing: Listing) -> bool:
+    return any(name.endswith(DCP_SUFFIX) and not name.startswith(".") for name in listing.files) or (
+        METADATA in listing.files
+    )
+
+
+def has_dcp_inside(listing: Listing) -> bool:
+    return any(name in listing.folders for name in DCP_MODELS)
+
+
+def has_rank_files(listing: Listing) -> bool:
+    return any(map(holds_weights, series_in(listing.files)))
+
+
+def has_flat_parameters(listing: Listing) -> bool:
+    return "model" in listing.folders and "metadata.yaml" in listing.files
+
+
+def has_model_file(listing: Listing) -> bool:
+    return any(name in MODEL_FILES or is_safetensors(name) for name in listing.files)
+
+
+def is_safetensors(name: str) -> bool:
+    return name.endswith(safetensors.SUFFIX) and not name.startswith(".")
