@@ -90,7 +90,7 @@ class WriteFailure(StorageFailure, OutputError):
 
 
 def raise_all(errors: Sequence[UnickptError]) -> None:
-    """As one error, of the first one's class."""
+    """Raises any as one error, of the first one's class."""
     if errors:
         raise type(errors[0])(*dict.fromkeys(problem for error in errors for problem in error.problems))
 
@@ -110,7 +110,7 @@ _SLIPS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, R
 
 @contextmanager
 def interpreting(path: str, what: str) -> Iterator[None]:
-    """Around a whole reader or planner, where an unforeseen error is as likely ours as the checkpoint's."""
+    """Reports an unforeseen error in a whole reader or planner, where it is as likely ours as the checkpoint's."""
     try:
         yield
     except UnickptError:
@@ -128,7 +128,7 @@ def interpreting(path: str, what: str) -> Iterator[None]:
 
 @contextmanager
 def parsing(path: str, what: str) -> Iterator[None]:
-    """Around code that takes fields from one file: contents of the wrong structure are damage, not a traceback."""
+    """Reports contents of the wrong structure as damage. It goes around code that takes fields from one file."""
     try:
         yield
     except UnickptError:

@@ -109,7 +109,7 @@ class Checkpoint:
 
     @property
     def layout(self) -> Layout:
-        """Of the job that saved it: `tp`, `pp`, `dp`, `ep` and `zero_stage`."""
+        """The layout of the job that saved it: `tp`, `pp`, `dp`, `ep` and `zero_stage`."""
         return self._index.layout
 
     @property
@@ -158,7 +158,10 @@ class Checkpoint:
 
     @property
     def client_state(self) -> dict[Any, Any]:
-        """Rank 0's. Tensors are numpy arrays, and objects of classes that unickpt does not know are `Inert`."""
+        """Rank 0's client state.
+
+        Tensors are numpy arrays, and objects of classes that unickpt does not know are `Inert`.
+        """
         state: dict[Any, Any] = self._plain(self._index.training.client_state)
         info = self._index.training.value(INFO_KEY)
         return state | {INFO_KEY: self._plain(info)} if is_from_client(info) else state

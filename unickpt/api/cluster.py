@@ -17,7 +17,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 @contextmanager
 def communicator_for(distributed: bool) -> Iterator[Communicator]:
-    """Without `distributed`, torch is not even imported, so one rank of a training job can work alone."""
+    """The workers of this launch. Without `distributed` it is this process alone, and torch is not imported."""
     if not distributed:
         yield Communicator()
         return
@@ -73,5 +73,5 @@ def _place() -> tuple[int, int]:
 
 
 def first_host(nodes: str) -> str:
-    """Of a SLURM node list such as `gpu[03-07,12],login1`."""
+    """The first host of a SLURM node list such as `gpu[03-07,12],login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]

@@ -23,7 +23,7 @@ _ENGINE_STATE = ("global_steps", "global_samples", "skipped_steps", "data_sample
 
 
 def differences(first: Index, second: Index, reader: ViewReader) -> Iterator[tuple[str, str, bool]]:
-    """Each as a name, a description, and whether it counts."""
+    """Each difference as a name, a description, and whether it counts."""
 
     def contents(tensor: StoredTensor) -> bytes:
         digest = hashlib.blake2b()

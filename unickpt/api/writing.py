@@ -71,7 +71,7 @@ class Writing:
     def run(
         self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], Planned], options: object
     ) -> Result:
-        """`options` are whatever decides the bytes, beside the source."""
+        """Opens, plans, copies and commits. `options` are whatever decides the bytes, beside the source."""
         started, reused = time.monotonic(), 0
         with communicator_for(self.distributed) as comm:
             pool = Pool(self.workers, self.progress, comm)

@@ -17,7 +17,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
-    """Cells are never wrapped or cut, so that names can be copied and searched."""
+    """Aligned columns. Cells are never wrapped or cut, so that names can be copied and searched."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

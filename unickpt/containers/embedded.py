@@ -9,7 +9,7 @@ from unickpt.core.records import Record
 
 @dataclass
 class StorageForm:
-    """A plain pickle holds each storage as a file of its own. Runs of them differ only in a key and the data."""
+    """The header that a plain pickle's storages share, but for a key. Each is a small file of its own."""
 
     head: bytes
     key: bytes

@@ -25,7 +25,7 @@ class Reference:
 
 
 def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
-    """`substitute` gives the `Inert` or `Reference` that stands for a value of any other type."""
+    """Pickles inert data. `substitute` gives the `Inert` or `Reference` that stands for a value of any other type."""
     pickler = _Pickler(substitute)
     with limits.bounded_nesting():
         pickler.save(root)

@@ -13,7 +13,7 @@ _SYSTEM = {"protocol_version": _PROTOCOL, "little_endian": True, "type_sizes": {
 
 
 def dumps(root: Any) -> bytes:
-    """Its tensors have to be in memory."""
+    """Pickles inert data whose tensors are in memory."""
     return pickler.dumps(root, _substitute)
 
 

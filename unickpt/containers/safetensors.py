@@ -37,6 +37,8 @@ CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 @dataclass
 class Contents:
+    """A file's header."""
+
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
 

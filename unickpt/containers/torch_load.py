@@ -31,6 +31,8 @@ PICKLE_RECORD = "data.pkl"
 
 @dataclass
 class TorchFile:
+    """An opened file: its object as inert data, and its records by name."""
+
     path: str
     root: Any
     records: dict[str, Record]
@@ -49,7 +51,7 @@ def checksum_error(record: Record) -> DamagedCheckpointError:
 
 
 def load(path: str, needs: Callable[[Any], bool] | None = None) -> TorchFile:
-    """With `needs`, an unsafe entry of the saved dict is refused only if its key is needed, and else left out."""
+    """Opens a file. With `needs`, an unsafe entry of the saved dict is left out unless its key is needed."""
     with source.open_binary(path) as file:
         loader = _Loader(path, file, is_lenient=needs is not None)
         loaded = loader.load()

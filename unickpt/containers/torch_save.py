@@ -88,7 +88,7 @@ def _tensor_call(storage: Any, dtype: str, offset: int, shape: Shape, strides: S
 
 
 def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
-    """`storage` stands for the tensor's span."""
+    """The call that rebuilds a tensor, with `storage` for its span."""
     grad = value.requires_grad
     tensor = _tensor_call(storage, value.dtype, 0, value.shape, value.strides, grad and not value.is_parameter)
     if value.is_parameter:

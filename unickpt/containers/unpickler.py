@@ -87,7 +87,7 @@ def hashable(key: Any) -> Any:
 
 
 def check_nesting(path: str, root: Any) -> None:
-    """A shared value counts at the deepest place where it is used."""
+    """Raises if the data is too deep. A shared value counts at the deepest place where it is used."""
     heights: dict[int, int] = {}
     stack, tallest = [(0, iter((root,)))], [0]
     while stack:
@@ -111,8 +111,9 @@ def check_nesting(path: str, root: Any) -> None:
 
 
 class Unpickler:
-    """`call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages.
+    """A bounded unpickler.
 
+    `call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages.
     If `is_lenient`, dangerous names and deep nesting pass, and only set `has_objections`.
     """
 

@@ -29,7 +29,7 @@ class Lazy(Generic[Header]):
 
 
 class FileCheck(NamedTuple):
-    """`run` opens one file, and yields its issues or raises for its damage. What it parses stays in `headers`."""
+    """A check of one file. `run` yields its issues or raises for its damage, and leaves its `headers` parsed."""
 
     run: Callable[[], Iterable[Issue]]
     headers: Sequence[Lazy[Any]]

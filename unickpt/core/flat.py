@@ -66,7 +66,7 @@ class Flat:
 
     @property
     def splits_a_parameter(self) -> bool:
-        """Or pads one, so that a partition is more than a run of whole parameters."""
+        """Whether a partition is more than a run of whole parameters: one is split or padded."""
         bounds = range(0, self.offsets[-1], self.width or 1)
         return self.offsets[-1] != sum(self.numels) or not set(self.offsets).issuperset(bounds)
 
@@ -78,12 +78,12 @@ class Flat:
 
 
 def alignment_paddings(numels: Sequence[int], itemsize: int) -> list[int]:
-    """`parameter_alignment` starts each parameter on a 16-byte boundary."""
+    """The elements after each parameter with which `parameter_alignment` starts the next on a 16-byte boundary."""
     return [-numel % (16 // gcd(16, itemsize)) for numel in numels[:-1]] + [0]
 
 
 def sub_groups(numels: Sequence[int], ranks: int, size: int) -> list[range]:
-    """Stage 3 closes a sub-group once a rank's part of it reaches `size`."""
+    """Stage 3's sub-groups. It closes one once a rank's part of it reaches `size`."""
     stops, filled = [], 0
     for stop, numel in enumerate(numels, start=1):
         filled += ceil_div(numel, ranks)

@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A block of elements: its first corner, and its sizes."""
+
     origin: Shape
     shape: Shape
 
@@ -90,7 +92,7 @@ def flat_boxes(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
 
 
 def as_shape(values: Any) -> Shape:
-    """Raises ValueError unless these are a tensor's sizes."""
+    """Sizes from a file, as a shape. Raises ValueError unless they are a tensor's."""
     if len(values) > limits.DIMENSIONS or not all(type(size) is int and 0 <= size < 2**62 for size in values):
         raise ValueError("a shape is not a short list of sizes")
     return tuple(values)

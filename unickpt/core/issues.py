@@ -9,8 +9,10 @@ Severity = Literal["warning", "suspect", "uncuttable", "unusable"]
 
 
 class Issue(NamedTuple):
-    """A `suspect` is a sign of damage that --no-strict overrules. `uncuttable` state holds only on the layout that
-    saved it. An `unusable` checkpoint can still be described and verified.
+    """One finding.
+
+    A `suspect` is a sign of damage that --no-strict overrules. `uncuttable` state holds only on the layout that saved
+    it. An `unusable` checkpoint can still be described and verified.
     """
 
     severity: Severity

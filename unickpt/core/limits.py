@@ -29,7 +29,7 @@ def check(path: str, what: str, amount: int, limit: int) -> None:
 
 @contextmanager
 def bounded_nesting() -> Iterator[None]:
-    """Data with cycles can be deeper from one entry than it was from the root of its file."""
+    """Reports recursion as the nesting limit. Data with cycles can be deeper from one entry than from its root."""
     try:
         yield
     except RecursionError:

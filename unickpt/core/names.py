@@ -12,7 +12,7 @@ def unwrapped(name: str) -> str:
 
 
 def state_dict_key(name: str) -> str:
-    """Activation checkpointing's wrapper is in a parameter's name, but hides itself in the state dict."""
+    """A parameter's key in the state dict, where activation checkpointing's wrapper hides itself."""
     return name.replace(CHECKPOINT_WRAPPER, "")
 
 
@@ -22,7 +22,7 @@ def wrapped_names(name: str) -> list[str]:
 
 
 def is_parameter_name(name: str) -> bool:
-    """A state dict does not tell parameters from buffers, but torch's layers call theirs so."""
+    """Whether torch's layers call a parameter so. A state dict does not tell parameters from buffers."""
     return name.endswith(("weight", "bias"))
 
 

@@ -57,6 +57,8 @@ class Size(tuple[int, ...]):
 
 @dataclass(eq=False, slots=True)
 class Storage:
+    """A torch storage, which tensors point into."""
+
     record: Record
     dtype: str
     special_class: Global | None = None  # a quantised one, which `dtype` does not tell
@@ -64,6 +66,8 @@ class Storage:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class StoredTensor:
+    """A tensor in a file. `offset` and `strides` count elements of its record."""
+
     record: Record
     dtype: str
     shape: Shape
@@ -132,7 +136,10 @@ _LONG = 1000
 
 
 def is_long_and_flat(value: Any, kinds: frozenset[type] = _ATOMS) -> bool:
-    """Such as a sampler's order. It is not worth a step of Python for each element."""
+    """Whether it is a long list of atoms, such as a sampler's order.
+
+    It is not worth a step of Python for each element.
+    """
     return type(value) in (list, tuple) and len(value) > _LONG and kinds.issuperset(map(type, value))
 
 
@@ -168,7 +175,10 @@ def _stored_identity(tensor: StoredTensor) -> object:
 
 
 def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_identity) -> bytes:
-    """Equal for equal data. By default a tensor on disk is judged by its checksum, without reading it."""
+    """A digest that is equal for equal data.
+
+    By default a tensor on disk is judged by its checksum, without reading it.
+    """
     known: dict[int, bytes] = {}
 
     def digest(value: Any) -> bytes:

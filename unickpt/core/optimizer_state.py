@@ -52,7 +52,10 @@ class SortedState(NamedTuple):
 
 
 def classify(state: Mapping[Any, Any], parameter: Shape, is_partition: bool = False) -> SortedState:
-    """The only judge of optimizer state. A partition's states may have padding that the partition lacks."""
+    """Sorts a tensor's optimizer state, for every reader.
+
+    A partition's states may have padding that the partition lacks.
+    """
     result = SortedState({}, {}, [])
     for name, value in state.items():
         is_float = isinstance(value, (StoredTensor, View)) and value.dtype in FLOATS
@@ -96,7 +99,7 @@ def differs_by_rank(path: str, keys: Sequence[str]) -> Issue:
 
 
 def differing_keys(one: dict[Any, Any], other: dict[Any, Any], with_step: bool = False) -> Iterator[str]:
-    """Of two groups' settings, or two tensors' scalar states."""
+    """The keys on which two groups' settings, or two tensors' scalar states, differ."""
     for key in dict.fromkeys([*one, *other]):
         first, second = one.get(key), other.get(key)
         is_compared = key not in _RECOMPUTED and (with_step or key != STEP)

@@ -14,8 +14,9 @@ VALUE = "value"
 
 @dataclass(frozen=True)
 class Placement:
-    """`mapped` follows a map that the checkpoint or the live parameter carries; `experts` stacks experts on dim 0.
+    """How TP cuts a tensor.
 
+    `mapped` follows a map that the checkpoint or the live parameter carries; `experts` stacks experts on dim 0.
     A `split` tensor is made of `blocks` (relative sizes) along `dim`, and each block is split on its own.
     Rows from `vocab_size` on are padding, up to a multiple of `vocab_multiple` times the number of ranks.
     """
@@ -37,7 +38,7 @@ class Placement:
         return round_up(self.vocab_size, (self.vocab_multiple or 1) * ranks)
 
     def tiling(self, shard_shapes: Sequence[Shape]) -> Tiling:
-        """Raises ValueError if the shapes contradict the placement."""
+        """The boxes of shards with these shapes. Raises ValueError if they contradict the placement."""
         first = shard_shapes[0]
         if self.kind != "split":
             if any(shape != first for shape in shard_shapes):

@@ -22,6 +22,8 @@ class Record:
 
 
 class Span(NamedTuple):
+    """A range of a record."""
+
     record: Record
     start: int
     size: int

@@ -34,7 +34,7 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        """Without vocabulary padding."""
+        """The shape without vocabulary padding."""
         padded, rows = self.weight.shape, self.placement.vocab_size
         return padded if rows is None else (rows, *padded[1:])
 

@@ -45,7 +45,7 @@ class Training:
         return self.ranks[mp] if self.ranks else RankState({}, {})
 
     def value(self, key: str) -> Any:
-        """Of the trainer's own state on rank 0."""
+        """An entry of the trainer's own state on rank 0."""
         return self.rank().engine.get(key)
 
     @property

@@ -41,6 +41,8 @@ class Shard:
 
 
 class Chunk(Protocol):
+    """A stored tensor that is opened on demand."""
+
     @property
     def shard(self) -> Shard: ...
 

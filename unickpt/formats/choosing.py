@@ -15,7 +15,7 @@ from unickpt.storage.source import PathLike, absolute
 
 
 def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index | None:
-    """None if the folder holds no checkpoint yet. A tag that is asked for must exist."""
+    """The checkpoint to resume from; None if the folder holds none yet. A tag that is asked for must exist."""
     folder = absolute(load_dir)
     if tag is None and all(source.exists(os.path.join(folder, pointer)) for pointer in POINTERS):
         return _later_of_both(folder, options)

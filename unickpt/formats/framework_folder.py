@@ -23,12 +23,12 @@ class OtherEngines(list[Index]):
 
 
 def tag_of(index: Index) -> str:
-    """accelerate asks for its tag by name."""
+    """The source's tag, which the output keeps, since accelerate asks for it by name."""
     return os.path.basename(index.path).removesuffix(UNIVERSAL_SUFFIX)
 
 
 def loads_as_it_is(index: Index, wanted: ReshapeOptions) -> bool:
-    """Without ZeRO, as a frozen teacher often is, an engine's checkpoint suits any DP."""
+    """Whether an engine's checkpoint suits any DP: one without ZeRO, as a frozen teacher's often is."""
     saved = index.layout
     changes = zip((wanted.tp, wanted.pp, wanted.ep), (saved.tp, saved.pp, saved.ep), strict=True)
     return (
@@ -80,7 +80,7 @@ def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:
 
 
 def is_output(path: str) -> bool:
-    """The checkpoints in it were reshaped, except for engines without shards, which are copied."""
+    """Whether the checkpoints in a folder were reshaped, except for engines without shards, which are copied."""
     if not source.is_folder(path) or not source.exists(os.path.join(path, LATEST)):
         return False
     folders = [os.path.join(path, name) for name in source.list_folder(path).folders]

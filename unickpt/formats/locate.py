@@ -53,13 +53,13 @@ class Located(NamedTuple):
 
 
 def clean_tag(tag: str) -> str | None:
-    """None if it leads out of its folder."""
+    """A tag as a folder's name; None if it leads out of its folder."""
     tag = tag.removeprefix("./").rstrip("/")
     return tag if source.stays_inside(tag) else None
 
 
 def follow_pointer(folder: str, pointer: str) -> Located | None:
-    """None if there is no such pointer."""
+    """The checkpoint that a pointer names; None if there is no such pointer."""
     path = os.path.join(folder, pointer)
     if not source.exists(path) or source.is_folder(path):
         return None

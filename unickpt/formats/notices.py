@@ -52,7 +52,7 @@ def carried(index: Index) -> tuple[object, ...]:
 def carried_warnings(
     index: Index, summaries: dict[str, survey.Summary] | None = None, elsewhere: Iterable[str] = ()
 ) -> list[str]:
-    """Raises if a pickle nested in the extra state is dangerous."""
+    """Warnings about the inert data. Raises if a pickle nested in the extra state is dangerous."""
     summaries = survey.summarise(index, thoroughly=True) if summaries is None else summaries
     warnings = survey.growth_warnings(index.path, summaries)
     nested = (name for summary in summaries.values() for name in summary.unknown_names)

@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 def options_for(rules: PathLike | None, weights_only: bool = False, **more: Any) -> ReadOptions:
-    """`weights_only` is the user's word. Without it, lost shards must not pass for a save of the 16-bit weights."""
+    """A command's options. Only the user's `weights_only` lets lost shards pass for a save of the 16-bit weights."""
     return ReadOptions(load_rules(rules), weights_only, salvage=weights_only, **more)
 
 
@@ -53,7 +53,7 @@ def _checked(located: Located, options: ReadOptions, workers: int | None) -> Ind
 
 
 def around_damaged_shards(attempt: Callable[[bool], Result], may_salvage: bool) -> Result:
-    """If only the weights are wanted, and only optimizer shards are damaged, a second attempt goes without them."""
+    """Runs `attempt`, and again without the optimizer shards if only they are damaged and the weights will do."""
     try:
         return attempt(False)
     except DamagedCheckpointError as error:
@@ -71,7 +71,7 @@ def _is_of_a_shard(problem: str) -> bool:
 
 
 def check_visible(stamps: Mapping[str, Stamp], comm: Communicator) -> None:
-    """Each worker looks at a few of the files that worker 0 has opened."""
+    """Raises unless this worker sees a few of the files that worker 0 has opened."""
     paths = list(stamps)
     for path in [*paths[:1], *paths[comm.rank :: comm.size][-_LOOKED_AT:]] if comm.rank else ():
         if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:

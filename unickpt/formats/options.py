@@ -13,7 +13,7 @@ GroupNames = list[tuple[str, bool]]  # each parameter's name, and whether it is 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The fields that begin with `live` are what a running job can tell, and its files cannot."""
+    """How to read. The fields that begin with `live` are what a running job can tell, and its files cannot."""
 
     rules: Rules = field(default_factory=Rules)
     weights_only: bool = False
@@ -46,5 +46,5 @@ class WriteOptions:
         return True
 
     def destination(self, path: str) -> str:
-        """Of the output, for the path that the user gave."""
+        """The output's path, for the one that the user gave."""
         return path

@@ -19,7 +19,7 @@ class Progress(NamedTuple):
 
 
 def judge(optimizer: Progress, counts: Collection[int], scheduler: Any) -> Verdict:
-    """`counts` are the steps that fit the trainer's file, which `scheduler` is from too.
+    """Whether an optimizer fits the trainer's file, which gives the fitting `counts` of steps and the `scheduler`.
 
     An optimizer that was started afresh in mid-run is behind as well. Only a moving learning rate tells it apart.
     """
@@ -49,7 +49,7 @@ def describe(optimizer: Progress, counter_path: str, count: int) -> str:
 
 
 def issues_of(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
-    """`may_be_torn` is for a folder that saves overwrite, where one that was cut short leaves old shards."""
+    """A verdict's issue. `may_be_torn` is for a folder that saves overwrite, where a cut one leaves old shards."""
     if verdict == "same step":
         return []
     unless = ", unless the job started its optimizer afresh in mid-run" if verdict == "optimizer behind" else ""

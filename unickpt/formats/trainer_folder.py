@@ -28,7 +28,7 @@ def files_beside(tag: str) -> list[str]:
 
 
 def problems_beside(tag: str) -> Iterator[str]:
-    """Of the files that are not torch's."""
+    """The damage in those of the files that are not torch's."""
     for path in files_beside(tag):
         try:
             if path.endswith(safetensors.SUFFIX):
@@ -40,7 +40,7 @@ def problems_beside(tag: str) -> Iterator[str]:
 
 
 def step_warnings(index: Index) -> list[str]:
-    """The Trainer skips data and ends by its own count."""
+    """A warning if the Trainer is at another step than the engine. It skips data and ends by its own count."""
     with suppress(DamagedCheckpointError):
         path = os.path.join(os.path.dirname(index.path), TRAINER_STATE)
         if source.exists(path) and (step := step_in(path)) != index.training.steps:

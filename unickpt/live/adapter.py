@@ -53,16 +53,19 @@ class Adapter(ABC):
     @classmethod
     @abstractmethod
     def of(cls, job: Any) -> "Adapter":
-        """Raises UnsupportedEngineError if the job keeps its state in a way that is not known."""
+        """The job's adapter. Raises UnsupportedEngineError if it keeps its state in a way that is not known."""
 
     @staticmethod
     def device() -> str | None:
-        """The one that the job's process group uses."""
+        """The device that the job's process group uses."""
         return None
 
     @staticmethod
     def load_by_trainer(job: Any, request: Request, comm: Communicator, refusal: UnickptError) -> Loaded:
-        """For what unickpt cannot load. Raises `refusal` unless the trainer's own load is right."""
+        """The trainer's own load, for what unickpt cannot do.
+
+        Raises `refusal` unless the trainer's own load is right.
+        """
         raise refusal
 
     def preset(self, index: Index) -> Rules:
@@ -70,7 +73,7 @@ class Adapter(ABC):
         return Rules()
 
     def partition_of(self, tensor: LiveTensor) -> Partition:
-        """For a tensor that no optimizer holds."""
+        """The partition of a tensor that no optimizer holds."""
         return Partition.whole(tensor.tensor, [tensor])
 
     def synchronize(self) -> None:
@@ -84,7 +87,7 @@ class Adapter(ABC):
     def plan_training(
         self, index: Index, saved: RankState, request: Request, builder: ObjectBuilder, notes: list[str]
     ) -> Callable[[], None]:
-        """It refuses first, and changes nothing. The result sets the trainer's counters and its loss scale."""
+        """A function that sets the trainer's counters and loss scale. Planning refuses first, and changes nothing."""
         return lambda: None
 
     def finish(self, index: Index, mp: int, client: dict[Any, Any]) -> Loaded:

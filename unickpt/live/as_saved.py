@@ -57,7 +57,10 @@ def _states(own: RankOptimizer) -> list[dict[str, Any]]:
 
 
 def needs_own_code(index: Index, adapter: Adapter, own: RankOptimizer, planner: StatePlanner) -> bool:
-    """False where filling the state in place, which takes less memory, gives the same. Raises for another optimizer."""
+    """Whether the optimizer has to load its state itself. Filling it in place takes less memory.
+
+    Raises for another optimizer.
+    """
     if not is_torch_form(own.state_dict):
         return True
     base, by_group = adapter.optimizer.base, dict(zip(map(id, adapter.optimizer.groups), _groups(own), strict=True))
@@ -78,7 +81,7 @@ def needs_own_code(index: Index, adapter: Adapter, own: RankOptimizer, planner: 
 
 
 def can_step_from(state_dict: Any, adapter: Adapter) -> bool:
-    """False if the job's optimizer fails for want of state that is not in it."""
+    """Whether the job's optimizer finds all the state that a step needs."""
     groups = zip(adapter.optimizer.groups, state_dict["param_groups"], strict=True)
     for group, saved in groups:
         partition = next((each for each in adapter.optimizer.partitions if each.group is group), None)

@@ -23,7 +23,7 @@ class Unplaced(ValueError):
 
 
 def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
-    """At an unchanged TP, any join that the cut undoes gives each rank its own shard back, so none need be known."""
+    """Rules for an unchanged TP, where any join that the cut undoes gives each rank its own shard back."""
     origin = rules.origin or "the unchanged TP"
     placements = {}
     for name, shards in shapes.items():
@@ -37,7 +37,10 @@ def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
 
 
 def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules) -> Cut:
-    """`shapes` are those of the tensor on every TP rank. The result leaves only a vocabulary's padding unfilled."""
+    """This rank's cut, given the tensor's `shapes` on every TP rank.
+
+    The result leaves only a vocabulary's padding unfilled.
+    """
     try:
         cut = _choose(live, tensor, shapes, tp_rank, rules.find(live.name), preset.find(live.name))
     except Unplaced:

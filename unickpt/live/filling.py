@@ -50,7 +50,7 @@ class Destination(NamedTuple):
 
 
 def files_of(payload: Payload) -> Iterator[str]:
-    """Listing them opens their headers."""
+    """The files that a payload is read from. Listing them opens their headers."""
     for view, elements, _ in payload.fragments():
         for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
             for piece in view.within(box):

@@ -62,7 +62,7 @@ def _has_hooks(root: Any) -> bool:
 
 
 def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> None:
-    """In torch's order. They may take keys out of the lists."""
+    """Runs the user's post-hooks, in torch's order. They may take keys out of the lists."""
     for child in module.children():
         run_post_hooks(child, missing, unexpected)
     for hook in filter(_is_users, module._load_state_dict_post_hooks.values()):

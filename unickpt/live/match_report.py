@@ -15,7 +15,7 @@ _SHOWN_NAMES = 30
 
 @dataclass
 class MatchReport:
-    """One rank's, or all ranks' joined. The lists hold the model's names."""
+    """The mismatches of one rank, or of all joined. The lists hold the model's names."""
 
     used: int = 0  # one bit for each name in the checkpoint, which stays small on thousands of ranks
     missing: list[str] = field(default_factory=list)

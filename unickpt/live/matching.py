@@ -16,7 +16,7 @@ from unickpt.transforms.renaming import Rename, renamer
 
 @dataclass
 class Matches:
-    """For one rank. Values are the checkpoint's names."""
+    """One rank's pairs of live and saved tensors. Values are the checkpoint's names."""
 
     saved_as: dict[str, str]  # by the model's name
     tensors: dict[LiveTensor, Tensor] = field(default_factory=dict)

@@ -60,7 +60,7 @@ def survey(
     names: Callable[[str], list[str]] = lambda key: [key],
     describe: Callable[[LiveTensor, Any], None] = lambda tensor, owner: None,
 ) -> LiveModule:
-    """`names` gives a key's names in a checkpoint, and `describe` adds what the trainer knows of a tensor."""
+    """Lists a module's tensors. `names` gives a key's names in a checkpoint; `describe` adds the trainer's facts."""
     live = LiveModule(module)
     stateful: dict[int, tuple[list[str], Any]] = {}
     known_keys = set()

@@ -21,7 +21,7 @@ from unickpt.sharding.slots import Cut
 
 
 class ModuleState:
-    """It is built before the job is touched, and handed over by `apply`."""
+    """The values for the module's own code. They are built before the job is touched, and handed over by `apply`."""
 
     def __init__(
         self,
@@ -94,6 +94,6 @@ class ModuleState:
             member.tensor.copy_(value)
 
     def finish(self) -> None:
-        """Once the weights are in place. A real `load_state_dict` has run these itself."""
+        """Runs the post-hooks, once the weights are in place. A real `load_state_dict` has run these itself."""
         if not self._load and not self._entries:
             run_post_hooks(self._adapter.live.root, *map(list, self._hooks.reported))

@@ -32,7 +32,7 @@ _LARGEST_RANGE = 1 << 24
 
 
 def untrusted_error(path: str, places: dict[str, str]) -> UnsafeCheckpointError:
-    """`places` says, by name, which part of the checkpoint refers to each class or function."""
+    """The refusal. `places` says, by name, which part of the checkpoint refers to each class or function."""
     names, parts = sorted(places), list(dict.fromkeys(places.values()))
     flags = " ".join(f"--trust {name}" for name in names)
     return UnsafeCheckpointError(
@@ -43,7 +43,7 @@ def untrusted_error(path: str, places: dict[str, str]) -> UnsafeCheckpointError:
 
 
 class ObjectBuilder:
-    """It notes in `untrusted` what it must not build, and from then on leaves objects inert, so that all get named."""
+    """Builds real objects. Once it has noted one in `untrusted` it leaves them inert, so that all get named."""
 
     def __init__(self, path: str, trusted: frozenset[str], reader: ViewReader) -> None:
         self.untrusted: dict[str, str] = {}
@@ -56,7 +56,7 @@ class ObjectBuilder:
             self._registered[name or f"{value.__module__}.{value.__qualname__}"] = value
 
     def build(self, root: Any, what: str, ready: dict[int, Any] | None = None) -> Any:
-        """Each call gives new objects, except for those that `ready` has by the id of their inert form."""
+        """New objects for inert data, except for those that `ready` has by the id of their inert form."""
         self._made: dict[int, Any] = dict(ready or {})
         self._what = what
         try:
@@ -73,7 +73,7 @@ class ObjectBuilder:
             ) from error
 
     def build_what_may_be(self, entries: dict[Any, Any]) -> dict[Any, Any]:
-        """Without the entries that are not trusted or cannot be rebuilt."""
+        """The entries, without those that are not trusted or cannot be rebuilt."""
         built: dict[Any, Any] = {}
         before = self.untrusted
         for key, value in entries.items():
@@ -85,7 +85,7 @@ class ObjectBuilder:
         return built
 
     def vet(self, root: Any, what: str) -> None:
-        """For data that other code is going to unpickle."""
+        """Notes the untrusted names in data that other code is going to unpickle."""
         self._what = what
         for found, _ in walk(root):
             if isinstance(found, Global):

@@ -36,7 +36,7 @@ class Opened:
 
 
 def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
-    """None if there is no checkpoint yet. Every rank calls it. The index may still have obstacles."""
+    """The checkpoint, perhaps with obstacles; None if there is none yet. Every rank calls it."""
     tp_shapes, options = _survey(adapter, request, rules, comm)
     index, options = comm.on_rank0(lambda: _read(adapter, request, options, tp_shapes))
     if index is None:

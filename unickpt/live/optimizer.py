@@ -58,7 +58,7 @@ class PartitionState:
     step: int = 0
 
     def install(self) -> dict[str, Any]:
-        """Returns the element-wise states, still to be filled."""
+        """Puts the state in the optimizer, and returns the element-wise part, still to be filled."""
         master, optimizer = self.partition.values, self.partition.optimizer
         old = optimizer.state.pop(master, None) or {}
         dtype = torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype
@@ -82,7 +82,7 @@ def as_state_dict(states: list[PartitionState], groups: list[dict[str, Any]]) ->
 
 
 def set_group_steps(states: list[PartitionState]) -> None:
-    """For optimizers that count there. A group's parameters have only one count between them."""
+    """Sets the step of optimizers that count in the group. A group's parameters have only one count between them."""
     for state in sorted(states, key=lambda state: state.step):
         group = state.partition.group
         if STEP in group or (state.step and probing.counts_in_group(state.partition.optimizer)):
@@ -109,7 +109,7 @@ class StatePlanner:
         self._is_fresh = not self._saved_names and steps is not None and steps == (skipped or 0)
 
     def plan(self, partition: Partition, tensors: list[Tensor], options: dict[str, Any]) -> PartitionState:
-        """`tensors` are the saved ones of the partition's members."""
+        """A partition's state, from its members' saved `tensors`."""
         names = list(dict.fromkeys(name for tensor in tensors for name in tensor.states if name != tensor.weight_state))
         expected = self.expected_of(partition, options)
         step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)

@@ -53,7 +53,7 @@ class OptimizerAdapter:
         ]
 
     def group_members(self) -> list[list[LiveTensor]]:
-        """In the order in which the job listed them."""
+        """Each group's tensors, in the order in which the job listed them."""
         return [self._members(group["params"]) for group in self.groups]
 
     def obstacle(self, partition: Partition, options: dict[str, Any]) -> str | None:
@@ -64,7 +64,7 @@ class OptimizerAdapter:
         """Called before any tensor changes."""
 
     def load_state(self, state_dict: Any) -> None:
-        """By the inner optimizer's own code. Settings that the saving one did not have stay the job's."""
+        """Loads by the inner optimizer's own code. Settings that the saving one did not have stay the job's."""
         before = [dict(group) for group in self.groups]
         self.base.load_state_dict(state_dict)
         for old, new in zip(before, self.base.param_groups, strict=False):

@@ -34,7 +34,7 @@ Shapes = dict[str, list[Shape]]  # by local name, on each TP rank
 
 
 class RankPlan:
-    """Making it pairs the tensors. `complete` does the rest, once the ranks know that these fit."""
+    """One rank's part of a load. Making it pairs the tensors, and `complete` does the rest once all ranks fit."""
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ _CONTENTS = ("state", "param_groups", "step")  # a scheduler wraps `step` in the
 
 
 class Expected(NamedTuple):
+    """The state that an optimizer keeps for one tensor."""
+
     element_wise: list[str]
     scalars: dict[str, Any]  # an example of each
     is_made_on_demand: bool = False  # else it may be made only along with the optimizer
@@ -37,7 +39,10 @@ def counts_in_group(optimizer: Any) -> bool:
 
 
 def expected_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expected | None:
-    """For a tensor with as many dimensions as `like`. None unless the optimizer is one of those that we know."""
+    """The state of a tensor with as many dimensions as `like`.
+
+    None unless the optimizer is one of those that we know.
+    """
     kind = type(optimizer)
     if kind.__module__.startswith(_FUSED_PACKAGES):
         names = next((names for words, names in _FUSED_STATES.items() if re.search(words, kind.__name__)), None)

@@ -9,7 +9,7 @@ from unickpt.core.scheduler import NewGroup, lists_by_group
 
 
 def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
-    """The groups' own settings are restored after this, so only a new group keeps the rate that it gets here."""
+    """Loads its state. The groups' settings are restored later, so only a new group keeps the rate it gets here."""
     if has_new_groups or any(_needs_own(*pair) for pair in lists_by_group(state, scheduler.state_dict())):
         _catch_up(scheduler, state)
         for saved, own in lists_by_group(state, scheduler.state_dict()):

@@ -24,7 +24,7 @@ def build_schedule(state: Any, what: str, builder: ObjectBuilder, notes: list[st
 
 
 class TrainingState:
-    """Everything is rebuilt at once, so that a refusal comes before the job is touched."""
+    """This rank's training state. It is rebuilt at once, so that a refusal comes before the job is touched."""
 
     def __init__(
         self,

@@ -28,13 +28,15 @@ _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # comes along when rules are c
 
 @dataclass(frozen=True)
 class Rule:
+    """The placement of the tensors that a pattern matches."""
+
     pattern: Pattern
     placement: Placement
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The first rule whose pattern matches the whole name applies."""
+    """A list of rules. The first whose pattern matches the whole name applies."""
 
     origin: str = ""
     rules: tuple[Rule, ...] = ()
@@ -144,7 +146,7 @@ def _parse_placement(table: dict[str, Any]) -> Placement:
 
 
 def ratios(sizes: list[int]) -> tuple[int, ...]:
-    """Raises ValueError unless these are the sizes of blocks."""
+    """Sizes of blocks in their lowest terms. Raises ValueError for anything else."""
     if not 0 < len(sizes) <= limits.BLOCKS or not all(type(size) is int and 0 <= size < 2**40 for size in sizes):
         raise ValueError("its recorded blocks are not a short list of sizes")
     divisor = gcd(*sizes)

@@ -22,7 +22,7 @@ class Cut:
     _views: dict[str, View] = field(default_factory=dict)  # the copier knows repeated reads by a view's identity
 
     def view(self, state: str | None = None) -> View:
-        """Of the weight by default."""
+        """The shard of one state, or of the weight."""
         if (state := state or self.tensor.weight_state) not in self._views:
             self._views[state] = self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
         return self._views[state]

@@ -45,7 +45,7 @@ def stamp(path: str) -> Stamp:
 
 
 def stamps_in(folder: str) -> dict[str, Stamp]:
-    """Of a folder's own files, to be taken before any is opened. What cannot be read is left for its reader to name."""
+    """The stamps of a folder's files, from before any is opened. What cannot be read is left for its reader to name."""
     stamps = {}
     with suppress(DamagedCheckpointError):
         for path in [os.path.join(folder, name) for name in list_folder(folder).files]:
@@ -85,7 +85,7 @@ def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[
 
 
 def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
-    """Accepts the byte order marks that Windows editors write."""
+    """A file's text, also with the byte order marks that Windows editors write."""
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()

@@ -30,7 +30,7 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
     def pause(self) -> None:
-        """It will not be written for a while, and may give up its descriptor."""
+        """Tells it that no write comes for a while, so that it may give up its descriptor."""
 
 
 class Staging(ABC):
@@ -40,7 +40,10 @@ class Staging(ABC):
     """
 
     def begin(self, digest: str, check_destination: Callable[[], object]) -> bool:
-        """Keeps only earlier work under the same digest. False if such a run has committed already."""
+        """Takes the destination, and keeps earlier work under the same digest.
+
+        False if such a run has committed already.
+        """
         check_destination()
         return True
 
@@ -48,7 +51,7 @@ class Staging(ABC):
         return None
 
     def join(self, worker: int) -> None:
-        """Every worker calls it before its first part."""
+        """Raises unless this worker can write here. Each calls it before its first part."""
         return
 
     def require_ownership(self) -> None:
@@ -69,7 +72,7 @@ class Staging(ABC):
         return
 
     def read_journals(self) -> Iterator[Iterable[bytes]]:
-        """The lines of each."""
+        """The lines of each journal that earlier runs left."""
         return iter(())
 
     @abstractmethod
@@ -116,4 +119,4 @@ class Store(ABC):
 
     @abstractmethod
     def stage(self, destination: str, single_file: str | None, companions: Sequence[str]) -> Staging:
-        """The output is a folder, or the one `single_file`. `companions` lie beside that, and change along with it."""
+        """The staging of a folder, or of one `single_file`. `companions` lie beside that, and change along with it."""

@@ -9,6 +9,8 @@ from unickpt.core.records import Record, Span
 
 
 class Entry(NamedTuple):
+    """A range that was read, with its checksum."""
+
     record: Record
     start: int
     stop: int
@@ -106,7 +108,7 @@ class ChecksumTracker:
         ]
 
     def unchecked_files(self) -> list[str]:
-        """Those with tensors that have no checksum. A file that is copied whole is a record without a name."""
+        """The files whose tensors have no checksum. A file that is copied whole is a record without a name."""
         return sorted(
             {ranges.record.path for ranges in self._ranges.values() if ranges.record.crc is None and ranges.record.name}
         )

@@ -37,7 +37,7 @@ class Copier(NamedTuple):
     open_files: int
 
     def write(self, batch: Batch, reader: ViewReader) -> dict[Task, list[int]]:
-        """Returns the checksums of each task's parts."""
+        """Writes a batch, and returns the checksums of each task's parts."""
         written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
         with _Sinks(self.staging, self.open_files) as sinks:
             for parts in self._rounds(batch):
@@ -141,7 +141,7 @@ def _joined(stretches: list[tuple[int, int, int, int]]) -> list[int]:
 
 
 def source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
-    """Right for each source whose tasks are all `done`."""
+    """Each source's checksum, which is right if its tasks are all `done`."""
     crcs = [0] * len(file.sources)
     for task, part_crcs in sorted(done.items()):
         for part, crc in zip(task.parts(file), part_crcs, strict=True):

@@ -14,7 +14,7 @@ _is_allowed = ContextVar("is_allowed", default=False)
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """For a process of our own. In a training job, a fork can upset MPI and the network's drivers."""
+    """Allows forks, for a process of our own. In a training job, a fork can upset MPI and the network's drivers."""
     token = _is_allowed.set(sys.platform == "linux")
     try:
         yield

@@ -16,6 +16,8 @@ _PAUSE_SECONDS = 0.25  # the files that finish meanwhile share one flush of the 
 
 
 class Done(NamedTuple):
+    """A finished batch."""
+
     crcs: dict[Task, list[int]]  # of each task's parts
     entries: list[Entry]  # the source is checked as a whole, so what was read of it has to be kept
     doubts: dict[str, str]
@@ -82,7 +84,7 @@ class Journal:
 
 
 def finished_batches(staging: Staging) -> Iterator[Done]:
-    """Those of earlier runs whose files are as those runs left them."""
+    """The batches of earlier runs whose files are as those runs left them."""
     for lines in staging.read_journals():
         records: list[Record] = []
         for line in lines:

@@ -31,7 +31,7 @@ def default_workers() -> int:
 
 
 class Pool:
-    """Runs jobs, and gathers what their readers noted into one ledger and one list of doubts.
+    """Runs jobs, and gathers what their readers noted into one tracker and one list of doubts.
 
     `progress` labels a progress bar.
     """
@@ -60,7 +60,7 @@ class Pool:
         self._all_hands = threading.Event()
 
     def advance(self, size: int) -> None:
-        """Jobs call this for every chunk: it moves the bar, and ends them soon after a failure or a signal."""
+        """Moves the bar, and ends a job soon after a failure or a signal. Jobs call it for every chunk."""
         if self._stop.is_set():
             raise _Stopped
         with self._lock:
@@ -84,8 +84,9 @@ class Pool:
         shared: bool = False,
         light: bool = False,
     ) -> None:
-        """`total` is the bar's length in bytes. If `shared`, the whole team calls this, and stops when one fails.
+        """Runs `work` on each job. `total` is the bar's length in bytes.
 
+        If `shared`, every worker calls this, and stops when one fails.
         More threads than cores only fight, so the rest join once the first are seen to wait for the disk. `light` jobs
         are mostly Python, which has a use for one core.
         """
@@ -138,7 +139,7 @@ class Pool:
                 bar.close()
 
     def checksum_problems(self) -> list[str]:
-        """Read what is left of every record that was touched, and name those that fail. The whole team calls this."""
+        """Read what is left of every record that was touched, and name those that fail. Every worker calls this."""
         comm = self.comm
         readers = self._join_trackers()
         gaps = comm.on_rank0(lambda: [(gap, readers.get(gap.record.path)) for gap in _cut(self.tracker.gaps())])
@@ -161,7 +162,7 @@ class Pool:
             raise DamagedCheckpointError(*problems)
 
     def _join_trackers(self) -> dict[str, int]:
-        """Hand every member's ledger to rank 0, and tell it one member that has read from each file."""
+        """Hand every member's tracker to rank 0, and tell it one member that has read from each file."""
         comm = self.comm
         readers: dict[str, int] = {}
         if comm.size > 1:

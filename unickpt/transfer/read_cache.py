@@ -15,6 +15,8 @@ _Read = Callable[[Record, int, memoryview], None]
 
 
 class ReadCache:
+    """Up to `SHARED_BYTES` of ranges that were just read."""
+
     def __init__(self) -> None:
         self._used = 0
         self._ranges: dict[Record, list[tuple[int, int, int]]] = {}  # start, stop, and the place in memory
@@ -29,7 +31,7 @@ class ReadCache:
         self._ranges.clear()
 
     def lend(self, spans: Iterable[Span], from_file: _Read) -> Array | None:
-        """Their bytes without a copy, if they can be had in one piece. They are valid until `forget`."""
+        """The spans' bytes without a copy, if they can be had in one piece. They are valid until `forget`."""
         first, size = 0, 0
         for span in spans:
             place = self._keep(span, from_file) if span.record.data is None else None
@@ -57,7 +59,7 @@ class ReadCache:
         return place + span.start - low
 
     def read(self, record: Record, start: int, out: memoryview, from_file: _Read) -> None:
-        """Only what is not kept comes from the file."""
+        """Fills `out`. Only what is not kept comes from the file."""
         position, stop = start, start + len(out)
         for low, high, place in list(self._ranges.get(record, ())):
             first, last = max(low, position), min(high, stop)

@@ -22,7 +22,10 @@ CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum
 
 
 class ViewReader:
-    """For one thread. It notes in `tracker` the checksum of all that it reads, and in `doubts` replicas that differ."""
+    """One thread's reader.
+
+    It notes in `tracker` the checksum of all that it reads, and in `doubts` replicas that differ.
+    """
 
     def __init__(self, checksums: bool = True, open_files: int = 32) -> None:
         self.files = OpenFiles(open_files)

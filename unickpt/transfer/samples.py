@@ -40,14 +40,14 @@ def count_mismatches(
 
 
 def are_close(reader: ViewReader, first: Shard, second: Shard, share: float = 1e-3) -> bool:
-    """By default, close enough for copies whose gradients were reduced in a different order."""
+    """Whether samples are close: by default, as those of copies whose gradients were reduced in another order."""
     elements = sample_range(range(prod(first.shape)))
     a, b = (reader.read(View.of("", shard), elements, "float32") for shard in (first, second))
     return bool(np.abs(a - b).sum() <= share * np.abs(a).sum()) or a.tobytes() == b.tobytes()
 
 
 def are_identical_and_varied(reader: ViewReader, shards: list[Shard]) -> bool:
-    """Independent shards are never the same, unless they are constant."""
+    """Whether samples are the same without being constant, as independent shards never are."""
     if len({shard.shape for shard in shards}) > 1:
         return False
     elements = sample_range(range(prod(shards[0].shape)))

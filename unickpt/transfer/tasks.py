@@ -18,6 +18,8 @@ _COST_OF_A_FILE = 64 << 10
 
 
 class Part(NamedTuple):
+    """The bytes of one source that lie in a task."""
+
     number: int  # of the source in its file
     source: Source
     offset: int  # of the source in the file
@@ -26,6 +28,8 @@ class Part(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A range of an output file."""
+
     path: str
     start: int
     stop: int
@@ -48,7 +52,7 @@ _Leaders = dict[int, list[tuple[int, Hashable]]]  # by a view's id: from which e
 
 
 def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family], part_bytes: int = 0) -> list[Batch]:
-    """A file that repeats views follows the files that hold them first: it is cut where their tasks end."""
+    """Cuts the files into batches. One that repeats views is cut where the tasks that hold them first end."""
     batches: dict[Hashable, list[Task]] = defaultdict(list)
     leaders: _Leaders = defaultdict(list)
     followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}

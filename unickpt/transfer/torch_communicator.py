@@ -1,4 +1,4 @@
-"""The ranks of a torch process group, as a team."""
+"""The ranks of a torch process group, as a communicator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ def _reaching_all(rank: int) -> Iterator[None]:
 
 
 class TorchCommunicator(Communicator):
-    """`group` has all ranks of the default one, which it is if None."""
+    """The ranks of `group`, which has all those of the default one, and is that if None."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group

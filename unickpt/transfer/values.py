@@ -15,7 +15,7 @@ from unickpt.transfer.reader import ViewReader
 
 
 def to_python(root: Any, reader: ViewReader) -> Any:
-    """Objects of other classes stay `Inert`, with their contents converted."""
+    """The plain form of inert data. Objects of other classes stay `Inert`, with their contents converted."""
     made: dict[int, Any] = {}
 
     def convert(value: Any) -> Any:

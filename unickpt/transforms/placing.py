@@ -21,7 +21,7 @@ def fits(placement: Placement, shape: tuple[int, ...]) -> bool:
 
 
 def apply_rules(index: Index, rules: Rules) -> Index:
-    """The tensors are whole, so rules only say how they are to be cut."""
+    """Gives whole tensors the placements by which the rules would cut them."""
     tensors, warnings, rules_used = dict(index.tensors), [], index.origin.rules_used
     for name, tensor in index.tensors.items():
         placement = rules.find(name)

@@ -13,7 +13,7 @@ Rename = Mapping[str, str] | Callable[[str], str]  # from the checkpoint's names
 
 
 def renamed(index: Index, rename: Callable[[str], str]) -> Index:
-    """Of two tensors that get one name, the trained one is the parameter and the other a copy of it."""
+    """The index under other names. Of two tensors that get one, the trained one is kept, and the other is its copy."""
     model = index.model
     if all(rename(name) == name for name in model.names):
         return index
@@ -32,7 +32,7 @@ def renamed(index: Index, rename: Callable[[str], str]) -> Index:
 
 
 def without_wrappers(index: Index) -> Index:
-    """It remembers the job's names, for `with_job_names`."""
+    """The index under plain names. It remembers the job's, for `with_job_names`."""
     names = [*index.model.aliases, *index.model.extra_state, *index.tensors]
     job_names = {unwrapped(name): name for name in sorted(names, key=len) if unwrapped(name) != name}
     return (
@@ -41,7 +41,7 @@ def without_wrappers(index: Index) -> Index:
 
 
 def with_job_names(index: Index) -> Index:
-    """For DeepSpeed's own loaders, which want the parameters' own names."""
+    """The index under the parameters' own names, which DeepSpeed's loaders want."""
     return renamed(index, lambda name: index.model.job_names.get(name, name))
 
 

@@ -14,7 +14,7 @@ Transform = Callable[[Index], Index]
 
 
 def transformed(index: Index, transforms: Iterable[Transform]) -> Index:
-    """Once the tensors have changed, nothing may take a shortcut through the state as it was saved."""
+    """Applies them in turn. Once the tensors have changed, no shortcut through the state as it was saved is left."""
     result = reduce(lambda index, transform: transform(index), transforms, index)
     if result.tensors is index.tensors:
         return result

@@ -26,7 +26,7 @@ class ExtraStatePart:
 
 @dataclass(frozen=True)
 class DcpInfo(AsSaved):
-    """An index's detail."""
+    """The items of a DCP, as a detail of its index."""
 
     items: dict[str, DcpItem]
     side_files: list[str]  # what has to lie beside them

@@ -23,7 +23,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def without_views(value: Any) -> Any:
-    """Views of one chunk become the tensors that they were."""
+    """The same data, in which views of one chunk are the tensors that they were."""
     if is_sharded(value):
         raise Malformed(f"{value.name} is sharded, though it belongs to no parameter")
     if isinstance(value, View) and not value.pieces:

@@ -13,7 +13,7 @@ NEWEST_VERSION = 1
 
 
 def tiling_of(affine_map: dict[str, Any]) -> Tiling:
-    """Raises ValueError for a map that is more than a set of boxes."""
+    """A map as a tiling. Raises ValueError for one that is more than a set of boxes."""
     shape = as_shape(affine_map["logical_shape"])
     ranks = {int(rank): entry for rank, entry in affine_map["ranks"].items()}
     shard_shapes, tiles = [], []

@@ -11,7 +11,7 @@ PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}  # 
 
 
 def saved_config(index: Index) -> dict[str, Any]:
-    """Empty if the job gave it as a path."""
+    """The configuration; empty if the job gave it as a path."""
     return fields(index.training.value("ds_config"))
 
 
@@ -32,7 +32,7 @@ def is_offloaded(config: dict[str, Any]) -> bool:
 
 
 def global_batch_size(index: Index) -> int | None:
-    """The global one, if the configuration was saved and gives it."""
+    """The global batch size, if the configuration was saved and gives it."""
     config = saved_config(index)
     factors = [config.get("train_batch_size")]
     if factors == [None]:

@@ -32,7 +32,7 @@ def group_ep_size(options: dict[str, Any]) -> int | None:
 
 
 def count_experts(names: list[str]) -> dict[str, int]:
-    """For each layer's prefix."""
+    """The number of experts, by their layer's prefix."""
     counts: dict[str, int] = defaultdict(int)
     for prefix, expert, _ in filter(None, map(parse_expert_name, names)):
         counts[prefix] = max(counts[prefix], expert + 1)
@@ -41,11 +41,13 @@ def count_experts(names: list[str]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class AutoEPLayer:
+    """Which experts each EP rank stacks in one tensor."""
+
     experts_by_rank: list[list[int]]
     count: int
 
     def tiling(self, shard_shapes: list[Shape]) -> Tiling:
-        """Several rounds of shards, one for each TP rank, are copies of each other."""
+        """The shards' places. Several rounds of them, one for each TP rank, are copies of each other."""
         whole = Box.whole(with_dim(shard_shapes[0], 0, self.count))
         ranks = self.experts_by_rank * (len(shard_shapes) // len(self.experts_by_rank))
         if shard_shapes != [with_dim(whole.shape, 0, len(experts)) for experts in ranks]:

@@ -32,7 +32,7 @@ def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
 
 
 def groups_in_job_order(index: Index) -> list[Group]:
-    """Of the whole model. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
+    """The whole model's groups. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
     if index.layout.pp == index.layout.ep == 1:
         return [
             Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.training.groups

@@ -28,7 +28,7 @@ class Wrapper(Enum):
 
 @dataclass(frozen=True)
 class DeepSpeedInfo:
-    """An index's detail."""
+    """These facts, as a detail of an index."""
 
     version: str | None = None
     wrapper: Wrapper = Wrapper.OTHER
@@ -37,7 +37,7 @@ class DeepSpeedInfo:
 
     @property
     def release(self) -> Version:
-        """Empty if it is unknown."""
+        """The version as numbers; empty if it is unknown."""
         return release_of(self.version or "")
 
 

@@ -6,5 +6,5 @@ WHOLE_MATRICES = "Muon keeps its momentum for whole matrices, which the new part
 
 
 def is_whole_matrix_group(options: dict[str, Any]) -> bool:
-    """Under ZeRO-1 and 2 without offload, DeepSpeed's Muon keeps all of each matrix that a partition touches."""
+    """Whether it is Muon's, which under ZeRO-1 and 2 without offload keeps each matrix that a partition touches."""
     return options.get("use_muon") is True

@@ -61,7 +61,7 @@ def is_shard_file(name: str) -> bool:
 
 
 def misnamed(file: TorchFile) -> list[str]:
-    """A file records no rank, but the folder inside its zip bears the name under which it was saved."""
+    """A doubt if the folder inside a file's zip, which bears the name that it was saved under, has another rank."""
     saved_as, named = (
         [int(number) for number in _NUMBERED_PART.findall(name)]
         for name in (file.inner_name or "", os.path.basename(file.path))
@@ -79,7 +79,7 @@ def step_in_tag(tag: str) -> int | None:
 
 
 def check_tag_name(destination: str) -> None:
-    """The pointer needs its own name for itself, and its readers strip the name that it holds."""
+    """Raises unless a pointer can name it. A pointer needs its own name, and its readers strip what it holds."""
     tag = os.path.basename(destination)
     if tag in POINTERS or tag != tag.strip():
         raise OutputError(

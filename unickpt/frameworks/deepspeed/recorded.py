@@ -24,12 +24,14 @@ _PLAIN = {
 
 
 def is_from_client(info: Any) -> bool:
-    """DeepSpeed writes it itself for AutoTP and AutoEP, and otherwise adds a stub with only a version."""
+    """Whether the job wrote it. DeepSpeed does for AutoTP and AutoEP, and otherwise adds only a version."""
     own_keys = {"affine_map", "autotp_unsupported_parameter_patterns", "ds_autoep_layers"}
     return isinstance(info, dict) and len(info) > 1 and not own_keys & info.keys()
 
 
 class Recorded:
+    """The maps and patterns of one checkpoint."""
+
     def __init__(self, info: dict[str, Any], path: str) -> None:
         def patterns(texts: Any) -> PatternSet:
             return PatternSet(list(texts or ()), path)
@@ -55,7 +57,7 @@ class Recorded:
         self.lists_exceptions = bool(self._specs) or any(info.get(key) for key in _PLAIN)
 
     def find_map(self, name: str) -> Tiling | None:
-        """Raises ValueError where the checkpoint says that the tensor cannot be put together."""
+        """A tensor's affine map. Raises ValueError where the checkpoint says that it cannot be put together."""
         if reason := self._unsupported.find(name):
             raise ValueError(f"AutoTP could not describe how it cut it ({self._reasons[reason]})")
         if not (pattern := self._mapped.find(name)):
@@ -75,7 +77,7 @@ class Recorded:
 
 
 def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Shape]) -> Placement:
-    """`view` is a shape for the whole tensor whose entry `dim` lists the blocks, or counts them."""
+    """A fused tensor's placement. `view` is a shape for it whose entry `dim` lists the blocks, or counts them."""
     if len(view) > limits.DIMENSIONS or type(dim) is not int or dim not in range(len(view)):
         raise ValueError("its recorded sub-parameter shape has no such dimension")
     shape, numel = shard_shapes[0], sum(map(prod, shard_shapes))

@@ -30,12 +30,12 @@ class MegatronInfo(NamedTuple):
 
     @property
     def has_qkv_blocks(self) -> bool:
-        """The commit that added this argument also made each rank hold [Q|K|V], not rows interleaved by head."""
+        """Whether each rank holds [Q|K|V], not rows interleaved by head. This argument came with that change."""
         return "ds_sequence_parallel_fpdt" in self.args
 
 
 def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
-    """None unless Megatron saved this client state."""
+    """The arguments in a client state; None unless Megatron saved it."""
     args = client_state.get("args")
     if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
         return MegatronInfo(args.attributes)
@@ -47,7 +47,7 @@ def megatron_of(index: Index) -> MegatronInfo | None:
 
 
 def iteration_of(index: Index) -> int | None:
-    """Megatron can reset the engine's count of steps, and keeps its own."""
+    """Megatron's own count of steps. It can reset the engine's."""
     return as_count(index.training.client_state.get("iteration"))
 
 
@@ -61,7 +61,7 @@ def entries_to_compare(index: Index) -> dict[Any, Any]:
 
 
 def belongs_to_launch(index: Index, entry: str) -> bool:
-    """It saves its whole command line, and each rank's random state."""
+    """Whether an entry is of the command line or a rank's random state, both of which Megatron saves whole."""
     return bool(megatron_of(index)) and entry.startswith(("args.", "rng_state")) and not entry.endswith(_PROGRESS)
 
 

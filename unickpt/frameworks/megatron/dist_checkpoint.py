@@ -8,7 +8,7 @@ MEGATRON_CORE_MASTERS = ("fp32_param", "param")  # the optimizer state that is t
 
 
 def is_megatron_core(settings: str) -> bool:
-    """By the text of its second file."""
+    """Whether the text of a folder's metadata.json is its own."""
     return "sharded_backend" in settings
 
 

@@ -16,7 +16,7 @@ def _running() -> MegatronInfo | None:
 
 
 def live_preset(index: Index) -> Rules:
-    """Raises if the job would read the fused QKV weights in another order than they were trained in."""
+    """The running job's placements. Raises if it would read QKV weights in another order than they were saved in."""
     live, saved = _running(), megatron_of(index)
     if live and saved and live.has_qkv_blocks != saved.has_qkv_blocks:
         side = "after" if saved.has_qkv_blocks else "before"
@@ -29,7 +29,7 @@ def live_preset(index: Index) -> Rules:
 
 
 def extend_random_states(index: Index, client: dict[Any, Any], dp: int) -> None:
-    """With --data-parallel-random-init Megatron wants a state for every DP rank. New ranks keep their seeds'.
+    """Adds the states that --data-parallel-random-init wants for new DP ranks, which keep those of their seeds.
 
     Every rank calls this.
     """

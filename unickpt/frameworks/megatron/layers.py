@@ -10,7 +10,7 @@ def is_trained_on_first_stage_only(name: str) -> bool:
 
 
 def is_never_saved(name: str) -> bool:
-    """Without a pipeline it lists by hand what it saves, and leaves out this buffer, which follows from `args`."""
+    """Whether it is the buffer, made from `args`, that Megatron leaves out of a save without a pipeline."""
     return name.endswith("language_model.rotary_pos_emb.inv_freq")
 
 
@@ -19,7 +19,7 @@ def is_in_transformer_layer(name: str) -> bool:
 
 
 def stage_starts(layers: list[int], pp: int) -> list[int]:
-    """It gives every stage as many transformer layers, and what precedes or follows them to the first and last."""
+    """The first layer of each later stage. All get as many transformer layers, and the ends get what is left."""
     if len(layers) % pp:
         degrees = [degree for degree in range(1, len(layers) + 1) if len(layers) % degree == 0]
         raise UsageError(f"{len(layers)} layers do not divide into PP{pp}. PP can be {listed(degrees, 20)}.")
@@ -27,7 +27,7 @@ def stage_starts(layers: list[int], pp: int) -> list[int]:
 
 
 def nested_module(module: dict[str, Any]) -> dict[str, Any]:
-    """Without a pipeline it saves a dict for the language model, its parts, and the parts of its embedding."""
+    """A state dict as it is saved without a pipeline: nested by the language model's and the embedding's parts."""
     root: dict[str, Any] = {}
     for name, value in module.items():
         depth = 3 if name.startswith("language_model.embedding.") else 2 if name.startswith("language_model.") else 1

@@ -20,7 +20,7 @@ _REPLICATED = (
 
 
 def has_gate(name: str, rows: int, megatron: MegatronInfo) -> bool:
-    """Only some forks pass --swiglu on to Transformer Engine, so the size of its first MLP layer has to tell."""
+    """Whether Transformer Engine's first MLP layer is gated. Only some forks pass --swiglu on, so its size tells."""
     return name.endswith(("fc1_weight", "fc1_bias")) and rows == 2 * (megatron.args.get("ffn_hidden_size") or -1)
 
 
@@ -55,7 +55,7 @@ def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
 
 
 def declared_placement(parameter: Any) -> Placement | None:
-    """From the attributes that Megatron, and layers written for it, set on a live parameter."""
+    """The placement in the attributes that Megatron, and layers written for it, set on a live parameter."""
     if getattr(parameter, "tensor_model_parallel", False) and getattr(parameter, "partition_dim", -1) >= 0:
         return Placement("split", parameter.partition_dim, (1,) * getattr(parameter, "partition_stride", 1))
     return None

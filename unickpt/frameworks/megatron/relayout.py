@@ -12,7 +12,7 @@ from unickpt.frameworks.megatron.vocabulary import with_multiple
 
 @dataclass(frozen=True)
 class Relayout:
-    """It leaves any other job's checkpoint as it is."""
+    """The changes to a Megatron checkpoint for a new layout. It leaves any other job's as it is."""
 
     index: Index
     layout: Layout
@@ -35,7 +35,7 @@ class Relayout:
         return [f"Launch Megatron with --make-vocab-size-divisible-by {self._multiple}."] if is_needed else []
 
     def client_state(self, client: dict[Any, Any], place: tuple[int, int]) -> dict[Any, Any]:
-        """`place` is the stage and the TP rank."""
+        """The client state for one `place`, which is a stage and a TP rank."""
         if not (megatron := megatron_in(client)):
             return client
         args, layout = megatron.args, self.layout

@@ -18,7 +18,7 @@ _STAGE, _DP_RANK, _TRACKER = 1 << 20, 1 << 10, 1 << 30
 
 
 def random_states(index: Index, new: Layout, client: dict[Any, Any], place: tuple[int, int]) -> list[Any]:
-    """Ranks that had none get new ones from the run's seed and iteration, as Megatron's own universal resume does."""
+    """Each DP rank's state. New ones come from the seed and the iteration, as in Megatron's universal resume."""
     args, saved, (stage, tp_rank) = fields(client["args"]), client["rng_state"], place
     is_moved = (index.layout.tp, index.layout.pp) != (new.tp, new.pp)
     states = []

@@ -10,7 +10,7 @@ _MULTIPLE = "make_vocab_size_divisible_by"
 
 
 def padded_rows(index: Index, tensor: Tensor) -> int:
-    """How many the saving job had. A universal folder may store more."""
+    """The rows that the saving job had. A universal folder may store more."""
     return megatron.padded_vocab_size if (megatron := megatron_of(index)) else tensor.weight.shape[0]
 
 
@@ -23,7 +23,7 @@ def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
 
 
 def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:
-    """For a job that has `rows` in all."""
+    """A note if a job that has `rows` in all pads differently."""
     if (before := padded_rows(index, tensor)) == rows:
         is_whole = tensor.weight.shape[0] >= rows
         return None if is_whole else f"The checkpoint lacks the padding rows of {tensor.name}. They are zeros now."
@@ -35,7 +35,7 @@ def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str |
 
 
 def with_multiple(args: dict[str, Any], multiple: int | None, is_recut: bool) -> dict[str, Any]:
-    """A multiple that keeps a size at one TP would blow it up at another, so the job's own is remembered."""
+    """The arguments with a new multiple. It would blow the size up at another TP, so the job's own is remembered."""
     if _MULTIPLE not in args:
         return args
     own = args.get(OWN_MULTIPLE, args[_MULTIPLE])

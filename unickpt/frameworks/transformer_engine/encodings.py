@@ -20,6 +20,8 @@ _BYTES_IO = Global("_io", "BytesIO")
 
 @dataclass(frozen=True)
 class Decoded:
+    """A module's state, with the encoding that it came in."""
+
     encoding: Encoding
     state: Any
     is_listed: bool = False  # Megatron-Core saves it in a list of one
@@ -49,7 +51,7 @@ def unlisted(value: Any) -> Any:
 
 
 def decode(value: Any, path: str) -> Decoded:
-    """Raises if a nested pickle names dangerous code. Bytes that are no pickle are some other module's."""
+    """The state in a value. Raises for dangerous code in it. Bytes that are no pickle are some other module's."""
     if (inner := unlisted(value)) is not value:
         return replace(_decode(inner, path), is_listed=True)
     return _decode(value, path)

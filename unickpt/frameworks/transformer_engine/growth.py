@@ -19,7 +19,7 @@ def check_treatment(treatment: str) -> None:
 
 
 def compacted(value: Any, path: str) -> Any:
-    """The key stays, since releases up to 1.5 require it. They fail at the next step if a position outlives it."""
+    """The state with an empty buffer and no positions in it. Releases up to 1.5 need the key, and fail on those."""
     decoded = decode(value, path)
     if not layout.longest_buffer(decoded.state):
         return value

@@ -25,7 +25,7 @@ def with_changes(state: Any, changes: dict[Any, Any]) -> Any:
 
 
 def directions(state: Any) -> list[str]:
-    """Those for which it has a scale and a history."""
+    """The directions, forward and backward, for which it has a scale and a history."""
     entries = by_name(state)
     return [
         direction
@@ -43,7 +43,7 @@ def parts(state: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def recipe_of(state: Any) -> str | None:
-    """Before 2.0 the recipe was not saved, and was always delayed scaling."""
+    """The recipe's name. Before 2.0 it was not saved, and was always delayed scaling."""
     for part in parts(state):
         if isinstance(recipe := by_name(part).get("recipe"), Inert):
             return recipe.kind.rpartition(".")[2]

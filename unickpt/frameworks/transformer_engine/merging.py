@@ -37,7 +37,7 @@ def joined(values: list[Any], path: str) -> Any:
 
 
 def content_of(state: Any) -> bytes:
-    """A pickle names each storage by its address, so equal states do not have equal bytes."""
+    """A digest of the values. A pickle names each storage by its address, so equal states have other bytes."""
     return fingerprint(state, lambda tensor: _values(tensor).tobytes())
 
 

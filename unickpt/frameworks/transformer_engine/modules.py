@@ -14,7 +14,7 @@ _OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
 
 def require_opt_in(decoded: Decoded, path: str, name: str) -> None:
-    """Transformer Engine would raise only after the whole read. The check came with 2.16.1 and 2.17.1."""
+    """Raises now what Transformer Engine would after the whole read. The check came with 2.16.1 and 2.17.1."""
     version = getattr(sys.modules.get("transformer_engine"), "__version__", "")
     release = tuple(map(int, re.findall(r"\d+", version)[:3]))
     has_check = "transformer_engine.pytorch._extra_state" in sys.modules or release >= (2, 17, 1)
@@ -32,10 +32,10 @@ def unpickles_state(module: Any) -> bool:
 
 
 def is_not_parallel(module: Any) -> bool:
-    """It marks the weights of such a layer as split all the same."""
+    """Whether a layer is whole on each rank. It marks its weights as split all the same."""
     return getattr(module, "parallel_mode", "") is None or getattr(module, "set_parallel_mode", True) is False
 
 
 def other_keys(key: str) -> list[str]:
-    """Releases 1.6 and 1.7 keep attention's extra state one module further in."""
+    """A key as other releases have it: 1.6 and 1.7 keep attention's extra state one module further in."""
     return [key.replace(old, new) for old, new in (_ATTENTION_KEYS, _ATTENTION_KEYS[::-1])]

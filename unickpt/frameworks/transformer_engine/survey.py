@@ -19,6 +19,8 @@ _FEWEST_GROWN = 32
 
 @dataclass
 class Summary:
+    """What one module's state is like."""
+
     encoding: str
     recipe: str | None
     bytes: int
@@ -27,7 +29,10 @@ class Summary:
 
 
 def summarise(index: Index, thoroughly: bool) -> dict[str, Summary]:
-    """By name. Unless `thoroughly`, only the first TP rank's state is looked at, and only the start of a large one."""
+    """A summary for each name.
+
+    Unless `thoroughly`, only the first TP rank's state is looked at, and only the start of a large one.
+    """
     # An ordinary buffer has one entry for each module.
     ordinary = max(2 * len(index.model.extra_state), _FEWEST_GROWN)
     summaries = {}

@@ -16,7 +16,7 @@ def replace_load_checkpoint(replacement: Callable[..., Any]) -> None:
 
 
 def own_load_checkpoint() -> Callable[..., Any]:
-    """DeepSpeed's, whether it is replaced or not."""
+    """DeepSpeed's own method, whether it is replaced or not."""
     load: Callable[..., Any] = _originals[0] if _originals else DeepSpeedEngine.load_checkpoint
     return load
 

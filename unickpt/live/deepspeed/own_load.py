@@ -24,7 +24,7 @@ from unickpt.transfer.reader import ViewReader
 
 
 def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: UnickptError) -> Loaded:
-    """Raises `refusal` unless DeepSpeed's own load is right."""
+    """Checks the files and lets DeepSpeed load them. Raises `refusal` unless that is right."""
     place, rules = comm.on_all_ranks(lambda: (Place(job), load_rules(request.rules)))
     options = ReadOptions(rules, weights_only=True, live_config=place.config)
     if (index := comm.on_rank0(lambda: choose(request.load_dir, request.tag, options))) is None:
@@ -74,6 +74,6 @@ def _untrusted(index: Index, request: Request, comm: Communicator) -> dict[str, 
 
 
 def model_file_of(index: Index, mp: int) -> str:
-    """DeepSpeed returns this file's path."""
+    """The path of a rank's model file, which DeepSpeed's load returns."""
     names = (FileNames(has_rank_models=is_stage3).model_name(mp, 0) for is_stage3 in (False, True))
     return next((path for name in names if (path := os.path.join(index.path, name)) in index.origin.files), index.path)

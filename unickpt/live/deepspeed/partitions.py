@@ -170,7 +170,7 @@ def _sliced(values: Any, members: list[LiveTensor]) -> Partition:
 
 
 def unoptimized(member: LiveTensor) -> Partition:
-    """Raises ValueError for a slice that is quantised or on NVMe."""
+    """The partition of a tensor outside the optimizer. Raises ValueError if it is quantised or on NVMe."""
     if not hasattr(member.tensor, "ds_id"):
         return Partition.whole(member.tensor, [member])
     partition = _sliced(member.tensor.ds_tensor, [member])

@@ -12,7 +12,7 @@ from unickpt.live.training import build_schedule, steps_taken
 
 
 class EngineState:
-    """Each `plan` method notes changes, which `apply` makes."""
+    """Changes to an engine: each `plan` method notes some, and `apply` makes them."""
 
     def __init__(self, engine: Any, index: Index, notes: list[str]) -> None:
         self._engine, self._index, self._notes = engine, index, notes
@@ -44,7 +44,7 @@ class EngineState:
             self._notes.append("The loss scale is the job's own: the checkpoint used another precision or scaler.")
 
     def plan_clipping(self) -> None:
-        """Only where DeepSpeed's own load takes it from the checkpoint."""
+        """Restores the clipping where DeepSpeed's own load does."""
         wrapper, saved = self._engine.optimizer, number(self._index.training.optimizer_state.get("clip_grad"))
         has_flats = any(hasattr(wrapper, name) for name in ("real_dp_process_group", "fp32_groups_flat"))
         is_restored = has_flats and hasattr(wrapper, "clip_grad") and getattr(wrapper, "compute_grad_norm", True)

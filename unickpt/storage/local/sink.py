@@ -112,7 +112,7 @@ def flush(path: str) -> None:
 
 
 def replace_text(path: str, text: str, temporary: str) -> None:
-    """Readers see the old text or the new."""
+    """Replaces a small file, so that readers see the old text or the new."""
     try:
         with FileSink(temporary, truncate=True) as sink:
             sink.write(0, os.fsencode(text))

@@ -57,7 +57,7 @@ def await_token(folder: str, token: str) -> bool:
 
 
 class StagingFolder:
-    """The output is the folder `new`, or the file `inner` in it.
+    """The hidden folder. The output is its `new`, or the file `inner` in that.
 
     `companions` are further files in it, with their destinations. One that is not written has its earlier version
     removed. They are replaced while the main file is absent, so that it never lies beside those of another run.
@@ -143,7 +143,7 @@ class StagingFolder:
         sink.replace_text(self._at(name), text, self._at(f"{name}.tmp"))
 
     def is_taken_over(self) -> bool:
-        """Where a lock holds on one node only, the later of two runs gets the folder."""
+        """Whether a later run has the folder now, as it can where a lock holds on one node only."""
         return bool(self.token) and not holds_token(self.folder, self.token)
 
     def require_ownership(self) -> None:

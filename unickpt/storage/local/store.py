@@ -20,7 +20,7 @@ class LocalStore(Store):
         return os.access(path, os.R_OK | os.X_OK)
 
     def resolve(self, path: str, follow_links: bool = False) -> str:
-        """Links keep their names, unless `..` follows one, where only the file system knows the way."""
+        """The absolute path. Links keep their names, unless `..` follows one, where only the disk knows the way."""
         return os.path.realpath(path) if follow_links or ".." in path.split(os.sep) else os.path.abspath(path)
 
     def reader(self, open_files: int) -> RangeReader:

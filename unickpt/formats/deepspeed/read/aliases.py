@@ -16,7 +16,10 @@ from unickpt.frameworks.deepspeed.experts import parse_expert_name
 def find_aliases(
     save: RankFiles, stored: ModuleValues, trained: dict[str, list[StageShards]], buffers: set[str]
 ) -> dict[str, str]:
-    """Only rank 0 records them, by address, which confuses empty tensors. Shared storage shows the rest."""
+    """Each alias's parameter. Rank 0 records them by address, which confuses empty tensors.
+
+    Shared storage shows the rest.
+    """
     aliases = _recorded_aliases(save, stored, trained)
     values = {name: stored.values[name].get(0) for name in sorted(stored.values, key=lambda name: name not in trained)}
     places = {

@@ -30,7 +30,10 @@ class Assembler:
         self._unplaced: dict[str, str] = {}
 
     def add(self, name: str, copies: list[StageShards], dtype: str, values: dict[int, Any] | None = None) -> None:
-        """`copies` has the tensor as each stage holds it, and `values` the model's own weight on each TP rank."""
+        """Adds one tensor.
+
+        `copies` has the tensor as each stage holds it, and `values` the model's own weight on each TP rank.
+        """
         held = self._choose_copy(name, copies)
         by_rank = _with_working_weights(held, values or {})
         try:

@@ -30,7 +30,7 @@ def progress_of(shard: ZeroShard) -> Progress:
 
 
 def check_steps(index: Index, save: RankFiles, optimizers: list[Progress], salvage: bool) -> list[Issue]:
-    """`optimizers` are those that lie in other files than the model's."""
+    """The signs of different steps. `optimizers` are those that lie in other files than the model's."""
     first, doubts, issues = save.models[0], [], []
     for model in save.models:
         doubts += [*model.doubts, *disagreements(model.path, model.counters, first.path, first.counters)]

@@ -8,7 +8,7 @@ from unickpt.frameworks.deepspeed.experts import AutoEPLayer
 
 
 def autoep_layers(save: RankFiles) -> dict[str, AutoEPLayer]:
-    """By the name of each stacked parameter."""
+    """AutoEP's layers, by the name of each stacked parameter."""
     layers: dict[str, AutoEPLayer] = {}
     for model in save.models:
         engine = model.state.engine

@@ -85,7 +85,7 @@ class FlatReader:
         self.ep = 1
 
     def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, StageShards], list[Group]]:
-        """`flats` lists each TP rank's flat buffers."""
+        """A stage's trained tensors and its groups. `flats` lists each TP rank's flat buffers."""
         held: dict[str, StageShards] = {}
         shards = [self._save.shards[mp] for mp in self._save.mp_ranks(stage)]
         groups = [Group(options, []) for options in shards[0][0].header.group_options]

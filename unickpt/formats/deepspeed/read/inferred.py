@@ -7,7 +7,7 @@ from unickpt.formats.deepspeed.read.flats import FlatBuffer
 
 
 def infer_options(index: Index, buffers: list[FlatBuffer]) -> dict[str, Any]:
-    """`sub_group_size` is None where groups were split, since the boundaries give only bounds for it."""
+    """ZeRO's options, as far as the shards show them. A `sub_group_size` that they only bound is None."""
     if index.layout.zero_stage == 3:
         is_split = len(buffers) > index.layout.tp * sum(map(len, index.training.stage_groups))
         return {"sub_group_size": None} if is_split else {}

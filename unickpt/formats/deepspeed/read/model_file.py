@@ -46,7 +46,7 @@ def _shapes(saved: dict[str, Any]) -> dict[str, Shape]:
 
 @dataclass
 class ModelFile:
-    """One model-parallel rank's, taken apart."""
+    """One model-parallel rank's model file, taken apart."""
 
     path: str
     values: dict[str, Any]
@@ -93,12 +93,12 @@ class ModelFile:
 
     @classmethod
     def standing_for(cls, folder: str) -> "ModelFile":
-        """Where only layer files are left."""
+        """An empty model file, for a folder where only layer files are left."""
         return cls(folder, {}, None, [], {}, None, {}, None, RankState({}, {}), [])
 
     @property
     def config(self) -> dict[str, Any]:
-        """Empty if the job gave DeepSpeed a path."""
+        """DeepSpeed's configuration; empty if the job gave a path."""
         return fields(self.state.engine.get("ds_config"))
 
     @property
@@ -126,7 +126,7 @@ class RankHeader(NamedTuple):
 
 
 class RankModelFile(Lazy[RankHeader]):
-    """Stage 3 writes a model file on every rank."""
+    """The model file that stage 3 writes on every rank."""
 
     def __init__(self, path: str, needs_client_state: bool) -> None:
         self.path = path

@@ -93,7 +93,7 @@ class ModuleValues:
                         self.whole_experts.add(name)
 
     def place_layers(self, stage_of_name: dict[str, int]) -> dict[int, int]:
-        """Layer files do not record their stage. One with nothing to train is put with its predecessor."""
+        """Each layer file's stage, which it does not record. One with nothing to train is put with its predecessor."""
         known = {layer: stage for name, stage in stage_of_name.items() if (layer := layer_of(name)) is not None}
         starts = sorted(known)
         placed = {}
@@ -137,7 +137,7 @@ class ModuleValues:
         self.values = values
 
     def shape_of(self, name: str, tp: int, candidates: dict[int, list[str]], path: str) -> Shape:
-        """For a save that names its parameters but does not record their shapes."""
+        """A parameter's shape, for a save that names its parameters but does not record their shapes."""
         names = [name] + [
             f"{layer}.{name.removeprefix(module)}"
             for layer, modules in candidates.items()

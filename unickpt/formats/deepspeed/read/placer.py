@@ -25,6 +25,8 @@ class Decision(NamedTuple):
 
 
 class Placer:
+    """Decides the placements of one checkpoint's tensors."""
+
     def __init__(self, rules: Rules, info: dict[str, Any], client_state: dict[Any, Any], path: str) -> None:
         self.rules = rules
         self.recorded = Recorded(info, path)
@@ -32,7 +34,7 @@ class Placer:
         self._preset = preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
 
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
-        """Raises ValueError if what the checkpoint records does not fit the shards."""
+        """The first source's answer. Raises ValueError if what the checkpoint records does not fit the shards."""
         preset = self._preset.find(name)
         if preset and self.megatron and has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron):
             preset = replace(preset, blocks=(1, 1))

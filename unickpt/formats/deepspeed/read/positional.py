@@ -19,6 +19,8 @@ from unickpt.frameworks.deepspeed.names import misnamed
 
 @dataclass
 class PositionalOptimizer:
+    """One rank's optimizer, whose state has no names."""
+
     path: str
     saved: dict[str, Any]  # a 16-bit wrapper's state dict, or the optimizer's own
     doubts: list[str]
@@ -36,7 +38,7 @@ class PositionalOptimizer:
 
 
 def open_optimizers(save: RankFiles) -> dict[tuple[int, int], PositionalOptimizer]:
-    """By MP rank and EP rank."""
+    """The optimizers, by MP rank and EP rank."""
     found = {(mp, 0): PositionalOptimizer(model.path, model.optimizer, []) for mp, model in enumerate(save.models)}
     for place, path in sorted(save.folder.expert_optimizers.items()):
         file = torch_load.load(path)
@@ -48,7 +50,7 @@ def open_optimizers(save: RankFiles) -> dict[tuple[int, int], PositionalOptimize
 def require_every_ep_rank(
     save: RankFiles, optimizers: dict[tuple[int, int], PositionalOptimizer], stored: ModuleValues
 ) -> int:
-    """Returns their number. The last ranks' files leave no gap, but the first shows how many experts it has."""
+    """The number of EP ranks. The last ranks' files leave no gap, but the first shows how many experts it has."""
     found, ranks = 1 + max(ep for _, ep in optimizers), save.layout.dp * save.layout.tp
     first = next(iter(optimizers.values()))
     if not save.folder.expert_optimizers or not is_torch_form(first.base):

@@ -9,6 +9,8 @@ from unickpt.core.view import Shard, Tiling
 
 @dataclass
 class StageShards:
+    """One tensor's shards on one stage."""
+
     role: Role
     stage: int
     shards: dict[int, dict[str, Shard]] = field(default_factory=dict)  # by TP rank, then by state

@@ -35,7 +35,7 @@ class TiedLayers:
         return doubts
 
     def comparable_values(self) -> dict[str, dict[int, Any]]:
-        """Only its tied weights are the same in a tied module's copies, and the file may be any stage's."""
+        """The values that have to match the masters. A tied module's untied weights may be any stage's."""
         values = self._stored.values
         return {name: values[name] for name in values if not name.startswith(TIED) or self._all_copies_match(name)}
 
@@ -81,7 +81,7 @@ class TiedLayers:
 
 
 def _without_a_file(folder: str, stored: ModuleValues, names: list[str], candidates: dict[int, list[str]]) -> list[str]:
-    """No parameter bears a tied layer's number, so the census cannot ask for its file."""
+    """No parameter bears a tied layer's number, so the scan of ranks cannot ask for its file."""
     found = tuple(module for modules in candidates.values() for module in modules)
     lost = [name for name in names if name.startswith(TIED) and not (name.startswith(found) or name in stored.values)]
     if not lost or not stored.layers:

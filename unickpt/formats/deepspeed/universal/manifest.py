@@ -41,7 +41,7 @@ def _checksum(manifest: dict[str, Any]) -> int:
 
 
 def dumps(contents: dict[str, Any]) -> bytes:
-    """One line for each tensor and file."""
+    """The manifest's text, with one line for each tensor and file."""
     manifest = {"format": FORMAT, "format_version": VERSION} | contents
 
     def entry(key: str, value: Any) -> str:

@@ -30,7 +30,7 @@ def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
 
 
 def loader_limits(index: Index, version: Version | None) -> list[str]:
-    """Those that bear on this checkpoint."""
+    """The limits that bear on this checkpoint."""
     return [
         *_release_limits(index, version),
         *_stage3_limits(index),

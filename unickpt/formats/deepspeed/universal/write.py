@@ -30,6 +30,8 @@ _LONGEST_NAME = 255
 
 @dataclass(frozen=True)
 class Options(WriteOptions):
+    """The flags of --to universal."""
+
     for_deepspeed: str | None = None
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ _LARGEST_LISTED_DEGREE = 256
 
 
 class Cuts:
-    """Raises if the tensors cannot be cut for the target."""
+    """Every tensor's cuts for the target's TP. Making it raises if there are none."""
 
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._index, self._target, self._tp = index, target, target.layout.tp

@@ -27,7 +27,7 @@ from unickpt.sharding.slots import Slot, payload, slots_of
 
 
 def model_dtype(index: Index, target: ZeroTarget, tensor: Tensor) -> str:
-    """A buffer keeps its type, as DeepSpeed may not cast it. If the job does, so does its loader."""
+    """A tensor's type in the target. A buffer keeps its own: if the job casts it, so does its loader."""
     return target.precision if tensor.dtype == index.origin.precision and tensor.role != "buffer" else tensor.dtype
 
 
@@ -65,7 +65,7 @@ class Buffer:
         return merge_scalars([tensor.scalars for tensor in self.members[0]])[0]
 
     def payload(self, state: str | None, dp_rank: int, dtype: str, padded: bool = True) -> Payload:
-        """Of the weights if `state` is None."""
+        """A DP rank's partition of one state, or of the weights if `state` is None."""
         numel = self.flat.width if padded else self.flat.unpadded_width(self.place(dp_rank)[1])
         return payload(_Slots(self, dp_rank), state, dtype, numel)
 

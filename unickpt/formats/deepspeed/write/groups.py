@@ -28,7 +28,7 @@ def ep_of(index: Index, group: Group) -> int:
 
 
 def stage_groups(index: Index, target: ZeroTarget, stages: Stages) -> list[list[Group]]:
-    """An expert group lists EP rank 0's experts, whose global numbers are every rank's local ones."""
+    """Each stage's groups. One of experts lists EP rank 0's, whose global numbers are every rank's local ones."""
     counts = count_experts(list(index.tensors))
     saved = [
         [_as_listed(index, group, counts) for group in groups if group.names] for groups in index.training.stage_groups

@@ -27,7 +27,7 @@ from unickpt.frameworks.transformer_engine.merging import for_rank
 
 
 class ModelFiles:
-    """Their contents, for each model-parallel rank of the target."""
+    """The contents of the model, layer and expert files, for each model-parallel rank of the target."""
 
     def __init__(self, index: Index, target: ZeroTarget, stages: Stages, cuts: Cuts) -> None:
         self._index, self._target, self._stages, self._cuts = index, target, stages, cuts
@@ -70,7 +70,7 @@ class ModelFiles:
         return layers
 
     def experts(self) -> dict[tuple[int, int], dict[str, Any]]:
-        """By the number of the MoE layer and of the expert."""
+        """Each expert's state dict, by the number of its MoE layer and its own."""
         layers = {prefix: at for at, prefix in enumerate(self._experts)}
         experts: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
         for name, value in self._module(0).items() if layers else ():
@@ -82,7 +82,7 @@ class ModelFiles:
         return self._index.nearest_rank(self._target.layout, stage, tp_rank)
 
     def frozen_buffers(self, stage: int, tp_rank: int) -> dict[str, Buffer]:
-        """Under ZeRO-3, by type. One record for all of a rank's slices keeps the plan small."""
+        """ZeRO-3's frozen slices, by type. One record for all of a rank's slices keeps the plan small."""
         by_dtype = defaultdict(list)
         for tensor in self._held[stage] if self._target.is_stage3 else ():
             if tensor.role == "frozen":
@@ -92,7 +92,7 @@ class ModelFiles:
     def model_file(
         self, place: tuple[int, int], groups: list[Group], buffers: list[Buffer], slices: dict[str, NewTensor]
     ) -> dict[Any, Any]:
-        """Without the client's state. `slices` are the frozen parameters' under ZeRO-3."""
+        """A model file's contents, without the client's state. `slices` are the frozen parameters' under ZeRO-3."""
         index, (stage, tp_rank) = self._index, place
         whole = {} if self._is_pipeline else self._module(tp_rank)
         module = OrderedDict(

@@ -21,6 +21,8 @@ def _flat(payload: Payload) -> NewTensor:
 
 
 class ShardWriter:
+    """Makes the contents of the optimizer shards."""
+
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._target = target
         self._step = index.optimizer_step

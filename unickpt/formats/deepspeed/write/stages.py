@@ -16,6 +16,8 @@ from unickpt.frameworks.megatron.layers import is_in_transformer_layer, stage_st
 
 @dataclass
 class Stages:
+    """The target's pipeline stages."""
+
     count: int = 1
     of_layer: dict[int, int] = field(default_factory=dict)
     of_tied: dict[str, list[int]] = field(default_factory=dict)

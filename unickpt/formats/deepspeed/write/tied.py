@@ -12,7 +12,7 @@ from unickpt.frameworks.megatron.args import megatron_of
 
 
 class Use(NamedTuple):
-    """It is one of the layers from `first` to `last`, which are all on one stage of the target."""
+    """A use of a tied module, by one of the layers from `first` to `last`, which are on one stage of the target."""
 
     first: int
     last: int
@@ -20,6 +20,8 @@ class Use(NamedTuple):
 
 
 class Uses:
+    """Works out the uses of each tied module, for a pipeline that is cut anew."""
+
     def __init__(self, index: Index, cuts: list[int], count: int | None, notes: list[str]) -> None:
         self._index, self._cuts, self._notes = index, cuts, notes
         self._end = count or max(max(info_of(index).layer_files, default=-1) + 2, max(cuts, default=0) + 1)

@@ -7,7 +7,7 @@ _ADAPTER = re.compile(r"\.modules_to_save\.[^.]+|(?<=magnitude_vector)\.[^.]+\.w
 
 
 def parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[str, str]:
-    """By key, where exactly one of the optimizer's names gives it."""
+    """The optimizer's name for each key that exactly one of its names gives."""
     found: dict[str, list[str]] = {}
     for name in (name for name in optimized if name not in keys and name.startswith("base_model.")):
         parts = name.split(".")

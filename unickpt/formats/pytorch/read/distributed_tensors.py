@@ -15,6 +15,8 @@ from unickpt.errors import UnsupportedCheckpointError
 
 @dataclass
 class LocalPart:
+    """The pieces that one rank holds of a whole tensor."""
+
     shape: Shape  # of the whole
     dtype: str
     pieces: list[Piece]
@@ -22,7 +24,7 @@ class LocalPart:
 
 
 def local_part(value: Any, path: str, name: str) -> LocalPart | None:
-    """None for any other value."""
+    """A distributed tensor's part; None for any other value."""
     if not isinstance(value, Inert) or not value.kind.endswith("._rebuild_from_type_v2"):
         return None
     _, kind, arguments, state = value.args

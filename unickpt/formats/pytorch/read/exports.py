@@ -16,7 +16,7 @@ from unickpt.transforms.steps import without_step
 
 
 def add_optimizer_file(path: str, saved: StateDict) -> None:
-    """The one that --with-optimizer wrote beside these weights."""
+    """Adds the file that --with-optimizer wrote beside these weights."""
     beside = optimizer_path(path)
     if not saved.is_export or not source.exists(beside):
         return

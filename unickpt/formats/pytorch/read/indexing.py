@@ -35,7 +35,7 @@ from unickpt.transforms.placing import apply_rules
 
 
 def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
-    """The last step of every reader here."""
+    """The index of a nested state dict, as the last step of every reader here."""
     index = IndexBuilder(path, saved.format, Framework.PYTORCH, saved.producer, Layout(dp=saved.ranks, zero_stage=None))
     index.files, index.checks, index.doubts, index.obstacles = saved.files, saved.checks, saved.doubts, saved.obstacles
     with interpreting(path, "a state dict"):

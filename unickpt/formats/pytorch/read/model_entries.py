@@ -22,7 +22,7 @@ class ModelEntries(NamedTuple):
 
 
 def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
-    """It is the dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""
+    """The dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""
     members: dict[Path, list[Path]] = defaultdict(list)
     for path, value in entries.items():
         end = next((at + 1 for at, key in enumerate(path[:-1]) if key in MODEL_KEYS), None)

@@ -19,6 +19,8 @@ _LISTS_OF_NAMES = ("params", "param_names")
 
 
 class Entry(NamedTuple):
+    """A leaf of an optimizer's state dict."""
+
     path: Path
     section: str  # state, param_groups or distributed
     rest: Path  # within the section
@@ -41,7 +43,7 @@ class Optimizer:
 
 
 def find_entries(entries: dict[Path, Any]) -> dict[str, list[Entry]]:
-    """By the key of their optimizer."""
+    """The optimizers' entries, by the key of each."""
     roots = {path[:at] for path in entries for at, key in enumerate(path) if key == "param_groups"}
     found: dict[str, list[Entry]] = defaultdict(list)
     for path, value in entries.items():
@@ -66,7 +68,7 @@ def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
 
 
 def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_names: dict[str, str]) -> Optimizer:
-    """As one. If two claim a parameter, one is another model's, and nothing says which.
+    """All optimizers as one. If two claim a parameter, one is another model's, and nothing says which.
 
     `job_names` has the optimizer's name for each of the model's keys that differs from it.
     """

@@ -20,7 +20,7 @@ _SAME_ON_ALL_RANKS = (STEP, "global_step", "world_size", "lr")
 
 
 def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
-    """In numeric order. Raises if one of the first `count`, or one below the highest, is missing."""
+    """The ranks' files, in numeric order. Raises if one of the first `count`, or one below the highest, is missing."""
     names = series_in(source.list_folder(folder).files).get(prefix, {})
     if match := re.search(r"world_size_([0-9]{1,6})", prefix):
         count = int(match[1])

@@ -17,7 +17,7 @@ MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state"
 
 
 def may_hold_model(key: Any) -> bool:
-    """A bare state dict has the names themselves as its keys."""
+    """Whether a key may be the model's. A bare state dict has the names themselves as its keys."""
     return key in MODEL_KEYS or "." in str(key) or is_parameter_name(str(key)) or is_extra_state(str(key))
 
 
@@ -49,7 +49,7 @@ class StateDict:
         return file
 
     def take_files_of(self, other: "StateDict") -> Any:
-        """Returns its tree."""
+        """Adds another's files and issues to these, and returns its tree."""
         self.ranks = max(self.ranks, other.ranks)
         self.files += other.files
         self.checks |= other.checks
@@ -65,7 +65,7 @@ def _lies_in(box: Box, shape: Shape) -> bool:
 
 
 def whole_view(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
-    """Raises unless the pieces hold every element exactly once."""
+    """A view of the pieces. Raises unless they hold every element exactly once."""
     view = View(name, shape, dtype, tuple(piece for piece in pieces if piece.box.numel))
     if not view.pieces and prod(size or 1 for size in shape) * itemsize(dtype) > 1 << 40:
         raise DamagedCheckpointError(f"{path}: {name} has an impossible shape. {RESTORE}")

@@ -27,7 +27,10 @@ _HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 
 
 def find(index: Index) -> dict[str, str]:
-    """Their paths, by their names in the export. A Trainer saves them above the tag, and verl in a folder inside."""
+    """The files' paths, by their names in the export.
+
+    A Trainer saves them above the tag, and verl in a folder inside.
+    """
     for folder in (index.path, os.path.join(index.path, "huggingface"), os.path.dirname(index.path)):
         if source.is_folder(folder) and source.may_list(folder):
             files, folders = source.list_folder(folder)

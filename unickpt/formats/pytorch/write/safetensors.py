@@ -35,6 +35,8 @@ def parse_size(size: int | str) -> int:
 
 @dataclass(frozen=True)
 class Options(ExportOptions):
+    """The flags of --to safetensors."""
+
     max_shard_size: int | str = "5GB"
     needs_optimizer = False
 

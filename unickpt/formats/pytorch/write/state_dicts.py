@@ -40,7 +40,7 @@ class ExportOptions(WriteOptions):
 
 
 def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
-    """By default a trained weight is its master, and any other tensor is as it was stored. Scales always are."""
+    """Each weight's type in the export: by default as it was stored, which for scales it always is."""
     quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if _is_quantised(tensor)}
 
     def is_cast(tensor: Tensor) -> bool:
@@ -82,7 +82,7 @@ def _own_step(index: Index, group: Group) -> Any:
 
 
 def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
-    """Under all their names."""
+    """The tensors to export, under all their names."""
     kept = {name: tensor for name, tensor in index.tensors.items() if not (exclude_frozen and tensor.role == "frozen")}
     return kept | {alias: kept[name] for alias, name in index.model.aliases.items() if name in kept}
 
@@ -96,7 +96,7 @@ def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
 
 
 def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
-    """torch's optimizers count their steps in a tensor for each parameter."""
+    """Each parameter's state, with its step in a tensor, as torch's optimizers have it."""
     states, steps = {}, index.steps
     for tensor in index.model.with_role("trained"):
         own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
@@ -109,7 +109,7 @@ def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
 
 
 def param_groups(index: Index) -> list[dict[str, Any]]:
-    """With the parameters' names under "params"."""
+    """The groups, with the parameters' names under "params"."""
     return [
         {key: value for key, value in group.options.items() if key not in _DEEPSPEEDS_OWN} | {"params": group.names}
         for group in groups_in_job_order(index)

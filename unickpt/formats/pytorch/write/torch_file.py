@@ -24,6 +24,8 @@ from unickpt.transforms.renaming import without_wrappers
 
 @dataclass(frozen=True)
 class Options(ExportOptions):
+    """The flags of --to torch."""
+
     with_optimizer: bool = False
 
     @property
