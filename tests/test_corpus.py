@@ -18,6 +18,11 @@ def has_no_names(case):
     return not any(case.glob("ckpt/*/*optim_states.pt"))
 
 
+def but_for_batch_norm(warnings):
+    """Each ZeRO-3 rank saves running statistics of its own."""
+    return [text for text in warnings if not ("-zero3-" in text and "DP ranks saved different buffers" in text)]
+
+
 def assert_identical(found, expected, key):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape), key
     assert found.tobytes() == expected.tobytes(), key
@@ -28,7 +33,7 @@ def test_source_and_output_match_the_truth(case, tmp_path):
     truth, facts = load_file(case / "truth.safetensors"), json.loads((case / "case.json").read_text())
     padded = load_file(case / "truth_padded.safetensors") if (case / "truth_padded.safetensors").exists() else {}
     output = unickpt.convert(case / "ckpt", tmp_path / "out")
-    assert output.warnings == []
+    assert but_for_batch_norm(output.warnings) == []
     for path in (case / "ckpt", output):
         checkpoint = unickpt.open(path)
         assert {f"{name}/{state}" for name in checkpoint for state in checkpoint.info(name).states} == truth.keys()
@@ -42,7 +47,7 @@ def test_source_and_output_match_the_truth(case, tmp_path):
         if live := facts.get("live"):
             assert_training_state(checkpoint, facts, live)
         report = unickpt.verify(path)
-        assert (report.problems, report.warnings) == ([], [])
+        assert (report.problems, but_for_batch_norm(report.warnings)) == ([], [])
     assert unickpt.diff(case / "ckpt", output).differences == []
 
     for key, expected in truth.items():

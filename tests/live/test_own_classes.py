@@ -152,7 +152,7 @@ def test_the_client_may_save_its_own_count_of_steps(stage, tmp_path):
     run(tmp_path, stage=stage, client_state={"global_steps": 1})
     assert len(unickpt.open(tag_of(tmp_path), weights_only=True)) == 4
     found = run(tmp_path, unickpt.load, stage=stage)
-    if stage == 3:  # with no weights in the model file, it looks just like a file of another step
+    if stage:  # the model file looks just like one of another step
         assert "global_steps of its own" in str(found[0])
     else:
         assert_close(found, run(tmp_path, deepspeed.DeepSpeedEngine.load_checkpoint, stage=stage))

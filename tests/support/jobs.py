@@ -1,5 +1,6 @@
 """Trains, saves and resumes on real ranks. The oracle is the run that was never interrupted."""
 
+import fcntl
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -162,10 +163,24 @@ def _launch(job, work):
     return launch(job.world, work)
 
 
+def _save_one_at_a_time(saver):
+    """With experts folded over TP, DeepSpeed has two ranks write each expert's file, which at times tears it."""
+    save = saver.save
+
+    def locked(state, path):
+        with open(__file__) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            save(state, path)
+
+    saver.save = locked
+
+
 def uninterrupted(job, folder, client_state=lambda: CLIENT_STATE, **save_options):
     def work():
         engine = start(job, seed=1)
         train(engine, job, SAVED_AT)
+        if job.tp > 1 and job.ep > 1:
+            _save_one_at_a_time(engine.checkpoint_engine)
         engine.save_checkpoint(str(folder), client_state=client_state(), **save_options)
         return go_on(engine, job)
 

@@ -38,9 +38,9 @@ def check_steps(index: Index, save: RankFiles, optimizers: list[Progress], salva
         own, expected = ({"optimizer step": each.step} for each in (other, optimizers[0]))
         doubts += disagreements(other.path, own, optimizers[0].path, expected)
     if optimizers and (steps := as_count(index.training.value("global_steps"))) is not None:
+        issues = Issue.each("suspect", _compare_with_tag(index, first, steps, optimizers))
         # Where the model file has weights, the checks hold them against the masters, which is the surer test.
         has_weights = bool(save.shards and first.values and not save.rank_models)
-        issues = Issue.each("suspect", () if has_weights else _compare_with_tag(index, first, steps, optimizers))
         issues = issues or _compare_with_optimizer(index, save, steps, optimizers[0], has_weights)
     # The client state can overwrite the engine's count, and never stands in the way of the weights.
     return Issue.each("suspect", doubts) + [each._replace(severity="warning") if salvage else each for each in issues]
