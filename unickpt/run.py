@@ -12,6 +12,7 @@ from typing import Any
 
 import unickpt
 from unickpt.sharding.rules import load_rules
+from unickpt.translation.family_files import load_families
 
 _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a launcher runs this file by its path
 
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m unickpt.run", description=__doc__, allow_abbrev=False)
     parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
     parser.add_argument("--rename", metavar="OLD=NEW", action="append", default=[], help="a module that was renamed")
+    parser.add_argument("--family", metavar="FILE.toml", help="a table that translates the model's names")
     parser.add_argument("--trust", metavar="NAME", action="append", default=[], help="a class that may be rebuilt")
     parser.add_argument("--no-verify", dest="verify", action="store_false", help="skip the checksums")
     parser.add_argument("--no-strict", dest="strict", action="store_false", help="only warn about implausible files")
@@ -70,14 +72,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not all("=" in pair for pair in args.rename):
         parser.error("--rename takes OLD=NEW")
     rules = args.rules and os.path.abspath(args.rules)  # the script may change the working directory
+    family = args.family and os.path.abspath(args.family)
     try:
         load_rules(rules)
+        load_families(family)
     except unickpt.UnickptError as error:
         parser.error(str(error))
 
     def install() -> None:
         rename = dict(pair.split("=", 1) for pair in args.rename)
-        unickpt.install(rules=rules, rename=rename, trust=args.trust, verify=args.verify, strict=args.strict)
+        unickpt.install(
+            rules=rules, rename=rename, family=family, trust=args.trust, verify=args.verify, strict=args.strict
+        )
 
     if "deepspeed" in sys.modules:
         install()

@@ -1,5 +1,8 @@
 """The test model under FSDP2, on real ranks."""
 
+import os
+
+import accelerate.state
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -71,3 +74,14 @@ def uninterrupted(world, folder, save, mesh=None):
         return run.go_on()
 
     return jobs.collect(JOB, folder, jobs.launch(world, work))
+
+
+def allow_fsdp_on_cpu():
+    def init(self, *args, fsdp_plugin=None, real=accelerate.state.AcceleratorState.__init__, **options):
+        real(self, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin:
+            self.fsdp_plugin, self.distributed_type = fsdp_plugin, accelerate.DistributedType.FSDP
+            accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
+
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    accelerate.state.AcceleratorState.__init__ = init

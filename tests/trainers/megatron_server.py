@@ -40,6 +40,7 @@ SETTINGS = {
     "num-workers": 0,
     "distributed-backend": "gloo",
 }
+SAMPLES = torch.stack([(torch.arange(17) * (1 + at % 3) + 11 * at) % VOCABULARY for at in range(STEPS * BATCH * 2)])
 UNFUSED = [f"--no-{part}-fusion" for part in ("masked-softmax", "bias-gelu", "bias-dropout", "gradient-accumulation")]
 
 
@@ -56,7 +57,7 @@ def import_megatron(checkout):
     from megatron.model.transformer import CoreAttention
 
     del sys.modules["transformers"]
-    samples = [{"text": (torch.arange(17) * (1 + at % 3) + 11 * at) % VOCABULARY} for at in range(STEPS * BATCH * 2)]
+    samples = [{"text": text} for text in SAMPLES]
     gpt_dataset.build_train_valid_test_datasets = lambda **_: (samples, None, None)
     dataset_utils.compile_helper = deepspeed.env_report.main = MagicMock()
     attend, make_norm = CoreAttention.forward, torch.nn.LayerNorm.__init__
@@ -83,14 +84,18 @@ def pretrain(training, command, with_plugin):
     from megatron import get_args
     from megatron.core import tensor_parallel
 
-    report = {}
+    report, logits = {}, []
+    cross_entropy = tensor_parallel.vocab_parallel_cross_entropy
+    tensor_parallel.vocab_parallel_cross_entropy = lambda x, *rest: logits.append(x.tolist()) or cross_entropy(x, *rest)
     train_step, save = training.train_step, training.save_checkpoint
 
     def observed(forward, data, model, optimizer, *rest):
         tracker = tensor_parallel.get_cuda_rng_tracker().get_states()["model-parallel-rng"]
         facts = {"samples": get_args().consumed_train_samples, "lr": optimizer.param_groups[0]["lr"]}
         facts["random"] = hashlib.sha256(tracker.numpy().tobytes()).hexdigest()
+        logits.clear()
         result = train_step(forward, data, model, optimizer, *rest)
+        facts["logits"] = logits[0] if logits else None  # this TP rank's, of the first micro-batch
         report[get_args().curr_iteration + 1] = facts | {"loss": float(result[0].get("lm loss", "nan"))}
         return result
 
@@ -110,16 +115,16 @@ def pretrain(training, command, with_plugin):
     return report
 
 
-def run(training, checkout, layout, stage, flags, with_plugin):
+def run(training, checkout, layout, stage, flags, with_plugin, bf16=True):
     tp, pp, dp = layout
     config = {"train_batch_size": BATCH, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 1.0}
-    config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}} if bf16 else {}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.json")).write_text(json.dumps(config))
         settings = SETTINGS | {"tensor-model-parallel-size": tp, "pipeline-model-parallel-size": pp}
         settings |= {"zero-stage": stage, "deepspeed_config": path}
-        command = [f"{checkout}/pretrain_gpt.py", "--deepspeed", "--bf16", *UNFUSED]
+        command = [f"{checkout}/pretrain_gpt.py", "--deepspeed", *["--bf16"] * bf16, *UNFUSED]
         command += [*(f"--{key}={value}" for key, value in settings.items()), *flags]
         try:
             return launch(tp * pp * dp, lambda: pretrain(training, command, with_plugin), join=False)

@@ -1,8 +1,5 @@
 """Folders that the real Trainer saves under FSDP2, and those of verl, give their model and optimizer."""
 
-import os
-
-import accelerate.state
 import numpy as np
 import peft
 import pytest
@@ -12,18 +9,8 @@ from transformers import Trainer, TrainingArguments
 
 import unickpt
 from tests.support import models
+from tests.support.fsdp import allow_fsdp_on_cpu
 from tools.ranks import launch, torch
-
-
-def allow_fsdp_on_cpu():
-    def init(self, *args, fsdp_plugin=None, real=accelerate.state.AcceleratorState.__init__, **options):
-        real(self, *args, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin:
-            self.fsdp_plugin, self.distributed_type = fsdp_plugin, accelerate.DistributedType.FSDP
-            accelerate.PartialState._shared_state["distributed_type"] = self.distributed_type
-
-    os.environ["ACCELERATE_USE_CPU"] = "true"
-    accelerate.state.AcceleratorState.__init__ = init
 
 
 def with_lora():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
@@ -15,6 +16,7 @@ from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
+from unickpt.transforms.attention import QkvOrder
 
 
 def convert(
@@ -33,6 +35,11 @@ def convert(
     max_shard_size: int | str | None = None,
     exclude_frozen: bool = False,
     with_optimizer: bool = False,
+    names: str | None = None,
+    qkv: QkvOrder | None = None,
+    base: PathLike | None = None,
+    family: PathLike | None = None,
+    padded_vocab_size: int | None = None,
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
@@ -49,14 +56,16 @@ def convert(
     growth.check_treatment(extra_state)
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
-    writer = writers()[to]
+    writer, naming = writers()[to], Names(to, names, qkv, base, family, padded_vocab_size)
+    if padded_vocab_size is not None and not naming.are_given:
+        raise UsageError("--padded-vocab-size applies only with --names or --to hf.")
 
     def open_source(without_shards: bool) -> Index:
         reading = options_for(rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state)])
         reading = replace(
             reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
         )
-        return open_index(locate(src, tag), reading, strict, workers)
+        return naming.apply(open_index(locate(src, tag), reading, strict, workers), strict)
 
     def plan(index: Index) -> Planned:
         stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
@@ -64,7 +73,7 @@ def convert(
         return Planned(path, writer.plan(index, options, path), writer.is_output)
 
     writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)
-    recipe = to, options, weights_only, extra_state
+    recipe = to, options, weights_only, extra_state, *[naming] * naming.are_given
     return around_damaged_shards(lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only)
 
 

@@ -12,15 +12,17 @@ from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
-from unickpt.errors import UsageError
+from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError
 from unickpt.formats.locate import locate
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.opening import open_index, options_for
+from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transforms.renaming import renamed
+from unickpt.translation.common import Translated
 
 _CHUNK_ELEMENTS = 1 << 17
 
@@ -64,6 +66,7 @@ def diff(
     rules: PathLike | None = None,
     strict: bool = True,
     weights_only: bool = False,
+    family: PathLike | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Comparison:
@@ -75,6 +78,8 @@ def diff(
     keys = {job_name: name for index in opened for name, job_name in index.model.job_names.items()}
     first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
     notices = Notices(strict)
+    if first.tensors.keys() != second.tensors.keys() or megatron_of(first):
+        first, second = _under_one_scheme(first, second, family, notices)
     notices.warn([*carried_warnings(first), *carried_warnings(second)])
     pool = Pool(workers, "Comparing" if progress else None)
     differences: list[Difference] = []
@@ -101,6 +106,9 @@ def diff(
     pool.run(range(len(jobs)), compare, sum(view.numel * 4 for _, view, _ in jobs))
     differences += [found[number] for number in sorted(found) if number < len(pairs)]
     notes = [f"Vocabulary padding differs: {found[number]}" for number in sorted(found) if number >= len(pairs)]
+    notes += [
+        f"Names: {each.source} as {each.target}" for index in (first, second) if (each := index.detail(Translated))
+    ]
     if not weights_only:
         differences += _compare_training_state(first, second, pool, notes)
     pool.check()
@@ -108,6 +116,18 @@ def diff(
     notices.judge(pool.doubts.values())
     notices.warn(without_checksums(pool.tracker.unchecked_files()))
     return Comparison(first.path, second.path, len(seen), differences, notes)
+
+
+def _under_one_scheme(first: Index, second: Index, family: PathLike | None, notices: Notices) -> tuple[Index, Index]:
+    from unickpt.translation.comparing import under_one_scheme
+    from unickpt.translation.family_files import load_families
+
+    families = load_families(family)
+    try:
+        return under_one_scheme(first, second, families)
+    except (ModelMismatchError, UnsupportedCheckpointError, UsageError) as error:
+        notices.warn([f"{error.problems[0]} So the two are compared under their own names."])
+        return first, second
 
 
 def _compare_training_state(first: Index, second: Index, pool: Pool, notes: list[str]) -> Iterator[Difference]:

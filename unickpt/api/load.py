@@ -21,6 +21,7 @@ def load(
     *,
     rules: PathLike | None = None,
     rename: Rename | None = None,
+    family: PathLike | None = None,
     trust: Iterable[str] = (),
     verify: bool = True,
     strict: bool = True,
@@ -41,6 +42,7 @@ def load(
         trust=_names(trust),
         verify=verify,
         strict=strict,
+        family=family,
     )
     return load_into(engine, request)
 
@@ -49,16 +51,19 @@ def install(
     *,
     rules: PathLike | None = None,
     rename: Rename | None = None,
+    family: PathLike | None = None,
     trust: Iterable[str] = (),
     verify: bool = True,
     strict: bool = True,
 ) -> None:
     """Make every engine's `load_checkpoint` call `load` with these options. Calling it again replaces them."""
     from unickpt.live.deepspeed.hook import replace_load_checkpoint
+    from unickpt.translation.family_files import load_families
 
     load_rules(rules)  # a mistake shows now, not once the model has been built
+    load_families(family)
     options: dict[str, Any] = {"rules": rules, "rename": rename, "trust": _names(trust)}
-    options |= {"verify": verify, "strict": strict}
+    options |= {"verify": verify, "strict": strict, "family": family}
 
     def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Loaded:
         return load(self, *args, **options | kwargs)

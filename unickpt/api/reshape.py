@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing
 from unickpt.core.index import Index
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
@@ -16,10 +18,13 @@ from unickpt.formats.framework_folder import OtherEngines
 from unickpt.formats.locate import locate, other_engines
 from unickpt.formats.opening import open_index, options_for
 from unickpt.frameworks.deepspeed.names import check_tag_name
+from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.schemes import CORE
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 from unickpt.transfer.destination import is_inside
+from unickpt.transforms.attention import QkvOrder
 from unickpt.transforms.renaming import with_job_names
 
 _LARGEST_CONFIG = 1 << 20
@@ -38,6 +43,11 @@ def reshape(
     padded_vocab_size: int | None = None,
     pp_cuts: Sequence[int] | None = None,
     keep_layout: bool = False,
+    names: str | None = None,
+    qkv: QkvOrder | None = None,
+    base: PathLike | None = None,
+    family: PathLike | None = None,
+    weights_only: bool = False,
     tag: str | None = None,
     rules: PathLike | None = None,
     force: bool = False,
@@ -54,10 +64,22 @@ def reshape(
     """
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
+    naming = Names("deepspeed", names, qkv, base, family, padded_vocab_size)
+    if names == CORE:
+        raise UsageError(
+            f"reshape writes DeepSpeed's files, which {CORE} does not load. Use `unickpt convert --names`."
+        )
+    if keep_layout and (names or weights_only):
+        raise UsageError(
+            f"--keep-layout keeps the job as it is, so it contradicts --{'names' if names else 'weights-only'}."
+        )
 
     def open_engine(path: PathLike, tag: str | None = None) -> Index:
-        reading = options_for(rules, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)])
-        return with_job_names(open_index(locate(path, tag), reading, strict, workers))
+        reading = options_for(
+            rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)]
+        )
+        index = open_index(locate(path, tag), reading, strict, workers)
+        return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if megatron_of(index) else 1)))
 
     def open_source() -> Index:
         if not keep_layout:
@@ -72,17 +94,21 @@ def reshape(
 
     def plan(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):
-            return (_whole_folder if keep_layout else _tag_folder)(index, wanted, absolute(dst))
+            has_optimizer = not weights_only and (names is None or any(group.names for group in index.training.groups))
+            return (_whole_folder if keep_layout else _tag_folder)(
+                index, replace(wanted, has_optimizer=has_optimizer), absolute(dst)
+            )
 
+    recipe = wanted, extra_state, naming, weights_only
     writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
-    return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, (wanted, extra_state))
+    return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, recipe)
 
 
 def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
     target = resolve(index, wanted)
     check_tag_name(destination)
     plan = tag_folder.plan(index, target, os.path.basename(destination))
-    plan.advice = tag_folder.resume_advice(index, os.path.dirname(destination))
+    plan.advice = tag_folder.resume_advice(index, os.path.dirname(destination), wanted.has_optimizer)
     return Planned(destination, plan, tag_folder.is_output, target.layout)
 
 

@@ -17,6 +17,7 @@ from unickpt.frameworks.megatron.args import belongs_to_launch, entries_to_compa
 from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.frameworks.transformer_engine.merging import joined
 from unickpt.transfer.reader import ViewReader
+from unickpt.translation.common import KEPT, Translated
 
 _ABSENT = Inert("absent")
 _ENGINE_STATE = ("global_steps", "global_samples", "skipped_steps", "data_sampler", "random_ltd")
@@ -36,10 +37,13 @@ def differences(first: Index, second: Index, reader: ViewReader) -> Iterator[tup
 
     # What only one of two frameworks records is no difference between the runs.
     is_across = first.origin.framework is not second.origin.framework
+    is_handed_over = any((each := index.detail(Translated)) and each.changes_trainer for index in (first, second))
+    is_across |= is_handed_over
     left, right = _state(first), _state(second)
     for name in dict.fromkeys([*left, *right]):
         if differ(one := left.get(name, _ABSENT), other := right.get(name, _ABSENT)):
             is_unrecorded = is_across and (_is_unset(one) or _is_unset(other))
+            is_unrecorded |= is_handed_over and name.startswith("lr_scheduler")
             is_of_launch = belongs_to_launch(first, name.removeprefix("client_state."))
             yield name, _both(one, other), not (is_unrecorded or is_of_launch)
     for name in dict.fromkeys([*first.model.extra_state, *second.model.extra_state]):  # one at a time: it can be large
@@ -87,7 +91,7 @@ def _state(index: Index) -> dict[str, Any]:
     state |= {f"loss scaler {key}": scaler[key] for key in loss_scaler.PROGRESS if key in scaler}
     scheduler = for_groups(index, index.training.groups)
     state |= {f"lr_scheduler.{key}": value for key, value in fields(scheduler).items()} or {"lr_scheduler": scheduler}
-    return state | {f"client_state.{key}": value for key, value in entries_to_compare(index).items()}
+    return state | {f"client_state.{key}": value for key, value in entries_to_compare(index).items() if key != KEPT}
 
 
 def _options_by_name(index: Index) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:

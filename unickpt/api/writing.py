@@ -16,6 +16,7 @@ from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.output import Output
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
+from unickpt.translation.common import Translated
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Result:
     notes: list[str]
     new_layout: Layout | None = None  # of a reshaped checkpoint
     advice: Sequence[str] = ()  # how to load it
+    names: tuple[str, str] | None = None  # the source's scheme and the output's, if it was translated
 
     @property
     def bytes_written(self) -> int:
@@ -89,12 +91,13 @@ class Writing:
                     output.commit()
                 notices.warn(without_checksums(pool.tracker.unchecked_files()))
             counts = comm.gather((pool.bytes_read, pool.files_read))
+        translation = index.detail(Translated) or Translated("", "", index.layout, [])
         return Result(
             index.path,
             planned.path,
             format_name,
             index.origin.producer,
-            index.layout,
+            translation.layout,
             len(index.tensors),
             {os.path.normpath(path): file.size for path, file in planned.plan.files.items()},
             sum(bytes_read for bytes_read, _ in counts),
@@ -104,9 +107,10 @@ class Writing:
             self.dry_run,
             list(index.origin.rules_used),
             notices.warnings,
-            planned.plan.notes,
+            [*translation.notes, *planned.plan.notes],
             planned.layout,
-            planned.plan.advice,
+            [*translation.advice, *planned.plan.advice],
+            (translation.source, translation.target) if translation.source else None,
         )
 
     def _usable(self, index: Index) -> tuple[Index, Notices]:

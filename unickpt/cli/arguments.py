@@ -8,8 +8,11 @@ from unickpt import __version__
 from unickpt.formats.pytorch.write.state_dicts import DTYPES
 from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine.growth import Treatment
+from unickpt.transforms.attention import QkvOrder
+from unickpt.translation.common import SCHEMES
 
 _CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
+_FAMILY = "a table for a model that is neither GPT-2, Llama nor Mistral"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
 
 
@@ -25,7 +28,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )
 
-    convert = command("convert", "write a checkpoint in DeepSpeed's universal format, or as safetensors, DCP or torch")
+    convert = command(
+        "convert", "write a checkpoint in DeepSpeed's universal format, for transformers or PEFT, or in another format"
+    )
     _add_convert(convert)
     _add_reshape(command("reshape", "write an ordinary DeepSpeed checkpoint for another layout"))
     _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
@@ -80,6 +85,21 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
         help="compact removes the buffer that grows in old FP8 state, and keeps scales and histories (default: keep)",
     )
     parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
+    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
+    names = parser.add_argument_group("for another implementation of the model")
+    names.add_argument("--names", choices=SCHEMES, help="whose names and tensors to write")
+    names.add_argument(
+        "--qkv",
+        choices=get_args(QkvOrder),
+        help="the order of Megatron's QKV rows (default: the source's, or interleaved)",
+    )
+    names.add_argument("--padded-vocab-size", type=int, metavar="N", help="rows (default: by Megatron's rule)")
+    names.add_argument(
+        "--base",
+        metavar="DIR",
+        help="a Hugging Face folder with what the source lacks: config.json, tokenizer, weights",
+    )
+    names.add_argument("--family", metavar="FILE.toml", help=_FAMILY)
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
@@ -89,11 +109,10 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--to", choices=list(writers()), help="the output's format (default: universal)")
     _add_writing(parser)
-    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
     parser.add_argument(
         "--for-deepspeed", metavar="VERSION", help="write for that release's ZeRO-3 loader (needed before 0.19.3)"
     )
-    export = parser.add_argument_group("for safetensors, dcp and torch")
+    export = parser.add_argument_group("for hf, peft, safetensors, dcp and torch")
     export.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
     export.add_argument("--exclude-frozen", action="store_true", help="leave out frozen parameters")
     export.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")
@@ -141,7 +160,6 @@ def _add_reshape(parser: argparse.ArgumentParser) -> None:
         layout.add_argument(f"--{flag}", type=int, metavar="N", help=f"{kind}-parallel ranks")
     layout.add_argument("--zero-stage", type=int, choices=(1, 2, 3))
     layout.add_argument("--ds-config", metavar="FILE", help="the new job's DeepSpeed configuration")
-    layout.add_argument("--padded-vocab-size", type=int, metavar="N", help="rows (default: by Megatron's rule)")
     layout.add_argument(
         "--pp-cuts",
         type=_numbers,
@@ -179,4 +197,5 @@ def _add_diff(parser: argparse.ArgumentParser) -> None:
         "--atol", type=float, default=0.0, metavar="X", help="how far tensors' elements may differ (default: 0)"
     )
     parser.add_argument("--weights-only", action="store_true", help="compare no optimizer or training state")
+    parser.add_argument("--family", metavar="FILE.toml", help=_FAMILY)
     parser.add_argument("--json", action="store_true", help="print JSON")

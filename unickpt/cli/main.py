@@ -54,20 +54,19 @@ def _reading(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _writing(args: argparse.Namespace) -> dict[str, Any]:
-    return _reading(args) | {
-        key: getattr(args, key) for key in ("tag", "force", "dry_run", "extra_state", "distributed")
-    }
+    own = "tag force dry_run extra_state distributed weights_only names qkv base family padded_vocab_size".split()
+    return _reading(args) | {key: getattr(args, key) for key in own}
 
 
 def _convert(args: argparse.Namespace) -> int:
-    own = ("to", "weights_only", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer")
+    own = ("to", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer")
     result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
     _print(() if args.quiet else reports.written(result))
     return 0
 
 
 def _reshape(args: argparse.Namespace) -> int:
-    own = ("dp", "tp", "pp", "ep", "zero_stage", "ds_config", "padded_vocab_size", "keep_layout")
+    own = ("dp", "tp", "pp", "ep", "zero_stage", "ds_config", "keep_layout")
     cuts = args.pp_cuts and [layer for part in args.pp_cuts for layer in part]
     result = unickpt.reshape(
         args.src, args.dst, pp_cuts=cuts, **{key: getattr(args, key) for key in own}, **_writing(args)
@@ -96,7 +95,9 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    result = unickpt.diff(args.a, args.b, atol=args.atol, weights_only=args.weights_only, **_reading(args))
+    result = unickpt.diff(
+        args.a, args.b, atol=args.atol, weights_only=args.weights_only, family=args.family, **_reading(args)
+    )
     if args.json:
         found: dict[str, Any] = {"same": result.same} | asdict(result)
         for difference in found["differences"]:

@@ -27,6 +27,7 @@ def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
 def written(result: Result) -> Iterator[str]:
     total = sum(result.files.values())
     rows = [["Source", result.source], ["", f"{result.producer}, {result.layout}"]]
+    rows += [["Names", " to ".join(result.names)]] if result.names else []
     rows += [["Placement", "; ".join(result.rules_used)]] if result.rules_used else []
     rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
     rows += [["", str(result.new_layout)]] if result.new_layout else []

@@ -1,10 +1,12 @@
 """Views made from views. They only move elements, so they serve a weight and its optimizer states alike."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from unickpt.core.geometry import Box, Shape, flat_boxes, with_dim
-from unickpt.core.view import Piece, Shard, View
+from unickpt.core.view import Copy, Deferred, Piece, Product, Shard, View
+
+_Axes = tuple[int | None, ...]  # for each new dimension, the old one, or None for a new one of size 1
 
 
 def narrow(view: View, dim: int, start: int, size: int) -> View:
@@ -23,6 +25,57 @@ def concat(views: Sequence[View], dim: int) -> View:
         pieces += [Piece(box.along(dim, end, box.shape[dim]), copies) for box, copies in view.pieces]
         end += view.shape[dim]
     return replace(views[0], shape=with_dim(views[0].shape, dim, end), pieces=tuple(pieces))
+
+
+def transpose(view: View) -> View:
+    """Its dimensions in reverse order. A vector stays as it is."""
+    return _with_axes(view, tuple(reversed(range(len(view.shape)))))
+
+
+def unstack(view: View) -> list[View]:
+    """One view for each index of the first dimension."""
+    rest = tuple(range(1, len(view.shape)))
+    return [_with_axes(narrow(view, 0, at, 1), rest) for at in range(view.shape[0])]
+
+
+def stack(views: Sequence[View]) -> View:
+    return concat([_with_axes(view, (None, *range(len(view.shape)))) for view in views], 0)
+
+
+def plus_product(view: View, product: Product) -> View:
+    """The sum, in float32. Raises ValueError if the shapes differ."""
+    if view.shape != product.shape or view.summed or view.divisor != 1:
+        raise ValueError(f"{view.name} is {list(view.shape)}, and its update {list(product.shape)}")
+    pieces = tuple(Piece(box, (copies[0], product.narrow(box))) for box, copies in view.pieces)
+    return View(view.name, view.shape, "float32", pieces, summed=True)
+
+
+def _picked(values: Shape, axes: _Axes, new: int) -> Shape:
+    return tuple(new if axis is None else values[axis] for axis in axes)
+
+
+@dataclass(frozen=True, slots=True)
+class _Reordered:
+    copy: Copy
+    axes: _Axes
+
+    @property
+    def shard(self) -> Shard:
+        shard = self.copy.resolve()
+        return replace(shard, shape=_picked(shard.shape, self.axes, 1), strides=_picked(shard.strides, self.axes, 0))
+
+
+def _with_axes(view: View, axes: _Axes) -> View:
+    def moved(copy: Copy) -> Copy:
+        shape = _picked(copy.shape, axes, 1)
+        chunk = _Reordered(copy, axes)
+        return chunk.shard if isinstance(copy, Shard) else Deferred(chunk, copy.dtype, shape, (0,) * len(shape))
+
+    pieces = tuple(
+        Piece(Box(_picked(box.origin, axes, 0), _picked(box.shape, axes, 1)), tuple(map(moved, copies)))
+        for box, copies in view.pieces
+    )
+    return replace(view, shape=_picked(view.shape, axes, 1), pieces=pieces)
 
 
 def unflatten(shape: Shape, start: int, flat: Shard) -> Iterator[Piece]:

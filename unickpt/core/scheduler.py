@@ -19,6 +19,20 @@ class NewGroup:
     """Stands for the value of a group that the checkpoint does not have, until the job's scheduler gives its own."""
 
 
+def position_state(steps: int, groups: int) -> dict[str, Any]:
+    """A state with nothing but the step, which most of torch's and DeepSpeed's schedulers load as it is."""
+    return {
+        "last_epoch": steps,
+        "_step_count": steps + 1,
+        "last_batch_iteration": steps - 1,
+        "lr_lambdas": [None] * groups,
+    }
+
+
+def is_position(state: Any) -> bool:
+    return isinstance(state, dict) and state.keys() == position_state(0, 0).keys()
+
+
 def for_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = None) -> Any:
     """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names. `live` is its scheduler's state."""
     if not index.training.ranks:

@@ -66,7 +66,33 @@ class Deferred:
         return self.resolve().runs()
 
 
-Copy = Shard | Deferred
+@dataclass(frozen=True, slots=True)
+class Product:
+    """`scale * left @ right`, in float32. It lies in no file, and is only ever a summand of a `summed` view."""
+
+    left: "View"
+    right: "View"
+    scale: float
+    dtype: str = "float32"
+
+    @property
+    def shape(self) -> Shape:
+        return self.left.shape[0], self.right.shape[1]
+
+    def narrow(self, box: Box) -> "Product":
+        left = self.left.crop(Box.whole(self.left.shape).along(0, box.origin[0], box.shape[0]))
+        columns = Box.whole(self.right.shape).along(1, box.origin[1], box.shape[1])
+        return Product(left, self.right if columns.shape == self.right.shape else self.right.crop(columns), self.scale)
+
+    def resolve(self) -> Shard:
+        raise TypeError("a product lies in no file")
+
+    def runs(self) -> Iterator[Span]:
+        factors = (copy for view in (self.left, self.right) for piece in view.pieces for copy in piece.copies)
+        return (span for copy in factors for span in copy.runs())
+
+
+Copy = Shard | Deferred | Product
 
 
 class Piece(NamedTuple):

@@ -19,7 +19,7 @@ from unickpt.formats.pytorch.recognising import (
     has_rank_files,
     is_dcp,
 )
-from unickpt.formats.pytorch.write import dcp, safetensors, torch_file
+from unickpt.formats.pytorch.write import dcp, hub_folder, safetensors, torch_file
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
 from unickpt.storage import source
@@ -68,6 +68,8 @@ def _has_zero_folder(listing: Listing) -> bool:
 _UNIVERSAL = Writer(universal_writer.Options, universal_writer.plan, universal_writer.is_output)
 _DCP = Writer(ExportOptions, dcp.plan, dcp.is_output)
 _SAFETENSORS = Writer(safetensors.Options, safetensors.plan, safetensors.is_output)
+_HF = Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output)
+_PEFT = Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output)
 _TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt")
 
 DEEPSPEED = Format(
@@ -84,6 +86,8 @@ FORMATS = [
     Format("rank files", has_rank_files, _pytorch_reader("read_rank_files")),
     Format("safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True),
     SINGLE_FILE,
+    Format("hf", lambda listing: False, _pytorch_reader("read_model_file"), _HF),  # both are read as safetensors
+    Format("peft", lambda listing: False, _pytorch_reader("read_model_file"), _PEFT),
 ]
 
 

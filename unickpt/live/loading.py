@@ -38,6 +38,7 @@ from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.torch_communicator import beside_default_group
+from unickpt.translation.common import Translated
 
 _HALF_LOADED = "The engine is partly loaded: do not train with it before a load succeeds."
 
@@ -199,14 +200,23 @@ class _Load:
         results = self._comm.collect((plan.notes, self._pool.bytes_read, len(self._pool.files_read)))
         if not results:
             return
+        translation = index.detail(Translated) or Translated("", "", index.layout, [])
+        names = f", translated from {translation.source} to {translation.target} names" * bool(translation.source)
         notes = list(
-            dict.fromkeys([*index.messages("warning"), *notes, *(note for own, _, _ in results for note in own)])
+            dict.fromkeys(
+                [
+                    *index.messages("warning"),
+                    *translation.notes,
+                    *notes,
+                    *(note for own, _, _ in results for note in own),
+                ]
+            )
         )
         request = self._request
         what = "the weights of" if request.module_only else f"step {plan.training.steps} from"
         amount, files = sum(amount for _, amount, _ in results), max(files for _, _, files in results)
         summary = (
-            f"loaded {what} {index.path} ({index.layout}) into {self._adapter.layout}"
+            f"loaded {what} {index.path} ({translation.layout}) into {self._adapter.layout}{names}"
             f"{'' if request.optimizer or request.module_only else ', without the optimizer'}. "
             f"Read {size(amount)}, from at most {files} files a rank, in {time.monotonic() - self._started:.1f} s"
             f"{'' if request.verify else ', without checksums'}."

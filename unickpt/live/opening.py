@@ -19,6 +19,7 @@ from unickpt.live.matching import match
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.planning import Shapes
 from unickpt.live.request import Request
+from unickpt.live.translating import for_job
 from unickpt.sharding.rules import Rules
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.reader import ViewReader
@@ -81,7 +82,7 @@ def _read(
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
         options = replace(options, rules=keeping_shards(options.rules, shapes))
         index = choose(index.path, None, options) or index
-    return index, options
+    return for_job(index, adapter, request), options
 
 
 def _with_own_values(index: Index, adapter: Adapter) -> Index:

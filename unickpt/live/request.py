@@ -24,6 +24,7 @@ class Request:
     trust: frozenset[str]
     verify: bool
     strict: bool
+    family: PathLike | None = None
     without_shards: bool = False  # they have proved damaged
 
 

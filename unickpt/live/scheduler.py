@@ -5,11 +5,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from unickpt.core.scheduler import NewGroup, lists_by_group
+from unickpt.core.scheduler import NewGroup, is_position, lists_by_group
 
 
 def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
     """Loads its state. The groups' settings are restored later, so only a new group keeps the rate it gets here."""
+    if is_position(state):
+        _catch_up(scheduler, state)
+        return
     if has_new_groups or any(_needs_own(*pair) for pair in lists_by_group(state, scheduler.state_dict())):
         _catch_up(scheduler, state)
         for saved, own in lists_by_group(state, scheduler.state_dict()):
@@ -32,6 +35,9 @@ def _catch_up(scheduler: Any, state: Any) -> None:
                 scheduler.step()
     elif type(scheduler).__module__.startswith("deepspeed.") and state.get("last_batch_iteration", -1) >= 0:
         scheduler.step(state["last_batch_iteration"])
+    elif is_position(state) and not isinstance(scheduler, ReduceLROnPlateau):
+        for _ in range(state["last_epoch"]):
+            scheduler.step()
 
 
 def _position(state: dict[str, Any]) -> int:

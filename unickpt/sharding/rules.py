@@ -68,10 +68,14 @@ def load_rules(path: PathLike | None) -> Rules:
     return parse_rules(text, path)
 
 
+def parse_toml(text: str) -> dict[str, Any]:
+    """Also as it is pasted from a web page. Raises ValueError."""
+    return tomllib.loads(_FENCE.sub("", text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")))
+
+
 def parse_rules(text: str, origin: str) -> Rules:
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     try:
-        document = tomllib.loads(_FENCE.sub("", text))
+        document = parse_toml(text)
     except (ValueError, RecursionError) as error:
         raise PlacementError(
             f"{origin}: is not valid TOML: {error}. Put patterns in plain 'single quotes', where a backslash is "

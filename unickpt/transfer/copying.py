@@ -17,6 +17,7 @@ from unickpt.storage.store import Sink, Staging
 from unickpt.transfer.read_cache import SHARED_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.tasks import Batch, Part, Task
+from unickpt.transfer.transposing import is_transposed
 
 _Round = list[tuple[Task, Part]]  # parts that may be made from the same bytes
 
@@ -111,7 +112,9 @@ class Copier(NamedTuple):
 
 
 def _may_overlap(pieces: list[_Piece]) -> bool:
-    """Cuts along the rows do not, and are spared the copy that sharing costs."""
+    """Cuts along the rows do not, and are spared the copy that sharing costs. Transposed ones need large blocks."""
+    if is_transposed(pieces[0].view):
+        return False
     shards = [part.copies[0].resolve() for piece in pieces for part in piece.view.pieces]
     starts = {(id(shard.stream), shard.offset) for shard in shards}
     return len(starts) < len(shards) or not all(is_contiguous(shard.shape, shard.strides) for shard in shards)

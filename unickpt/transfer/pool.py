@@ -95,7 +95,7 @@ class Pool:
         def worker(number: int) -> None:
             if number >= first_hands:
                 self._all_hands.wait()
-            with ViewReader(self._checksums, self.open_files) as reader:
+            with ViewReader(self._checksums, self.open_files, self.workers) as reader:
                 for job in pending:  # a list's iterator hands each item to one thread
                     self.advance(0)
                     work(job, reader)

@@ -3,20 +3,23 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.containers.torch_load import checksum_error
 from unickpt.core.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes, same_type
-from unickpt.core.geometry import Box, Shape, extent, flat_boxes, is_contiguous
+from unickpt.core.geometry import Box, Shape, ceil_div, extent, flat_boxes, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
-from unickpt.core.view import Copy, Piece, Shard, View
+from unickpt.core.view import Copy, Piece, Product, Shard, View
 from unickpt.storage.source import OpenFiles
 from unickpt.transfer.checksums import ChecksumTracker, Entry
 from unickpt.transfer.read_cache import ReadCache
+from unickpt.transfer.transposing import BLOCK_BYTES, is_transposed, read_transposed
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 
@@ -27,7 +30,7 @@ class ViewReader:
     It notes in `tracker` the checksum of all that it reads, and in `doubts` replicas that differ.
     """
 
-    def __init__(self, checksums: bool = True, open_files: int = 32) -> None:
+    def __init__(self, checksums: bool = True, open_files: int = 32, threads: int = 4) -> None:
         self.files = OpenFiles(open_files)
         self.tracker = ChecksumTracker()
         self.doubts: dict[str, str] = {}
@@ -37,6 +40,8 @@ class ViewReader:
         self._cache = ReadCache()
         self._is_sharing = False
         self._is_repeating = False
+        self._block_bytes = BLOCK_BYTES // max(threads, 4)
+        self._factor: tuple[View, Array] | None = None  # the right one of the latest product
 
     def __enter__(self) -> "ViewReader":
         return self
@@ -60,6 +65,10 @@ class ViewReader:
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
         position = 0
+        if out.nbytes > CHUNK_BYTES and is_transposed(view):
+            for chunk in self._transposed_chunks(view, range(start, start + out.size), out.dtype):
+                out[position : (position := position + chunk.size)] = chunk
+            return
         for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
             self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
             position += box.numel
@@ -71,10 +80,29 @@ class ViewReader:
         if elements and (line := view.as_line()):
             yield from self._line_chunks(line, elements, buffer)
             return
+        if elements and is_transposed(view):
+            yield from self._transposed_chunks(view, elements, buffer.dtype)
+            return
         for box in flat_boxes(view.shape, elements.start, elements.stop, buffer.size):
             out = buffer[: box.numel]
             self._read_box(view, box, out.reshape(box.shape))
             yield out
+
+    @cached_property
+    def _block(self) -> Array:
+        return np.empty(self._block_bytes, np.uint8)
+
+    def _transposed_chunks(self, view: View, elements: range, dtype: np.dtype[Any]) -> Iterator[Array]:
+        width = view.shape[1]
+        rows = range(elements.start // width, ceil_div(elements.stop, width))
+        memory = self._block if width * dtype.itemsize <= self._block_bytes else np.empty(width, dtype).view(np.uint8)
+        step, chunk = memory.size // (width * dtype.itemsize), CHUNK_BYTES // dtype.itemsize
+        for start in rows[::step]:
+            box = Box((start, 0), (min(step, rows.stop - start), width))
+            block = memory[: box.numel * dtype.itemsize].view(dtype)
+            read_transposed(view, box, block.reshape(box.shape), self._scratch, self._read_runs)
+            wanted = block[max(elements.start - start * width, 0) : elements.stop - start * width]
+            yield from (wanted[at : at + chunk] for at in range(0, wanted.size, chunk))
 
     def _line_chunks(self, line: Shard, elements: range, buffer: Array) -> Iterator[Array]:
         """Unlike `_read_shard`, it can hand out shared bytes without copying them."""
@@ -165,6 +193,9 @@ class ViewReader:
         return first
 
     def _read_shard(self, copy: Copy, out: Array) -> None:
+        if isinstance(copy, Product):
+            assign(out, self._multiply(copy))
+            return
         shard, dtype = copy.resolve(), NUMPY[copy.dtype]
         strides = tuple(stride * dtype.itemsize for stride in shard.strides)
         if (lent := self._borrow(shard.runs())) is not None:
@@ -178,6 +209,13 @@ class ViewReader:
         else:
             for part in _halves(shard.shape, shard.strides):
                 self._read_shard(shard.narrow(part), out[part.slices])
+
+    def _multiply(self, product: Product) -> Array:
+        if self._factor is None or self._factor[0] is not product.right:
+            self._factor = product.right, self.read(product.right, dtype="float32")
+        result: Array = self.read(product.left, dtype="float32") @ self._factor[1]
+        result *= np.float32(product.scale)
+        return result
 
     def _borrow(self, runs: Iterable[Span]) -> Array | None:
         return self._cache.lend(runs, self._read_file) if self._is_sharing else None

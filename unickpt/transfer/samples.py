@@ -11,6 +11,7 @@ from unickpt.core.view import Shard, View
 from unickpt.transfer.reader import ViewReader
 
 _SAMPLE = 256
+_BLOCK = 1 << 18
 
 
 def sample_range(elements: range) -> range:
@@ -66,3 +67,13 @@ def are_alike(one: View, other: View, reader: ViewReader) -> bool:
         return False
     first, second = (reader.read(view, sample_range(range(one.numel)), "float64") for view in (one, other))
     return np.array_equal(first, second, equal_nan=True)
+
+
+def are_equal(one: View, other: View) -> bool:
+    """Whether two tensors are equal throughout. It stops at the first block that differs."""
+    if one.shape != other.shape:
+        return False
+    blocks = (range(one.numel)[start : start + _BLOCK] for start in range(0, one.numel, _BLOCK))
+    with ViewReader(checksums=False) as reader:
+        pairs = ((reader.read(one, block, "float32"), reader.read(other, block, "float32")) for block in blocks)
+        return all(np.array_equal(first, second, equal_nan=True) for first, second in pairs)

@@ -45,3 +45,11 @@ def replace_tensors(index: Index, replacements: Mapping[str, Sequence[Tensor]]) 
         for groups in index.training.stage_groups
     ]
     return index.with_model(tensors=tensors).with_training(stage_groups=stages)
+
+
+def without(index: Index, names: Iterable[str]) -> Index:
+    """The index without these tensors, and without their further names."""
+    gone = set(names)
+    aliases = {alias: name for alias, name in index.model.aliases.items() if not gone & {alias, name}}
+    index = index.with_model(aliases=aliases, absent=[name for name in index.model.absent if name not in gone])
+    return replace_tensors(index, {name: [] for name in gone if name in index.tensors})

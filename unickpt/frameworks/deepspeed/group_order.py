@@ -20,15 +20,24 @@ def without_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
     return [item for _, item in sorted(zip(round_robin(range(len(items)), ranks), items, strict=True))]
 
 
+def _is_shuffled(index: Index) -> bool:
+    is_stage2 = index.layout.zero_stage in (1, 2) and info_of(index).wrapper is not Wrapper.BF16
+    return is_stage2 and bool(zero_options(index).get("round_robin_gradients"))
+
+
 def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
     """The members of one saved group, whose flat buffer was cut for `ranks` ranks."""
-    is_stage2 = index.layout.zero_stage in (1, 2) and info_of(index).wrapper is not Wrapper.BF16
-    if is_stage2 and zero_options(index).get("round_robin_gradients"):
+    if _is_shuffled(index):
         return without_round_robin(names, ranks)
     if index.layout.zero_stage == 3 and len({index.tensors[name].dtype for name in names}) > 1:  # it sorts them by type
         members = set(names)
         return [name for name in index.tensors if name in members]
     return names
+
+
+def as_saved(index: Index, names: list[str]) -> list[str]:
+    """A group that a job lists so, in the order in which this index's saving job would have had it."""
+    return round_robin(names, index.layout.dp) if _is_shuffled(index) else names
 
 
 def groups_in_job_order(index: Index) -> list[Group]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from unickpt.core import limits
 from unickpt.core.geometry import Shape
+from unickpt.core.objects import fields
 from unickpt.core.placement import Placement
 from unickpt.core.view import Tiling
 from unickpt.errors import Malformed
@@ -13,6 +14,7 @@ from unickpt.frameworks.deepspeed import affine
 from unickpt.sharding.patterns import PatternSet
 from unickpt.sharding.rules import ratios
 
+_VERSION = 0.2
 INFO_KEY = "universal_checkpoint_info"
 
 _PLAIN = {
@@ -96,3 +98,9 @@ def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Sh
         if prod(sizes) == numel and outer % prod(shape[:own_dim]) == 0 and inner % prod(shape[own_dim + 1 :]) == 0:
             return Placement("split", own_dim, ratios(blocks * min(outer // prod(shape[:own_dim]), limits.BLOCKS + 1)))
     raise ValueError(f"its recorded sub-parameter shape {tuple(view)} does not fit it")
+
+
+def vocabulary_info(info: Any) -> dict[str, Any]:
+    """The part of it that names no parameter."""
+    sizes = {key: value for key, value in fields(info).items() if key in ("original_vocab_size", "padded_vocab_size")}
+    return {"universal_checkpoint_version": _VERSION} | sizes

@@ -7,6 +7,8 @@ from unickpt.core.index import Index
 from unickpt.core.objects import Inert, as_count
 
 OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
+QKV_BLOCKS = "ds_sequence_parallel_fpdt"
+_AFTER_ANOTHER_TRAINER = ("--no-load-rng", "--override-opt_param-scheduler")
 _PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
 
 
@@ -31,7 +33,7 @@ class MegatronInfo(NamedTuple):
     @property
     def has_qkv_blocks(self) -> bool:
         """Whether each rank holds [Q|K|V], not rows interleaved by head. This argument came with that change."""
-        return "ds_sequence_parallel_fpdt" in self.args
+        return QKV_BLOCKS in self.args
 
 
 def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
@@ -66,4 +68,13 @@ def belongs_to_launch(index: Index, entry: str) -> bool:
 
 
 def launch_advice(index: Index, folder: str, *flags: str) -> str | None:
-    return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags])
+    is_foreign = "rng_state" not in index.training.client_state and "--finetune" not in flags
+    more = _AFTER_ANOTHER_TRAINER if is_foreign else ()
+    return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags, *more])
+
+
+def with_scheme(args: dict[str, Any], is_pipeline: bool, has_qkv_blocks: bool) -> dict[str, Any]:
+    """The arguments of the same job with or without a pipeline, from either side of the change to the QKV rows."""
+    rest = {key: value for key, value in args.items() if key != QKV_BLOCKS}
+    rest |= {"no_pipeline_parallel": not is_pipeline, "ds_pipeline_enabled": is_pipeline}
+    return rest | ({QKV_BLOCKS: args.get(QKV_BLOCKS, False)} if has_qkv_blocks else {})

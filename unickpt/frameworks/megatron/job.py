@@ -10,14 +10,15 @@ from unickpt.frameworks.megatron.preset import preset_rules
 from unickpt.sharding.rules import Rules
 
 
-def _running() -> MegatronInfo | None:
+def running() -> MegatronInfo | None:
+    """The arguments of the Megatron job in this process, if there is one."""
     args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
     return MegatronInfo(vars(args)) if hasattr(args, "padded_vocab_size") else None
 
 
 def live_preset(index: Index) -> Rules:
     """The running job's placements. Raises if it would read QKV weights in another order than they were saved in."""
-    live, saved = _running(), megatron_of(index)
+    live, saved = running(), megatron_of(index)
     if live and saved and live.has_qkv_blocks != saved.has_qkv_blocks:
         side = "after" if saved.has_qkv_blocks else "before"
         raise ModelMismatchError(
@@ -29,10 +30,18 @@ def live_preset(index: Index) -> Rules:
 
 
 def extend_random_states(index: Index, client: dict[Any, Any], dp: int) -> None:
-    """Adds the states that --data-parallel-random-init wants for new DP ranks, which keep those of their seeds.
+    """Adds the states that Megatron wants and the checkpoint lacks. Those ranks keep the ones of their seeds.
 
+    A translation from another trainer has none, and --data-parallel-random-init wants one for each new DP rank.
     Every rank calls this.
     """
-    live, states = _running(), client.get("rng_state")
-    if live and live.args.get("data_parallel_random_init") and isinstance(states, list) and index.layout.dp < dp:
+    live, states = running(), client.get("rng_state")
+    if (
+        live
+        and states is None
+        and "args" in client
+        and hasattr(sys.modules.get("megatron.checkpointing"), "get_rng_state")
+    ):
+        client["rng_state"] = sys.modules["megatron.checkpointing"].get_rng_state()
+    elif live and live.args.get("data_parallel_random_init") and isinstance(states, list) and index.layout.dp < dp:
         states += sys.modules["megatron.checkpointing"].get_rng_state()[len(states) :]

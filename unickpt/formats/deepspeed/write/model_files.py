@@ -114,6 +114,7 @@ class ModelFiles:
                 if name in index.tensors and index.tensors[name].role != "buffer" and not self._is_pipeline
             },
         }
+        contents |= {} if self._target.wanted.has_optimizer else {"param_shapes": None}
         frozen = self._frozen([tensor.name for tensor in held if tensor.role == "frozen"], tp_rank, slices)
         return contents | frozen | self._engine_state(index.training.ranks[self.source_rank(*place)], place, groups)
 

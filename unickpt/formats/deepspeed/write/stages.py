@@ -60,6 +60,9 @@ def _saved_stages(index: Index) -> Stages:
     for name in (name for groups in index.training.stage_groups for group in groups for name in group.names):
         if module := tied_module(name):
             stages.of_tied[module] = list(index.tensors[name].stages)
+    for name, tensor in index.tensors.items():  # a source of weights alone has no groups
+        if module := tied_module(name):
+            stages.of_tied.setdefault(module, list(tensor.stages))
     return stages
 
 

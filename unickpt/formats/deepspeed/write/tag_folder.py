@@ -37,7 +37,7 @@ def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
     pointers = planner.relayout.pointers | {LATEST: tag}
     target.notes += planner.relayout.notes
-    if not index.state_names and index.training.value("global_steps") != 0:
+    if target.wanted.has_optimizer and not index.state_names and index.training.value("global_steps") != 0:
         target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
     if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
@@ -49,7 +49,8 @@ class _Planner:
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._index, self._target = index, target
         assignment = stages.assign(index, target)
-        self._groups = stage_groups(index, target, assignment)
+        no_groups: list[list[Group]] = [[] for _ in range(target.layout.pp)]
+        self._groups = stage_groups(index, target, assignment) if target.wanted.has_optimizer else no_groups
         self._cuts = Cuts(index, target)
         self._models = ModelFiles(index, target, assignment, self._cuts)
         wanted, rows = target.wanted, self._cuts.padded_vocab_size
@@ -67,7 +68,7 @@ class _Planner:
             for tp_rank in range(layout.tp):
                 buffers = planner.buffers(groups, tp_rank)
                 yield from self._model_files((stage, tp_rank), groups, buffers)
-                for dp_rank in range(layout.dp):
+                for dp_rank in range(layout.dp * self._target.wanted.has_optimizer):
                     name = names.shard_name(stage * layout.tp + tp_rank, dp_rank)
                     yield _file(name, shards.shard(groups, buffers, dp_rank), ("shard", stage, dp_rank))
         for tp_rank in range(layout.tp):
@@ -104,7 +105,10 @@ class _Planner:
             yield name, file, ("model", place[0], dp_rank)
 
 
-def resume_advice(index: Index, folder: str) -> list[str]:
+def resume_advice(index: Index, folder: str, has_optimizer: bool = True) -> list[str]:
+    if not has_optimizer:
+        way = launch_advice(index, folder, "--finetune") or f"load {folder} with load_module_only=True"
+        return [f"It has no optimizer. To start from it, {way}."]
     way = launch_advice(index, folder) or f"load {folder}"
     return [f"To resume, {way} on the new layout. It needs no plugin and no flag."]
 

@@ -39,6 +39,7 @@ class ReshapeOptions:
     config: dict[str, Any] | None = None
     padded_vocab_size: int | None = None
     pp_cuts: Sequence[int] | None = None
+    has_optimizer: bool = True  # else only the model's files are written
 
     def __post_init__(self) -> None:
         for name in ("dp", "tp", "pp", "ep", "padded_vocab_size"):
@@ -76,6 +77,8 @@ class ZeroTarget:
 
 
 def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
+    if not wanted.has_optimizer:
+        return _without_optimizer(index, wanted)
     config = saved_config(index) if wanted.config is None else _completed(wanted.config, index)
     zero = zero_options(index) if wanted.config is None else fields(config.get("zero_optimization"))
     layout = _layout(index, wanted, config, zero)
@@ -103,6 +106,19 @@ def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
         )
     target.notes += [_assumptions(index, target), *_batch_notes(index, layout, config, wanted.config is not None)]
     return target
+
+
+def _without_optimizer(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
+    """The files of an engine that has none, which any DP and any stage below 3 load."""
+    config = {} if wanted.config is None else _completed(wanted.config, index)
+    layout = _layout(index, wanted, config, fields(config.get("zero_optimization")))
+    if 3 in (wanted.zero_stage, fields(config.get("zero_optimization")).get("stage")):
+        raise UsageError("ZeRO-3 keeps the weights in its optimizer's shards. Load them with `python -m unickpt.run`.")
+    layout = replace(layout, dp=wanted.dp or layout.ep, zero_stage=0)
+    _check_pipeline(index, layout)
+    _check_experts(index, layout)
+    precision = index.origin.precision if wanted.config is None else precision_of(config)
+    return ZeroTarget(wanted, layout, None, precision, False, False, False, False, _DEFAULT_SUB_GROUP, False)
 
 
 def _completed(given: dict[str, Any], index: Index) -> dict[str, Any]:

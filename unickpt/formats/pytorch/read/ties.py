@@ -49,7 +49,7 @@ def _addresses(tensor: Tensor) -> Iterator[Any]:
             yield box, id(copy.chunk)
         else:
             record, start, _ = next(copy.runs())
-            yield box, id(record), start, copy.strides, copy.dtype
+            yield box, id(record), start, copy.resolve().strides, copy.dtype
 
 
 def _have_same_checksums(one: Tensor, other: Tensor) -> bool:

@@ -10,11 +10,11 @@ from unickpt.containers.output_file import OutputFile, PlainFile
 from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.formats.pytorch.names import FILE_SUFFIXES
+from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD
 from unickpt.storage import source
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.samples import are_alike
 
-CONFIG = "config.json"
 TEMPLATES = "additional_chat_templates"
 COMPANION = re.compile(
     r"(\w+_)?(?<!adapter_)(?<!ds_)(?<!deepspeed_)(?<!fsdp_)config\.json|[\w-]*(vocab|merges|tokens|token_map)[\w.-]*"
@@ -22,8 +22,6 @@ COMPANION = re.compile(
     r"|(tekken|normalizer|emoji|byte_maps|word_shape|word_pronunciation)\.json"
     r"|(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py"
 )
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 
 
 def find(index: Index) -> dict[str, str]:
@@ -31,15 +29,26 @@ def find(index: Index) -> dict[str, str]:
 
     A Trainer saves them above the tag, and verl in a folder inside.
     """
-    for folder in (index.path, os.path.join(index.path, "huggingface"), os.path.dirname(index.path)):
-        if source.is_folder(folder) and source.may_list(folder):
-            files, folders = source.list_folder(folder)
-            names = [name for name in files if COMPANION.fullmatch(name) and not name.endswith(FILE_SUFFIXES)]
-            if names and TEMPLATES in folders:
-                names += [f"{TEMPLATES}/{name}" for name in source.list_folder(os.path.join(folder, TEMPLATES)).files]
-            if names:
-                return {name: os.path.join(folder, name) for name in names}
-    return {}
+    folders = (index.path, os.path.join(index.path, "huggingface"), os.path.dirname(index.path))
+    return next(filter(None, map(in_folder, folders)), {})
+
+
+def in_folder(folder: str) -> dict[str, str]:
+    if not source.is_folder(folder) or not source.may_list(folder):
+        return {}
+    files, folders = source.list_folder(folder)
+    names = [name for name in files if COMPANION.fullmatch(name) and not name.endswith(FILE_SUFFIXES)]
+    if names and TEMPLATES in folders:
+        names += [f"{TEMPLATES}/{name}" for name in source.list_folder(os.path.join(folder, TEMPLATES)).files]
+    return {name: os.path.join(folder, name) for name in names}
+
+
+def is_of_the_model(name: str) -> bool:
+    return name in (CONFIG, "generation_config.json") or name.startswith(("configuration_", "modeling_"))
+
+
+def is_of_a_tokenizer(name: str) -> bool:
+    return not is_of_the_model(name) and "process" not in name and "feature_extraction" not in name
 
 
 class Config:
@@ -49,8 +58,8 @@ class Config:
         self._saved: dict[str, Any] = {}
         with suppress(ValueError, TypeError, RecursionError):
             self._saved = dict(json.loads(source.read_text(path))) if path else {}
-        self._config = _with_dtype(self._saved, dtype)
-        embeddings, heads = ([t for name, t in tensors.items() if kind.fullmatch(name)] for kind in (_EMBEDDING, _HEAD))
+        self._config = with_dtype(self._saved, dtype)
+        embeddings, heads = ([t for name, t in tensors.items() if kind.fullmatch(name)] for kind in (EMBEDDING, HEAD))
         if self._saved and len(embeddings) == 1 and len(embeddings[0].shape) == 2:
             self._fit(embeddings[0], heads, notes)
 
@@ -77,12 +86,12 @@ class Config:
         return {CONFIG: PlainFile(json.dumps(self._config, indent=2).encode() + b"\n")}
 
 
-def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """`from_pretrained` casts the weights to it. The parts of a composite model have their own."""
     changes: dict[str, Any] = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
     parts = {key: part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)}
     parts.pop("quantization_config", None)
-    return config | changes | {key: _with_dtype(part, dtype) for key, part in parts.items()}
+    return config | changes | {key: with_dtype(part, dtype) for key, part in parts.items()}
 
 
 def _are_alike(one: Tensor, other: Tensor) -> bool:

@@ -15,6 +15,7 @@ from unickpt.core.tensor import Tensor
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.pytorch.write import hub_files, state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
+from unickpt.frameworks.huggingface.config import CONFIG
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 from unickpt.transforms.renaming import without_wrappers
@@ -50,21 +51,21 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     companions, notes = hub_files.find(index), state_dicts.omissions(index)
     tensors = state_dicts.weights(index, options.exclude_frozen)
     aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
-    config = hub_files.Config(companions.get(hub_files.CONFIG), tensors, dtype, notes)
+    config = hub_files.Config(companions.get(CONFIG), tensors, dtype, notes)
     if config.ties_embeddings:  # transformers ties these itself; other names get a copy
         tensors = {name: t for name, t in tensors.items() if not (name in aliases and name.endswith("lm_head.weight"))}
-    files = _weight_files(_shards(index, tensors, dtype, parse_size(options.max_shard_size)), aliases)
+    files = weight_files(index, tensors, aliases, options)
     files |= {name: copy_of(file) for name, file in companions.items()} | config.corrected_file()
     if index.model.extra_state:
         notes.append(f"safetensors has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
     way = f"AutoModel.from_pretrained({path!r})"
-    if hub_files.CONFIG not in companions:
+    if CONFIG not in companions:
         way = f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
         notes.append("There is no config.json beside the source. Add the model's before you call from_pretrained.")
     return Plan(files, advice=[f"To load it: {way}"], notes=notes)
 
 
-def _shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: int) -> list[_Shard]:
+def in_shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: float) -> list[_Shard]:
     shards: list[_Shard] = [{}]
     dtypes, used = state_dicts.weight_dtypes(index, dtype), 0
     for name, tensor in tensors.items():
@@ -79,7 +80,10 @@ def _shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: int) 
     return shards
 
 
-def _weight_files(shards: list[_Shard], aliases: dict[str, str]) -> dict[str, OutputFile]:
+def weight_files(
+    index: Index, tensors: dict[str, Tensor], aliases: dict[str, str], options: Options
+) -> dict[str, OutputFile]:
+    shards = in_shards(index, tensors, options.weight_dtype or "float32", parse_size(options.max_shard_size))
     numbered = [f"model-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
     by_file = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
     metadata = {"format": "pt", safetensors.ALIASES: json.dumps(aliases)}
@@ -90,12 +94,12 @@ def _weight_files(shards: list[_Shard], aliases: dict[str, str]) -> dict[str, Ou
     return {**files, INDEX_FILE: PlainFile(json.dumps(listing, indent=2).encode() + b"\n")}
 
 
-def is_output(path: str) -> bool:
+def is_output(path: str, weights: re.Pattern[str] = _SHARD, listing: str = INDEX_FILE) -> bool:
     if not source.is_folder(path):
         return False
     files, folders = source.list_folder(path)
-    shards = [name for name in files if _SHARD.fullmatch(name)]
-    is_ours = (name in (*shards, INDEX_FILE) or hub_files.COMPANION.fullmatch(name) or name[0] == "." for name in files)
+    shards = [name for name in files if weights.fullmatch(name)]
+    is_ours = (name in (*shards, listing) or hub_files.COMPANION.fullmatch(name) or name[0] == "." for name in files)
     if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
         return False
     with suppress(UnickptError):

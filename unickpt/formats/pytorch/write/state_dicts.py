@@ -41,7 +41,7 @@ class ExportOptions(WriteOptions):
 
 def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
     """Each weight's type in the export: by default as it was stored, which for scales it always is."""
-    quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if _is_quantised(tensor)}
+    quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if is_quantised(tensor)}
 
     def is_cast(tensor: Tensor) -> bool:
         module, _, key = tensor.name.rpartition(".")
@@ -51,7 +51,7 @@ def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
     return {name: dtype if dtype and is_cast(t) else t.weight.dtype for name, t in index.tensors.items()}
 
 
-def _is_quantised(tensor: Tensor) -> bool:
+def is_quantised(tensor: Tensor) -> bool:
     """Each scheme has its own names. Masks and tables of indices are the other matrices of integers."""
     dtype = tensor.weight.dtype
     is_codes = "int" in dtype and dtype != "int64" and len(tensor.shape) > 1

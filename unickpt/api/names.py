@@ -1,0 +1,58 @@
+"""The flags with which `convert` and `reshape` write under another implementation's names."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from unickpt.core.index import Index
+from unickpt.errors import UsageError, listed
+from unickpt.frameworks.megatron.schemes import CORE, Naming
+from unickpt.storage.source import PathLike
+from unickpt.transforms.attention import QkvOrder
+from unickpt.translation.common import HF, MEGATRON_DEEPSPEED, SCHEMES, Target
+
+
+@dataclass(frozen=True)
+class Names:
+    """What the user gave. The translations take long to import, so that waits until one is asked for."""
+
+    to: str  # the output's format
+    scheme: str | None
+    qkv: QkvOrder | None
+    base: PathLike | None
+    family: PathLike | None
+    padded_vocab_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.scheme not in (None, *SCHEMES):
+            raise UsageError(f"--names must be one of {listed(SCHEMES)}, not {self.scheme!r}.")
+        if self.qkv not in (None, *get_args(QkvOrder)):
+            raise UsageError(f"--qkv must be interleaved or blocks, not {self.qkv!r}.")
+        if self.to in ("hf", "peft") and self.scheme not in (None, HF):
+            raise UsageError(f"--to {self.to} has the names of transformers, so it contradicts --names {self.scheme}.")
+        if self.qkv and self.scheme not in MEGATRON_DEEPSPEED and (self.scheme, self.qkv) != (CORE, "interleaved"):
+            raise UsageError(f"--qkv applies only with --names {' or '.join(MEGATRON_DEEPSPEED)}.")
+        if not self.are_given and (self.base or self.family):
+            raise UsageError(f"--{'base' if self.base else 'family'} applies only with --names, --to hf or --to peft.")
+        if (rows := self.padded_vocab_size) is not None and not (type(rows) is int and 1 <= rows <= 2**31):
+            raise UsageError(f"--padded-vocab-size must be a whole number from 1 up, not {rows!r}.")
+
+    @property
+    def are_given(self) -> bool:
+        return self.scheme is not None or self.to in ("hf", "peft")
+
+    def apply(self, index: Index, strict: bool, tp: int | None = None) -> Index:
+        if not self.are_given:
+            return index
+        from unickpt.translation import adapter, export, translate
+        from unickpt.translation.base import Base, with_files
+        from unickpt.translation.family_files import load_families
+
+        base, families = None if self.base is None else Base.at(self.base, strict), load_families(self.family)
+        if self.to == "peft":
+            return adapter.as_peft(index, base)
+        if self.to == "hf":
+            return export.as_hf(index, base, families, self.padded_vocab_size)
+        target = Target(
+            Naming(self.scheme or HF), self.qkv, self.padded_vocab_size, tp or 1, base.config if base else None
+        )
+        return translate.translated(with_files(index, [base.config.origin] if base else []), target, families)

@@ -1,0 +1,1 @@
+"""What transformers and PEFT call their tensors and settings."""

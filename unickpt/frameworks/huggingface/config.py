@@ -1,0 +1,62 @@
+"""A model's config.json."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from unickpt.core.geometry import Shape
+from unickpt.errors import UsageError
+from unickpt.storage import source
+
+Config = dict[str, Any]
+CONFIG = "config.json"
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
+HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+_LAYER = re.compile(r"(?:\w+\.)?(?:layers|h)\.([0-9]{1,6})\.")
+_EXPERT = re.compile(r"\.experts\.([0-9]{1,6})\.")
+_OTHER_WIDTHS = ("embedding_size", "word_embed_proj_dim")
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+
+
+def read_json(path: str) -> Config:
+    try:
+        parsed = json.loads(source.read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: is not valid JSON: {error}. Mend it, or copy it again.") from None
+    if not isinstance(parsed, dict):
+        raise UsageError(f"{path}: is no configuration, which is one JSON object.")
+    return parsed
+
+
+def flattened(config: Config) -> Config:
+    """With the rotary settings as keys of their own, as before transformers 5, and `rope_scaling` in one form."""
+    if not (rope := config.get("rope_scaling") or config.get("rope_parameters")):
+        return config
+    scaling = {"rope_type" if key == "type" else key: value for key, value in rope.items() if key not in _ROPE_KEYS}
+    own = {key: value for key, value in ((config.get("rope_parameters") or {}) | rope).items() if key in _ROPE_KEYS}
+    return config | own | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
+
+
+def contradictions(config: Config, shapes: Mapping[str, Shape]) -> Iterator[str]:
+    """Where tensors contradict the keys that nearly all language models share. `shapes` are by the hub's names."""
+    if "text_config" in config or config.get("is_encoder_decoder"):
+        return
+    widths = {shape[-1] for name, shape in shapes.items() if EMBEDDING.fullmatch(name) and shape}
+    counts = {
+        ("hidden_size", "n_embd"): max(widths, default=0) * config.keys().isdisjoint(_OTHER_WIDTHS),
+        ("num_hidden_layers", "n_layer"): _count(_LAYER.match, shapes),
+        ("num_local_experts", "num_experts"): _count(_EXPERT.search, shapes),
+    }
+    for keys, found in counts.items():
+        yield from (f"{key} is {config[key]}, not {found}" for key in keys if found and config.get(key, found) != found)
+    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    rows = {shape[0] for name, shape in shapes.items() if name.endswith("self_attn.k_proj.weight")}
+    if heads and kv_heads and len(rows) == 1:
+        head = config.get("head_dim") or config.get("hidden_size", 0) // heads
+        if head and rows != {kv_heads * head}:
+            yield f"{kv_heads} KV heads of size {head} do not give the {rows.pop()} rows of k_proj"
+
+
+def _count(find: Callable[[str], re.Match[str] | None], names: Mapping[str, Shape]) -> int:
+    return max((int(match[1]) + 1 for match in map(find, names) if match), default=0)

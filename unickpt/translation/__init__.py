@@ -1,0 +1,1 @@
+"""From one implementation's names to another's, with the optimizer."""

@@ -1,0 +1,175 @@
+"""A LoRA run: its adapter, under the keys of PEFT's own file."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unickpt.containers import safetensors
+from unickpt.core.index import Index, Model
+from unickpt.core.names import first_holders
+from unickpt.core.objects import fields
+from unickpt.core.placement import VALUE, Placement
+from unickpt.core.tensor import Tensor
+from unickpt.core.view import View
+from unickpt.errors import DamagedCheckpointError, ModelMismatchError, UnsupportedCheckpointError, UsageError, listed
+from unickpt.formats.pytorch.write import hub_files
+from unickpt.formats.pytorch.write.hub_folder import HubFolder
+from unickpt.frameworks.huggingface import peft
+from unickpt.frameworks.huggingface.config import EMBEDDING, HEAD, read_json
+from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unickpt.storage import source
+from unickpt.transforms.renaming import without_wrappers
+from unickpt.translation.base import Base, with_files
+
+
+@dataclass
+class Adapter:
+    """The tensors are by their keys in an adapter's file. A tied one has several keys."""
+
+    index: Index
+    config: dict[str, Any]
+    config_path: str
+    learned: dict[str, Tensor]  # all that differs from the base
+    frozen: dict[str, Tensor]  # the base's, as far as the run saved them
+    copies: set[str]  # the base's names of the `modules_to_save`, which end any tie
+    notes: list[str]
+
+
+def has_adapter(index: Index) -> bool:
+    return any(map(peft.is_adapters_own, index.tensors))
+
+
+def adapter_of(index: Index, base: Base | None) -> Adapter:
+    index, notes = without_wrappers(index), list[str]()
+    if not has_adapter(index):
+        raise UsageError(f"{index.path}: has no LoRA tensors. For a whole model, use --to hf.")
+    name = _trained_adapter(index, notes)
+    path = _find_config(index, name, base)
+    adapter = Adapter(with_files(index, [path]), read_json(path), path, {}, {}, set(), notes)
+    _check_kind(adapter)
+    is_trained = _tells_trained(index, adapter.config)
+    for own in (*index.tensors, *index.model.aliases):
+        key, tensor = peft.key_of(_from_prefix(own)), index.model.find(own)
+        if tensor and key.adapter in (None, name) and not peft.is_replaced(own):
+            is_learned = key.adapter is not None or peft.is_adapters_own(own) or is_trained(own, tensor)
+            (adapter.learned if is_learned else adapter.frozen)[key.saved] = tensor
+            if is_learned and peft.is_module_to_save(adapter.config, key.saved):
+                adapter.copies.add(peft.base_name(key.saved))
+    _add_saved_embeddings(adapter)
+    _check_factors(adapter)
+    return adapter
+
+
+def _from_prefix(name: str) -> str:
+    """A training wrapper may add a prefix, and transformers' own `add_adapter` leaves PEFT's out."""
+    return peft.PREFIX + name.partition(peft.PREFIX)[2] if peft.PREFIX in name else peft.PREFIX + name
+
+
+def _trained_adapter(index: Index, notes: list[str]) -> str:
+    """Its name. Others, such as the reference of a preference run, are frozen."""
+    by_name = [(peft.key_of(index.model.job_names.get(name, name)).adapter, t) for name, t in index.tensors.items()]
+    names = list(dict.fromkeys(name for name, _ in by_name if name))
+    trained = list(dict.fromkeys(name for name, tensor in by_name if name and tensor.role == "trained")) or names
+    if len(trained) > 1:
+        raise UnsupportedCheckpointError(
+            f"{index.path}: trains several adapters ({listed(trained)}), and does not record which are active. "
+            "Export them all with --to safetensors, or give the folder in which PEFT saved one."
+        )
+    if others := [name for name in names if name not in trained]:
+        notes.append(f"The frozen adapter {listed(others)} is left out.")
+    return trained[0] if trained else "default"
+
+
+def _find_config(index: Index, name: str, base: Base | None) -> str:
+    """PEFT saves an adapter that has a name in a folder of that name, and verl in `lora_adapter`."""
+    roots = (
+        [index.path] * source.is_folder(index.path) + [os.path.dirname(index.path)] + ([base.folder] if base else [])
+    )
+    inner = (name, "", "lora_adapter") if source.stays_inside(name) else ("",)
+    paths = (os.path.join(root, folder, ADAPTER_CONFIG) for root in roots for folder in inner)
+    if not (path := next(filter(source.exists, paths), None)):
+        raise UsageError(
+            f"{index.path}: has no {ADAPTER_CONFIG} beside it, and no tensor tells lora_alpha. Write it there, or "
+            "in the --base folder, with the run's `LoraConfig(...).save_pretrained(FOLDER)`."
+        )
+    return path
+
+
+def _check_kind(adapter: Adapter) -> None:
+    config = adapter.config
+    if config.get("peft_type") != "LORA":
+        raise UnsupportedCheckpointError(
+            f"{adapter.config_path}: its peft_type is {config.get('peft_type')!r}, and only LORA is known. "
+            "--to safetensors writes the tensors under the run's own names."
+        )
+    patterns = [config.get(key) or {} for key in ("rank_pattern", "alpha_pattern")]
+    numbers = [config.get("r"), config.get("lora_alpha"), *(n for each in patterns for n in fields(each).values())]
+    if not all(isinstance(each, dict) for each in patterns) or not all(type(n) in (int, float) for n in numbers):
+        raise UsageError(f"{adapter.config_path}: r, lora_alpha and their patterns must be numbers. Copy it again.")
+
+
+def _tells_trained(index: Index, config: dict[str, Any]) -> Callable[[str, Tensor], bool]:
+    """A whole state dict without its optimizer passes for trained throughout. Then the configuration has to tell."""
+    layers = [t for name, t in index.tensors.items() if name.endswith(".base_layer.weight")]
+    layers = [t for t in layers if not any(kind.fullmatch(peft.base_name(t.name)) for kind in (EMBEDDING, HEAD))]
+    if any(group.names for group in index.training.groups) or not any(t.role == "trained" for t in layers):
+        return lambda name, tensor: tensor.role == "trained"
+    biases = {"all": "bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))
+    return lambda name, tensor: bool(biases and name.endswith(biases))
+
+
+def _add_saved_embeddings(adapter: Adapter) -> None:
+    """Embeddings that were resized and frozen are only in PEFT's own file. Under ZeRO-3 that may be empty."""
+    path = os.path.join(os.path.dirname(adapter.config_path), ADAPTER_WEIGHTS)
+    if not source.exists(path) or path in adapter.index.origin.files:
+        return
+    try:
+        stored = safetensors.load(path).tensors
+    except DamagedCheckpointError as error:
+        adapter.notes.append(f"Resized embeddings, if the run had any, are lacking. {error.problems[0]}")
+        return
+    for key, saved in stored.items():
+        is_embedding = any(kind.fullmatch(peft.base_name(key)) for kind in (EMBEDDING, HEAD))
+        if is_embedding and len(saved.shape) == 2 and 0 not in saved.shape and key not in adapter.learned:
+            own = Tensor(key, "frozen", {VALUE: View.of(key, saved.shard)}, Placement(), saved.dtype)
+            adapter.learned[key] = adapter.frozen.pop(key, own)
+            adapter.index = with_files(adapter.index, [path])
+
+
+def _check_factors(adapter: Adapter) -> None:
+    ranks: dict[str, dict[str, int]] = {}
+    for key, tensor in adapter.learned.items():
+        if (factor := peft.factor_of(key)) and len(tensor.shape) > 1:
+            ranks.setdefault(factor.module, {})[factor.side] = tensor.shape[factor.side == "B"]
+    if lone := [module for module, sides in ranks.items() if len(sides) < 2]:
+        raise UnsupportedCheckpointError(
+            f"{adapter.index.path}: has only one of lora_A and lora_B for {listed(lone, 3)}. The other was "
+            f"frozen and not saved, so give the {ADAPTER_WEIGHTS} that PEFT wrote."
+        )
+    if any(adapter.config.get(key) for key in peft.WITH_OTHER_RANKS):
+        return
+    if wrong := [m for m, sides in ranks.items() if set(sides.values()) != {peft.rank_of(adapter.config, m)}]:
+        stated, found = peft.rank_of(adapter.config, wrong[0]), ranks[wrong[0]]["A"]
+        raise ModelMismatchError(
+            f"{adapter.config_path}: is another run's: it gives {wrong[0]} the rank {stated}, and {adapter.index.path} "
+            f"has {found}. Put the run's own there."
+        )
+
+
+def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
+    """An index of just these weights. A tensor under several names keeps the first, and the others are its aliases."""
+    aliases = dict(first_holders({name: id(tensor) for name, tensor in tensors.items()}))
+    own = {name: replace(tensor, name=name) for name, tensor in tensors.items() if name not in aliases}
+    model = Model(own, aliases)
+    return replace(index, model=model).with_training(stage_groups=[])
+
+
+def as_peft(index: Index, base: Base | None) -> Index:
+    """What `--to peft` writes."""
+    adapter = adapter_of(index, base)
+    companions = {name: path for name, path in hub_files.find(index).items() if not hub_files.is_of_the_model(name)}
+    if index.model.extra_state:
+        adapter.notes.append(f"An adapter has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
+    folder = HubFolder(adapter.config | {"inference_mode": True}, companions, adapter.notes)
+    return with_only(with_files(adapter.index, companions.values()), adapter.learned).with_detail(folder)

@@ -1,0 +1,62 @@
+"""The Hugging Face folder that supplies what a checkpoint lacks."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from unickpt.core.index import Index
+from unickpt.errors import CheckpointNotFoundError, UsageError
+from unickpt.formats.locate import locate
+from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.pytorch.recognising import has_model_file
+from unickpt.formats.pytorch.write import hub_files
+from unickpt.frameworks.huggingface.config import CONFIG, read_json
+from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unickpt.storage import source
+from unickpt.storage.source import PathLike, absolute
+from unickpt.translation.common import StatedConfig
+
+
+@dataclass(frozen=True)
+class Base:
+    """What --base names."""
+
+    folder: str
+    strict: bool = True
+
+    @classmethod
+    def at(cls, path: PathLike, strict: bool = True) -> "Base":
+        folder = absolute(path)
+        if not source.exists(folder):
+            raise CheckpointNotFoundError(
+                f"{folder}: does not exist. --base is a folder; `hf download NAME --local-dir DIR` makes one."
+            )
+        if not source.is_folder(folder) and os.path.basename(folder) not in (CONFIG, ADAPTER_CONFIG):
+            raise UsageError(f"{folder}: is a file. --base is the folder that holds the model's {CONFIG}.")
+        return cls(folder if source.is_folder(folder) else os.path.dirname(folder), strict)
+
+    @property
+    def config(self) -> StatedConfig:
+        if not source.exists(path := os.path.join(self.folder, CONFIG)):
+            raise UsageError(f"{self.folder}: has no {CONFIG}. --base is the folder of a transformers model.")
+        if "model_type" not in (values := read_json(path)):
+            raise UsageError(f"{path}: has no model_type, so it is no configuration of a transformers model.")
+        return StatedConfig(values, path)
+
+    @property
+    def companions(self) -> dict[str, str]:
+        return hub_files.in_folder(self.folder)
+
+    def weights(self) -> Index | None:
+        """None if it holds only a configuration."""
+        listing = source.list_folder(self.folder)
+        if not has_model_file(listing._replace(files=[name for name in listing.files if name != ADAPTER_WEIGHTS])):
+            return None
+        return open_index(locate(self.folder), options_for(None, weights_only=True), self.strict)
+
+
+def with_files(index: Index, paths: Iterable[str], other: Index | None = None) -> Index:
+    """The index, as one that is also made from these files. The output may then neither replace nor outdate them."""
+    stamps = {path: source.stamp(path) for path in paths} | dict(other.origin.stamps if other else {})
+    files = list(dict.fromkeys([*index.origin.files, *stamps]))
+    return index.with_origin(files=files, stamps=stamps | dict(index.origin.stamps))
