@@ -41,8 +41,9 @@ class Bench:
     def copy(self, source: Path) -> dict[str, Command]:
         return {"cp -r": ["cp", "-r", "--reflink=never", source, self.output / "copy"]}
 
-    def convert(self, source: Path) -> dict[str, Command]:
-        return {"unickpt convert": python("-m", "unickpt", "convert", source, self.output / "universal")}
+    def convert(self, source: Path, *flags: str) -> dict[str, Command]:
+        command = python("-m", "unickpt", "convert", source, self.output / "universal", *flags)
+        return {" ".join(["unickpt convert", *flags]): command}
 
     def reshape(self, source: Path, *layout: str) -> dict[str, Command]:
         padding = _PADDING if "--tp" in layout else ()
@@ -98,6 +99,20 @@ def export(bench: Bench) -> None:
     bench.compare("Exporting the weights of 124m-zero3-dp4", source, commands)
 
 
+def names(bench: Bench) -> None:
+    for size in ("124m", "1.3b"):
+        source = bench.source(f"{size}-gpt2")
+        command = bench.reshape(source, "--names", "megatron-pipeline", "--tp", "4")
+        bench.compare(f"From transformers to Megatron, {size}", source, bench.copy(source) | command)
+        source = bench.source(f"{size}-megatron")
+        bench.compare(
+            f"From Megatron to transformers, {size}", source, bench.copy(source) | bench.convert(source, "--to", "hf")
+        )
+    source = bench.source("124m-megatron-run")
+    commands = bench.convert(source, "--names", "hf") | bench.reshape(source, "--names", "hf", "--dp", "4")
+    bench.compare("From Megatron to transformers with the optimizer, 124m", source, bench.copy(source) | commands)
+
+
 def large(bench: Bench) -> None:
     source = bench.source("1.3b-tp4-dp2")
     commands = bench.copy(source) | bench.convert(source) | bench.reshape(source, "--tp", "2", "--dp", "4")
@@ -142,7 +157,7 @@ def plan(_: Bench) -> None:
 
 
 CASES: dict[str, Callable[[Bench], None]] = {
-    case.__name__: case for case in (convert, load, reshape, export, large, shards, zip64, plan)
+    case.__name__: case for case in (convert, load, reshape, export, names, large, shards, zip64, plan)
 }
 
 

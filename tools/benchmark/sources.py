@@ -1,11 +1,15 @@
 """Makes the benchmark's checkpoints: `python -m tools.benchmark.sources NAME FOLDER`."""
 
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
+import unickpt
 from tools import gpt, synthetic
 from tools.ranks import deepspeed, launch, torch
 
@@ -72,6 +76,40 @@ def synthesize(folder: Path, sizes: gpt.Sizes, tp: int, dp: int, stage: int = 1)
     synthetic.write(folder, shapes, values, dp, tp, stage, universal_checkpoint_info=info)
 
 
+def gpt2_shapes(sizes: gpt.Sizes) -> synthetic.Shapes:
+    """As transformers has them."""
+    width = sizes.width
+    shapes: synthetic.Shapes = {"wte.weight": (sizes.vocabulary, width), "wpe.weight": (sizes.context, width)}
+    matrices = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    for layer in range(sizes.layers):
+        shapes |= {f"h.{layer}.ln_{at}.{kind}": (width,) for at in (1, 2) for kind in ("weight", "bias")}
+        for name, (rows, columns) in matrices.items():
+            shapes |= {f"h.{layer}.{name}.weight": (rows * width, columns * width)}
+            shapes |= {f"h.{layer}.{name}.bias": (columns * width,)}
+    shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
+    return {f"transformer.{name}": shape for name, shape in shapes.items()}
+
+
+def gpt2(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> None:
+    """A transformers model in fp32, or its ZeRO-1 run at DP4."""
+    shapes, config = gpt2_shapes(sizes), {"model_type": "gpt2", "vocab_size": sizes.vocabulary}
+    if with_optimizer:
+        tag = synthetic.write(folder, shapes, synthetic.random_values(shapes, lambda name: False), dp=4).parent
+    else:
+        (tag := folder / "model").mkdir(parents=True)
+        save_file({name: torch.rand(shape) for name, shape in shapes.items()}, tag / "model.safetensors")
+        (folder / "latest").write_text(tag.name)
+    config |= {"n_embd": sizes.width, "n_layer": sizes.layers, "n_head": sizes.width // 64}
+    (tag / "config.json").write_text(json.dumps(config))
+
+
+def megatron(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> None:
+    """The same as a Megatron pipeline at TP4, with its heads interleaved."""
+    gpt2(own := folder / "transformers", sizes, with_optimizer)
+    unickpt.reshape(own, folder / "step", names="megatron-pipeline", tp=4, dp=2, padded_vocab_size=50304)
+    shutil.rmtree(own)
+
+
 def one_large_tensor(folder: Path) -> None:
     (folder / "step").mkdir(parents=True)
     torch.save({"weight": torch.rand(36_000, 32_000)}, folder / "step" / "model.pt")
@@ -86,6 +124,11 @@ SOURCES = {
     "1.3b-tp4-dp2": lambda folder: synthesize(folder, GPT_1_3B, tp=4, dp=2),
     "1.3b-zero3-dp4": lambda folder: synthesize(folder, GPT_1_3B, tp=1, dp=4, stage=3),
     "11m-tp4-dp256": lambda folder: synthesize(folder, replace(GPT_124M, vocabulary=8000, width=256), tp=4, dp=256),
+    "124m-gpt2": lambda folder: gpt2(folder, GPT_124M),
+    "1.3b-gpt2": lambda folder: gpt2(folder, GPT_1_3B),
+    "124m-megatron": lambda folder: megatron(folder, GPT_124M),
+    "1.3b-megatron": lambda folder: megatron(folder, GPT_1_3B),
+    "124m-megatron-run": lambda folder: megatron(folder, GPT_124M, with_optimizer=True),
     "4.3gib-tensor": one_large_tensor,
 }
 

@@ -7,6 +7,8 @@ from typing import Any
 from unickpt.core.objects import fields, fingerprint, number
 from unickpt.core.optimizer_state import RankOptimizer
 
+KEPT = "unickpt_translation"  # in the client state: a translation's configuration, and what the way back restores
+
 
 @dataclass(frozen=True)
 class Group:

@@ -19,7 +19,6 @@ from unickpt.transforms.transform import without
 HF = "hf"
 SCHEMES = (HF, PIPELINE, PLAIN, CORE)
 MEGATRON_DEEPSPEED = (PIPELINE, PLAIN)
-KEPT = "unickpt_translation"  # in the client state: the configuration, and what the way back restores
 _MAY_BE_MEANT = ("layernorm_epsilon", "rope_theta", "rope_scaling", "window")  # as when a context is extended
 
 

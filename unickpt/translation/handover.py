@@ -6,13 +6,13 @@ from typing import Any
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, as_count, fields, fingerprint
 from unickpt.core.scheduler import position_state
-from unickpt.core.training import Group, RankState
+from unickpt.core.training import KEPT, Group, RankState
 from unickpt.errors import SALVAGE, listed
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.megatron import training as megatron
 from unickpt.frameworks.megatron.args import iteration_of, megatron_of
-from unickpt.translation.common import KEPT, Target, untranslatable
+from unickpt.translation.common import Target, untranslatable
 
 
 def kept_in(index: Index) -> dict[str, Any]:

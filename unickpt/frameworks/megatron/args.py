@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from unickpt.core.index import Index
 from unickpt.core.objects import Inert, as_count
+from unickpt.core.training import KEPT
 
 OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
 QKV_BLOCKS = "ds_sequence_parallel_fpdt"
@@ -68,7 +69,7 @@ def belongs_to_launch(index: Index, entry: str) -> bool:
 
 
 def launch_advice(index: Index, folder: str, *flags: str) -> str | None:
-    is_foreign = "rng_state" not in index.training.client_state and "--finetune" not in flags
+    is_foreign = KEPT in index.training.client_state and "--finetune" not in flags
     more = _AFTER_ANOTHER_TRAINER if is_foreign else ()
     return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags, *more])
 

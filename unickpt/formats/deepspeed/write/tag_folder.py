@@ -7,7 +7,7 @@ from typing import Any
 from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.index import Index
-from unickpt.core.training import Group
+from unickpt.core.training import KEPT, Group
 from unickpt.formats.deepspeed.write import stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
@@ -110,7 +110,9 @@ def resume_advice(index: Index, folder: str, has_optimizer: bool = True) -> list
         way = launch_advice(index, folder, "--finetune") or f"load {folder} with load_module_only=True"
         return [f"It has no optimizer. To start from it, {way}."]
     way = launch_advice(index, folder) or f"load {folder}"
-    return [f"To resume, {way} on the new layout. It needs no plugin and no flag."]
+    return [
+        f"To resume, {way} on the new layout. It needs no plugin{'' if KEPT in index.training.client_state else ' and no flag'}."
+    ]
 
 
 def _file(name: str, root: Any, family: Family) -> _File:
