@@ -99,15 +99,21 @@ def export(bench: Bench) -> None:
     bench.compare("Exporting the weights of 124m-zero3-dp4", source, commands)
 
 
+def _translate_weights(bench: Bench, size: str) -> None:
+    source = bench.source(f"{size}-gpt2")
+    command = bench.reshape(source, "--names", "megatron-pipeline", "--tp", "4")
+    bench.compare(f"From transformers to Megatron, {size}", source, bench.copy(source) | command)
+    source = bench.source(f"{size}-megatron")
+    command = bench.convert(source, "--to", "hf")
+    bench.compare(f"From Megatron to transformers, {size}", source, bench.copy(source) | command)
+
+
+def large_names(bench: Bench) -> None:
+    _translate_weights(bench, "1.3b")
+
+
 def names(bench: Bench) -> None:
-    for size in ("124m", "1.3b"):
-        source = bench.source(f"{size}-gpt2")
-        command = bench.reshape(source, "--names", "megatron-pipeline", "--tp", "4")
-        bench.compare(f"From transformers to Megatron, {size}", source, bench.copy(source) | command)
-        source = bench.source(f"{size}-megatron")
-        bench.compare(
-            f"From Megatron to transformers, {size}", source, bench.copy(source) | bench.convert(source, "--to", "hf")
-        )
+    _translate_weights(bench, "124m")
     source = bench.source("124m-megatron-run")
     commands = bench.convert(source, "--names", "hf") | bench.reshape(source, "--names", "hf", "--dp", "4")
     bench.compare("From Megatron to transformers with the optimizer, 124m", source, bench.copy(source) | commands)
@@ -157,7 +163,7 @@ def plan(_: Bench) -> None:
 
 
 CASES: dict[str, Callable[[Bench], None]] = {
-    case.__name__: case for case in (convert, load, reshape, export, names, large, shards, zip64, plan)
+    case.__name__: case for case in (convert, load, reshape, export, names, large, large_names, shards, zip64, plan)
 }
 
 

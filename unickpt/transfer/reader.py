@@ -232,7 +232,8 @@ class ViewReader:
 
     def _read_file(self, record: Record, start: int, out: memoryview) -> None:
         self.files.read_into(record.path, record.offset + start, out)
-        if self._is_repeating:  # ranges that overlap cannot be combined, and would have to be read again
+        # Ranges that overlap cannot be combined, and would have to be read again.
+        if self._is_repeating or (self._checksums and record.crc is None):
             self.tracker.require(record)
         elif self._checksums:
             self.tracker.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])

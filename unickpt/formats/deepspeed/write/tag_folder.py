@@ -110,9 +110,8 @@ def resume_advice(index: Index, folder: str, has_optimizer: bool = True) -> list
         way = launch_advice(index, folder, "--finetune") or f"load {folder} with load_module_only=True"
         return [f"It has no optimizer. To start from it, {way}."]
     way = launch_advice(index, folder) or f"load {folder}"
-    return [
-        f"To resume, {way} on the new layout. It needs no plugin{'' if KEPT in index.training.client_state else ' and no flag'}."
-    ]
+    no_flag = "" if KEPT in index.training.client_state else " and no flag"
+    return [f"To resume, {way} on the new layout. It needs no plugin{no_flag}."]
 
 
 def _file(name: str, root: Any, family: Family) -> _File:
