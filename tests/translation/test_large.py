@@ -14,6 +14,7 @@ from unickpt.transfer import reader, transposing
 @pytest.mark.parametrize("worth_skipping", [64, 1 << 20], ids=["reads each row's part", "reads whole rows"])
 def test_a_transposed_matrix_in_many_blocks(worth_skipping, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "BLOCK_BYTES", 4 * 50_000)
+    monkeypatch.setattr(transposing, "_TILE_COLUMNS", 20)
     monkeypatch.setattr(transposing, "_WORTH_SKIPPING", worth_skipping)
     model = hub.build("gpt2", n_embd=400, n_layer=1)
     model.config.save_pretrained(source := tmp_path / "source")

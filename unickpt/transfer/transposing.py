@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from unickpt.core.view import Shard, View
 # Each block of rows takes a pass over the whole stored matrix, so blocks are as large as memory allows.
 BLOCK_BYTES = 128 << 20  # for all threads together
 _WORTH_SKIPPING = 32 << 10  # bytes between the wanted parts of two stored rows
-_TILE = 128  # elements a side; both sides of the copy then stay in the CPU's cache
+_TILE_ROWS, _TILE_COLUMNS = 128, 2048
+_CACHE_LINE = 64  # bytes
 
 ReadRuns = Callable[[Iterable[Span], memoryview], None]
 
@@ -71,5 +73,12 @@ def _read_strips(strips: list[_Strip], scratch: Array, read: ReadRuns) -> None:
 
 
 def _copy_transposed(out: Array, stored: Array) -> None:
-    for start in range(0, len(stored), _TILE):
-        assign(out[:, start : start + _TILE], stored[start : start + _TILE].T)
+    """Rows a power of two apart evict each other from the CPU's cache. Respacing them first is three times as fast."""
+    rows, columns = stored.shape
+    tile = np.empty((min(rows, _TILE_ROWS), min(columns, _TILE_COLUMNS) + _CACHE_LINE // stored.itemsize), stored.dtype)
+    for row, column in product(range(0, rows, _TILE_ROWS), range(0, columns, _TILE_COLUMNS)):
+        down, across = slice(row, row + _TILE_ROWS), slice(column, column + _TILE_COLUMNS)
+        part = stored[down, across]
+        spaced = tile[: part.shape[0], : part.shape[1]]
+        spaced[...] = part
+        assign(out[across, down], spaced.T)
