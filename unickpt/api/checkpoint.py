@@ -110,7 +110,7 @@ class Checkpoint:
     @property
     def layout(self) -> Layout:
         """The layout of the job that saved it: `tp`, `pp`, `dp`, `ep` and `zero_stage`."""
-        return self._index.layout
+        return self._index.saved_layout
 
     @property
     def names(self) -> list[str]:

@@ -40,6 +40,7 @@ def convert(
     base: PathLike | None = None,
     family: PathLike | None = None,
     padded_vocab_size: int | None = None,
+    ep: int | None = None,
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
@@ -49,7 +50,7 @@ def convert(
 
     The arguments are the command's flags; see docs/commands.md.
     """
-    flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype}
+    flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
     options = _options_for(
         to, flags | {"with_optimizer": with_optimizer or None, "exclude_frozen": exclude_frozen or None}
     )
@@ -58,7 +59,7 @@ def convert(
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
     writer, naming = writers()[to], Names(to, names, qkv, base, family, padded_vocab_size)
     if padded_vocab_size is not None and not naming.are_given:
-        raise UsageError("--padded-vocab-size applies only with --names or --to hf.")
+        raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")
 
     def open_source(without_shards: bool) -> Index:
         reading = options_for(rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state)])
@@ -69,7 +70,7 @@ def convert(
 
     def plan(index: Index) -> Planned:
         stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
-        path = options.destination(f"{stem}_{to}{writer.suffix}" if dst is None else absolute(dst))
+        path = options.destination(f"{stem}_{to}{writer.suffix}" if dst is None else absolute(dst), index)
         return Planned(path, writer.plan(index, options, path), writer.is_output)
 
     writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)

@@ -11,6 +11,7 @@ from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, number
 from unickpt.core.tensor import Tensor
 from unickpt.formats.notices import carried_warnings
+from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.transformer_engine import survey
 from unickpt.storage import source
 
@@ -24,7 +25,7 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
         "path": index.path,
         "format": index.origin.format,
         "producer": index.origin.producer,
-        "layout": asdict(index.layout),
+        "layout": asdict(index.saved_layout),
         "precision": index.origin.precision,
         "steps": {
             key: _plain(index.training.value(key)) for key in ("global_steps", "skipped_steps", "global_samples")
@@ -61,6 +62,13 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
         "problems": [*index.messages("suspect"), *(problem for error in index.refusals for problem in error.problems)],
         "warnings": index.messages("warning") + carried_warnings(index, summaries),
     }
+    if core := index.detail(CoreInfo):
+        description["megatron_core"] = {
+            "sharding_type": core.sharding,
+            "virtual_stages": core.virtual_stages,
+            "loads_by_itself": core.own_changes,
+            "limit": core.limit,
+        }
     if with_tensors:
         description["tensors"] = {name: _tensor(tensor) for name, tensor in index.tensors.items()}
         description["extra_state_details"] = {
@@ -101,7 +109,7 @@ def _stages(index: Index) -> list[dict[str, Any]]:
     for tensor in index.tensors.values():
         for stage in tensor.stages:
             by_stage[stage].append(tensor)
-    tp = index.layout.tp
+    tp = index.saved_layout.tp * index.saved_layout.pp // index.layout.pp  # stacked layers span the stages
     return [
         {
             "stage": stage,

@@ -67,7 +67,7 @@ def reshape(
     naming = Names("deepspeed", names, qkv, base, family, padded_vocab_size)
     if names == CORE:
         raise UsageError(
-            f"reshape writes DeepSpeed's files, which {CORE} does not load. Use `unickpt convert --names`."
+            f"reshape writes DeepSpeed's files, which {CORE} does not load. Use `unickpt convert --to {CORE}`."
         )
     if keep_layout and (names or weights_only):
         raise UsageError(

@@ -91,7 +91,7 @@ class Writing:
                     output.commit()
                 notices.warn(without_checksums(pool.tracker.unchecked_files()))
             counts = comm.gather((pool.bytes_read, pool.files_read))
-        translation = index.detail(Translated) or Translated("", "", index.layout, [])
+        translation = index.detail(Translated) or Translated("", "", index.saved_layout, [])
         return Result(
             index.path,
             planned.path,

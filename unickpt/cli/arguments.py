@@ -12,7 +12,7 @@ from unickpt.transforms.attention import QkvOrder
 from unickpt.translation.common import SCHEMES
 
 _CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
-_FAMILY = "a table for a model that is neither GPT-2, Llama nor Mistral"
+_FAMILY = "a table for a model of none of the built-in families"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
 
 
@@ -112,7 +112,13 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--for-deepspeed", metavar="VERSION", help="write for that release's ZeRO-3 loader (needed before 0.19.3)"
     )
-    export = parser.add_argument_group("for hf, peft, safetensors, dcp and torch")
+    parser.add_argument(
+        "--ep",
+        type=int,
+        metavar="N",
+        help="with --to megatron-core, the new job's EP: 1, or any above (default: as saved)",
+    )
+    export = parser.add_argument_group("for hf, peft, megatron-core, safetensors, dcp and torch")
     export.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
     export.add_argument("--exclude-frozen", action="store_true", help="leave out frozen parameters")
     export.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")

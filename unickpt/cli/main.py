@@ -59,7 +59,7 @@ def _writing(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    own = ("to", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer")
+    own = ("to", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer", "ep")
     result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
     _print(() if args.quiet else reports.written(result))
     return 0

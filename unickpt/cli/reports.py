@@ -71,6 +71,7 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
         ["Checkpoint", found["path"]],
         ["Producer", f"{found['producer']} ({found['format']} format)"],
         ["Layout", f"{Layout(**found['layout'])}, {found['precision']}"],
+        *_megatron_core(found.get("megatron_core")),
         ["Steps", ", ".join(f"{name} {value}" for name, value in counters.items() if value is not None)],
         [
             "Size",
@@ -113,6 +114,14 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
         ]
         yield from table([["Extra state", "Encoding", "Recipe", "Size"], *rows])
     yield from (f"\nproblem: {printable_lines(problem)}" for problem in found["problems"])
+
+
+def _megatron_core(core: dict[str, Any] | None) -> Iterator[list[str]]:
+    if core:
+        yield ["", f"{core['virtual_stages']} virtual stages" if core["virtual_stages"] > 1 else ""]
+        limit = f" ({core['limit']})" if core["limit"] else ""
+        rest = "" if core["loads_by_itself"][1:] else "; all else needs `convert --to megatron-core`"
+        yield ["Loads as it is", f"in Megatron-Core with other {', '.join(core['loads_by_itself'])}{limit}{rest}"]
 
 
 def _group(group: dict[str, Any]) -> str:

@@ -28,7 +28,7 @@ _KNOWN = re.compile(
     r"|collections\.(OrderedDict|defaultdict|Counter|deque)|argparse\.Namespace|types\.SimpleNamespace"
     r"|copyreg\.(_reconstructor|__newobj__|__newobj_ex__)|_codecs\.encode|_?io\.BytesIO|random\.Random"
     r"|pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path|datetime\.(date|time|datetime|timedelta|timezone)"
-    r"|decimal\.Decimal|fractions\.Fraction|uuid\.(UUID|SafeUUID)"
+    r"|signal\.Signals|decimal\.Decimal|fractions\.Fraction|uuid\.(UUID|SafeUUID)"
     r"|numpy\.(ndarray|dtype|dtypes\.\w+DType|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
     r"|numpy\.(bool_?|(u?int|float|complex|datetime|timedelta)\d+|(str|bytes|object)_|void|record|matrix)"
     r"|numpy\.((rec\.|char\.)?(rec|char)array|ma\.(core\.)?(_mareconstruct|MaskedArray|MaskedConstant))"

@@ -45,6 +45,7 @@ class Origin:
     checks: Mapping[str, FileCheck] = field(default_factory=dict)  # by file
     spare_copies: Sequence[View] = ()  # of tied tensors; only `verify` reads them
     rules_used: Sequence[str] = ()
+    job_layout: Layout | None = None  # where `layout` is not the job's, since its ranks saved one state together
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,11 @@ class Index:
     @property
     def layout(self) -> Layout:
         return self.origin.layout
+
+    @property
+    def saved_layout(self) -> Layout:
+        """For people."""
+        return self.origin.job_layout or self.origin.layout
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:

@@ -15,7 +15,9 @@ from unickpt.errors import listed
 
 STEP = "step"
 # A group's keys that are no hyperparameters: its members, its step, its process group and its kernel.
-NOT_SETTINGS = frozenset("params param_names name moe step foreach fused capturable differentiable".split())
+NOT_SETTINGS = frozenset(
+    "params param_names name moe is_expert_parallel step foreach fused capturable differentiable".split()
+)
 # Lamb and Adafactor note these for each tensor, and compute them anew before they use them.
 _RECOMPUTED = frozenset({"RMS", "weight_norm", "adam_norm", "trust_ratio"})
 

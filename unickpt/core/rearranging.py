@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unickpt.core.geometry import Box, Shape, flat_boxes, with_dim
+from unickpt.core.geometry import Box, Shape, flat_boxes, row_major, with_dim
 from unickpt.core.view import Copy, Deferred, Piece, Product, Shard, View
 
 _Axes = tuple[int | None, ...]  # for each new dimension, the old one, or None for a new one of size 1
@@ -78,15 +78,26 @@ def _with_axes(view: View, axes: _Axes) -> View:
     return replace(view, shape=_picked(view.shape, axes, 1), pieces=pieces)
 
 
-def unflatten(shape: Shape, start: int, flat: Shard) -> Iterator[Piece]:
+@dataclass(frozen=True, slots=True)
+class _Folded:
+    flat: Copy
+    start: int
+    shape: Shape
+
+    @property
+    def shard(self) -> Shard:
+        flat = self.flat.resolve()
+        strides = tuple(stride * flat.strides[0] for stride in row_major(self.shape))
+        return Shard(flat.stream, flat.dtype, self.shape, strides, flat.offset + self.start * flat.strides[0])
+
+
+def unflatten(shape: Shape, start: int, flat: Copy) -> Iterator[Piece]:
     """The pieces of a tensor whose flattened elements, from `start` on, lie in `flat`."""
     if start + flat.shape[0] > Box.whole(shape).numel:
         raise ValueError("a slice reaches past its parameter")
     position = 0
     for box in flat_boxes(shape, start, start + flat.shape[0], flat.shape[0]):
-        dense = Shard.dense(flat.stream, flat.dtype, box.shape)
-        strides = tuple(stride * flat.strides[0] for stride in dense.strides)
-        yield Piece(
-            box, (Shard(flat.stream, flat.dtype, box.shape, strides, flat.offset + position * flat.strides[0]),)
-        )
+        chunk = _Folded(flat, position, box.shape)
+        copy = chunk.shard if isinstance(flat, Shard) else Deferred(chunk, flat.dtype, box.shape, (0,) * len(shape))
+        yield Piece(box, (copy,))
         position += box.numel

@@ -19,6 +19,7 @@ from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise
 from unickpt.formats.unread import unread_files
 from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX
+from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, folder_of
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 from unickpt.transforms.steps import settle_steps
@@ -77,6 +78,21 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
         else "Restore the folder that it should name."
     )
     raise DamagedCheckpointError(f"{path}: {cause}. {choice}{trainer_folder.weights_in(folder)}")
+
+
+def _tracked(folder: str) -> Located | None:
+    """What Megatron's tracker names. Megatron-DeepSpeed writes one too, beside folders of other names."""
+    if not source.exists(path := os.path.join(folder, TRACKER)):
+        return None
+    text = source.read_text(path, _LONGEST_POINTER).strip()
+    if (name := folder_of(text)) and (found := recognise(os.path.join(folder, name))):
+        return Located(os.path.join(folder, name), found)
+    others = [name for name in source.list_folder(folder).folders if ITERATION_FOLDER.fullmatch(name)]
+    if others[1:]:
+        raise DamagedCheckpointError(
+            f"{path}: names {text!r}, but there is no such checkpoint. Give the path of one of {listed(others, 20)}."
+        )
+    return None
 
 
 def locate(path: PathLike, tag: str | None = None) -> Located:
@@ -164,7 +180,7 @@ def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Loc
     if tag is not None:
         found = recognise(os.path.join(folder, tag))
         return [Located(os.path.join(folder, tag), found)] if found else []
-    if latest := follow_pointer(folder, LATEST):
+    if latest := follow_pointer(folder, LATEST) or _tracked(folder):
         return [latest]
     tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
     tags = [located for located in tags if last_resort or not located.format.is_last_resort]

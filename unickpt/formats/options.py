@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from unickpt.core.index import Index
 from unickpt.errors import SALVAGE, UnickptError
 from unickpt.sharding.rules import Rules
 from unickpt.transforms.transform import Transform
@@ -45,6 +46,6 @@ class WriteOptions:
     def needs_optimizer(self) -> bool:
         return True
 
-    def destination(self, path: str) -> str:
+    def destination(self, path: str, index: Index) -> str:
         """The output's path, for the one that the user gave."""
         return path

@@ -10,6 +10,7 @@ from unickpt.formats.deepspeed.read import native
 from unickpt.formats.deepspeed.universal import converted, manifest
 from unickpt.formats.deepspeed.universal import read as universal
 from unickpt.formats.deepspeed.universal import write as universal_writer
+from unickpt.formats.megatron_core.write import folder as core_writer
 from unickpt.formats.options import ReadOptions, WriteOptions
 from unickpt.formats.pytorch.names import FILE_SUFFIXES
 from unickpt.formats.pytorch.recognising import (
@@ -22,6 +23,7 @@ from unickpt.formats.pytorch.recognising import (
 from unickpt.formats.pytorch.write import dcp, hub_folder, safetensors, torch_file
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
+from unickpt.frameworks.megatron import dist_checkpoint
 from unickpt.storage import source
 from unickpt.storage.store import Listing
 from unickpt.transfer.plan import Plan
@@ -53,6 +55,18 @@ def _pytorch_reader(name: str) -> Callable[[str, ReadOptions], Index]:
     return lambda *args: getattr(importlib.import_module("unickpt.formats.pytorch.read.folders"), name)(*args)
 
 
+def _core_reader(name: str) -> Callable[[str, ReadOptions], Index]:
+    return lambda *args: importlib.import_module(f"unickpt.formats.megatron_core.read.{name}").read(*args)
+
+
+def _is_core_dcp(listing: Listing) -> bool:
+    return is_dcp(listing) and dist_checkpoint.BACKEND in listing.files
+
+
+def _has_rank_folders(listing: Listing) -> bool:
+    return any(map(dist_checkpoint.RANK_FOLDER.fullmatch, listing.folders))
+
+
 def _deepspeed_files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in source.list_folder(path).files if is_checkpoint_file(name)]
 
@@ -70,6 +84,7 @@ _DCP = Writer(ExportOptions, dcp.plan, dcp.is_output)
 _SAFETENSORS = Writer(safetensors.Options, safetensors.plan, safetensors.is_output)
 _HF = Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output)
 _PEFT = Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output)
+_CORE = Writer(core_writer.Options, core_writer.plan, core_writer.is_output)
 _TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt")
 
 DEEPSPEED = Format(
@@ -80,6 +95,8 @@ FORMATS = [
     Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
     Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
     DEEPSPEED,
+    Format("megatron-core", _is_core_dcp, _core_reader("dist"), _CORE),
+    Format("rank folders", _has_rank_folders, _core_reader("legacy")),
     Format("dcp", is_dcp, _pytorch_reader("read_dcp"), _DCP),
     Format("dcp inside", has_dcp_inside, _pytorch_reader("read_dcp_inside")),
     Format("flat parameters", has_flat_parameters, _pytorch_reader("read_flat_parameters")),

@@ -200,7 +200,7 @@ class _Load:
         results = self._comm.collect((plan.notes, self._pool.bytes_read, len(self._pool.files_read)))
         if not results:
             return
-        translation = index.detail(Translated) or Translated("", "", index.layout, [])
+        translation = index.detail(Translated) or Translated("", "", index.saved_layout, [])
         names = f", translated from {translation.source} to {translation.target} names" * bool(translation.source)
         notes = list(
             dict.fromkeys(

@@ -61,6 +61,7 @@ class Family:
     def settings_in(self, config: Config) -> Settings:
         """What transformers would build. Raises KeyError for a size that the configuration leaves open."""
         found = PLAIN_VALUES | self.stated_in(self.defaults | config) | self.settings
+        found["window"] = found["window"] or None  # TOML has no null
         width, heads = found["hidden_size"], found["num_attention_heads"]
         return {"ffn_hidden_size": 4 * width, "num_key_value_heads": heads, "kv_channels": width // heads} | found
 

@@ -14,7 +14,15 @@ from unickpt.transforms.attention import QkvOrder
 from unickpt.transforms.tables import Row, fields_of
 from unickpt.translation.family import Family
 
-BUILT_IN = ("gpt2", "llama", "mistral")  # the first that fits a Megatron run is chosen
+BUILT_IN = (
+    "gpt2",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "mixtral",
+    "qwen3_moe",
+)  # the first that fits a Megatron run is chosen
 _OPTIONAL: dict[str, Any] = {"prefix": "", "ignored": [], "settings": {}, "defaults": {}, "fixed": {}}
 _TYPES = {"model_type": str, "architecture": str, "qkv": str, "config": dict, "tensors": dict}
 _NEEDED_SETTINGS = """hidden_size num_layers num_attention_heads vocab_size tied layernorm_epsilon normalization
@@ -44,6 +52,10 @@ def _completed(document: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"like is {like!r}, not one of {listed(BUILT_IN)}")
     base = _document(like) if like else _OPTIONAL
     merged = {key: base[key] | own for key, own in document.items() if type(own) is type(base.get(key)) is dict}
+    if "embedding.word_embeddings" in document.get("tensors", ()):  # a whole table, in an order of its own
+        merged.pop("tensors", None)
+    if "config" in merged:
+        merged["config"] = {key: setting for key, setting in merged["config"].items() if setting is not False}
     return base | document | merged
 
 
@@ -76,8 +88,8 @@ def _row(name: str, entry: Any) -> tuple[Row, tuple[str, ...]]:
     if not all(isinstance(each, list) and all(isinstance(word, str) for word in each) for each in (parts, sizes)):
         raise ValueError(f"the names and sizes of {name} must be lists of strings")
     if not parts or len(sizes) not in (0, len(parts)) or any(fields_of(part) != fields_of(name) for part in parts):
-        raise ValueError(f"{name} needs a size for each part, and {{layer}} on both sides or on neither")
-    _check_fields(name, ("layer",))
+        raise ValueError(f"{name} needs a size for each part, and {{layer}} and {{expert}} on both sides or none")
+    _check_fields(name, ("layer", "expert"))
     row = Row(f"{name}.{{kind}}", tuple(f"{part}.{{kind}}" for part in parts), transposed="transpose" in entry)
     return row, tuple(sizes)
 

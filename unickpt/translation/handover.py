@@ -71,7 +71,7 @@ def out_of_megatron(index: Index, config: Config | None, target: Target, notes: 
     if not target.is_live:
         client[KEPT] = {"config": config, "step": steps, "args": _plain(args), "client": _plain(own)}
         client[KEPT] |= {"vocab_size": fields(saved.engine.get(INFO_KEY)).get("original_vocab_size")}
-        client[KEPT] |= {"scheduler": index.training.scheduler or megatron.scheduler_of_core(saved.client)}
+        client[KEPT] |= {"scheduler": megatron.scheduler_of_core(saved.client) or index.training.scheduler}
     if index.state_names and "scheduler" not in back:
         notes.append(
             f"Megatron's schedule and random state do not carry over. The job's scheduler goes on from step {steps}."

@@ -9,7 +9,7 @@ from unickpt.errors import ModelMismatchError, UsageError, listed
 from unickpt.frameworks.huggingface import hub_names, peft
 from unickpt.frameworks.huggingface.config import Config, flattened
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, EMBEDDING, Naming
-from unickpt.frameworks.megatron.settings import SIZES, Settings, differences, expected_shapes
+from unickpt.frameworks.megatron.settings import ROUTING, SIZES, Settings, differences, expected_shapes
 from unickpt.transfer.samples import are_equal
 from unickpt.transforms import tables
 from unickpt.transforms.padding import with_rows
@@ -21,6 +21,7 @@ from unickpt.translation.common import (
     Common,
     StatedConfig,
     Target,
+    Translated,
     overruling,
     shape_problems,
     tolerable,
@@ -32,8 +33,9 @@ from unickpt.translation.megatron import with_order, with_vocabulary
 
 GIVE_BASE = "Give --base, a folder with the model's config.json"
 _ADD_FAMILY = "--family adds one; see docs/families.md"
-_USUAL = {name.format(layer=0, kind="weight") for name in COMMON_NAMES}
-_NEVER_GUESSED = ("layernorm_epsilon", "rope_theta", "max_position_embeddings")
+_FIRST = {"layer": 0, "expert": 0, "kind": "weight"}
+_USUAL = {name.format(**_FIRST) for name in COMMON_NAMES}
+_NEVER_GUESSED = ("layernorm_epsilon", "rope_theta", "max_position_embeddings", *ROUTING)
 _NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id"))  # else transformers takes its class's own
 
 
@@ -81,9 +83,8 @@ def without_tied_head(index: Index, embedding: str, head: str, is_tied: bool) ->
 def check_tensors(index: Index, family: Family, settings: Settings, origin: str) -> None:
     """Raises unless the tensors are those of the class, with these settings."""
     shapes = {name: tensor.shape for name, tensor in index.tensors.items()}
-    further = [
-        part for row in family.tensors if row.whole.format(layer=0, kind="weight") not in _USUAL for part in row.parts
-    ]
+    unusual = [row for row in family.tensors if row.whole.format(**_FIRST) not in _USUAL]
+    further = [part for row in unusual for part in row.parts]
     if problems := shape_problems(shapes, family.shapes(settings), tables.matching(further, shapes)):
         raise ModelMismatchError(
             f"{index.path}: is not the {family.architecture} that {origin} describes: {'; '.join(problems)}. Give the "
@@ -94,8 +95,9 @@ def check_tensors(index: Index, family: Family, settings: Settings, origin: str)
 def settings_in(family: Family, config: StatedConfig) -> Settings:
     try:
         settings = family.settings_in(config.values)
-        expected_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True})
-        if not all(type(settings[key]) is int and 0 < settings[key] < 2**31 for key in SIZES if key in settings):
+        expected_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})
+        sizes = [key for key in (*SIZES, "num_experts") if settings.get(key) is not None]
+        if not all(type(settings[key]) is int and 0 < settings[key] < 2**31 for key in sizes):
             raise ValueError("a size is no positive whole number")
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         keys = {setting: key for key, setting in family.config.items()}
@@ -122,6 +124,7 @@ def from_hf(index: Index, families: Sequence[Family], config: StatedConfig | Non
     else:
         raise UsageError(f"{index.path}: has no config.json beside it, to tell its heads and its epsilon. {GIVE_BASE}.")
     index = without_constants(with_prefix(index, family), family.ignored, notes)
+    index = with_hub_names(index, {"model_type": family.model_type})
     index = without_tied_head(index, family.embedding, family.head, settings["tied"])
     was_tied, embedding = family.head not in index.tensors, index.tensors.get(family.embedding)
     rows = embedding.shape[0] if embedding and embedding.shape else 1
@@ -216,6 +219,13 @@ def with_hub_names(index: Index, config: Config) -> Index:
     routers = tables.matching([hub_names.AUTOEP_ROUTER], index.model.aliases.values())
     aliases = {alias: name for alias, name in index.model.aliases.items() if name not in routers}
     return tables.split(index.with_model(aliases=aliases), rows)
+
+
+def with_names_in_memory(index: Index) -> Index:
+    """A translation's result under the names that a transformers 5 job has, with its experts stacked."""
+    config = translation.config if (translation := index.detail(Translated)) else None
+    rows = hub_names.TABLES.get(config["model_type"]) if config else None
+    return tables.fuse(index, rows) if rows else index
 
 
 def with_names_of(index: Index, names: Collection[str], rows: Sequence[Row]) -> Index:

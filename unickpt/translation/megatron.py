@@ -17,10 +17,10 @@ from unickpt.frameworks.megatron.settings import BROKEN_ROTARY, PLAIN_VALUES, se
 from unickpt.transforms import tables
 from unickpt.transforms.attention import QkvOrder, reordered
 from unickpt.transforms.padding import with_rows
-from unickpt.transforms.transform import replace_tensors, without
-from unickpt.translation.common import Common, Target, untranslatable, without_constants
+from unickpt.transforms.transform import replace_tensors, transformed, without
+from unickpt.translation.common import Common, Target, Translated, untranslatable, without_constants
 
-_USUAL_MULTIPLE = 128  # of the padded vocabulary, on each TP rank
+USUAL_MULTIPLE = 128  # of the padded vocabulary, on each TP rank
 
 
 def order_of(naming: Naming, megatron: MegatronInfo | None) -> QkvOrder | None:
@@ -32,15 +32,15 @@ def order_of(naming: Naming, megatron: MegatronInfo | None) -> QkvOrder | None:
 def from_megatron(index: Index, naming: Naming) -> Common:
     megatron, notes, names = megatron_of(index), list[str](), index.model.names
     settings = settings_of(megatron, naming) if megatron else dict(PLAIN_VALUES)
-    if experts := settings["num_experts"] or settings["num_experts_switch"]:
-        raise untranslatable(index, f"num_experts is {experts}, and no table has Megatron's mixtures of experts")
+    if naming.scheme != CORE and (experts := settings["num_experts"] or settings["num_experts_switch"]):
+        raise untranslatable(index, f"num_experts is {experts}, and no table has Megatron-DeepSpeed's experts")
     depth = schemes.pipeline_depth(names) if naming.scheme == PIPELINE else 0
     rows = schemes.table(naming, depth, schemes.is_tied_pipeline(names))
     index = without_constants(without(index, index.model.aliases), schemes.NEVER_LEARNED, notes)
     known = [*(row.whole for row in rows), *([EMBEDDING, schemes.POSITIONS, HEAD] if naming.scheme == CORE else [])]
     if strays := [name for name in index.tensors if not tables.first_match(known, name)]:
         raise untranslatable(index, f"a GPT has no {listed(strays, 3)}")
-    index = tables.split(index, rows)
+    index = tables.split(tables.split(index, rows), schemes.EXPERT_ROWS)
     shapes = {name: tensor.weight.shape for name, tensor in index.tensors.items()}
     vocabulary = _vocabulary(index, megatron)
     settings = with_what_shapes_tell(settings, shapes) if megatron else settings | {"tied": HEAD not in shapes}
@@ -85,7 +85,7 @@ def padded_size(common: Common, target: Target, earlier: int | None) -> int:
         flag = "The job's padded vocabulary of" if target.is_live else "--padded-vocab-size"
         raise UsageError(f"{flag} {target.rows} is smaller than the vocabulary of {least} in {common.index.path}.")
     is_kept = earlier and earlier >= common.vocabulary[-1] and earlier % target.tp == 0
-    return target.rows or (is_kept and earlier) or round_up(common.vocabulary[-1], _USUAL_MULTIPLE * target.tp)
+    return target.rows or (is_kept and earlier) or round_up(common.vocabulary[-1], USUAL_MULTIPLE * target.tp)
 
 
 def with_vocabulary(index: Index, rows: int, notes: list[str]) -> Index:
@@ -101,6 +101,20 @@ def with_vocabulary(index: Index, rows: int, notes: list[str]) -> Index:
     return replace_tensors(index, {t.name: [replace(with_rows(t, rows), placement=Placement())] for t in tensors})
 
 
+def repadded(index: Index, rows: int | None) -> Index:
+    """Megatron-Core's checkpoint as it is, or with so many rows."""
+    info, notes = megatron_of(index), list[str]()
+    if rows is None or not info or EMBEDDING not in index.tensors or rows == index.tensors[EMBEDDING].shape[0]:
+        return index
+    if rows < (least := _vocabulary(index, info)[0]):
+        raise UsageError(f"--padded-vocab-size {rows} is smaller than the vocabulary of {least} in {index.path}.")
+    rank = index.training.rank()
+    args = replace(rank.client["args"], state=info.args | {"padded_vocab_size": rows})
+    index = transformed(index, [lambda index: with_vocabulary(index, rows, notes)])
+    index = index.with_training(ranks=[replace(rank, client=rank.client | {"args": args})])
+    return index.with_detail(Translated("", "", index.saved_layout, notes))
+
+
 def in_megatrons_order(index: Index) -> Index:
     names = sorted(index.tensors, key=tables.in_order(COMMON_NAMES))
     return index.with_model(tensors={name: index.tensors[name] for name in names})
@@ -108,7 +122,7 @@ def in_megatrons_order(index: Index) -> Index:
 
 def under_scheme(index: Index, naming: Naming, layers: int, is_tied: bool) -> Index:
     """From the common names to the scheme's, with the layer files that a pipeline has."""
-    index = tables.fuse(index, schemes.table(naming, layers, is_tied))
+    index = tables.fuse(tables.fuse(index, schemes.EXPERT_ROWS), schemes.table(naming, layers, is_tied))
     info, stages = info_of(index), {}
     if naming.scheme == PIPELINE:
         index = index.with_model(aliases=schemes.tied_aliases(index.tensors))

@@ -14,6 +14,7 @@ from unickpt.frameworks.deepspeed.info import info_of
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, vocabulary_info
 from unickpt.frameworks.huggingface.config import CONFIG, read_json
 from unickpt.frameworks.megatron.args import MegatronInfo, megatron_in, megatron_of, with_scheme
+from unickpt.frameworks.megatron.flags import core_args, core_flags, launch_flags
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, CORE, EMBEDDING, HEAD, PIPELINE, Naming, naming_of
 from unickpt.frameworks.megatron.settings import (
     BROKEN_ROTARY,
@@ -21,7 +22,6 @@ from unickpt.frameworks.megatron.settings import (
     args_of,
     differences,
     expected_shapes,
-    launch_flags,
     only_in_core,
     settings_of,
 )
@@ -73,7 +73,7 @@ def translated(index: Index, target: Target, families: Sequence[Family]) -> Inde
 
 
 def _translate(index: Index, target: Target, families: Sequence[Family]) -> Index:
-    naming, layout, config = saved_naming(index), index.layout, saved_config(index)
+    naming, layout, config = saved_naming(index), index.saved_layout, saved_config(index)
     job = target.job and settings_of(target.job, target.naming)
     if naming.scheme == HF:
         common = huggingface.from_hf(index, families, config or target.config, job)
@@ -125,7 +125,8 @@ def _check_against_args(common: Common) -> None:
 
 
 def _without_extra_state(common: Common) -> Common:
-    if lost := [name for name, values in common.index.model.extra_state.items() if any(v is not None for v in values)]:
+    saved = common.index.model.extra_state
+    if lost := [name for name, values in saved.items() if any(value not in (None, [None]) for value in values)]:
         common.notes.append(f"Extra state, such as FP8 scales, does not carry over ({listed(lost, 3)}).")
     return replace(common, index=common.index.with_model(extra_state={}))
 
@@ -179,7 +180,7 @@ def _into_megatron(common: Common, target: Target, job: Settings | None) -> tupl
     config = common.config and common.config.values
     if common.naming.scheme != HF:
         index = handover.out_of_megatron(index, config, Target(naming), [])
-    args: dict[str, Any] = {} if job else _args_for(index, settings, rows, target.tp)
+    args: dict[str, Any] = {} if job else _args_for(index, settings, rows, target)
     index = handover.into_megatron(megatron.in_megatrons_order(index), args, config, target, common.notes)
     index = megatron.under_scheme(index, naming, settings["num_layers"], HEAD not in index.tensors)
     vocab_size = min(handover.kept_vocab_size(common.index) or rows, common.vocabulary[-1], rows)
@@ -187,7 +188,7 @@ def _into_megatron(common: Common, target: Target, job: Settings | None) -> tupl
     rank = _rank_for(RankState(index.training.rank().engine | info, index.training.client_state), naming, has_blocks)
     index = index.with_training(ranks=[rank])
     if naming.scheme == CORE:
-        return index, []
+        return index, [f"The model's flags: {' '.join(core_flags(settings))} --padded-vocab-size {rows}"]
     return megatron.with_placements(index, vocab_size), _advice(settings, naming, order, rows // target.tp)
 
 
@@ -205,10 +206,13 @@ def _settings_for(common: Common, naming: Naming) -> Settings:
     return settings
 
 
-def _args_for(index: Index, settings: Settings, rows: int, tp: int) -> dict[str, Any]:
+def _args_for(index: Index, settings: Settings, rows: int, target: Target) -> dict[str, Any]:
+    args = core_args(settings) if target.naming.scheme == CORE else args_of(settings)
     if handover.kept_args(index).get("padded_vocab_size") == rows:
-        return args_of(settings)
-    return args_of(settings) | {"padded_vocab_size": rows, "make_vocab_size_divisible_by": max(rows // tp, 1)}
+        return args
+    is_usual = target.naming.scheme == CORE and not rows % megatron.USUAL_MULTIPLE
+    multiple = megatron.USUAL_MULTIPLE if is_usual else max(rows // target.tp, 1)
+    return args | {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
 
 
 def _check_job(common: Common, job: Settings, target: Target) -> None:

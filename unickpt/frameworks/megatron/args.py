@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 from unickpt.core.index import Index
 from unickpt.core.objects import Inert, as_count
 from unickpt.core.training import KEPT
+from unickpt.frameworks.megatron.dist_checkpoint import SHARDING_TYPE, CoreInfo
 
 OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
 QKV_BLOCKS = "ds_sequence_parallel_fpdt"
 _AFTER_ANOTHER_TRAINER = ("--no-load-rng", "--override-opt_param-scheduler")
+_OF_THE_LAUNCH = ("args.", "rng_state", "content_metadata", f"optimizer.{SHARDING_TYPE}", "train_state")
 _PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
 
 
@@ -60,12 +62,14 @@ def entries_to_compare(index: Index) -> dict[Any, Any]:
     if megatron := megatron_of(index):
         client |= {f"args.{key}": value for key, value in megatron.args.items()}
         del client["args"]
+    if isinstance(client.get("optimizer"), dict) and CoreInfo in index.details:
+        client |= {f"optimizer.{key}": value for key, value in client.pop("optimizer").items()}
     return client
 
 
 def belongs_to_launch(index: Index, entry: str) -> bool:
-    """Whether an entry is of the command line or a rank's random state, both of which Megatron saves whole."""
-    return bool(megatron_of(index)) and entry.startswith(("args.", "rng_state")) and not entry.endswith(_PROGRESS)
+    """Whether an entry is of the command line, of the format or a rank's random state, all of which Megatron saves."""
+    return bool(megatron_of(index)) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
 
 
 def launch_advice(index: Index, folder: str, *flags: str) -> str | None:

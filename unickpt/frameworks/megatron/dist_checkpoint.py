@@ -1,19 +1,66 @@
-"""What Megatron-Core adds to PyTorch's distributed checkpoint."""
+"""What Megatron-Core's checkpoints are made of, and what it loads by itself."""
 
-from unickpt.errors import SALVAGE, UnsupportedCheckpointError
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-MEGATRON_CORE = "Megatron-Core (torch_dist)"
-MEGATRON_CORE_FILES = ("common.pt", "metadata.json")
-MEGATRON_CORE_MASTERS = ("fp32_param", "param")  # the optimizer state that is the fp32 weight
+from unickpt.core.layout import Layout
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"  # the tracker's word for a folder of weights alone
+COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG = "common.pt", "metadata.json", "train_state.pt", "run_config.yaml"
+SIDE_FILES = (COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG)
+RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})((?:_[0-9]{3,4}){0,2})")
+ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,12})")
+SINGLE = "/shard_0_1"  # ends the key of an object that is not sharded; its value is a list of one
+COMMON_ITEM = f"common_state{SINGLE}"  # in place of common.pt, since 0.21
+MASTERS = ("fp32_param", "param")  # the optimizer state that is the fp32 weight
+COUNTERS = ("consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+SHARDING_TYPE = "param_state_sharding_type"
+FULLY_RESHARDABLE, MODEL_SPACE, LEGACY = "fully_reshardable", "fully_sharded_model_space", "torch"
 
 
-def is_megatron_core(settings: str) -> bool:
+def is_megatron_core(backend: str) -> bool:
     """Whether the text of a folder's metadata.json is its own."""
-    return "sharded_backend" in settings
+    return "sharded_backend" in backend
 
 
-def unnamed_buckets(path: str) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(
-        f"{path}: its distributed optimizer is saved in flat buckets, which do not name their parameters. Save with "
-        f"--dist-ckpt-optim-fully-reshardable. {SALVAGE} takes the weights."
-    )
+def folder_of(tracked: str) -> str | None:
+    """The folder that the tracker's text names."""
+    if tracked.isascii() and tracked.isdigit():
+        return f"iter_{int(tracked):07d}"
+    return tracked if tracked == RELEASE else None
+
+
+def object_key(name: str, at: Sequence[int], counts: Sequence[int]) -> str:
+    """The key of one of a grid of objects, such as a layer's extra state."""
+    return f"{name}/shard_{'.'.join(map(str, at or [0]))}_{'.'.join(map(str, counts or [1]))}"
+
+
+@dataclass(frozen=True)
+class CoreInfo:
+    """A detail of a checkpoint that Megatron-Core saved."""
+
+    sharding: str | None  # of the distributed optimizer, if it has one
+    is_legacy: bool
+    virtual_stages: int
+
+    @property
+    def own_changes(self) -> list[str]:
+        """What may differ in a job that loads it without a conversion."""
+        if self.is_legacy or self.sharding not in (None, FULLY_RESHARDABLE, MODEL_SPACE):
+            return ["DP"]
+        return ["DP", "TP", "PP", "EP", "buckets"]
+
+    @property
+    def limit(self) -> str | None:
+        if self.sharding == MODEL_SPACE:
+            return "only in releases before 0.16"
+        return "EP only above 1, or only at 1, as it was saved" if self.sharding == FULLY_RESHARDABLE else None
+
+
+def layout_in(args: dict[str, Any], ranks: int) -> Layout:
+    """`ranks` wrote files."""
+    tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
+    return Layout(tp, pp, args.get("data_parallel_size") or max(ranks // (tp * pp), 1), ep, None)

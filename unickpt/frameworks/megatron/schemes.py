@@ -21,8 +21,18 @@ _LAYER = (
     ("mlp.dense_h_to_4h.", "layernorm_mlp.fc1_", "mlp.linear_fc1."),
     ("mlp.dense_4h_to_h.", "layernorm_mlp.fc2_", "mlp.linear_fc2."),
 )
+# Only Megatron-Core's. It stacks experts as it does layers.
+_CORE_LAYER = (
+    ("self_attention.q_layernorm.", "self_attention.q_layernorm."),
+    ("self_attention.k_layernorm.", "self_attention.k_layernorm."),
+    ("mlp.router.", "mlp.router."),
+    ("mlp.experts.dense_h_to_4h.", "mlp.experts.experts.linear_fc1."),
+    ("mlp.experts.dense_4h_to_h.", "mlp.experts.experts.linear_fc2."),
+)
 _IN_LAYER, _FINAL_NORM = "layers.{layer}.", "final_layernorm.{kind}"
-COMMON_NAMES = (EMBEDDING, POSITIONS, *(f"{_IN_LAYER}{common}{{kind}}" for common, *_ in _LAYER), _FINAL_NORM, HEAD)
+_ONE_EXPERT = [f"{_IN_LAYER}{own}{{kind}}".replace("experts.", "experts.{expert}.") for own, *_ in _LAYER + _CORE_LAYER]
+COMMON_NAMES = (EMBEDDING, POSITIONS, *_ONE_EXPERT, _FINAL_NORM, HEAD)
+EXPERT_ROWS = [Row(name.replace("{expert}.", ""), (name,)) for name in _ONE_EXPERT if "{expert}" in name]
 _TIED = "tied_modules.embed."
 _FIRST_LAYER = 2  # of a pipeline, after the cast to 16 bits and the embedding
 _PIPELINE_LAYER = re.compile(r"([0-9]{1,6})\.self_attention\.")
@@ -60,7 +70,8 @@ def is_tied_pipeline(names: Collection[str]) -> bool:
 def table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
     """Its wholes have the scheme's names, and its parts the common ones. Only a pipeline's depend on the model."""
     if naming.scheme == CORE:
-        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}{{kind}}",)) for own, _, core in _LAYER]
+        names = (*_LAYER, *_CORE_LAYER, ("post_attention_layernorm.", "pre_mlp_layernorm."))  # before experts
+        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}{{kind}}",)) for own, *_, core in names]
         return [*stacked, Row(f"decoder.{_FINAL_NORM}", (_FINAL_NORM,))]
     if naming.scheme == PLAIN:
         owners = {f"language_model.encoder.{_IN_LAYER}": _IN_LAYER}

@@ -1,6 +1,5 @@
 """What a Megatron GPT computes, from its arguments: in one vocabulary for Megatron-DeepSpeed and Megatron-Core."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from unickpt.core.geometry import Shape
@@ -19,19 +18,25 @@ PLAIN_VALUES: Settings = {
     "rope_scaling": None,
     "num_experts": None,
     "softmax_type": "vanilla",
+    "moe_router_score_function": "softmax",
     **dict.fromkeys(
         """apply_residual_connection_post_layernorm apply_layernorm_1p layernorm_zero_centered_gamma add_qkv_bias
         rotary_interleaved qk_layernorm qk_l2_norm multi_latent_attention attention_output_gate quick_geglu use_mup
         retro_add_retriever num_experts_switch no_rope_freq window_attn_skip_freq softmax_scale glu_linear_offset
         attn_logit_softcapping activation_func_clamp_value activation_func_tanh_clamp_scale mtp_num_layers
-        experimental_attention_variant""".split(),
+        experimental_attention_variant moe_shared_expert_intermediate_size moe_router_enable_expert_bias
+        moe_router_topk_scaling_factor moe_router_group_topk moe_apply_probs_on_input moe_latent_size sinkhorn_routing
+        some_layers_are_dense""".split(),
         False,
     ),
 }
 _ROTARY = ("rotary_percent", "rotary_interleaved", "rope_scaling")
 _DROPOUTS = ("hidden_dropout", "attention_dropout")
 _AS_THEY_ARE = (*SIZES, *_DROPOUTS, "add_bias_linear", "layernorm_epsilon", "rope_theta")
-KNOWN = frozenset([*_AS_THEY_ARE, *PLAIN_VALUES, "vocab_size", "tied", "activation", "normalization", "positions"])
+ROUTING = ("moe_router_topk", "moe_router_normalizes")  # the second: whether the chosen experts' weights sum to 1
+KNOWN = frozenset(
+    [*_AS_THEY_ARE, *PLAIN_VALUES, *ROUTING, "vocab_size", "tied", "activation", "normalization", "positions"]
+)
 _ALSO_IN_DEEPSPEEDS = ("rotary_percent", "apply_residual_connection_post_layernorm")
 _OTHER_NAMES = {"layernorm_epsilon": "norm_epsilon", "rope_theta": "rotary_base"}
 ACTIVATIONS = ("gelu", "gelu_new", "relu2")  # under transformers' names; "swiglu" is the only gated one
@@ -51,6 +56,7 @@ def settings_of(megatron: MegatronInfo, naming: Naming) -> Settings:
     found.setdefault("num_key_value_heads", groups or args["num_attention_heads"])
     found |= {key: args.get(key) or plain for key, plain in PLAIN_VALUES.items()}
     found |= {"num_experts": _experts(args), "rope_scaling": _rope_scaling(args)}
+    found |= _of_experts(args) if found["num_experts"] else {}
     found |= {"window": args["window_size"][0] + 1} if args.get("window_size") else {}
     found |= {"activation": _activation(args, naming), "tied": not args.get("untie_embeddings_and_output_weights")}
     found |= {"normalization": args["normalization"].lower()} if "normalization" in args else {}
@@ -83,6 +89,19 @@ def _experts(args: dict[str, Any]) -> int | None:
     return count if count > 1 else None
 
 
+def _of_experts(args: dict[str, Any]) -> Settings:
+    """Their width is the only one, since no family has dense layers between them."""
+    frequency = args.get("moe_layer_freq", 1)
+    found = {
+        "ffn_hidden_size": args.get("moe_ffn_hidden_size"),
+        "moe_router_topk": args.get("moe_router_topk"),
+        "moe_router_normalizes": not args["moe_router_pre_softmax"] if "moe_router_pre_softmax" in args else None,
+        "sinkhorn_routing": "sinkhorn" in str(args.get("moe_router_load_balancing_type")),
+        "some_layers_are_dense": not all(frequency) if isinstance(frequency, list) else frequency != 1,
+    }
+    return {key: value for key, value in found.items() if value is not None}
+
+
 def _rope_scaling(args: dict[str, Any]) -> dict[str, Any] | None:
     """As transformers writes it."""
     llama3 = {"rope_type": "llama3", "factor": args.get("rope_scaling_factor", 8.0)} | _LLAMA3
@@ -112,7 +131,7 @@ def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Setti
     """Adds the settings that the arguments lack, and the tensors show. `shapes` are by common name."""
     has_norm_bias, attention = "final_layernorm.bias" in shapes, shapes.get("layers.0.self_attention.dense.weight", ())
     shown = {
-        "add_bias_linear": "layers.0.mlp.dense_4h_to_h.bias" in shapes,
+        "add_bias_linear": "layers.0.self_attention.dense.bias" in shapes,
         "normalization": "layernorm" if has_norm_bias else "rmsnorm",
         "positions": "learned" if POSITIONS in shapes else "rotary",
     }
@@ -128,15 +147,21 @@ def expected_shapes(settings: Settings) -> dict[str, Shape]:
     def linear(name: str, rows: int, columns: int, has_bias: bool = has_bias) -> dict[str, Shape]:
         return {f"{name}.weight": (rows, columns)} | ({f"{name}.bias": (rows,)} if has_bias else {})
 
-    def norm(name: str) -> dict[str, Shape]:
+    def norm(name: str, size: int = width) -> dict[str, Shape]:
         kinds = ("weight", "bias") if settings["normalization"] == "layernorm" else ("weight",)
-        return {f"{name}.{kind}": (width,) for kind in kinds}
+        return {f"{name}.{kind}": (size,) for kind in kinds}
 
     qkv = (heads + 2 * settings["num_key_value_heads"]) * head
     layer = norm("input_layernorm") | norm("post_attention_layernorm")
     layer |= linear("self_attention.query_key_value", qkv, width, has_bias or settings["add_qkv_bias"])
-    layer |= linear("self_attention.dense", width, heads * head) | linear("mlp.dense_4h_to_h", width, inner)
-    layer |= linear("mlp.dense_h_to_4h", inner * (2 if settings["activation"] == "swiglu" else 1), width)
+    layer |= linear("self_attention.dense", width, heads * head)
+    for name in ("q", "k") if settings["qk_layernorm"] else ():
+        layer |= norm(f"self_attention.{name}_layernorm", head)
+    experts = settings["num_experts"]
+    layer |= linear("mlp.router", experts, width) if experts else {}
+    for mlp in [f"mlp.experts.{number}" for number in range(experts)] if experts else ["mlp"]:
+        layer |= linear(f"{mlp}.dense_h_to_4h", inner * (2 if settings["activation"] == "swiglu" else 1), width)
+        layer |= linear(f"{mlp}.dense_4h_to_h", width, inner)
     shapes = dict.fromkeys([EMBEDDING] if settings["tied"] else [EMBEDDING, HEAD], (settings["vocab_size"], width))
     learned = {POSITIONS: (settings["max_position_embeddings"], width)} if settings["positions"] == "learned" else {}
     layers = {f"layers.{at}.{name}": shape for at in range(settings["num_layers"]) for name, shape in layer.items()}
@@ -153,6 +178,10 @@ def args_of(settings: Settings) -> dict[str, Any]:
         is_llama3 = scaling["rope_type"] == "llama3"
         factor = "rope_scaling_factor" if is_llama3 else "rotary_seq_len_interpolation_factor"
         args |= {"use_rope_scaling": is_llama3, factor: scaling.get("factor")}
+    if settings["num_experts"]:
+        args |= {"moe_ffn_hidden_size": settings["ffn_hidden_size"], "moe_router_topk": settings.get("moe_router_topk")}
+        if "moe_router_normalizes" in settings:
+            args["moe_router_pre_softmax"] = not settings["moe_router_normalizes"]
     return args | {
         "swiglu": activation == "swiglu",
         "squared_relu": activation == "relu2",
@@ -163,22 +192,3 @@ def args_of(settings: Settings) -> dict[str, Any]:
         "add_position_embedding": settings["positions"] == "learned",
         "untie_embeddings_and_output_weights": not settings["tied"],
     }
-
-
-def launch_flags(settings: Settings) -> Iterator[str]:
-    """Megatron-DeepSpeed's, for the model alone."""
-    yield from (f"--{key.replace('_', '-')} {settings[key]}" for key in SIZES if key in settings)
-    yield f"--normalization {settings['normalization']}"
-    if "layernorm_epsilon" in settings:
-        yield f"--layernorm-epsilon {settings['layernorm_epsilon']}"
-    activations = {"gelu": "no-bias-gelu-fusion", "gelu_new": "openai-gelu", "relu2": "squared-relu"}
-    yield f"--{activations.get(settings['activation'], settings['activation'])}"
-    if settings["positions"] == "rotary":
-        yield "--use-rotary-position-embeddings"
-        if "rope_theta" in settings:
-            yield f"--rotary-position-embeddings-theta {settings['rope_theta']:.0f}"
-    yield from [f"--rotary-percent {settings['rotary_percent']}"] * (settings["rotary_percent"] != 1)
-    yield from ["--apply-residual-connection-post-layernorm"] * settings["apply_residual_connection_post_layernorm"]
-    yield from ["--no-position-embedding"] * (settings["positions"] == "none")
-    yield from ["--disable-bias-linear"] * (not settings["add_bias_linear"])
-    yield from ["--untie-embeddings-and-output-weights"] * (not settings["tied"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from unickpt.core.geometry import Shape
 from unickpt.core.training import Group
+from unickpt.frameworks.megatron.core_groups import OWN_OPTIONS
 
 DECAYED: dict[str, Any] = {"name": "wd_no_scale_lr", "wd_mult": 1.0, "lr_mult": 1.0}
 NOT_DECAYED: dict[str, Any] = {"name": "no_wd_no_scale_lr", "wd_mult": 0.0, "lr_mult": 1.0}
@@ -20,7 +21,7 @@ _VERSION = 3.0  # with an earlier one, Megatron reorders the QKV rows as it load
 _NO_TOKENS = {"lr_warmup_tokens": None, "lr_decay_tokens": None}
 _OWN_ENTRIES = tuple(
     """args checkpoint_version iteration tokens rng_state optimizer opt_param_scheduler content_metadata common_state
-    rerun_state_machine num_floating_point_operations_so_far""".split()
+    rerun_state_machine rerun_state_machine_state train_state num_floating_point_operations_so_far""".split()
 )
 
 
@@ -34,7 +35,7 @@ def group_of(shape: Shape) -> dict[str, Any]:
 
 
 def without_own_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key not in DECAYED}
+    return {key: value for key, value in options.items() if key not in (*DECAYED, *OWN_OPTIONS)}
 
 
 def _tokens(args: dict[str, Any]) -> int:

@@ -30,7 +30,6 @@ from unickpt.formats.pytorch.dcp_info import DcpItem
 from unickpt.formats.pytorch.names import METADATA
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, whole_view
 from unickpt.formats.pytorch.tree import nested
-from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE, MEGATRON_CORE_FILES, is_megatron_core
 from unickpt.storage import source
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
@@ -98,7 +97,6 @@ def read(folder: str) -> StateDict:
             saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
         saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
         saved.checks = {file: FileCheck(partial(_open_chunks, within), within) for file, within in by_file.items()}
-    _add_megatron_core(folder, saved)
     return saved
 
 
@@ -165,13 +163,3 @@ def _open_chunks(chunks: list[Chunk]) -> Iterator[Issue]:
         if chunk.dtype:
             chunk.get()
     return iter(())
-
-
-def _add_megatron_core(folder: str, saved: StateDict) -> None:
-    common, settings = (os.path.join(folder, name) for name in MEGATRON_CORE_FILES)
-    if source.exists(settings) and is_megatron_core(source.read_text(settings)):
-        saved.producer = MEGATRON_CORE
-        saved.side_files = [common, settings]
-        saved.files += saved.side_files
-        with parsing(common, "a state dict"):
-            saved.tree = dict(torch_load.load(common).root) | saved.tree

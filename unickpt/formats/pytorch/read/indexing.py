@@ -30,7 +30,7 @@ from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.read.ties import join_ties
 from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
 from unickpt.frameworks.deepspeed.engine_state import rank_state
-from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE_MASTERS, unnamed_buckets
+from unickpt.frameworks.megatron.dist_checkpoint import MASTERS
 from unickpt.transforms.placing import apply_rules
 
 
@@ -107,7 +107,12 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
             )
         )
     if optimizer.is_flattened and not weights_only:
-        index.obstacles.append(unnamed_buckets(index.path))
+        index.obstacles.append(
+            UnsupportedCheckpointError(
+                f"{index.path}: has the flat buckets of Megatron-Core's distributed optimizer, but not the "
+                f"metadata.json and the common state of its folder. Copy these too. {SALVAGE} takes the weights."
+            )
+        )
     if optimizer.unmatched and not weights_only:
         index.warnings.append(
             f"{index.path}: {listed([key or 'its optimizer' for key in optimizer.unmatched])} is saved by position, "
@@ -155,7 +160,7 @@ def _add_trained(
     views, scalars = {MASTER: _view(name, weight)}, {}
     element_wise, _, uncuttable = classify(states, weight.shape)
     for state, value in states.items():
-        if state in element_wise and state in MEGATRON_CORE_MASTERS:
+        if state in element_wise and state in MASTERS:
             views[MASTER] = _view(name, value)
         elif bare:
             continue

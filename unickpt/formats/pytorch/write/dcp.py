@@ -23,7 +23,7 @@ from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
 from unickpt.formats.pytorch.tree import Path, dotted, is_sharded
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.megatron.dist_checkpoint import MEGATRON_CORE_FILES
+from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 from unickpt.transforms.renaming import without_wrappers
@@ -38,7 +38,7 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
     notes, own = state_dicts.omissions(index), None if dtype or exclude_frozen else index.detail(DcpInfo)
     items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, notes)
-    layout = _Layout()
+    layout = DcpFiles()
     for key, item in items.items():
         layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)
     files = layout.files({key: item.path for key, item in items.items() if item.path})
@@ -107,7 +107,9 @@ def _object(name: str, state: Any) -> Inert:
 
 
 @dataclass
-class _Layout:
+class DcpFiles:
+    """Lays items out in data files, and lists them in the metadata."""
+
     _batches: list[list[TorchSave]] = field(default_factory=lambda: [[]])
     _used: int = 0
     _entries: dict[str, Inert] = field(default_factory=dict)
@@ -179,4 +181,4 @@ def is_output(path: str) -> bool:
         return False
     with source.open_binary(os.path.join(path, METADATA)) as file:
         is_ours = _MARK.encode() in file.read(256)
-    return is_ours and all(name.endswith(DCP_SUFFIX) or name in MEGATRON_CORE_FILES or name[0] == "." for name in files)
+    return is_ours and all(name.endswith(DCP_SUFFIX) or name in SIDE_FILES or name[0] == "." for name in files)

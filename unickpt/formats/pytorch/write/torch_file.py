@@ -32,7 +32,7 @@ class Options(ExportOptions):
     def needs_optimizer(self) -> bool:
         return self.with_optimizer
 
-    def destination(self, path: str) -> str:
+    def destination(self, path: str, index: Index) -> str:
         return os.path.join(path, "model.pt") if source.is_folder(path) else path
 
 

@@ -1,0 +1,1 @@
+"""Megatron-Core's checkpoints, with every format of its distributed optimizer."""

@@ -1,0 +1,1 @@
+"""From Megatron-Core's files to an index."""

@@ -1,0 +1,105 @@
+"""Makes the index, from the model and the optimizer that either of Megatron-Core's containers holds."""
+
+from dataclasses import replace
+from typing import Any
+
+from unickpt.core.index import Index
+from unickpt.core.issues import Issue
+from unickpt.core.objects import Inert, as_count, fields
+from unickpt.core.optimizer_state import STEP
+from unickpt.core.placement import MASTER, VALUE
+from unickpt.core.tensor import Role, Tensor
+from unickpt.core.training import Group, RankState
+from unickpt.core.view import View
+from unickpt.errors import RESTORE, DamagedCheckpointError, StorageFailure, UnsupportedCheckpointError, listed
+from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer
+from unickpt.formats.megatron_core.read.states import Matcher
+from unickpt.formats.megatron_core.read.unflattening import States
+from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.read.indexing import build_index
+from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.megatron import core_groups
+from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, CoreInfo, layout_in
+from unickpt.frameworks.megatron.module_order import is_buffer
+
+
+def with_train_state(common: dict[Any, Any], train_state: dict[str, Any]) -> dict[Any, Any]:
+    """With the counters in `args`, where they were before 0.21."""
+    counters = {key: count for key in COUNTERS if (count := as_count(train_state.get(key))) is not None}
+    if isinstance(args := common.get("args"), Inert):
+        common = common | {"args": replace(args, state=args.attributes | counters)}
+    return common | {"train_state": train_state}
+
+
+def assemble(path: str, saved: StateDict, optimizer: SavedOptimizer, options: ReadOptions) -> Index:
+    """`saved` holds the model under its keys, and all the common state but a stock optimizer."""
+    index, args = build_index(path, saved, options), fields(saved.tree.get("args"))
+    layout, stages = layout_in(args, saved.ranks), args.get("virtual_pipeline_model_parallel_size") or 1
+    if optimizer.is_stock:
+        weights = {name: tensor.weight for name, tensor in index.tensors.items()}
+        matcher = Matcher(path, weights, optimizer, args, options.peek)
+        index = _with_optimizer(index, matcher, options)
+        if (shown := matcher.degrees) and not args:
+            dp = max(saved.ranks // (shown.tp * shown.pp), 1)
+            layout, stages = replace(layout, tp=shown.tp, pp=shown.pp, dp=dp, ep=shown.ep), shown.virtual_stages
+    index = _with_counters(index, args).with_origin(job_layout=layout if args or optimizer.chain else None)
+    return index.with_detail(CoreInfo(optimizer.sharding, saved.format == LEGACY, stages))
+
+
+def _with_optimizer(index: Index, matcher: Matcher, options: ReadOptions) -> Index:
+    try:
+        states = matcher.states()
+    except StorageFailure:
+        raise
+    except (DamagedCheckpointError, UnsupportedCheckpointError) as error:
+        is_damage = isinstance(error, DamagedCheckpointError)
+        if options.salvage or (options.weights_only and (matcher.saved.chain or not is_damage)):
+            cause = error.problems[0].rpartition(" `unickpt convert")[0] or error.problems[0]
+            return index.with_issues(Issue.each("warning", [f"{cause} The weights are the saved ones, not masters."]))
+        if is_damage:
+            raise
+        return index.with_issues([Issue.unusable(error)])
+    if strays := [key for key in matcher.saved.states if key not in index.model.names]:
+        raise DamagedCheckpointError(f"{index.path}: has optimizer state for {listed(strays, 3)}, but no weights.")
+    tensors = {name: _tensor(each, states.get(name), options.weights_only) for name, each in index.tensors.items()}
+    index = index.with_model(tensors=tensors).with_issues(matcher.issues)
+    return _with_groups(index, matcher, states, options.weights_only)
+
+
+def _tensor(saved: Tensor, states: dict[str, View] | None, weights_only: bool) -> Tensor:
+    if not states:
+        role: Role = "buffer" if is_buffer(saved.name) or saved.role == "buffer" else "frozen"
+        return replace(saved, role=role, states={VALUE: saved.weight})
+    kept = {name: replace(view, name=saved.name) for name, view in states.items() if name == MASTER or not weights_only}
+    return replace(saved, role="trained", states=kept, working=saved.weight)
+
+
+def _with_groups(index: Index, matcher: Matcher, states: States, weights_only: bool) -> Index:
+    if len(steps := sorted({as_count(group.get(STEP)) or 0 for group in matcher.saved.groups} - {0})) > 1:
+        message = f"{index.path}: its ranks' optimizers are at the steps {listed(steps)}, so of different saves."
+        index = index.with_issues(Issue.each("suspect", [f"{message} {RESTORE}"]))
+    options = core_groups.distinct(matcher.saved.groups)
+    shapes = {name: tensor.shape for name, tensor in index.tensors.items() if name in states}
+    if (groups := core_groups.with_members(options, shapes, matcher.args)) is None:
+        groups = [Group(each, []) for each in options]
+        counted = {name: replace(index.tensors[name], scalars={STEP: steps[-1]}) for name in shapes if steps}
+        warning = (
+            f"{index.path}: its {len(groups)} parameter groups are not those of Megatron-Core's own rules, and it "
+            "saves no members. Megatron-Core finds them again; any other trainer has to keep its own settings."
+        )
+        index = index.with_model(tensors={**index.tensors, **counted})
+        index = index.with_issues(Issue.each("warning", [warning] * (not weights_only)))
+    kind = f"DistributedOptimizer ({matcher.saved.sharding})" if matcher.saved.sharding else "Megatron's"
+    return index.with_training(optimizer=kind, stage_groups=[groups])
+
+
+def _with_counters(index: Index, args: dict[str, Any]) -> Index:
+    engine, client = index.training.rank().engine, index.training.client_state
+    train_state = fields(client.get("train_state"))
+    found = {
+        "global_steps": as_count(train_state.get("step", client.get("iteration"))),
+        "global_samples": as_count(train_state.get(COUNTERS[0], args.get(COUNTERS[0]))),
+        "lr_scheduler": client.get("opt_param_scheduler"),
+    }
+    known = {key: value for key, value in found.items() if value is not None}
+    return index.with_training(ranks=[RankState(engine | known, client)])

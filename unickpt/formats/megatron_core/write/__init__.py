@@ -1,0 +1,1 @@
+"""From an index to a checkpoint that Megatron-Core loads on any layout."""

@@ -1,0 +1,124 @@
+"""One iteration's folder, in `torch_dist` with a `fully_reshardable` optimizer."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from unickpt.containers.output_file import PlainFile
+from unickpt.containers.torch_save import TorchSave
+from unickpt.core.index import Index
+from unickpt.core.names import EXTRA_STATE
+from unickpt.core.placement import MASTER
+from unickpt.core.view import View
+from unickpt.errors import OutputError, UsageError, interpreting
+from unickpt.formats.megatron_core.write.common_state import CommonState, iteration_in
+from unickpt.formats.options import WriteOptions
+from unickpt.formats.pytorch.write import dcp, state_dicts
+from unickpt.frameworks.megatron import dist_checkpoint as core
+from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
+from unickpt.frameworks.megatron.module_order import FUSED_NORMS, LAYERS, is_expert, is_linear_weight, stacked_dims
+from unickpt.storage import source
+from unickpt.transfer.plan import Plan
+
+_BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+_BACKEND |= {"common_backend": "torch", "common_backend_version": 1}
+_LATEST_TRAIN_STATE = f"latest_{core.TRAIN_STATE}"
+_MLP_NORM = "pre_mlp_layernorm."
+
+
+@dataclass(frozen=True)
+class Options(WriteOptions):
+    """The flags of --to megatron-core."""
+
+    dtype: str | None = None
+    ep: int | None = None
+
+    def __post_init__(self) -> None:
+        state_dicts.ExportOptions(self.dtype)
+        if self.ep is not None and not (type(self.ep) is int and self.ep >= 1):
+            raise UsageError(f"--ep must be a whole number from 1 up, not {self.ep!r}.")
+
+    def destination(self, path: str, index: Index) -> str:
+        """Megatron finds a checkpoint by its folder's name. Any other name is that of the folder to put it in."""
+        name = os.path.basename(path)
+        if not name.startswith("iter_") or "megatron-core" in name:
+            return path if name == core.RELEASE else os.path.join(path, f"iter_{iteration_in(index):07d}")
+        if name != core.folder_of(name.removeprefix("iter_")):
+            raise UsageError(f"{path}: Megatron would not find it. Name it iter_{iteration_in(index):07d}.")
+        return path
+
+
+def plan(index: Index, options: Options, path: str) -> Plan:
+    with interpreting(index.path, "a checkpoint for Megatron-Core"):
+        state, files = CommonState(index, options.ep), dcp.DcpFiles()
+        _check_place(path, state.has_optimizer)
+        for key, view, dtype in _tensors(index, state_dicts.ExportOptions(options.dtype).weight_dtype):
+            files.add(key, view, dtype, same_keys=False)
+        for key, value in (_extra_state(index) | state.items).items():
+            files.add(key, value, None, same_keys=False)
+        folder, name = os.path.split(path)
+        beside = {
+            core.COMMON: TorchSave(state.common),
+            core.TRAIN_STATE: TorchSave(state.train_state(is_release=name == core.RELEASE)),
+        }
+        return Plan(
+            files.files({}) | beside | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},
+            pointers={core.TRACKER: name if name == core.RELEASE else str(int(name.removeprefix("iter_")))},
+            advice=[f"To load it: launch with --load {shlex.quote(folder)} {' '.join(state.flags)}"],
+            notes=state.notes,
+        )
+
+
+def _check_place(path: str, has_optimizer: bool) -> None:
+    folder, name = os.path.split(path)
+    if name == core.RELEASE and has_optimizer:
+        raise UsageError(f"{path}: Megatron loads no optimizer from a release. Give another name, or --weights-only.")
+    if source.exists(latest := os.path.join(folder, _LATEST_TRAIN_STATE)):
+        raise OutputError(
+            f"{latest}: tells Megatron which iteration to load, so it would pass over {name}. Write to a new folder."
+        )
+
+
+def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]:
+    quantised = state_dicts.weight_dtypes(index, "cast")
+    names = {name: name for name in index.tensors} | dict(index.model.aliases) | _other_spec_names(index)
+    for key, name in names.items():
+        tensor = index.tensors[name]
+        own = dtype if dtype and quantised[name] == "cast" and tensor.role != "buffer" else tensor.dtype
+        is_saved = tensor.working and (tensor.working.dtype, tensor.working.shape) == (own, tensor.weight.shape)
+        yield key, (is_saved and tensor.working) or tensor.weight, own
+        for state, view in tensor.states.items() if len(tensor.states) > 1 else ():
+            yield f"optimizer.state.{'param' if state == MASTER else state}.{key}", view, "float32"
+
+
+def _other_spec_names(index: Index) -> dict[str, str]:
+    """Transformer Engine's spec has a key of its own for the norm before experts. Both keys share their bytes."""
+    if index.detail(CoreInfo) or not any(map(is_expert, index.tensors)):
+        return {}
+    fused = LAYERS + FUSED_NORMS[_MLP_NORM]
+    return {name.replace(fused, LAYERS + _MLP_NORM): name for name in index.tensors if name.startswith(fused)}
+
+
+def _extra_state(index: Index) -> dict[str, Any]:
+    """The loader asks for each module's, also where there is none. Transformer Engine's norms have it too."""
+    is_foreign, modules = not index.detail(CoreInfo), {}
+    for name, owner in ({name: name for name in index.tensors} | _other_spec_names(index)).items():
+        grid = index.tensors[owner].shape[: stacked_dims(name)]
+        if is_linear_weight(name) or (is_foreign and name.endswith("layernorm.weight")):
+            modules[name.removesuffix(".weight")] = grid
+        if is_foreign and name.endswith("linear_proj.weight"):
+            modules[name.replace("linear_proj.weight", "core_attention")] = grid
+    empty: dict[str, Any] = {
+        core.object_key(f"{module}.{EXTRA_STATE}", at, grid): [None]
+        for module, grid in modules.items()
+        for at in product(*map(range, grid))
+    }
+    return empty | {key: values[0] for key, values in index.model.extra_state.items() if "/shard_" in key}
+
+
+def is_output(path: str) -> bool:
+    return dcp.is_output(path) and source.exists(os.path.join(path, core.COMMON))
