@@ -1,5 +1,6 @@
 """`--to hf` and `--to peft` of runs that were transformers models already. The oracle is the live model."""
 
+import json
 import os
 
 import peft
@@ -98,10 +99,10 @@ def test_autoeps_experts(original, tmp_path):
         ("llama", {"intermediate_size": 40}, "gate_proj.weight as"),
         ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
         ("llama", {"vocab_size": 99}, "vocab_size is 99"),
-        ("qwen2", {"hidden_size": 16}, "hidden_size is 16"),
-        ("qwen2", {"num_key_value_heads": 2}, "rows of k_proj"),
-        ("qwen2", {"num_hidden_layers": 1}, "num_hidden_layers is 1"),
-        ("mixtral", {"num_local_experts": 4}, "num_local_experts is 4"),
+        ("olmo", {"hidden_size": 16}, "hidden_size is 16"),
+        ("olmo", {"num_key_value_heads": 2}, "rows of k_proj"),
+        ("olmo", {"num_hidden_layers": 1}, "num_hidden_layers is 1"),
+        ("minimax", {"num_local_experts": 4}, "num_local_experts is 4"),
     ],
 )
 def test_a_base_that_contradicts_the_tensors_is_refused(kind, changes, cause, tmp_path):
@@ -167,6 +168,7 @@ MERGES = [
     ("gpt2", {"tie_word_embeddings": False}, {"target_modules": ["c_proj", "lm_head"]}),
     ("gpt_neox", {}, {"target_modules": ["dense", "lm_head"]}),
     ("mixtral", {}, {"target_modules": ["q_proj"]}),
+    ("openai-gpt", {"tie_word_embeddings": False}, {"target_modules": ["c_proj", "lm_head"]}),
 ]
 
 
@@ -221,6 +223,8 @@ def test_an_adapter_is_held_against_its_configuration_and_its_base(tmp_path):
         unickpt.convert(
             run, tmp_path / "hf", to="hf", base=hub.saved(tmp_path / "other", "llama", intermediate_size=40)
         )
+    with pytest.raises(unickpt.ModelMismatchError, match="every layer, but has nothing for model.layers.2"):
+        unickpt.convert(run, tmp_path / "hf", to="hf", base=hub.saved(tmp_path / "deep", "llama", num_hidden_layers=3))
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="Merge it first"):
         unickpt.reshape(run, tmp_path / "new/step", names="megatron", base=base)
     with pytest.raises(unickpt.UsageError, match="no LoRA tensors"):
@@ -237,3 +241,66 @@ def test_a_merge_is_in_fp32_and_spans_many_blocks(tmp_path):
     model.save_pretrained(tmp_path / "run")
     unickpt.convert(tmp_path / "run", tmp_path / "hf", to="hf", base=base)
     torch.testing.assert_close(load_file(tmp_path / "hf/model.safetensors"), model.merge_and_unload().state_dict())
+
+
+def test_what_a_run_trained_and_did_not_save_is_never_taken_from_the_base(tmp_path):
+    def build():
+        model = with_lora(base, target_modules=["q_proj"])
+        model.base_model.model.model.norm.requires_grad_(True)
+        return model
+
+    base = hub.saved(tmp_path / "base", "llama")
+    checkpoint, _ = train(tmp_path / "run", "SHARDED", build)
+    build().peft_config["default"].save_pretrained(checkpoint)
+    for to in ("hf", "peft"):
+        with pytest.raises(unickpt.UnsupportedCheckpointError, match="trained base_model.model.model.norm.weight"):
+            unickpt.convert(checkpoint, tmp_path / to, to=to, base=base)
+
+
+def test_an_adapter_keeps_the_resized_embeddings_that_were_saved_with_it(tmp_path):
+    model = hub.load(base := hub.saved(tmp_path / "base", "llama"))
+    model.resize_token_embeddings(104)
+    model = hub.randomised(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+    model.peft_config["default"].save_pretrained(run := tmp_path / "run")
+    torch.save(peft.get_peft_model_state_dict(model, save_embedding_layers=True), run / "model.pt")
+    unickpt.convert(run, tmp_path / "adapter", to="peft")
+    (resized := hub.load(base)).resize_token_embeddings(104)
+    assert hub.logits(peft.PeftModel.from_pretrained(resized, tmp_path / "adapter")).equal(hub.logits(model))
+
+    torch.save({n: p for n, p in model.named_parameters() if p.requires_grad}, run / "model.pt")
+    (run / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": 103}], "normalizer": None}))
+    notes = unickpt.convert(run, tmp_path / "hf", to="hf", base=base).notes
+    assert "The tokenizer has 104 tokens, but the saved embedding only 101 rows." in notes
+
+
+def test_a_second_adapter_is_named_and_never_lends_its_configuration(tmp_path):
+    model = with_lora(hub.saved(tmp_path / "base", "llama"), target_modules=["q_proj"])
+    model.add_adapter("dpo", peft.LoraConfig(r=3, lora_alpha=1, target_modules=["q_proj"]))
+    model.set_adapter("dpo")
+    model.save_pretrained(run := tmp_path / "run")
+    torch.save({n: p for n, p in model.named_parameters() if p.requires_grad}, run / "model.pt")
+    notes = " ".join(unickpt.convert(run, tmp_path / "adapter", to="peft").notes)
+    assert "adapter default is left out" in notes and f"lora_alpha=1, by {run}/dpo/adapter_config.json" in notes
+
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    torch.save({"model": model.state_dict(), "optim": torch.optim.AdamW(trained).state_dict()}, run / "model.pt")
+    (run / "dpo/adapter_config.json").unlink()
+    with pytest.raises(unickpt.UsageError, match="no dpo/adapter_config.json"):
+        unickpt.convert(run, tmp_path / "other", to="peft")
+
+
+def test_a_base_whose_files_lack_the_prefix(tmp_path):
+    hub.build("bloom").transformer.save_pretrained(base := tmp_path / "base")
+    (model := with_lora(base, target_modules=["dense_4h_to_h"])).save_pretrained(tmp_path / "run")
+    unickpt.convert(tmp_path / "run", tmp_path / "hf", to="hf", base=base)
+    hub.assert_computes(tmp_path / "hf", hub.logits(model))
+    hub.edit_config(tmp_path / "run", "adapter_config.json", task_type="SEQ_CLS")
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="SEQ_CLS.*--to peft"):
+        unickpt.convert(tmp_path / "run", tmp_path / "other", to="hf", base=base)
+
+
+def test_a_mask_that_only_old_files_have_is_no_difference(tmp_path):
+    model = hub.build("gpt2")
+    model.save_pretrained(tmp_path / "new")
+    torch.save(model.state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "old.bin")
+    assert unickpt.diff(tmp_path / "old.bin", tmp_path / "new", weights_only=True).differences == []

@@ -98,7 +98,8 @@ def test_the_hubs_own_gpt2_has_no_prefix_and_saves_its_masks(tmp_path):
         ("llama", {"num_attention_heads": "8"}, {}, "no complete configuration"),
         ("gpt2", {"activation_function": "relu"}, {}, "activation_function is 'relu'"),
         ("gpt2", {"tie_word_embeddings": False}, {}, "lacks lm_head.weight"),
-        ("mixtral", {}, {}, "'mixtral'"),
+        ("mixtral", {}, {}, "num_experts=3"),
+        ("olmoe", {}, {}, "'olmoe'"),
     ],
     ids=str,
 )

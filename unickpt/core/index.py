@@ -59,6 +59,7 @@ class Model:
     extra_state: Mapping[str, list[Any]] = field(default_factory=dict)  # one value for each TP rank
     module_versions: Mapping[str, Any] = field(default_factory=dict)  # a state dict's `_metadata`
     job_names: Mapping[str, str] = field(default_factory=dict)  # the parameters' own, where the saved keys are shorter
+    lost: Sequence[str] = ()  # trained, as the optimizer shows, but not saved
 
     @property
     def names(self) -> list[str]:

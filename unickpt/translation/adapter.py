@@ -16,11 +16,13 @@ from unickpt.errors import DamagedCheckpointError, ModelMismatchError, Unsupport
 from unickpt.formats.pytorch.write import hub_files
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface import peft
-from unickpt.frameworks.huggingface.config import EMBEDDING, HEAD, read_json
+from unickpt.frameworks.huggingface.config import is_vocabulary, read_json
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unickpt.storage import source
 from unickpt.transforms.renaming import without_wrappers
 from unickpt.translation.base import Base, with_files
+
+_UNNAMED = "default"
 
 
 @dataclass
@@ -44,10 +46,18 @@ def adapter_of(index: Index, base: Base | None) -> Adapter:
     index, notes = without_wrappers(index), list[str]()
     if not has_adapter(index):
         raise UsageError(f"{index.path}: has no LoRA tensors. For a whole model, use --to hf.")
-    name = _trained_adapter(index, notes)
-    path = _find_config(index, name, base)
+    if index.model.lost:
+        raise UnsupportedCheckpointError(
+            f"{index.path}: the run trained {listed(index.model.lost, 3)}, but saved only its adapter, so no export "
+            "would be its model. List such modules in modules_to_save. --to safetensors writes what there is."
+        )
+    name, others = _trained_adapter(index)
+    path = _find_config(index, name, others, base)
+    if others := sorted({*others, *_adapters_beside(path, name)}):
+        notes.append(f"The frozen adapter {listed(others)} is left out. If it was active, the run computed with both.")
     adapter = Adapter(with_files(index, [path]), read_json(path), path, {}, {}, set(), notes)
     _check_kind(adapter)
+    notes.append(f"The adapter has r={adapter.config['r']} and lora_alpha={adapter.config['lora_alpha']}, by {path}.")
     is_trained = _tells_trained(index, adapter.config)
     for own in (*index.tensors, *index.model.aliases):
         key, tensor = peft.key_of(_from_prefix(own)), index.model.find(own)
@@ -66,8 +76,8 @@ def _from_prefix(name: str) -> str:
     return peft.PREFIX + name.partition(peft.PREFIX)[2] if peft.PREFIX in name else peft.PREFIX + name
 
 
-def _trained_adapter(index: Index, notes: list[str]) -> str:
-    """Its name. Others, such as the reference of a preference run, are frozen."""
+def _trained_adapter(index: Index) -> tuple[str, list[str]]:
+    """Its name, and those of the frozen ones, such as the reference of a preference run."""
     by_name = [(peft.key_of(index.model.job_names.get(name, name)).adapter, t) for name, t in index.tensors.items()]
     names = list(dict.fromkeys(name for name, _ in by_name if name))
     trained = list(dict.fromkeys(name for name, tensor in by_name if name and tensor.role == "trained")) or names
@@ -76,22 +86,31 @@ def _trained_adapter(index: Index, notes: list[str]) -> str:
             f"{index.path}: trains several adapters ({listed(trained)}), and does not record which are active. "
             "Export them all with --to safetensors, or give the folder in which PEFT saved one."
         )
-    if others := [name for name in names if name not in trained]:
-        notes.append(f"The frozen adapter {listed(others)} is left out.")
-    return trained[0] if trained else "default"
+    return trained[0] if trained else _UNNAMED, [name for name in names if name not in trained]
 
 
-def _find_config(index: Index, name: str, base: Base | None) -> str:
+def _adapters_beside(config_path: str, name: str) -> list[str]:
+    """A Trainer saves no frozen parameter under ZeRO, but PEFT has saved each adapter's folder."""
+    folder = os.path.dirname(config_path)
+    root = os.path.dirname(folder) if os.path.basename(folder) == name else folder
+    folders = {each: os.path.join(root, each) for each in source.list_folder(root).folders} | {_UNNAMED: root}
+    found = [each for each, path in folders.items() if source.exists(os.path.join(path, ADAPTER_CONFIG))]
+    return [each for each in found if folders[each] != folder and not each.startswith("checkpoint-")]
+
+
+def _find_config(index: Index, name: str, others: list[str], base: Base | None) -> str:
     """PEFT saves an adapter that has a name in a folder of that name, and verl in `lora_adapter`."""
     roots = (
         [index.path] * source.is_folder(index.path) + [os.path.dirname(index.path)] + ([base.folder] if base else [])
     )
     inner = (name, "", "lora_adapter") if source.stays_inside(name) else ("",)
+    inner = (name,) if _UNNAMED in others else inner  # the one at the top is that adapter's
     paths = (os.path.join(root, folder, ADAPTER_CONFIG) for root in roots for folder in inner)
     if not (path := next(filter(source.exists, paths), None)):
         raise UsageError(
-            f"{index.path}: has no {ADAPTER_CONFIG} beside it, and no tensor tells lora_alpha. Write it there, or "
-            "in the --base folder, with the run's `LoraConfig(...).save_pretrained(FOLDER)`."
+            f"{index.path}: has no {os.path.join(inner[0] * (_UNNAMED in others), ADAPTER_CONFIG)} beside it, and no "
+            "tensor tells lora_alpha. Write it there, or in the --base folder, with the run's "
+            "`LoraConfig(...).save_pretrained(FOLDER)`."
         )
     return path
 
@@ -112,7 +131,7 @@ def _check_kind(adapter: Adapter) -> None:
 def _tells_trained(index: Index, config: dict[str, Any]) -> Callable[[str, Tensor], bool]:
     """A whole state dict without its optimizer passes for trained throughout. Then the configuration has to tell."""
     layers = [t for name, t in index.tensors.items() if name.endswith(".base_layer.weight")]
-    layers = [t for t in layers if not any(kind.fullmatch(peft.base_name(t.name)) for kind in (EMBEDDING, HEAD))]
+    layers = [t for t in layers if not is_vocabulary(peft.base_name(t.name))]
     if any(group.names for group in index.training.groups) or not any(t.role == "trained" for t in layers):
         return lambda name, tensor: tensor.role == "trained"
     biases = {"all": "bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))
@@ -130,7 +149,7 @@ def _add_saved_embeddings(adapter: Adapter) -> None:
         adapter.notes.append(f"Resized embeddings, if the run had any, are lacking. {error.problems[0]}")
         return
     for key, saved in stored.items():
-        is_embedding = any(kind.fullmatch(peft.base_name(key)) for kind in (EMBEDDING, HEAD))
+        is_embedding = is_vocabulary(peft.base_name(key))
         if is_embedding and len(saved.shape) == 2 and 0 not in saved.shape and key not in adapter.learned:
             own = Tensor(key, "frozen", {VALUE: View.of(key, saved.shard)}, Placement(), saved.dtype)
             adapter.learned[key] = adapter.frozen.pop(key, own)
@@ -165,9 +184,25 @@ def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
     return replace(index, model=model).with_training(stage_groups=[])
 
 
+def _keep_what_differs(adapter: Adapter, base: Base | None) -> None:
+    """PEFT saves frozen embeddings with an adapter once they are resized. So does a run that saves only its adapter."""
+    embeddings = [key for key in adapter.frozen if is_vocabulary(peft.base_name(key))]
+    rest = [key for key in adapter.frozen if key not in embeddings and adapter.frozen[key].role != "buffer"]
+    rows = base.config.values.get("vocab_size") if base and base.has_config else None
+    for key in embeddings:
+        if not rest or rows not in (None, adapter.frozen[key].shape[0]):
+            adapter.learned[key] = adapter.frozen[key]
+    if any(adapter.frozen[key].role == "trained" for key in rest):
+        adapter.notes.append(
+            "It has no optimizer to tell what else the run trained, so all of the base's own weights are left out. "
+            "If the run changed some, use --to hf."
+        )
+
+
 def as_peft(index: Index, base: Base | None) -> Index:
     """What `--to peft` writes."""
     adapter = adapter_of(index, base)
+    _keep_what_differs(adapter, base)
     companions = {name: path for name, path in hub_files.find(index).items() if not hub_files.is_of_the_model(name)}
     if index.model.extra_state:
         adapter.notes.append(f"An adapter has no place for extra state ({listed(list(index.model.extra_state), 3)}).")

@@ -36,6 +36,10 @@ class Base:
         return cls(folder if source.is_folder(folder) else os.path.dirname(folder), strict)
 
     @property
+    def has_config(self) -> bool:
+        return source.exists(os.path.join(self.folder, CONFIG))
+
+    @property
     def config(self) -> StatedConfig:
         if not source.exists(path := os.path.join(self.folder, CONFIG)):
             raise UsageError(f"{self.folder}: has no {CONFIG}. --base is the folder of a transformers model.")

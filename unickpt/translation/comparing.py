@@ -7,6 +7,7 @@ from unickpt.frameworks.huggingface import hub_names
 from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.frameworks.megatron.schemes import CORE
 from unickpt.transforms import tables
+from unickpt.transforms.transform import without
 from unickpt.translation import huggingface, megatron
 from unickpt.translation.common import HF, Target
 from unickpt.translation.family import Family
@@ -50,6 +51,8 @@ def _as_on_the_hub(index: Index, other: Index, families: Sequence[Family]) -> In
     for family in families:
         if family.embedding in other.model.names and family.is_in(index.model.names):
             index = huggingface.with_prefix(index, family)
+        if family.is_in(index.model.names):  # a mask that only one side saved
+            index = without(index, set(tables.matching(family.ignored, index.tensors)).difference(other.tensors))
     lacking = set(other.model.names).difference(index.model.names)
     rows = [row for table in hub_names.TABLES.values() for row in table]
     return tables.split(index, [row for row in dict.fromkeys(rows) if tables.matching(row.parts, lacking)])

@@ -1,5 +1,6 @@
 """What `--to hf` writes: a model under the names of `save_pretrained`, with its configuration and its tokenizer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,8 +12,16 @@ from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, Usage
 from unickpt.formats.pytorch.write import hub_files, state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface import hub_names
-from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD, Config, contradictions
+from unickpt.frameworks.huggingface.config import (
+    CONFIG,
+    EMBEDDING,
+    HEAD,
+    Config,
+    contradictions,
+    is_vocabulary,
+)
 from unickpt.frameworks.megatron.schemes import Naming
+from unickpt.storage import source
 from unickpt.transfer.samples import are_equal
 from unickpt.transforms import tables
 from unickpt.transforms.renaming import without_wrappers
@@ -22,6 +31,8 @@ from unickpt.translation.base import Base, with_files
 from unickpt.translation.common import HF, StatedConfig, Target, Translated, without_constants
 from unickpt.translation.family import Family
 from unickpt.translation.translate import saved_config, saved_naming, translated
+
+TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
 
 
 def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int | None) -> Index:
@@ -36,10 +47,22 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
             config, notes = translation.config, []
     if not any(map(hub_files.is_of_a_tokenizer, companions)):
         notes.append("There is no tokenizer beside the source, nor in a --base. Add the model's.")
+    elif TOKENIZER in companions:
+        notes += _tokens_without_rows(companions[TOKENIZER], config)
     if "quantization_config" in config and not any(map(state_dicts.is_quantised, index.tensors.values())):
         config = {key: value for key, value in config.items() if key != "quantization_config"}
         notes.append(f"{CONFIG} no longer has a quantization_config, since no tensor is quantised.")
     return with_files(index, companions.values()).with_detail(HubFolder(config, companions, notes))
+
+
+def _tokens_without_rows(path: str, config: Config) -> list[str]:
+    """Under ZeRO-3, nothing saves an embedding that was resized and then frozen."""
+    with source.open_binary(path) as file:  # the added tokens come first, before megabytes of vocabulary
+        head = file.read(1 << 20).partition(b'"normalizer"')[0]
+    tokens, rows = max(map(int, _TOKEN_ID.findall(head)), default=-1) + 1, config.get("vocab_size")
+    return [f"The tokenizer has {tokens} tokens, but the saved embedding only {rows} rows."] * (
+        tokens > (rows or tokens)
+    )
 
 
 def _companions(index: Index, base: Base | None) -> dict[str, str]:
@@ -92,6 +115,11 @@ class _Export:
         classes = self._config.get("architectures") or ["CausalLM"]
         return any(str(name).endswith(("CausalLM", "LMHeadModel")) for name in classes)
 
+    @property
+    def _has_other_head(self) -> bool:
+        classes = map(str, self._config.get("architectures") or ())
+        return not any(name.endswith(("Classification", "QuestionAnswering")) for name in classes)
+
     def _on_base(self, run: Index) -> dict[str, Tensor]:
         """The run's tensors, and the base's for the rest. The run's have to be the base's kind."""
         own = state_dicts.weights(self._as_on_the_hub(run), exclude_frozen=False)
@@ -101,11 +129,14 @@ class _Export:
         if "quantization_config" in self._base.config.values:
             raise UnsupportedCheckpointError(f"{base.path}: is quantised. Give --base the model's full weights.")
         theirs = state_dicts.weights(self._with_frozen_head(self._as_on_the_hub(base)), exclude_frozen=False)
+        own = {hub_names.name_among(theirs, name): tensor for name, tensor in own.items()}
+        shared = {id(own[name]) for name in own if name in theirs}  # files have a tied tensor under one name
+        own = {name: tensor for name, tensor in own.items() if name in theirs or id(tensor) not in shared}
         problems = [f"it has no {name}" for name in own if name not in theirs and own[name].role != "buffer"]
         problems += [
             f"it has {name} as {list(theirs[name].shape)}, and the run as {list(tensor.shape)}"
             for name, tensor in own.items()
-            if name in theirs and tensor.shape[_is_vocabulary(name) :] != theirs[name].shape[_is_vocabulary(name) :]
+            if name in theirs and tensor.shape[is_vocabulary(name) :] != theirs[name].shape[is_vocabulary(name) :]
         ]
         if problems:
             raise self._mismatch(base.path, problems)
@@ -137,6 +168,12 @@ class _Export:
         adapter = adapter_of(self._index, self._base)
         self._index = adapter.index
         self._notes += adapter.notes
+        if (task := adapter.config.get("task_type")) in (
+            "SEQ_CLS",
+            "TOKEN_CLS",
+            "QUESTION_ANS",
+        ) and self._has_other_head:
+            raise merging.unmergeable(adapter, [f"its task {task}, for which {self._stated.origin} has no head"])
         tensors = self._on_base(with_only(self._index, merging.plain_tensors(adapter)))
         if not any(EMBEDDING.fullmatch(name) for name in adapter.copies):
             tensors = self._as_tied_in_the_run(tensors)
@@ -144,7 +181,7 @@ class _Export:
 
         def name_of(name: str) -> str:
             found = tables.first_match([row.whole for row in rows], name)
-            return rows[found[0]].parts[0].format(**found[1]) if found else name
+            return rows[found[0]].parts[0].format(**found[1]) if found else hub_names.name_among(tensors, name)
 
         return with_only(self._index, tensors | merging.merged(adapter, tensors, name_of, self._is_transposed))
 
@@ -173,7 +210,7 @@ class _Export:
 
     def _fit_vocabulary(self, index: Index) -> None:
         """A run can add tokens, which its own configuration, or a LoRA run's base, does not know of."""
-        rows = {tensor.shape[0] for name, tensor in index.tensors.items() if _is_vocabulary(name) and tensor.shape}
+        rows = {tensor.shape[0] for name, tensor in index.tensors.items() if is_vocabulary(name) and tensor.shape}
         stated = self._config.get("vocab_size")
         if stated is None or rows in (set(), {stated}) or self._config.get("is_encoder_decoder"):
             return
@@ -202,10 +239,6 @@ class _Export:
             f"{origin}: is not of the model in {self._index.path}: {listed(problems, 3)}. Give --base the folder of "
             "the model that the run began with."
         )
-
-
-def _is_vocabulary(name: str) -> bool:
-    return bool(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name))
 
 
 def _frozen(tensor: Tensor) -> Tensor:

@@ -19,6 +19,10 @@ _OTHER_WIDTHS = ("embedding_size", "word_embed_proj_dim")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
+def is_vocabulary(name: str) -> bool:
+    return bool(EMBEDDING.fullmatch(name) or HEAD.fullmatch(name))
+
+
 def read_json(path: str) -> Config:
     try:
         parsed = json.loads(source.read_text(path))

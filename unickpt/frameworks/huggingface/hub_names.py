@@ -1,5 +1,7 @@
 """Where the names that `save_pretrained` writes are not those of transformers 5's modules."""
 
+from collections.abc import Container
+
 from unickpt.transforms.tables import Row
 
 
@@ -29,3 +31,18 @@ TABLES = {  # by model_type
 }
 AUTOEP_ROUTER = "{path}.mlp.router.{rest}"  # AutoEP also lists it under a second name, which no class has
 STACKED_EXPERTS = ("{path}.experts.gate_up_proj", "{path}.experts.w1")
+# Where a model's files and its modules disagree in a prefix: those with several modalities, and the hub's oldest.
+_MOVED = (
+    ("model.language_model.", "language_model.model."),
+    ("model.language_model.", "model."),
+    ("lm_head.", "language_model.lm_head."),
+    ("model.vision_tower.", "vision_tower.vision_model."),
+    ("model.", ""),
+    ("transformer.", ""),
+)
+
+
+def name_among(saved: Container[str], name: str) -> str:
+    """What the files that have the `saved` names call a module's tensor."""
+    moved = (new + name.removeprefix(old) for old, new in _MOVED if name.startswith(old))
+    return next((each for each in (name, *moved) if each in saved), name)

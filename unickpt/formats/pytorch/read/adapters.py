@@ -1,7 +1,7 @@
 """PEFT takes the adapter's name out of the keys that it saves, while the optimizer has the parameters' own names."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 _ADAPTER = re.compile(r"\.modules_to_save\.[^.]+|(?<=magnitude_vector)\.[^.]+\.weight$")
 
@@ -15,3 +15,10 @@ def parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[s
         if key := next((key for key in shorter if key in keys and key not in optimized), None):
             found.setdefault(key, []).append(name)
     return {key: names[0] for key, names in found.items() if len(names) == 1}
+
+
+def unsaved(stepped: Collection[str], keys: Collection[str], job_names: Mapping[str, str]) -> list[str]:
+    """Parameters that the optimizer has stepped, and that a save of the adapter alone has left out."""
+    known = {*keys, *job_names.values()}
+    names = [name for name in stepped if name.startswith("base_model.")]
+    return [] if known.isdisjoint(names) else sorted(name for name in names if name not in known)

@@ -66,6 +66,8 @@ def _sort_entries(
     values = {name: entries[at] for name, at in model.paths.items()}
     index.job_names = adapters.parameter_names(values, optimized)
     optimizer = optimizers.read_optimizers(found, values, index.job_names)
+    stepped = {key: [entry for entry in each if entry.section == "state"] for key, each in found.items()}
+    index.lost = adapters.unsaved(optimizers.candidate_names(stepped), values, index.job_names)
     _report(index, model, optimizer, bare)
     _add_model(index, values, optimizer, own.get("roles", {}), bare)
     if not index.tensors and not index.extra_state and not index.obstacles:
@@ -99,6 +101,8 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
             f"{index.path}: holds several sets of weights. The model is taken from {model.key}; exports of the "
             f"weights leave out {listed(model.others)}."
         )
+    if index.lost:
+        index.warnings.append(f"{index.path}: the run trained {listed(index.lost, 3)}, but did not save the weights.")
     if flat := [name for name in model.paths if name.rpartition(".")[2] in ("_flat_param", "flat_param")]:
         index.obstacles.append(
             UnsupportedCheckpointError(

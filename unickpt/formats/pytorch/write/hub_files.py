@@ -11,6 +11,7 @@ from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.formats.pytorch.names import FILE_SUFFIXES
 from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD
+from unickpt.frameworks.megatron.dist_checkpoint import TOKENIZER
 from unickpt.storage import source
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.samples import are_alike
@@ -27,9 +28,10 @@ COMPANION = re.compile(
 def find(index: Index) -> dict[str, str]:
     """The files' paths, by their names in the export.
 
-    A Trainer saves them above the tag, and verl in a folder inside.
+    A Trainer saves them above the tag, and verl and Megatron-Core in a folder inside.
     """
-    folders = (index.path, os.path.join(index.path, "huggingface"), os.path.dirname(index.path))
+    inside = (os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))
+    folders = (index.path, *inside, os.path.dirname(index.path))
     return next(filter(None, map(in_folder, folders)), {})
 
 
