@@ -4,6 +4,7 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
+MEGATRON_CORE := $(VENV)/megatron-core
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint benchmark
@@ -11,7 +12,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
-test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed
+test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 
@@ -36,4 +37,9 @@ $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 $(OLD_DEEPSPEED)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --no-build-isolation --upgrade --target $(OLD_DEEPSPEED) deepspeed==0.16.9
+	touch $@
+
+# It lies apart, since Megatron-DeepSpeed's package has the same name. It asks for Python 3.12, but runs on 3.11.
+$(MEGATRON_CORE)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --python-version 3.12 --ignore-requires-python --upgrade --target $(MEGATRON_CORE) megatron-core==0.21.0
 	touch $@

@@ -15,3 +15,7 @@ def cases(*prefixes):
 
 def sample(name):
     return DATA / "corpus" / name / "ckpt"
+
+
+def core_sample(name):
+    return DATA / "mcore" / f"mcore{name}" / "ckpt"

@@ -11,6 +11,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # the tracker's word for a folder of weights alone
 COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG = "common.pt", "metadata.json", "train_state.pt", "run_config.yaml"
 SIDE_FILES = (COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG)
+TOKENIZER = "tokenizer"  # a folder
 RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})((?:_[0-9]{3,4}){0,2})")
 ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,12})")
 SINGLE = "/shard_0_1"  # ends the key of an object that is not sharded; its value is a list of one

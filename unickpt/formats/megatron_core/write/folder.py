@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from unickpt.containers.output_file import PlainFile
+from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.containers.torch_save import TorchSave
 from unickpt.core.index import Index
 from unickpt.core.names import EXTRA_STATE
@@ -66,7 +66,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
             core.TRAIN_STATE: TorchSave(state.train_state(is_release=name == core.RELEASE)),
         }
         return Plan(
-            files.files({}) | beside | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},
+            files.files({}) | beside | _tokenizer(index) | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},
             pointers={core.TRACKER: name if name == core.RELEASE else str(int(name.removeprefix("iter_")))},
             advice=[f"To load it: launch with --load {shlex.quote(folder)} {' '.join(state.flags)}"],
             notes=state.notes,
@@ -81,6 +81,12 @@ def _check_place(path: str, has_optimizer: bool) -> None:
         raise OutputError(
             f"{latest}: tells Megatron which iteration to load, so it would pass over {name}. Write to a new folder."
         )
+
+
+def _tokenizer(index: Index) -> dict[str, OutputFile]:
+    folder = os.path.join(index.path, core.TOKENIZER)
+    names = source.list_folder(folder).files if source.is_folder(folder) else []
+    return {f"{core.TOKENIZER}/{name}": copy_of(os.path.join(folder, name)) for name in names}
 
 
 def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]:

@@ -23,7 +23,7 @@ from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
 from unickpt.formats.pytorch.tree import Path, dotted, is_sharded
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES
+from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES, TOKENIZER
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 from unickpt.transforms.renaming import without_wrappers
@@ -177,7 +177,7 @@ def is_output(path: str) -> bool:
     if not source.is_folder(path):
         return False
     files, folders = source.list_folder(path)
-    if folders or METADATA not in files:
+    if set(folders) - {TOKENIZER} or METADATA not in files:
         return False
     with source.open_binary(os.path.join(path, METADATA)) as file:
         is_ours = _MARK.encode() in file.read(256)

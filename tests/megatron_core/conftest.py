@@ -1,0 +1,47 @@
+import json
+import pickle
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.support.paths import ROOT
+
+INSTALLED = Path(sys.prefix) / "megatron-core"
+
+
+def _whole(reports):
+    state = {}
+    for key, shape, where, values in (part for report in reports for part in report["state"]):
+        _, _, kind, name = key.split(".", 3)
+        whole = state.setdefault(
+            (name.replace("module.", ""), kind.replace("param", "fp32")), np.full(shape, np.nan, np.float32)
+        )
+        whole[where] = values.reshape(whole[where].shape)
+    return state
+
+
+@pytest.fixture(scope="session")
+def core(tmp_path_factory):
+    """Runs a real job: it loads, takes `steps`, saves, reports its state, and takes further steps."""
+    if not INSTALLED.exists():
+        pytest.skip("`make test` installs Megatron-Core")
+    answer = tmp_path_factory.mktemp("core") / "answer"
+    command = [sys.executable, "-m", "tests.megatron_core.server", INSTALLED]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+
+        def run(flags, ranks=1, steps=0, save=None, tokens=None):
+            flags = shlex.split(flags) + (["--save", str(save), "--save-interval", "20"] if save else [])
+            job = {"flags": flags, "ranks": ranks, "steps": steps, "answer": str(answer)}
+            print(json.dumps(job | {"tokens": tokens}), file=server.stdin, flush=True)
+            next(line for line in server.stdout if line.strip() == "answered")
+            reports = pickle.loads(answer.read_bytes())
+            assert isinstance(reports, list), reports
+            losses = np.sum([report["losses"] for report in reports], axis=0)
+            return SimpleNamespace(**reports[0] | {"state": _whole(reports), "losses": losses})
+
+        yield run

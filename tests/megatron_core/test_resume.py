@@ -1,0 +1,112 @@
+"""Real Megatron-Core saves, and loads the conversion on another layout. The oracle is the run that went on."""
+
+import re
+
+import numpy as np
+import pytest
+from deepspeed.utils import safe_get_full_optimizer_state
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import unickpt
+from tests.support import hub
+from tools.ranks import launch
+
+SIZES = "--num-layers 4 --hidden-size 24 --ffn-hidden-size 20 --num-attention-heads 4 --max-position-embeddings 16"
+GPT = f"{SIZES} --vocab-size 48 --make-vocab-size-divisible-by 1 --init-method-std 0.1"
+LLAMA = f"""{GPT} --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
+    --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2"""
+EXPERTS = f"{LLAMA} --num-experts 4 --qk-layernorm --moe-shared-expert-intermediate-size 8 --moe-layer-freq [0,1,1,1]"
+RATES = "--lr 0.003 --min-lr 0.0003"
+TP, PP, EP = (f"--{kind}-model-parallel-size 2" for kind in ("tensor", "pipeline", "expert"))
+BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 900"
+VIRTUAL = f"{PP} --num-virtual-stages-per-pipeline-rank 2"
+ENGINE = f"{LLAMA} --spec tests.megatron_core.engine_spec spec"
+
+
+def launch_flags(result):
+    """All that the summary tells the user to pass."""
+    return " ".join(re.search("--.*", line)[0] for line in result.advice)
+
+
+def assert_same_state(found, expected):
+    assert found.keys() == expected.keys()
+    for key, values in expected.items():
+        np.testing.assert_array_equal(found[key], values, err_msg=str(key), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "saved_on", "ranks", "loaded_on", "options"),
+    [
+        (f"{LLAMA} --bf16", f"{TP} {BUCKETS}", (4, 2), PP, {}),
+        (f"{GPT} --decoupled-lr 0.001", f"{VIRTUAL} {BUCKETS}", (2, 2), TP, {}),
+        (GPT, f"{VIRTUAL} {BUCKETS} --ckpt-format torch", (2, 1), "", {}),
+        (EXPERTS, f"{EP} {PP} --decoder-first-pipeline-num-layers 1", (4, 1), "", {"ep": 1}),
+        (EXPERTS, f"{EP} --ckpt-format torch", (2, 2), EP, {}),
+        (f"{LLAMA} --num-experts 4", PP, (2, 2), EP, {"ep": 2}),
+        (f"{ENGINE} --fp16 --initial-loss-scale 256", BUCKETS, (1, 1), "", {}),
+    ],
+    ids=["tp", "virtual stages", "legacy", "ep to none", "legacy experts", "none to ep", "engine's order"],
+)
+def test_a_run_goes_on_as_if_it_had_never_stopped(model, saved_on, ranks, loaded_on, options, core, tmp_path):
+    original = core(f"{model} {RATES} {saved_on}", ranks[0], steps=3, save=tmp_path / "run")
+    checkpoint = unickpt.open(tmp_path / "run")
+    states = [(name, state) for name in checkpoint for state in checkpoint.info(name).states]
+    assert_same_state({key: checkpoint.read(*key) for key in states}, original.state)
+    result = unickpt.convert(tmp_path / "run", tmp_path / "new/iter_0000003", to="megatron-core", **options)
+    assert result.warnings == [] and unickpt.diff(tmp_path / "run", tmp_path / "new").differences == []
+    resumed = core(f"{model} {loaded_on} --seed 5 {launch_flags(result)}", ranks[1])
+    assert_same_state(resumed.state, original.state)
+    assert resumed.progress == original.progress and resumed.progress[:2] == (3, 12)
+    np.testing.assert_allclose(resumed.losses, original.losses, atol=5e-3 if "bf16" in model else 1e-5)
+
+
+FAMILIES = {
+    "gpt2": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 6},
+    "mixtral": {},
+    "qwen3_moe": {"norm_topk_prob": False},
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_family_computes_the_same_on_both_sides(kind, core, tmp_path):
+    source = hub.saved(tmp_path / "source", kind, **FAMILIES[kind])
+    result = unickpt.convert(source, tmp_path / "there", to="megatron-core")
+    flags = f"{launch_flags(result)} --vocab-size {hub.VOCABULARY} {RATES}"
+    started = core(flags, tokens=hub.TOKENS.tolist())
+    np.testing.assert_allclose(started.logits[..., : hub.VOCABULARY], hub.logits(hub.load(source)), atol=1e-4)
+
+    trained = core(flags, steps=2, save=tmp_path / "run", tokens=hub.TOKENS.tolist())
+    model = hub.load(unickpt.convert(tmp_path / "run", tmp_path / "back", to="hf").destination)
+    assert model.config.model_type == kind
+    np.testing.assert_allclose(hub.logits(model), trained.logits, atol=1e-4)
+
+
+def test_a_run_of_megatron_deepspeed_goes_on_with_its_optimizer(core, tmp_path):
+    case, saved = hub.LLAMA, unickpt.open(hub.LLAMA.checkpoint)
+    result = unickpt.convert(case.checkpoint, tmp_path / "new", to="megatron-core", dtype="fp32")
+    args, tokens = saved.client_state["args"], case.truth["tokens"].tolist()
+    flags = f"{launch_flags(result)} --vocab-size {args.padded_vocab_size} --use-checkpoint-opt-param-scheduler"
+    resumed = core(flags, tokens=tokens)
+    np.testing.assert_allclose(resumed.logits, case.truth["logits"], atol=1e-4)
+    assert resumed.progress == (saved.global_steps, args.consumed_train_samples, saved.param_groups[0]["lr"])
+    for state in ("fp32", "exp_avg", "exp_avg_sq"):
+        found = resumed.state["decoder.layers.mlp.linear_fc2.weight", state][1]
+        np.testing.assert_array_equal(found, saved.read("3.mlp.dense_4h_to_h.weight", state))
+
+
+def test_the_plugin_goes_on_in_transformers(core, tmp_path):
+    original = core(f"{LLAMA} {RATES} {BUCKETS}", steps=3, save=tmp_path / "run", tokens=(hub.TOKENS % 48).tolist())
+    config = AutoConfig.from_pretrained(unickpt.convert(tmp_path / "run", tmp_path / "hf", to="hf").destination)
+
+    def work():
+        engine = hub.engine(AutoModelForCausalLM.from_config(config), stage=2)
+        unickpt.load(engine, tmp_path / "run")
+        moment = safe_get_full_optimizer_state(engine.module.model.layers[2].mlp.down_proj.weight, "exp_avg_sq")
+        return hub.logits(engine.module, hub.TOKENS % 48).numpy(), moment.numpy(), engine.global_steps
+
+    logits, moment, steps = launch(2, work)[0]
+    np.testing.assert_allclose(logits, original.logits, atol=1e-4)
+    np.testing.assert_array_equal(moment, original.state["decoder.layers.mlp.linear_fc2.weight", "exp_avg_sq"][2])
+    assert steps == 3
