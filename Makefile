@@ -22,7 +22,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.demo
+benchmark: $(VENV)/.demo $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed)
 	$(BIN)/python -m tools.benchmark $(CASES)
 
 # torch goes first, so that nothing else pulls in another build of it.

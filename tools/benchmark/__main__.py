@@ -119,6 +119,16 @@ def names(bench: Bench) -> None:
     bench.compare("From Megatron to transformers with the optimizer, 124m", source, bench.copy(source) | commands)
 
 
+def core(bench: Bench, size: str = "124m") -> None:
+    source = bench.source(f"{size}-core")
+    commands = bench.copy(source) | bench.convert(source, "--to", "megatron-core")
+    bench.compare(f"From Megatron-Core's buckets, {size}", source, commands)
+
+
+def large_core(bench: Bench) -> None:
+    core(bench, "1.3b")
+
+
 def large(bench: Bench) -> None:
     source = bench.source("1.3b-tp4-dp2")
     commands = bench.copy(source) | bench.convert(source) | bench.reshape(source, "--tp", "2", "--dp", "4")
@@ -163,7 +173,8 @@ def plan(_: Bench) -> None:
 
 
 CASES: dict[str, Callable[[Bench], None]] = {
-    case.__name__: case for case in (convert, load, reshape, export, names, large, large_names, shards, zip64, plan)
+    case.__name__: case
+    for case in (convert, load, reshape, export, names, core, large, large_names, large_core, shards, zip64, plan)
 }
 
 

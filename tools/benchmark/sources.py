@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -110,6 +111,15 @@ def megatron(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> No
     shutil.rmtree(own)
 
 
+def megatron_core(folder: Path, sizes: gpt.Sizes, dp: int) -> None:
+    """At TP2, in buckets of the default size."""
+    flags = f"""--num-layers {sizes.layers} --hidden-size {sizes.width} --num-attention-heads {sizes.width // 64}
+        --max-position-embeddings {sizes.context} --vocab-size {sizes.vocabulary} --bf16 --grad-reduce-in-bf16 --lr 1e-4
+        --tensor-model-parallel-size 2 --overlap-grad-reduce --save-interval 1 --save""".split()
+    subprocess.run([sys.executable, "-m", "tools.benchmark.core_source", str(2 * dp), *flags, folder], check=True)
+    (folder / "latest").write_text("iter_0000001")
+
+
 def one_large_tensor(folder: Path) -> None:
     (folder / "step").mkdir(parents=True)
     torch.save({"weight": torch.rand(36_000, 32_000)}, folder / "step" / "model.pt")
@@ -129,6 +139,8 @@ SOURCES = {
     "124m-megatron": lambda folder: megatron(folder, GPT_124M),
     "1.3b-megatron": lambda folder: megatron(folder, GPT_1_3B),
     "124m-megatron-run": lambda folder: megatron(folder, GPT_124M, with_optimizer=True),
+    "124m-core": lambda folder: megatron_core(folder, GPT_124M, dp=2),
+    "1.3b-core": lambda folder: megatron_core(folder, GPT_1_3B, dp=1),
     "4.3gib-tensor": one_large_tensor,
 }
 
