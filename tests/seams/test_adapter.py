@@ -18,7 +18,7 @@ from unickpt.live.partitions import OptimizerAdapter
 
 class PlainTorch(Adapter):
     @classmethod
-    def of(cls, job):
+    def of(cls, job, request):
         live = survey(job.model)
         optimizer = OptimizerAdapter(job.optimizer, live)
         return cls(unickpt.Layout(zero_stage=None), RankCoordinates(), live, optimizer, job.scheduler)

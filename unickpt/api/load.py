@@ -1,8 +1,12 @@
-"""`unickpt.load`, `install` and `uninstall`. torch and deepspeed are imported on first use."""
+"""`unickpt.load`, `install` and `uninstall`. torch is imported on first use, and a trainer only by the job."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
 from typing import Any
 
+from unickpt.errors import UsageError
+from unickpt.live import patching
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.storage.source import PathLike
@@ -19,16 +23,24 @@ def load(
     load_module_only: bool = False,
     custom_load_fn: Callable[..., object] | None = None,
     *,
+    optimizer: Any = None,
+    lr_scheduler: Any = None,
     rules: PathLike | None = None,
     rename: Rename | None = None,
     family: PathLike | None = None,
     trust: Iterable[str] = (),
     verify: bool = True,
     strict: bool = True,
+    grow: bool = False,
 ) -> Loaded:
-    """`engine.load_checkpoint` for a checkpoint of any layout. Every rank calls it. See docs/plugin.md."""
+    """Resume from a checkpoint of any layout. Every rank calls it. See docs/plugin.md and docs/torch.md.
+
+    `engine` is a DeepSpeed engine, or a torch module with its `optimizer` and `lr_scheduler`, or lists of these two.
+    """
     from unickpt.live.loading import load_into
 
+    if grow and custom_load_fn:
+        raise UsageError("grow=True keeps the job's new rows, which a custom_load_fn would overwrite. Leave one out.")
     request = Request(
         load_dir=load_dir,
         tag=None if tag is None else str(tag),
@@ -43,6 +55,9 @@ def load(
         verify=verify,
         strict=strict,
         family=family,
+        job_optimizer=optimizer,
+        job_scheduler=lr_scheduler,
+        grow=grow,
     )
     return load_into(engine, request)
 
@@ -55,27 +70,34 @@ def install(
     trust: Iterable[str] = (),
     verify: bool = True,
     strict: bool = True,
+    grow: bool = False,
 ) -> None:
-    """Make every engine's `load_checkpoint` call `load` with these options. Calling it again replaces them."""
-    from unickpt.live.deepspeed.hook import replace_load_checkpoint
+    """Make DeepSpeed's `load_checkpoint`, the Trainer and accelerate resume through `load`, with these options.
+
+    Calling it again replaces them.
+    """
     from unickpt.translation.family_files import load_families
 
     load_rules(rules)  # a mistake shows now, not once the model has been built
     load_families(family)
-    options: dict[str, Any] = {"rules": rules, "rename": rename, "trust": _names(trust)}
-    options |= {"verify": verify, "strict": strict, "family": family}
+    options: dict[str, Any] = {"rules": rules, "rename": rename or {}, "trust": _names(trust)}
+    options |= {"verify": verify, "strict": strict, "family": family, "grow": grow}
 
-    def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Loaded:
-        return load(self, *args, **options | kwargs)
+    def request_for(folder: str) -> Request:
+        return Request(folder, None, True, True, True, False, None, **options)
 
-    replace_load_checkpoint(load_checkpoint)
+    def hook(name: str, argument: Callable[..., Any]) -> None:
+        import_module(f"unickpt.live.{name}").install(argument)
+
+    patching.undo_all()
+    patching.after_import("deepspeed", partial(hook, "deepspeed.hook", partial(load, **options)))
+    patching.after_import("transformers.trainer", partial(hook, "huggingface.trainer", request_for))
+    patching.after_import("accelerate", partial(hook, "huggingface.accelerator", request_for))
 
 
 def uninstall() -> None:
     """Undo `install`."""
-    from unickpt.live.deepspeed.hook import restore_load_checkpoint
-
-    restore_load_checkpoint()
+    patching.undo_all()
 
 
 def _names(names: Iterable[str]) -> frozenset[str]:

@@ -1,6 +1,6 @@
 """The one place where an index is changed: in a reader, before anything else sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from unickpt.core.checks import FileCheck
 from unickpt.core.index import Framework, Index, Model, Origin
 from unickpt.core.issues import Issue
 from unickpt.core.layout import Layout
-from unickpt.core.optimizer_state import RankOptimizer
+from unickpt.core.optimizer_state import RankOptimizer, WholeStates, opened
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState, Training
 from unickpt.core.view import View
@@ -49,6 +49,15 @@ class IndexBuilder:
     doubts: list[str] = field(default_factory=list)
     obstacles: list[UnickptError] = field(default_factory=list)
     uncuttable: list[Issue] = field(default_factory=list)
+    whole_states: dict[str, Mapping[Any, Any]] = field(default_factory=dict)
+    _of_whole_states: list[Issue] = field(default_factory=list)
+
+    def add_whole_state(self, name: str, state: Mapping[Any, Any], issue: Issue) -> None:
+        """State that cannot be cut, but holds wherever its parameter is stepped whole."""
+        self.whole_states[name] = opened(state)
+        if not self._of_whole_states:
+            self._of_whole_states.append(issue)
+            self.uncuttable.append(issue)
 
     def with_role(self, role: Role) -> list[Tensor]:
         return Model(self.tensors).with_role(role)
@@ -59,5 +68,6 @@ class IndexBuilder:
             for part in (Origin, Model, Training)
         )
         issues = (*Issue.each("warning", self.warnings), *Issue.each("suspect", self.doubts), *self.uncuttable)
+        details += (WholeStates(self.whole_states, self._of_whole_states),) * bool(self.whole_states)
         issues += tuple(map(Issue.unusable, self.obstacles))
         return Index(Origin(**origin), Model(**model), Training(**training), {type(d): d for d in details}, issues)

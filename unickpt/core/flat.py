@@ -64,11 +64,15 @@ class Flat:
         low = rank * self.width
         return range(max(low - offset, 0), min(low + self.width - offset, numel)), max(offset - low, 0)
 
-    @property
-    def splits_a_parameter(self) -> bool:
-        """Whether a partition is more than a run of whole parameters: one is split or padded."""
-        bounds = range(0, self.offsets[-1], self.width or 1)
-        return self.offsets[-1] != sum(self.numels) or not set(self.offsets).issuperset(bounds)
+    def touched_by(self, rank: int) -> list[int]:
+        """The parameters that do have elements on `rank`."""
+        return [at for at in self.parameters_of(rank) if self.fragment(at, rank)[0]]
+
+    def whole_stream(self, parameter: int, buffers: RankSpans, itemsize: int) -> StripedBytes:
+        """Its bytes, where each rank's buffer has the whole of every parameter that the rank touches."""
+        rank, width = self.offsets[parameter] // self.width, self.numels[parameter] * itemsize
+        before = sum(self.numels[at] for at in self.touched_by(rank) if at < parameter)
+        return StripedBytes(buffers, width, skip=before * itemsize, first=rank * width)
 
     def stream(self, parameter: int, partitions: RankSpans, itemsize: int) -> StripedBytes:
         offset = self.offsets[parameter] * itemsize

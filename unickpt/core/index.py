@@ -26,10 +26,6 @@ class Framework(Enum):
     PYTORCH = "PyTorch"
 
 
-class AsSaved:
-    """Marks a detail that lists the tensors as the files have them. It is void once a transform has changed them."""
-
-
 @dataclass(frozen=True)
 class Origin:
     """Where a checkpoint lies, and what saved it."""

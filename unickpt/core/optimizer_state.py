@@ -1,14 +1,16 @@
 """Which optimizer state can be cut for another layout, and the rest as one rank saved it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from unickpt.core.details import AsSaved
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape, is_contiguous
 from unickpt.core.issues import Issue
-from unickpt.core.objects import Inert, StoredTensor, fingerprint, number, walk
+from unickpt.core.objects import Inert, StoredTensor, fields, fingerprint, number, walk
 from unickpt.core.placement import MASTER
 from unickpt.core.view import View
 from unickpt.errors import listed
@@ -20,6 +22,7 @@ NOT_SETTINGS = frozenset(
 )
 # Lamb and Adafactor note these for each tensor, and compute them anew before they use them.
 _RECOMPUTED = frozenset({"RMS", "weight_norm", "adam_norm", "trust_ratio"})
+_HIDDEN = "__bnb_optimizer_quant_state__"
 
 
 class Share(NamedTuple):
@@ -45,6 +48,14 @@ class RankOptimizer(NamedTuple):
     path: str
 
 
+@dataclass(frozen=True)
+class WholeStates(AsSaved):
+    """A detail: the state of parameters that were stepped whole, where it is not one float for each element."""
+
+    by_name: Mapping[str, Mapping[Any, Any]]  # all of such a parameter's state
+    issues: Sequence[Issue]  # that it accounts for
+
+
 class SortedState(NamedTuple):
     """An optimizer's state for one tensor, by what a change of layout can do with it."""
 
@@ -59,7 +70,7 @@ def classify(state: Mapping[Any, Any], parameter: Shape, is_partition: bool = Fa
     A partition's states may have padding that the partition lacks.
     """
     result = SortedState({}, {}, [])
-    for name, value in state.items():
+    for name, value in opened(state).items():
         is_float = isinstance(value, (StoredTensor, View)) and value.dtype in FLOATS
         fits = is_float and (_is_line(value) if is_partition else value.shape == parameter)
         if name == STEP or (not (fits and value.shape == parameter) and _is_scalar(value, parameter)):
@@ -69,6 +80,11 @@ def classify(state: Mapping[Any, Any], parameter: Shape, is_partition: bool = Fa
         else:
             result.uncuttable.append(str(name))
     return result
+
+
+def opened(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """bitsandbytes saves its tensors one level down, to hide them from FSDP, and loads them from either level."""
+    return {key: value for key, value in state.items() if key != _HIDDEN} | fields(state.get(_HIDDEN))
 
 
 def _is_line(tensor: StoredTensor) -> bool:

@@ -15,6 +15,17 @@ _DEEPEST = 8
 _Place = tuple[int, int]  # a stage, and a position among its groups
 
 
+def is_scheduler_state(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(("last_epoch", "last_batch_iteration", _NESTED))
+
+
+def schedulers_in(client: dict[Any, Any]) -> list[Any]:
+    """The schedulers' states that a job saved under a key of its own. verl has one in its `extra_state`."""
+    entries = [*client.items(), *fields(client.get("extra_state")).items()]
+    found = [value if isinstance(value, list) else [value] for key, value in entries if "sched" in str(key).lower()]
+    return [state for states in found if len(states) <= _DEEPEST for state in states if is_scheduler_state(state)]
+
+
 class NewGroup:
     """Stands for the value of a group that the checkpoint does not have, until the job's scheduler gives its own."""
 

@@ -2,11 +2,13 @@
 
 import os
 
+from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
-from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError
+from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, listed
 from unickpt.formats.locate import follow_pointer, locate
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.recognising import OPTIMIZER_FILES
 from unickpt.frameworks.deepspeed.info import Wrapper, info_of
 from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, step_in_tag
 from unickpt.frameworks.megatron.args import iteration_of
@@ -26,9 +28,19 @@ def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index |
         if tag is not None or (source.exists(folder) and not source.is_folder(folder)):
             raise
         return None
-    if tag is None and located.format.is_last_resort and located.path != folder:  # such as the base model
-        return None
+    if tag is None and located.format.is_last_resort and located.path != folder:
+        if set(OPTIMIZER_FILES).isdisjoint(source.list_folder(located.path).files):  # such as the base model
+            return None
     return located.read(options)
+
+
+def single_file_in(load_dir: PathLike) -> str | None:
+    """The one file from torch.save in a folder that holds no other checkpoint."""
+    folder = absolute(load_dir)
+    files = source.list_folder(folder).files if source.is_folder(folder) else []
+    if len(names := [name for name in files if name.endswith(TORCH_SUFFIXES) and not name.startswith(".")]) > 1:
+        raise AmbiguousCheckpointError(f"{folder}: holds several files: {listed(names, 50)}. Give the path of one.")
+    return os.path.join(folder, names[0]) if names else None
 
 
 def _later_of_both(folder: str, options: ReadOptions) -> Index:

@@ -40,7 +40,7 @@ class Located(NamedTuple):
     def read(self, options: ReadOptions) -> Index:
         before = source.stamps_in(self.path)
         index = settle_steps(self.format.read(self.path, options))
-        warnings = unread_files(index)
+        warnings = unread_files(index, options.read_by_caller)
         if self.others:
             folder, tag = os.path.split(self.path)
             warnings.append(

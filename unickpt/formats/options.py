@@ -24,6 +24,8 @@ class ReadOptions:
     without_shards: bool = False  # they are damaged
     peek: bool = True  # whether samples of tensor data may settle what names and shapes leave open
     live_groups: dict[tuple[int, int], list[GroupNames]] | None = None  # by stage and EP rank; they name positions
+    live_names_positions: bool = False  # the job is going to name an optimizer that the files do not
+    read_by_caller: str = ""  # a pattern for files that the job's framework reads itself
     live_config: dict[str, Any] = field(default_factory=dict)  # for a save that records only its path
     live_aliases: dict[str, str] = field(default_factory=dict)  # a pipeline's layer names for its tied parameters
 

@@ -12,6 +12,7 @@ from unickpt.errors import DamagedCheckpointError, parsing
 from unickpt.storage import source
 
 TRAINER_STATE = "trainer_state.json"
+SCHEDULERS = ("scheduler.pt", "scheduler.bin")  # the Trainer's, and accelerate's
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
 
 
@@ -25,6 +26,12 @@ def files_beside(tag: str) -> list[str]:
     is_trainers = source.exists(os.path.join(folder, TRAINER_STATE))
     names = source.list_folder(folder).files if is_trainers else ()
     return [os.path.join(folder, name) for name in names if not name.startswith(".")]
+
+
+def scheduler_beside(tag: str) -> str | None:
+    """The file of a scheduler that the engine did not hold."""
+    paths = (os.path.join(os.path.dirname(tag), name) for name in SCHEDULERS)
+    return next(filter(source.exists, paths), None)
 
 
 def problems_beside(tag: str) -> Iterator[str]:

@@ -16,9 +16,10 @@ _STATELESS = re.compile(
 )
 
 
-def unread_files(index: Index) -> list[str]:
+def unread_files(index: Index, read_by_caller: str) -> list[str]:
     """A warning, if there are any."""
-    if not source.is_folder(index.path) or not (names := list(_unread(index.path, index.origin.files))):
+    unread = _unread(index.path, index.origin.files) if source.is_folder(index.path) else ()
+    if not (names := [name for name in unread if not re.fullmatch(read_by_caller, name)]):
         return []
     return [
         f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in it is "

@@ -30,6 +30,8 @@ class RankCoordinates(NamedTuple):
 class Adapter(ABC):
     """A running job on this rank. The defaults are those of plain torch."""
 
+    finds_single_files = False  # whether such jobs save with torch.save, so that a file in the folder may be their run
+
     def __init__(
         self, layout: Layout, rank: RankCoordinates, live: LiveModule, optimizer: OptimizerAdapter, scheduler: Any
     ) -> None:
@@ -43,6 +45,9 @@ class Adapter(ABC):
                 if tensor.role == "trained" and tensor not in stepped:
                     tensor.role = "frozen"
 
+    def __str__(self) -> str:
+        return str(self.layout)
+
     @property
     def mp_rank(self) -> int:
         return self.rank.stage * self.layout.tp + self.rank.tp
@@ -52,7 +57,7 @@ class Adapter(ABC):
 
     @classmethod
     @abstractmethod
-    def of(cls, job: Any) -> "Adapter":
+    def of(cls, job: Any, request: Request) -> "Adapter":
         """The job's adapter. Raises UnsupportedEngineError if it keeps its state in a way that is not known."""
 
     @staticmethod
@@ -80,7 +85,7 @@ class Adapter(ABC):
         """Waits for the device."""
         return
 
-    def unused_state(self, saved: RankState, request: Request) -> dict[str, Any]:
+    def unused_state(self, index: Index, saved: RankState, request: Request) -> dict[str, Any]:
         """What of a trainer's own saved state the caller gets along with the client state."""
         return {}
 

@@ -26,6 +26,7 @@ def find_own_optimizer(index: Index, adapter: Adapter, saved: dict[LiveTensor, T
     is_same_place = (old.tp, old.pp, old.ep) == (new.tp, new.pp, new.ep)
     if (
         not index.training.rank_optimizer
+        or not adapter.optimizer.takes_one_state_dict
         or not is_same_place
         or (old.dp != new.dp and not index.training.is_by_position)
     ):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from math import prod
+from operator import ge
 
 from unickpt.core.geometry import Box, Shape, with_dim
 from unickpt.core.placement import Placement
@@ -16,6 +17,10 @@ from unickpt.sharding.slots import Cut
 
 class Misshapen(ValueError):
     """The live tensor is no cut of the saved one."""
+
+
+class Longer(Misshapen):
+    """The live tensor has all of the saved one, and more."""
 
 
 class Unplaced(ValueError):
@@ -36,10 +41,12 @@ def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
     return Rules(origin, (*rules.rules, *(Rule(Pattern(text, origin), how) for text, how in placements.items())))
 
 
-def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules) -> Cut:
+def cut_for(
+    live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules, grow: bool
+) -> Cut:
     """This rank's cut, given the tensor's `shapes` on every TP rank.
 
-    The result leaves only a vocabulary's padding unfilled.
+    The result leaves only a vocabulary's padding unfilled, and what the tensor has grown by.
     """
     try:
         cut = _choose(live, tensor, shapes, tp_rank, rules.find(live.name), preset.find(live.name))
@@ -50,8 +57,17 @@ def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int,
     whole, saved = cut.tiling.shape, tensor.weight.shape
     rows = cut.placement.vocab_size or tensor.placement.vocab_size
     is_repadded = rows and len(whole) == len(saved) and whole[1:] == saved[1:] and min(whole[0], saved[0]) >= rows
-    if (whole != saved and not is_repadded) or cut.tiling.shard_shapes[cut.rank] != live.shape:
-        raise Misshapen(f"{live.name} (saved as {list(saved)}; the model has {list(whole)})")
+    misfit = f"{live.name} (saved as {list(saved)}; the model has {list(whole)})"
+    if cut.tiling.shard_shapes[cut.rank] != live.shape:
+        raise Misshapen(misfit)
+    if whole != saved and not (is_repadded and not (grow and has_grown(cut))):
+        if not has_grown(cut) or len(cut.placement.blocks) > 1:
+            raise Misshapen(misfit)
+        if not grow:
+            raise Longer(misfit)
+        states = {state: tensor.unpadded(state) for state in tensor.states}  # new tokens do not begin as old padding
+        tensor, saved, is_repadded = replace(tensor, states=states), tensor.shape, False
+        cut = Cut(tensor, cut.placement, cut.tiling, cut.rank)
     real = Box.whole(with_dim(saved, 0, min(whole[0], saved[0])) if is_repadded else saved)
     wanted = sum(part.numel for tile in cut.tiling.tiles[cut.rank] if (part := tile.box.overlap(real)))
     covered = sum(tile.box.numel for tile in cut.tiling.tiles[cut.rank]) == prod(live.shape)
@@ -62,13 +78,18 @@ def cut_for(live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int,
     return cut
 
 
+def has_grown(cut: Cut) -> bool:
+    whole, saved = cut.tiling.shape, cut.tensor.weight.shape
+    return whole != saved and len(whole) == len(saved) and all(map(ge, whole, saved))
+
+
 def _choose(
     live: LiveTensor, tensor: Tensor, shapes: list[Shape], rank: int, rule: Placement | None, preset: Placement | None
 ) -> Cut:
     if live.tiling and live.declared == Placement("experts"):
         return Cut(tensor, live.declared, live.tiling(), 0)
     if len(shapes) == 1:
-        return Cut(tensor, rule or tensor.placement, Tiling.replicated(live.shape), 0)
+        return Cut(tensor, rule or tensor.placement, live.window or Tiling.replicated(live.shape), 0)
     if live.tiling and not rule:
         return Cut(tensor, Placement("mapped"), live.tiling(), rank)
     placement = rule or _placement(live, tensor, shapes, preset)

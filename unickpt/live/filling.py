@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Destination(NamedTuple):
     tensor: Any
     payload: Payload
     kept: Sequence[range] = ()
+    overlays: Set[int] = frozenset()  # the ids of views outside whose pieces the tensor keeps its values
 
     def gaps(self) -> Iterator[slice]:
         taken = [*self.kept, *(range(at, at + len(elements)) for _, elements, at in self.payload.fragments())]
@@ -73,22 +74,26 @@ def fill(targets: list[Destination], pool: Pool) -> None:
             # A strided tensor is one whole parameter, so a gap is all of it.
             (tensor.detach().view(-1)[gap] if tensor.is_contiguous() else tensor.detach()).zero_()
         jobs += [
-            (tensor, Fragment(view, elements[start : start + _JOB_ELEMENTS], position + start))
+            (
+                tensor,
+                Fragment(view, elements[start : start + _JOB_ELEMENTS], position + start),
+                id(view) in target.overlays,
+            )
             for view, elements, position in target.payload.fragments()
             for start in range(0, len(elements), _JOB_ELEMENTS)
         ]
     filled = []
 
-    def work(job: tuple[Any, Fragment], reader: ViewReader) -> None:
+    def work(job: tuple[Any, Fragment, bool], reader: ViewReader) -> None:
         filled.append(_copy(*job, reader))
 
     pool.run(jobs, work)
-    assert sum(filled) == sum(len(fragment.elements) for _, fragment in jobs)
+    assert sum(filled) == sum(len(fragment.elements) for _, fragment, _ in jobs)
 
 
-def _copy(tensor: Any, fragment: Fragment, reader: ViewReader) -> int:
+def _copy(tensor: Any, fragment: Fragment, is_overlay: bool, reader: ViewReader) -> int:
     view, elements, position = fragment
-    if is_addressable(tensor) and tensor.is_contiguous():
+    if is_addressable(tensor) and tensor.is_contiguous() and not is_overlay:
         out = host_array(tensor)[position : position + len(elements)]
         reader.read_into(view, elements.start, out)
         return int(out.size)
@@ -98,8 +103,13 @@ def _copy(tensor: Any, fragment: Fragment, reader: ViewReader) -> int:
         part = staged[: box.numel]
         reader.read_into(view, elements.start + count, host_array(part))
         if tensor.is_contiguous():
-            tensor.data.view(-1)[position + count : position + count + box.numel].copy_(part)
+            target = tensor.data.view(-1)[position + count : position + count + box.numel].view(box.shape)
         else:
-            tensor.data[box.slices].copy_(part.view(box.shape))
+            target = tensor.data[box.slices]
+        if is_overlay:
+            for saved in (piece.box.moved(box.origin).slices for piece in view.within(box)):
+                target[saved].copy_(part.view(box.shape)[saved])
+        else:
+            target.copy_(part.view(box.shape))
         count += box.numel
     return count

@@ -25,10 +25,10 @@ from unickpt.live.filling import Destination, fill
 from unickpt.live.match_report import MatchReport
 from unickpt.live.objects import untrusted_error
 from unickpt.live.opening import Opened, open_for
-from unickpt.live.optimizer import as_state_dict, set_group_steps, set_options
+from unickpt.live.optimizer import set_group_steps, set_options
 from unickpt.live.planning import RankPlan
-from unickpt.live.probing import has_own_loader
 from unickpt.live.request import Loaded, Request
+from unickpt.live.sharded import local
 from unickpt.live.trainers import adapter_for
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
@@ -40,7 +40,7 @@ from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.torch_communicator import beside_default_group
 from unickpt.translation.common import Translated
 
-_HALF_LOADED = "The engine is partly loaded: do not train with it before a load succeeds."
+_HALF_LOADED = "The job is partly loaded: do not train with it before a load succeeds."
 
 
 class _OtherLayout(UnickptError):
@@ -90,7 +90,7 @@ class _Load:
         self._request = request
         self._comm = comm
         self._pool = Pool(comm=self._comm, checksums=request.verify)
-        self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job), load_rules(request.rules)))
+        self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job, request), load_rules(request.rules)))
 
     def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
         """Changes nothing. It gives None if there is no checkpoint, and the cause if it is one that we cannot read."""
@@ -121,9 +121,7 @@ class _Load:
                 lambda: RankPlan(index, self._adapter, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
             )
             report = MatchReport.joined(comm.collect(plan.report))
-            notes = comm.on_rank0(
-                lambda: report.judge(index, request.match_strictly, request.custom_load_fn is not None)
-            )
+            notes = comm.on_rank0(lambda: report.judge(index, request))
             untrusted = {
                 name: place for part in comm.gather(comm.on_all_ranks(plan.complete)) for name, place in part.items()
             }
@@ -152,7 +150,7 @@ class _Load:
 
         notes, uncuttable = comm.on_rank0(judge)
         if uncuttable:
-            comm.on_all_ranks(lambda: plan.require_cuttable(uncuttable))
+            comm.on_all_ranks(lambda: plan.optimizer.require_cuttable(uncuttable))
         return notes
 
     def _doubted(self, doubts: list[str]) -> list[str]:
@@ -165,9 +163,11 @@ class _Load:
         adapter.optimizer.before_load()
 
         def read() -> None:
-            targets = [*plan.weights, *plan.state_dict_targets]
-            for state, payloads in plan.states:
-                targets += [Destination(tensor, payloads[name]) for name, tensor in state.install().items()]
+            targets = [*plan.weights, *plan.optimizer.targets]
+            for state, payloads in plan.optimizer.states:
+                targets += [
+                    Destination(local(tensor), payloads[name]) for name, tensor in state.install(payloads).items()
+                ]
             adapter.synchronize()
             fill(targets, pool)
             adapter.synchronize()
@@ -180,13 +180,13 @@ class _Load:
         def apply() -> None:
             plan.module.apply()
             plan.training.apply()
-            for group, options in zip(adapter.optimizer.groups, plan.options, strict=False):
+            for group, options in zip(adapter.optimizer.groups, plan.optimizer.options, strict=False):
                 set_options(group, options)
-            set_group_steps(states := [state for state, _ in plan.states])
-            if states and has_own_loader(adapter.optimizer.base):
-                adapter.optimizer.load_state(as_state_dict(states, adapter.optimizer.groups))
-            if plan.state_dict is not None:
-                adapter.optimizer.load_state(plan.state_dict)
+            set_group_steps([state for state, _ in plan.optimizer.states])
+            if plan.optimizer.states:
+                adapter.optimizer.settle(plan.training.foreign_state)
+            if plan.optimizer.state_dict is not None:
+                adapter.optimizer.load_state(plan.optimizer.state_dict)
             plan.module.finish()
 
         if plan.loads_masters:
@@ -213,11 +213,14 @@ class _Load:
             )
         )
         request = self._request
-        what = "the weights of" if request.module_only else f"step {plan.training.steps} from"
+        has_optimizer = request.optimizer and self._adapter.optimizer.groups
+        what = (
+            f"step {plan.training.steps} from" if plan.training.steps and not request.module_only else "the weights of"
+        )
         amount, files = sum(amount for _, amount, _ in results), max(files for _, _, files in results)
         summary = (
-            f"loaded {what} {index.path} ({translation.layout}) into {self._adapter.layout}{names}"
-            f"{'' if request.optimizer or request.module_only else ', without the optimizer'}. "
+            f"loaded {what} {index.path} ({translation.layout}) into {self._adapter}{names}"
+            f"{'' if has_optimizer or request.module_only else ', without the optimizer'}. "
             f"Read {size(amount)}, from at most {files} files a rank, in {time.monotonic() - self._started:.1f} s"
             f"{'' if request.verify else ', without checksums'}."
         )

@@ -8,6 +8,7 @@ from unickpt.errors import ModelMismatchError, PlacementError, listed
 from unickpt.live.hooks import HookEffects
 from unickpt.live.matching import Matches
 from unickpt.live.module import LiveModule, LiveTensor
+from unickpt.live.request import Request
 from unickpt.sharding.examples import rule_examples
 
 _SHOWN_NAMES = 30
@@ -19,6 +20,7 @@ class MatchReport:
 
     used: int = 0  # one bit for each name in the checkpoint, which stays small on thousands of ranks
     missing: list[str] = field(default_factory=list)
+    missing_trained: list[str] = field(default_factory=list)  # are among those too
     missing_frozen: list[str] = field(default_factory=list)
     missing_extra_state: list[str] = field(default_factory=list)
     left_as_built: list[str] = field(default_factory=list)
@@ -26,6 +28,8 @@ class MatchReport:
     untied: list[str] = field(default_factory=list)
     unfused: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
+    longer: list[str] = field(default_factory=list)
+    grown: list[str] = field(default_factory=list)
     unplaced: dict[str, str] = field(default_factory=dict)  # the cause, by name
 
     @classmethod
@@ -35,6 +39,7 @@ class MatchReport:
             sum(1 << at for at, name in enumerate([*index.tensors, *index.model.extra_state]) if name in matches.used),
             [member.name for member in absent if member.role != "frozen"]
             + [key for key in live.custom_keys if key not in matches.saved_as],
+            [member.name for member in absent if member.role == "trained"],
             [member.name for member in absent if member.role == "frozen"],
             [keys[0] for keys, _ in live.stateful if not any(key in matches.saved_as for key in keys)],
             [member.name for member in excused],
@@ -53,7 +58,7 @@ class MatchReport:
                 value += dict.fromkeys(name for part in parts for name in getattr(part, key))
         return whole
 
-    def judge(self, index: Index, strictly: bool, may_match_nothing: bool) -> list[str]:
+    def judge(self, index: Index, request: Request) -> list[str]:
         """Raises if the load must not go on. Returns what is worth saying."""
         unused = [name for at, name in enumerate([*index.tensors, *index.model.extra_state]) if not self.used >> at & 1]
         unused_extra_state = [name for name in unused if is_extra_state(name)]
@@ -65,18 +70,27 @@ class MatchReport:
             *_about("The model lacks", unexpected, "of the checkpoint's tensors"),
             *_about("The model ties", self.untied, "pairs that differ in the checkpoint"),
         ]
-        fatal = _about("The shapes differ for", self.misshapen, "tensors")
+        fatal = _about("The shapes differ for", [*self.misshapen, *self.longer], "tensors")
         trained = {tensor.name for tensor in index.model.with_role("trained")}
-        matches_nothing = bool(trained) and trained <= set(unexpected) and not may_match_nothing
+        matches_nothing = bool(trained) and trained <= set(unexpected) and request.custom_load_fn is None
+        strictly = request.match_strictly or (request.needs_trained and self.missing_trained)
         if fatal or (tolerable and (strictly or matches_nothing)):
             advice = "Build the model that was saved; rename= maps names that have changed."
-            if not fatal and not matches_nothing:
+            if self.longer:
+                advice += " If you have added rows, as for new tokens, grow=True (--grow) keeps the saved ones."
+            if not fatal and not matches_nothing and not request.needs_trained:
                 advice += " load_module_strict=False loads the rest."
             raise ModelMismatchError(
                 f"{index.path}: does not fit the model. Nothing was loaded. {advice}", *fatal, *tolerable
             )
         return [
             *tolerable,
+            *_about(
+                "The model has grown in",
+                self.grown,
+                "tensors, whose new elements keep their values and have zero moments",
+                len(self.grown),
+            ),
             *_about("The checkpoint lacks", self.missing_frozen, "frozen parameters, which keep their values", 3),
             *_about("The checkpoint lacks", self.left_as_built, "tensors that the model does without", 3),
             *_about("The checkpoint lacks", self.missing_extra_state, "modules' extra state, which starts afresh", 3),

@@ -6,12 +6,15 @@ from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.formats.pytorch.read.adapters import parameter_names
 from unickpt.frameworks.transformer_engine.modules import other_keys
 from unickpt.live.hooks import HookEffects
 from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.samples import are_alike
 from unickpt.transforms.renaming import Rename, renamer
+
+_WRAPPERS_OF_ALL = ("module.", "_forward_module.")
 
 
 @dataclass
@@ -66,10 +69,19 @@ def _pair(matches: Matches, member: LiveTensor, found: list[Tensor], reader: Vie
 
 
 def _see_through_wrappers(saved_as: dict[str, str], live: LiveModule) -> None:
-    """Either side may be compiled, or wrapped for activation checkpointing."""
+    """Either side may be compiled, or wrapped for activation checkpointing. The saved one may be DDP's."""
     keys = [name for member in live.tensors.values() for name in member.names]
     if unmatched := [key for key in (*keys, *(key for own, _ in live.stateful for key in own)) if key not in saved_as]:
         plain = {unwrapped(key): name for key, name in reversed(saved_as.items())}
+        for prefix in _WRAPPERS_OF_ALL:
+            if all(key.startswith(prefix) for key in plain) and plain.keys().isdisjoint(map(unwrapped, keys)):
+                plain = {key.removeprefix(prefix): name for key, name in plain.items()}
+        trained = [unwrapped(name) for each in live.tensors.values() if each.role == "trained" for name in each.names]
+        for names in (trained, list(map(unwrapped, unmatched))):  # PEFT's keys lack the adapter's name
+            used = {plain[name] for name in map(unwrapped, keys) if name in plain}
+            plain |= {
+                name: plain[key] for key, name in parameter_names(plain, {*names}).items() if plain[key] not in used
+            }
         saved_as |= {key: plain[unwrapped(key)] for key in unmatched if unwrapped(key) in plain}
 
 
@@ -81,7 +93,7 @@ def _sources(index: Index, member: LiveTensor, by_name: list[str], hooks: HookEf
     if member in hooks.computed and not (masters and index.layout.zero_stage):
         raise UnsupportedEngineError(
             f"A load_state_dict hook computes {member.name} from the saved tensors, and unickpt follows only hooks "
-            "that rename them. Nothing was changed. Resume once on the layout that saved it, where DeepSpeed's own "
+            "that rename them. Nothing was changed. Resume once on the layout that saved it, where the trainer's own "
             "load runs the hook, and save; or do its work in a custom_load_fn."
         )
     if member not in hooks.sources:

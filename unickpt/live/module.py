@@ -11,6 +11,7 @@ from unickpt.core.names import EXTRA_STATE
 from unickpt.core.placement import Placement
 from unickpt.core.tensor import Role
 from unickpt.core.view import Tiling
+from unickpt.live.sharded import local
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class LiveTensor:
     local_name: str  # the same on every EP rank
     names: list[str] = field(default_factory=list)  # all that it may have in a checkpoint
     unsliced_shape: Shape | None = None  # if the job keeps only this DP rank's slice of it between steps
+    window: Tiling | None = None  # if it is a DTensor: where this rank's shard lies in the whole
     declared: Placement | None = None
     tiling: Callable[[], Tiling] | None = None  # if the job knows it; for stacked experts, of this rank alone
     may_be_fused: bool = False  # `declared` gives the dimension, but cannot tell one block from several
@@ -35,7 +37,7 @@ class LiveTensor:
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.tensor.shape if self.unsliced_shape is None else self.unsliced_shape)
+        return tuple(local(self.tensor).shape if self.unsliced_shape is None else self.unsliced_shape)
 
     @property
     def is_declared_split(self) -> bool:

@@ -37,7 +37,7 @@ class ModuleState:
         self._index, self._adapter, self._builder = index, adapter, builder
         self._hooks = hooks
         self._load = request.custom_load_fn
-        self._views = {cut.tensor.name: cut.view() for cut in cuts.values() if self._load}
+        self._views = {cut.tensor.name: cut.view() for live, cut in cuts.items() if self._load and not live.window}
         self._unmergeable: list[str] = []
         saved_as, live = matches.saved_as, adapter.live
         keys = saved_as if self._load else [key for key in live.custom_keys if key in saved_as]

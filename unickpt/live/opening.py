@@ -1,25 +1,30 @@
 """Opens the checkpoint for a live job, which can tell what the files leave open."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
+from unickpt.containers import torch_load
 from unickpt.core.geometry import Shape
-from unickpt.core.index import Index
+from unickpt.core.index import Framework, Index
 from unickpt.core.names import state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import VALUE
+from unickpt.core.scheduler import schedulers_in
 from unickpt.core.view import View
 from unickpt.errors import PlacementError
-from unickpt.formats.choosing import choose
+from unickpt.formats.choosing import choose, single_file_in
 from unickpt.formats.options import GroupNames, ReadOptions
+from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
+from unickpt.formats.trainer_folder import scheduler_beside
 from unickpt.live.adapter import Adapter
 from unickpt.live.cutting import keeping_shards
 from unickpt.live.hooks import HookEffects, rehearse
 from unickpt.live.matching import match
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.planning import Shapes
+from unickpt.live.positions import with_named_positions, without_entry
 from unickpt.live.request import Request
-from unickpt.live.translating import for_job
+from unickpt.live.translating import for_job, is_same_model
 from unickpt.sharding.rules import Rules
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.reader import ViewReader
@@ -45,6 +50,8 @@ def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicato
     hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
     if index.training.is_by_position and not options.weights_only:
         index = _with_named_optimizer(index, adapter, request, options, hooks, comm)
+    if index.detail(OptimizerInfo) and not index.obstacles:
+        index = comm.on_all_ranks(partial(_with_positions, index, adapter, request, options, hooks))
     index = comm.on_all_ranks(partial(_with_own_values, index, adapter))
     return Opened(index, options.rules, tp_shapes[adapter.rank.stage], hooks)
 
@@ -54,13 +61,15 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
     shapes = {tensor.local_name: tensor.shape for tensor in adapter.live.tensors.values() if adapter.layout.tp > 1}
     own = (adapter.rank.stage, adapter.rank.tp), (shapes, adapter.live.tied_names)
     places = dict(filter(None, comm.gather(own if adapter.rank.dp == 0 else None)))
-    weights_only = not (request.optimizer and adapter.optimizer.partitions)
+    weights_only = not (request.optimizer and any(adapter.group_members))
     options = ReadOptions(
         rules,
         weights_only,
         salvage=weights_only,
         without_shards=request.without_shards,
         keeps_client_state=not request.module_only,
+        live_names_positions=not weights_only,
+        read_by_caller=request.read_by_caller,
         live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
     )
@@ -75,14 +84,43 @@ def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
 def _read(
     adapter: Adapter, request: Request, options: ReadOptions, tp_shapes: list[Shapes]
 ) -> tuple[Index | None, ReadOptions]:
-    if (index := choose(request.load_dir, request.tag, options)) is None:
+    index = choose(request.load_dir, request.tag, options)
+    if index is None and adapter.finds_single_files and (path := single_file_in(request.load_dir)):
+        index = choose(path, None, options)
+    if index is None:
         return None, options
     is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
     if is_unplaced and index.layout.tp == adapter.layout.tp > 1:
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
         options = replace(options, rules=keeping_shards(options.rules, shapes))
         index = choose(index.path, None, options) or index
-    return for_job(index, adapter, request), options
+    return for_job(_with_scheduler(index, adapter, request), adapter, request), options
+
+
+def _with_scheduler(index: Index, adapter: Adapter, request: Request) -> Index:
+    """A scheduler that the saving engine did not hold lies in its client state, or beside its folder."""
+    if adapter.scheduler is None or not request.scheduler or index.training.scheduler is not None:
+        return index
+    if found := schedulers_in(index.training.client_state):
+        state = found[0] if len(found) == 1 else found
+    elif index.origin.framework is Framework.DEEPSPEED and (path := scheduler_beside(index.path)):
+        state = torch_load.load(path).root
+    else:
+        return index
+    return index.with_training(
+        ranks=[replace(rank, engine=rank.engine | {"lr_scheduler": state}) for rank in index.training.ranks]
+    )
+
+
+def _with_positions(
+    index: Index, adapter: Adapter, request: Request, options: ReadOptions, hooks: HookEffects
+) -> Index:
+    info = [each for each in index.detail(OptimizerInfo) or () if each.positional]
+    if options.weights_only or not info:
+        return reduce(without_entry, [each.root for each in info if each.has_own_file], index)
+    with ViewReader(checksums=False) as reader:
+        saved = match(index, adapter.live, request.rename, hooks, reader).tensors
+    return with_named_positions(index, adapter, saved, is_same_model(index))
 
 
 def _with_own_values(index: Index, adapter: Adapter) -> Index:

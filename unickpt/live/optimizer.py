@@ -6,16 +6,19 @@ from typing import Any
 import torch
 
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import fingerprint, number
 from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars
+from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
+from unickpt.core.view import View
 from unickpt.errors import ModelMismatchError, listed
 from unickpt.live import probing
+from unickpt.live.filling import dtype_name
 from unickpt.live.objects import ObjectBuilder
-from unickpt.live.partitions import OptimizerAdapter, Partition
+from unickpt.live.partitions import Partition
 from unickpt.live.probing import Expected
+from unickpt.live.sharded import local
 
 
 def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
@@ -57,28 +60,28 @@ class PartitionState:
     scalars: dict[str, Any]
     step: int = 0
 
-    def install(self) -> dict[str, Any]:
+    def install(self, payloads: dict[str, Payload]) -> dict[str, Any]:
         """Puts the state in the optimizer, and returns the element-wise part, still to be filled."""
         master, optimizer = self.partition.values, self.partition.optimizer
         old = optimizer.state.pop(master, None) or {}
-        dtype = torch.float32 if getattr(optimizer, "fp32_optimizer_states", False) else master.dtype
-        tensors = {
-            name: old[name] if _is_like(old.get(name), master) else torch.empty_like(master.detach(), dtype=dtype)
-            for name in self.names
-        }
+        tensors = {name: self._tensor_for(payloads[name], old.get(name)) for name in self.names}
         if tensors or self.scalars:
             optimizer.state[master] = self.scalars | tensors
         return tensors
 
+    def _tensor_for(self, payload: Payload, old: Any) -> Any:
+        master, dtype = self.partition.values.detach(), getattr(torch, payload.dtype)
+        if payload.numel != local(master).numel():  # whole matrices
+            return master.new_empty(payload.numel, dtype=dtype)
+        return old if _is_like(old, master) else torch.empty_like(master, dtype=dtype)
 
-def as_state_dict(states: list[PartitionState], groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """Takes the installed state out again, for the optimizer's own `load_state_dict`."""
-    partitions = [state.partition for state in states]
-    installed = {at: each.optimizer.state.pop(each.values, None) for at, each in enumerate(partitions)}
-    numbered = [
-        group | {"params": [at for at, each in enumerate(partitions) if each.group is group]} for group in groups
-    ]
-    return {"state": {at: state for at, state in installed.items() if state}, "param_groups": numbered}
+
+def state_dtype(partition: Partition, saved: View | None) -> str:
+    """As the weights, unless the optimizer says otherwise. One with a loader of its own casts it there."""
+    if getattr(partition.optimizer, "fp32_optimizer_states", False):
+        return "float32"
+    is_left_as_saved = partition.values.element_size() < 4 and probing.has_own_loader(partition.optimizer)
+    return saved.dtype if saved and is_left_as_saved else dtype_name(partition.values)
 
 
 def set_group_steps(states: list[PartitionState]) -> None:
@@ -96,9 +99,8 @@ def _is_like(value: Any, master: Any) -> bool:
 class StatePlanner:
     """Fits saved state to what the live optimizer keeps, and raises where it does not fit."""
 
-    def __init__(self, index: Index, optimizer: OptimizerAdapter, builder: ObjectBuilder, notes: list[str]) -> None:
+    def __init__(self, index: Index, builder: ObjectBuilder, notes: list[str]) -> None:
         self._index = index
-        self._optimizer = optimizer
         self._builder = builder
         self._notes = notes
         self._saved_names = index.state_names
@@ -106,7 +108,8 @@ class StatePlanner:
         self._expected: dict[tuple[int, int, int], Expected | None] = {}
         self._tried: set[tuple[object, ...]] = set()
         steps, skipped = (number(index.training.value(key)) for key in ("global_steps", "skipped_steps"))
-        self._is_fresh = not self._saved_names and steps is not None and steps == (skipped or 0)
+        is_unstepped = (bool(index.training.groups) and not self._steps) if steps is None else steps == (skipped or 0)
+        self._is_fresh = not self._saved_names and is_unstepped
 
     def plan(self, partition: Partition, tensors: list[Tensor], options: dict[str, Any]) -> PartitionState:
         """A partition's state, from its members' saved `tensors`."""
@@ -115,11 +118,10 @@ class StatePlanner:
         step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)
         if not names:
             return replace(self._plan_without_states(partition, tensors, expected), step=step)
-        if cause := self._optimizer.obstacle(partition, partition.group | options):
-            raise self._index.refusal_of(Issue.uncuttable(self._index.path, cause))
         scalars = self._scalars(tensors)
         if expected is None:
-            return PartitionState(partition, names, self._fit_unknown(partition, options, names, scalars, step), step)
+            scalars = self._fit_unknown(partition, options, names, scalars, step)
+            return PartitionState(partition, names, beside(partition, scalars), step)
         if any(tensor.name in self._steps for tensor in tensors):
             scalars.setdefault(STEP, step)
         wanted = expected.element_wise
@@ -129,7 +131,7 @@ class StatePlanner:
         lacking = [name for name in expected.scalars if name not in scalars]
         if set(names) != set(wanted) or lacking:
             raise other_optimizer(self._index, partition, names, [*wanted, *lacking])
-        return PartitionState(partition, names, _as_expected(scalars, expected), step)
+        return PartitionState(partition, names, as_expected(scalars, expected), step)
 
     def _plan_without_states(
         self, partition: Partition, tensors: list[Tensor], expected: Expected | None
@@ -143,8 +145,8 @@ class StatePlanner:
         if not self._is_fresh and wanted and not self._saved_names:
             raise other_optimizer(self._index, partition, self._saved_names, wanted)
         if partition.optimizer.state.get(partition.values) and not expected.is_made_on_demand:
-            return PartitionState(partition, wanted, _as_expected({STEP: 0}, expected))
-        return PartitionState(partition, [], {} if wanted else _as_expected(self._scalars(tensors), expected))
+            return PartitionState(partition, wanted, as_expected({STEP: 0}, expected))
+        return PartitionState(partition, [], {} if wanted else as_expected(self._scalars(tensors), expected))
 
     def expected_of(self, partition: Partition, options: dict[str, Any]) -> Expected | None:
         key = id(partition.optimizer), id(partition.group), partition.values.dim()
@@ -181,7 +183,7 @@ class StatePlanner:
 
 
 def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted: list[str]) -> ModelMismatchError:
-    remedy = "Use the optimizer and the ZeRO stage that saved it, or load" if saved else "Load"
+    remedy = "Use the optimizer (and any ZeRO stage) that saved it, or load" if saved else "Load"
     return ModelMismatchError(
         f"{index.path}: has {f'the optimizer state {listed(saved)}' if saved else 'no optimizer state'}, but this "
         f"job's {type(partition.optimizer).__name__} keeps {listed(wanted) or 'none'}. {remedy} with "
@@ -189,7 +191,13 @@ def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted
     )
 
 
-def _as_expected(scalars: dict[str, Any], expected: Expected) -> dict[str, Any]:
+def beside(partition: Partition, state: dict[str, Any]) -> dict[str, Any]:
+    """The state with its tensors on the partition's device, as torch's own load leaves all but the step."""
+    device = partition.values.device
+    return {key: each.to(device) if torch.is_tensor(each) and key != STEP else each for key, each in state.items()}
+
+
+def as_expected(scalars: dict[str, Any], expected: Expected) -> dict[str, Any]:
     return {name: _as(expected.scalars[name], value) for name, value in scalars.items() if name in expected.scalars}
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from unickpt.core.flat import Flat
 from unickpt.live.module import LiveModule, LiveTensor
+from unickpt.live.probing import has_own_loader
+from unickpt.live.sharded import local
 
 
 @dataclass(eq=False)
@@ -29,7 +31,9 @@ def numels_of(members: list[LiveTensor]) -> list[int]:
 
 
 class OptimizerAdapter:
-    """No optimizer, or a plain one that steps the parameters themselves. Subclasses have fp32 masters."""
+    """No optimizer, or a plain one that steps the parameters themselves. Subclasses may have fp32 masters."""
+
+    takes_one_state_dict = True  # of the form that one rank saved
 
     def __init__(self, wrapper: Any, live: LiveModule) -> None:
         self.wrapper = wrapper
@@ -37,7 +41,7 @@ class OptimizerAdapter:
         self._live = live
         self.groups: list[dict[str, Any]] = list(getattr(self.base, "param_groups", ()))
         self.partitions = self._partitions()
-        if any(partition.values.numel() != partition.flat.width for partition in self.partitions):
+        if any(local(partition.values).numel() != partition.flat.width for partition in self.partitions):
             raise ValueError("a partition does not have the size that its parameters give")
 
     def _members(self, parameters: list[Any]) -> list[LiveTensor]:
@@ -56,22 +60,49 @@ class OptimizerAdapter:
         """Each group's tensors, in the order in which the job listed them."""
         return [self._members(group["params"]) for group in self.groups]
 
-    def obstacle(self, partition: Partition, options: dict[str, Any]) -> str | None:
-        """Why the partition cannot take state that is cut element by element, if it cannot."""
+    def group_counts(self) -> list[int]:
+        """How many of the groups each of the job's optimizers has."""
+        return [len(self.groups)]
+
+    def whole_matrices(self, partition: Partition, options: dict[str, Any]) -> list[LiveTensor] | None:
+        """The tensors whose state this rank keeps whole and end to end, if it does not follow the partition."""
         return None
 
     def before_load(self) -> None:
         """Called before any tensor changes."""
 
+    def settle(self, foreign: dict[Any, Any]) -> None:
+        """Lets an optimizer with a loader of its own load the state that was put in place, with `foreign` entries."""
+        if has_own_loader(self.base):
+            members = [[each.values for each in self.partitions if each.group is group] for group in self.groups]
+            self.load_state(taken_out(self.partitions, self.groups, members, foreign))
+
     def load_state(self, state_dict: Any) -> None:
-        """Loads by the inner optimizer's own code. Settings that the saving one did not have stay the job's."""
-        before = [dict(group) for group in self.groups]
-        self.base.load_state_dict(state_dict)
-        for old, new in zip(before, self.base.param_groups, strict=False):
-            new |= {key: old[key] for key in getattr(self.base, "defaults", ()) if key in old and key not in new}
+        load_by_own_code(self.base, state_dict)
 
     def publish(self) -> None:
         """Make the model's weights follow the masters."""
 
     def adopt(self) -> None:
         """Make the masters follow the model's weights."""
+
+
+def taken_out(
+    partitions: list[Partition], groups: list[dict[str, Any]], members: list[list[Any]], foreign: dict[Any, Any]
+) -> dict[str, Any]:
+    """Takes the installed state out again, as a state dict. `members` are each group's tensors."""
+    numbers = {id(values): at for at, values in enumerate(values for group in members for values in group)}
+    installed = {numbers[id(each.values)]: each.optimizer.state.pop(each.values, None) for each in partitions}
+    numbered = [
+        group | {"params": [numbers[id(values)] for values in own]} for group, own in zip(groups, members, strict=True)
+    ]
+    states = foreign.get("state", {}) | {at: state for at, state in installed.items() if state}
+    return foreign | {"state": states, "param_groups": numbered}
+
+
+def load_by_own_code(optimizer: Any, state_dict: Any) -> None:
+    """Settings that the saving optimizer did not have stay the job's."""
+    before = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(state_dict)
+    for old, new in zip(before, optimizer.param_groups, strict=False):
+        new |= {key: old[key] for key in getattr(optimizer, "defaults", ()) if key in old and key not in new}

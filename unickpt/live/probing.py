@@ -38,6 +38,21 @@ def counts_in_group(optimizer: Any) -> bool:
     return next(packages, "").startswith(_STEP_IN_GROUP)
 
 
+def keeps_own_masters(optimizer: Any) -> bool:
+    """Whether it is one of the fused optimizers, which hold fp32 state and perhaps masters for 16-bit parameters."""
+    is_16_bit = any(each.element_size() == 2 for group in optimizer.param_groups for each in group["params"])
+    return is_16_bit and counts_in_group(optimizer)
+
+
+def is_bitsandbytes(optimizer: Any) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
+
+
+def kept_keys(optimizer: Any, options: dict[str, Any], like: Any) -> list[str]:
+    """The keys of its state for a tensor with as many dimensions as `like`, as far as a trial step shows them."""
+    return ["state1"] if is_bitsandbytes(optimizer) else _try_step(optimizer, options, like, [], {}) or []
+
+
 def expected_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expected | None:
     """The state of a tensor with as many dimensions as `like`.
 
@@ -70,7 +85,7 @@ def _stand_in(like: Any, dimensions: int) -> Any:
 
 def lacking_state(optimizer: Any, options: dict[str, Any], like: Any, names: list[str], scalars: Any) -> list[str]:
     """What an optimizer that we do not know keeps, if it fails to step from this state and not from none."""
-    if type(optimizer).__module__.startswith("bitsandbytes."):
+    if is_bitsandbytes(optimizer):
         return [] if "state1" in names else ["state1"]
     own = _try_step(optimizer, options, like, [], {})
     return own if own and _try_step(optimizer, options, like, names, scalars) is None else []

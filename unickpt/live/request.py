@@ -25,6 +25,11 @@ class Request:
     verify: bool
     strict: bool
     family: PathLike | None = None
+    job_optimizer: Any = None  # or a list of them; an engine knows its own
+    job_scheduler: Any = None  # likewise
+    grow: bool = False
+    needs_trained: bool = False  # even if not `match_strictly`, every trained parameter has to be there
+    read_by_caller: str = ""  # a pattern for the files in the folder that the calling framework reads itself
     without_shards: bool = False  # they have proved damaged
 
 

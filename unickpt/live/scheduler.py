@@ -1,11 +1,35 @@
 """Loads the learning rate scheduler of a job that may have more parameter groups than the checkpoint."""
 
 import warnings
+from collections import Counter
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from unickpt.core.scheduler import NewGroup, is_position, lists_by_group
+from unickpt.core.scheduler import NewGroup, is_position, is_scheduler_state, lists_by_group, position_state
+
+
+def fitted(scheduler: Any, state: Any, notes: list[str]) -> Any:
+    """The saved state in a form that this scheduler loads. Of another kind's it takes the position."""
+    own = scheduler.state_dict()
+    if not is_scheduler_state(state) or not is_scheduler_state(own) or is_position(state):
+        return state
+    if any(key in own and key not in state for key in ("last_epoch", "last_batch_iteration", "_schedulers")):
+        return position_of(state, notes)
+    # DCP saves no empty dict, and turns every key into a string.
+    state = ({"lr_lambdas": [None] * len(own["lr_lambdas"])} if "lr_lambdas" in own else {}) | state
+    for key, value in own.items():
+        if isinstance(value, Counter) and type(state.get(key)) is dict:
+            state[key] = Counter({int(step): count for step, count in state[key].items()})
+        elif key == "_schedulers" and len(links := getattr(scheduler, key, ())) == len(state[key]):
+            state[key] = [fitted(link, saved, notes) for link, saved in zip(links, state[key], strict=True)]
+    return state
+
+
+def position_of(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    steps = state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state)
+    notes.append(f"The saved scheduler is not of the job's kind, so the job's own goes on from step {steps}.")
+    return position_state(steps, 0)
 
 
 def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
@@ -28,6 +52,8 @@ def _needs_own(saved: list[Any], own: list[Any]) -> bool:
 
 def _catch_up(scheduler: Any, state: Any) -> None:
     """Most of torch's schedulers get each rate from the one before, so they have to take every step."""
+    if type(scheduler).__module__.startswith("accelerate."):  # its wrapper steps once for each rank
+        scheduler = scheduler.scheduler
     if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of stepping before the optimizer

@@ -4,8 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from unickpt.errors import UsageError
 from unickpt.live.adapter import Adapter
+from unickpt.live.pytorch.job import TorchAdapter
 
 
 def _deepspeed(job: Any) -> type[Adapter] | None:
@@ -16,10 +19,16 @@ def _deepspeed(job: Any) -> type[Adapter] | None:
     return DeepSpeedAdapter
 
 
-ADAPTERS: list[Callable[[Any], type[Adapter] | None]] = [_deepspeed]
+def _torch(job: Any) -> type[Adapter] | None:
+    return TorchAdapter if isinstance(job, torch.nn.Module) else None
+
+
+ADAPTERS: list[Callable[[Any], type[Adapter] | None]] = [_deepspeed, _torch]
 
 
 def adapter_for(job: Any) -> type[Adapter]:
     if found := next(filter(None, (recognise(job) for recognise in ADAPTERS)), None):
         return found
-    raise UsageError(f"Expected the engine that deepspeed.initialize returns, not a {type(job).__name__}.")
+    raise UsageError(
+        f"Expected a torch module or the engine that deepspeed.initialize returns, not a {type(job).__name__}."
+    )

@@ -4,13 +4,14 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import fingerprint
-from unickpt.core.scheduler import for_groups
+from unickpt.core.scheduler import for_groups, is_scheduler_state
 from unickpt.core.training import Group, RankState
-from unickpt.errors import listed
+from unickpt.errors import ModelMismatchError, UsageError, listed
+from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.live.adapter import Adapter
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.request import Request
-from unickpt.live.scheduler import load_scheduler
+from unickpt.live.scheduler import fitted, load_scheduler, position_of
 
 
 def steps_taken(index: Index, saved: RankState) -> int:
@@ -39,7 +40,7 @@ class TrainingState:
         self.mp = index.nearest_rank(adapter.layout, adapter.rank.stage, adapter.rank.tp)
         self._saved = index.training.rank(self.mp)
         self.steps = steps_taken(index, self._saved)
-        self.client = self._what_may_be_built(adapter.unused_state(self._saved, request), builder)
+        self.client = self._what_may_be_built(adapter.unused_state(index, self._saved, request), builder)
         if request.module_only:  # the client state does not stand in the way of the weights alone
             self.client |= self._what_may_be_built(self._own_client(), builder)
         else:
@@ -49,15 +50,35 @@ class TrainingState:
             known.isdisjoint(group.names) and any(member.role == "trained" for member in members)
             for group, members in zip(groups, adapter.group_members, strict=True)
         )
-        self._schedule = None
-        if request.scheduler and not request.module_only and adapter.scheduler is not None:
-            self._schedule = build_schedule(
-                for_groups(index, groups, self.mp, adapter.scheduler.state_dict()),
-                "learning rate scheduler",
-                builder,
-                notes,
-            )
+        wants_schedule = request.scheduler and not request.module_only and adapter.scheduler is not None
+        self._schedules = self._plan_schedules(groups, builder) if wants_schedule else []
+        named = [each for each in index.detail(OptimizerInfo) or () if not each.is_unnamed]
+        is_only = request.optimizer and len(named) == 1 and len(adapter.optimizer.group_counts()) == 1
+        self.foreign_state = builder.build(named[0].foreign, "optimizer state") if is_only else {}
         self._apply_trainers_own = adapter.plan_training(index, self._saved, request, builder, notes)
+
+    def _plan_schedules(self, groups: list[Group], builder: ObjectBuilder) -> list[tuple[Any, Any]]:
+        """Each of the job's schedulers, with its state. Several go by their order."""
+        live, index = self._adapter.scheduler, self._index
+        schedulers = list(live) if isinstance(live, (list, tuple)) else [live]
+        if strangers := [each for each in schedulers if not hasattr(each, "load_state_dict")]:
+            raise UsageError(f"lr_scheduler= takes a scheduler or a list of them, not a {type(strangers[0]).__name__}.")
+        is_single = len(schedulers) == 1
+        saved = (
+            for_groups(index, groups, self.mp, schedulers[0].state_dict()) if is_single else index.training.scheduler
+        )
+        saved = build_schedule(saved, "learning rate scheduler", builder, self._notes)
+        if saved is None or builder.untrusted:
+            return []
+        states = saved if isinstance(saved, list) and all(map(is_scheduler_state, saved)) else [saved]
+        if len(states) != len(schedulers):
+            if not states or not is_scheduler_state(states[0]):
+                raise ModelMismatchError(
+                    f"{index.path}: has one scheduler, and the job has {len(schedulers)}. Nothing was loaded. Pass "
+                    "load_lr_scheduler_states=False to start them afresh."
+                )
+            states = [position_of(states[0], self._notes)] * len(schedulers)
+        return [(each, fitted(each, state, self._notes)) for each, state in zip(schedulers, states, strict=True)]
 
     def _what_may_be_built(self, entries: dict[Any, Any], builder: ObjectBuilder) -> dict[Any, Any]:
         built = builder.build_what_may_be(entries)
@@ -89,5 +110,5 @@ class TrainingState:
 
     def apply(self) -> None:
         self._apply_trainers_own()
-        if self._schedule is not None:
-            load_scheduler(self._adapter.scheduler, self._schedule, self._has_new_groups)
+        for scheduler, state in self._schedules:
+            load_scheduler(scheduler, state, self._has_new_groups)

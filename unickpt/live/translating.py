@@ -15,6 +15,8 @@ from unickpt.translation.common import HF, StatedConfig, Target, Translated, wit
 from unickpt.translation.family_files import load_families
 from unickpt.translation.translate import saved_naming, translated
 
+_HUB = "the hub's"
+
 
 def for_job(index: Index, adapter: Adapter, request: Request) -> Index:
     """Rank 0 calls it. A `rename` or a `custom_load_fn` says that the user has seen to the names."""
@@ -35,6 +37,11 @@ def for_job(index: Index, adapter: Adapter, request: Request) -> Index:
             "load_optimizer_states=False."
         )
     return result
+
+
+def is_same_model(index: Index) -> bool:
+    """Whether the job that saved it had the parameters that the index has now. The hub's names lie only on disk."""
+    return (translation := index.detail(Translated)) is None or translation.source in (_HUB, translation.target)
 
 
 def _for_megatron(index: Index, naming: Naming, adapter: Adapter, request: Request) -> Index:
@@ -66,4 +73,4 @@ def _for_transformers(index: Index, names: set[str], config: StatedConfig, reque
 
     if (moved := transformed(result, [as_in_memory])) is result or result is not index:
         return moved
-    return moved.with_detail(Translated("the hub's", "this model's", index.layout, notes))
+    return moved.with_detail(Translated(_HUB, "this model's", index.layout, notes))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from unickpt.core.index import AsSaved, Index
+from unickpt.core.details import AsSaved
+from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.errors import UnsupportedCheckpointError, listed

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unickpt.core.index import AsSaved
+from unickpt.core.details import AsSaved
 from unickpt.formats.pytorch.tree import Path
 
 

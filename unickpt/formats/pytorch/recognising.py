@@ -12,6 +12,7 @@ MODEL_FILES = (
     "model.safetensors.index.json model.safetensors model.pt pytorch_model.bin.index.json pytorch_model.bin "
     "pytorch_model_fsdp.bin adapter_model.safetensors"
 ).split()
+OPTIMIZER_FILES = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
 RANK_FILE = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)")
 _NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
 

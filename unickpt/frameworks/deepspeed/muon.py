@@ -2,7 +2,7 @@
 
 from typing import Any
 
-WHOLE_MATRICES = "Muon keeps its momentum for whole matrices, which the new partitions would split"
+MOMENTUM = "momentum_buffer"
 
 
 def is_whole_matrix_group(options: dict[str, Any]) -> bool:

@@ -7,6 +7,7 @@ import deepspeed
 
 from unickpt.core.index import Index
 from unickpt.core.training import RankState
+from unickpt.errors import UsageError
 from unickpt.frameworks.megatron.job import extend_random_states, live_preset
 from unickpt.live.adapter import Adapter
 from unickpt.live.deepspeed.module import survey_module
@@ -28,17 +29,21 @@ class DeepSpeedAdapter(Adapter):
 
     load_by_trainer = staticmethod(load_by_deepspeed)
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, request: Request) -> None:
         self._engine, place = engine, Place(engine)
+        scheduler = engine.lr_scheduler if request.job_scheduler is None else request.job_scheduler
         with understanding(engine):
             live = survey_module(engine.module)
             optimizer = find_partitions(engine.optimizer, live)
-            super().__init__(place.layout, place.rank, live, optimizer, engine.lr_scheduler)
+            super().__init__(place.layout, place.rank, live, optimizer, scheduler)
         self.config = place.config
 
     @classmethod
-    def of(cls, job: Any) -> Adapter:
-        return cls(job)
+    def of(cls, job: Any, request: Request) -> Adapter:
+        own = (None, job.optimizer, getattr(job, "basic_optimizer", None), job.client_optimizer)
+        if not any(request.job_optimizer is each for each in own):
+            raise UsageError("An engine loads its own optimizer, and optimizer= is another. Leave it out.")
+        return cls(job, request)
 
     @staticmethod
     def device() -> str:
@@ -54,7 +59,7 @@ class DeepSpeedAdapter(Adapter):
     def synchronize(self) -> None:
         deepspeed.get_accelerator().synchronize()
 
-    def unused_state(self, saved: RankState, request: Request) -> dict[str, Any]:
+    def unused_state(self, index: Index, saved: RankState, request: Request) -> dict[str, Any]:
         used = (*(() if request.module_only else _CONSUMED), *(["lr_scheduler"] if request.scheduler else ()))
         return {key: value for key, value in saved.engine.items() if key not in used}
 

@@ -57,6 +57,8 @@ def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
     saved, live = index.layout, place.layout
     if index.origin.format != "deepspeed" or request.rename or engine.load_universal_checkpoint():
         return False
+    if request.grow or request.job_scheduler not in (None, engine.lr_scheduler):
+        return False
     # Without ZeRO any DP will do. With it the flat buffers tell EP, which an unread optimizer cannot.
     if (replace(saved, ep=live.ep) if saved.zero_stage else replace(saved, dp=live.dp)) != live:
         return False

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from unickpt.core.flat import Flat
-from unickpt.frameworks.deepspeed.muon import WHOLE_MATRICES, is_whole_matrix_group
+from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.live.partitions import OptimizerAdapter, Partition, numels_of
 
@@ -77,9 +77,9 @@ class _Stage2(_Wrapper):
             partitions.append(Partition(master, members, flat, dist.get_rank(ranks), self.base, self._group_of(master)))
         return partitions
 
-    def obstacle(self, partition: Partition, options: dict[str, Any]) -> str | None:
+    def whole_matrices(self, partition: Partition, options: dict[str, Any]) -> list[LiveTensor] | None:
         keeps_whole = is_whole_matrix_group(options) and not getattr(self.wrapper, "cpu_offload", True)
-        return WHOLE_MATRICES if keeps_whole and partition.flat.splits_a_parameter else None
+        return [partition.members[at] for at in partition.flat.touched_by(partition.rank)] if keeps_whole else None
 
     def _group_of(self, master: Any) -> dict[str, Any]:
         """Older releases rebuild Adagrad with one group for all."""

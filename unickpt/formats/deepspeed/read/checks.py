@@ -75,7 +75,8 @@ def _check_shard(
             yield differs_by_rank(first.path, keys)
         for buffer, rank in ((buffer, rank) for buffers, rank in places for buffer in buffers):
             for state in buffer.dtypes:
-                buffer.span(state, rank)
+                if state != buffer.whole_state or buffer.least(state, rank):
+                    buffer.span(state, rank)
             if weights and (doubt := _compare_with_weights(reader, buffer, rank, weights)):
                 yield Issue("suspect", (doubt,))
                 return

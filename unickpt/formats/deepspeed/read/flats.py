@@ -21,7 +21,7 @@ from unickpt.formats.deepspeed.read.zero_shard import SavedPartition, ShardHeade
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.config import is_offloaded
 from unickpt.frameworks.deepspeed.experts import global_name, group_ep_size, parse_expert_name
-from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
+from unickpt.frameworks.deepspeed.muon import MOMENTUM, is_whole_matrix_group
 
 
 @dataclass
@@ -33,13 +33,20 @@ class FlatBuffer:
     shards: list[ZeroShard]
     dtypes: dict[str, str]
     model_path: str
+    whole_state: str | None = None  # each rank has it for the whole of every parameter that it touches
     parameters: list[tuple[str, int, Shard]] = field(default_factory=list)  # name, TP rank, master
 
     def share(self, rank: int) -> Share:
         return Share.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
 
+    def least(self, state: str, rank: int) -> int:
+        """How many elements of a state a rank has, without padding."""
+        if state == self.whole_state:
+            return sum(self.flat.numels[at] for at in self.flat.touched_by(rank))
+        return self.flat.unpadded_width(rank)
+
     def span(self, state: str, rank: int) -> Span:
-        shard = self.shards[rank]
+        shard, least = self.shards[rank], self.least(state, rank)
         partitions = shard.header.partitions
         partition = partitions[self.number] if self.number < len(partitions) else None
         tensor = partition.states.get(state) if partition else None
@@ -47,10 +54,10 @@ class FlatBuffer:
             cause = f"lacks the {self.dtypes[state]} state {state} that {self.shards[0].path} has"
         elif partition.ranks != self.flat.ranks:
             cause = f"is one of {partition.ranks} partitions, but {self.model_path} has {self.flat.ranks}"
-        elif not self.flat.unpadded_width(rank) <= prod(tensor.shape) <= self.flat.width:
+        elif not least <= prod(tensor.shape) <= max(least, self.flat.width):
             cause = (
                 f"has {prod(tensor.shape)} elements of {state} in group {self.number}, but the parameters in "
-                f"{self.model_path} give this rank {self.flat.unpadded_width(rank)}"
+                f"{self.model_path} give this rank {least}"
             )
         else:
             return tensor.span
@@ -164,24 +171,34 @@ class FlatReader:
         fitting = {
             name: tensor for name, tensor in partition.states.items() if prod(tensor.shape) in (master, flat.width)
         }
-        is_sliced = first.stage in (3, None) or is_offloaded(self._config) or not flat.splits_a_parameter
-        if is_whole_matrix_group(first.group_options[partition.group]) and not is_sliced:
-            fitting.pop("momentum_buffer", None)
+        buffer = FlatBuffer(number, flat, owners, {}, model)
+        is_sliced = first.stage in (3, None) or is_offloaded(self._config)
+        if (
+            is_whole_matrix_group(first.group_options[partition.group])
+            and not is_sliced
+            and MOMENTUM in partition.states
+        ):
+            buffer.whole_state, momentum = MOMENTUM, partition.states[MOMENTUM]
+            fitting.pop(MOMENTUM, None)
+            if (least := buffer.least(MOMENTUM, 0)) <= prod(momentum.shape) <= max(least, flat.width):
+                fitting[MOMENTUM] = momentum
         unusable = partition.unusable + [name for name in partition.states if name not in fitting]
         unusable += element_wise_options(first.group_options[partition.group], (master, flat.width))
         if unusable and not self._weights_only:
             self.uncuttable.append(not_element_wise(owners[0].path, unusable))
         # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.
         states = [MASTER] if self._weights_only or unusable else fitting
-        self.buffers.append(FlatBuffer(number, flat, owners, {name: fitting[name].dtype for name in states}, model))
-        return self.buffers[-1]
+        buffer.dtypes = {name: fitting[name].dtype for name in states}
+        self.buffers.append(buffer)
+        return buffer
 
 
 def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Shard]:
-    return {
-        state: Shard.dense(buffer.flat.stream(parameter, _Partitions(buffer, state), itemsize(dtype)), dtype, shape)
-        for state, dtype in buffer.dtypes.items()
-    }
+    shards = {}
+    for state, dtype in buffer.dtypes.items():
+        stream = buffer.flat.whole_stream if state == buffer.whole_state else buffer.flat.stream
+        shards[state] = Shard.dense(stream(parameter, _Partitions(buffer, state), itemsize(dtype)), dtype, shape)
+    return shards
 
 
 @dataclass(frozen=True)

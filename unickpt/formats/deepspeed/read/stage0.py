@@ -101,7 +101,7 @@ class Namer:
             groups.append(Group(without_params(saved_group), kept))
         _check_positions(optimizer, everything, values)
         for name in (name for group in groups for name in group.names):
-            shards, scalars = self._split(optimizer, *everything[name])
+            shards, scalars = self._split(optimizer, name, *everything[name])
             copy = held.setdefault(
                 name, StageShards("trained", stage, scalars=scalars, is_whole=name in self._whole_experts)
             )
@@ -112,10 +112,12 @@ class Namer:
         return groups
 
     def _split(
-        self, optimizer: PositionalOptimizer, master: StoredTensor, state: dict[str, Any]
+        self, optimizer: PositionalOptimizer, name: str, master: StoredTensor, state: dict[str, Any]
     ) -> tuple[dict[str, Shard], dict[str, Any]]:
         tensors, scalars, uncuttable = classify(state, master.shape)
-        if uncuttable:
+        if uncuttable and self._index.layout.tp == 1 and "fp32_groups_flat" not in optimizer.saved:
+            self._index.add_whole_state(name, state, not_element_wise(optimizer.path, uncuttable))
+        elif uncuttable:
             self._index.uncuttable.append(not_element_wise(optimizer.path, uncuttable))
         return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items()}, scalars
 

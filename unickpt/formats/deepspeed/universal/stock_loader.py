@@ -9,6 +9,7 @@ from unickpt.errors import listed
 from unickpt.frameworks.deepspeed.config import zero_options
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
 from unickpt.frameworks.deepspeed.info import Version, info_of
+from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 
 STAGE3_READS_DICTS = (0, 19, 3)
@@ -86,6 +87,8 @@ def _layout_limits(index: Index) -> Iterator[str]:
     trained = index.model.with_role("trained")
     if any(parse_expert_name(tensor.name) for tensor in trained):
         yield "It asks for MoE experts by their local numbers, so it is wrong at any EP above 1."
+    if any(is_whole_matrix_group(group.options) for group in index.training.groups):
+        yield "Under ZeRO-1 and 2 it cuts Muon's momentum like the weights, where Muon wants whole matrices."
     if zero_options(index).get("round_robin_gradients"):
         yield "It is wrong for a job with round_robin_gradients. Turn that off when you resume."
     if any(len(groups) < len(index.training.groups) for groups in index.training.stage_groups) or (

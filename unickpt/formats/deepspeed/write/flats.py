@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -10,7 +10,6 @@ from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat, alignment_paddings, sub_groups
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import differs_by_parameter, merge_scalars
 from unickpt.core.payload import Payload
@@ -22,7 +21,7 @@ from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.config import is_offloaded
 from unickpt.frameworks.deepspeed.experts import count_experts, global_name, group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.group_order import round_robin
-from unickpt.frameworks.deepspeed.muon import WHOLE_MATRICES, is_whole_matrix_group
+from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 from unickpt.sharding.slots import Slot, payload, slots_of
 
 
@@ -43,6 +42,7 @@ class Buffer:
     paddings: list[int]
     members: list[list[Tensor]]  # for each EP rank
     data_first: bool = False
+    keeps_whole_matrices: bool = False  # a rank has their state for all that its partition touches
 
     def place(self, dp_rank: int) -> tuple[int, int]:
         """A DP rank's EP rank, and its rank among those that share this buffer."""
@@ -66,8 +66,17 @@ class Buffer:
 
     def payload(self, state: str | None, dp_rank: int, dtype: str, padded: bool = True) -> Payload:
         """A DP rank's partition of one state, or of the weights if `state` is None."""
+        if state is not None and self.keeps_whole_matrices:
+            return self._whole_matrices(state, dp_rank, dtype)
         numel = self.flat.width if padded else self.flat.unpadded_width(self.place(dp_rank)[1])
         return payload(_Slots(self, dp_rank), state, dtype, numel)
+
+    def _whole_matrices(self, state: str, dp_rank: int, dtype: str) -> Payload:
+        ep_rank, rank = self.place(dp_rank)
+        touched = self.flat.touched_by(rank)
+        cuts = [self.cuts.cut(self.members[ep_rank][at].name, self.tp_rank) for at in touched]
+        joined = Flat.stage3([self.flat.numels[at] for at in touched], 1)
+        return payload(partial(slots_of, joined, 0, cuts.__getitem__), state, dtype, joined.width)
 
 
 @dataclass(slots=True)
@@ -102,17 +111,12 @@ class FlatPlanner:
                 buffers.append(
                     self._joined(round_robin(names, ranks) if target.round_robin else names, tp_rank, at, ep)
                 )
-        for buffer in buffers:
-            self._require_cuttable(buffer, groups[buffer.group])
-        return buffers
-
-    def _require_cuttable(self, buffer: Buffer, group: Group) -> None:
-        index, target = self._index, self._target
-        if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
-            raise index.refusal_of(differs_by_parameter(index.path, disputed))
         is_sliced = target.is_stage3 or target.is_bf16_optimizer or is_offloaded(fields(target.config))
-        if is_whole_matrix_group(group.options) and buffer.states and not is_sliced and buffer.flat.splits_a_parameter:
-            raise index.refusal_of(Issue.uncuttable(index.path, WHOLE_MATRICES))
+        for buffer in buffers:
+            buffer.keeps_whole_matrices = is_whole_matrix_group(groups[buffer.group].options) and not is_sliced
+            if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
+                raise self._index.refusal_of(differs_by_parameter(self._index.path, disputed))
+        return buffers
 
     def _shapes(self, names: list[str], tp_rank: int) -> tuple[dict[str, Shape], list[int]]:
         shapes = {name: self._cuts.shape(name, tp_rank) for name in names}

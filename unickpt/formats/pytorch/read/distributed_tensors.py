@@ -1,13 +1,13 @@
 """Which boxes of a whole tensor a pickled ShardedTensor or DTensor holds."""
 
 from dataclasses import dataclass
-from itertools import accumulate, product
 from math import prod
 from typing import Any
 
 from unickpt.containers.rebuild import DISTRIBUTED_TENSORS, quantised_error, tensor_class
 from unickpt.core import limits
-from unickpt.core.geometry import Box, Shape, as_shape, ceil_div
+from unickpt.core.geometry import Box, Shape, as_shape
+from unickpt.core.mesh import MeshCut, window
 from unickpt.core.objects import Global, Inert, StoredTensor, fields
 from unickpt.core.view import Piece
 from unickpt.errors import UnsupportedCheckpointError
@@ -71,14 +71,6 @@ def _product(sizes: Any) -> int:
     return prod(map(_product, sizes)) if isinstance(sizes, tuple) else as_shape([sizes])[0]
 
 
-def _chunk(indices: list[range], number: int, count: int) -> list[range]:
-    """As `torch.chunk` cuts them."""
-    width = ceil_div(sum(map(len, indices)), count)
-    placed = zip(indices, accumulate(map(len, indices), initial=0), strict=False)
-    parts = (run[max(number * width - at, 0) : max((number + 1) * width - at, 0)] for run, at in placed)
-    return [part for part in parts if part]
-
-
 def _dtensor_part(attributes: dict[str, Any], shape: Shape, dtype: str, path: str, name: str) -> LocalPart:
     local, spec = _plain(attributes["_local_tensor"], path, name), fields(attributes["_spec"])
     mesh = fields(spec["mesh"])
@@ -86,26 +78,18 @@ def _dtensor_part(attributes: dict[str, Any], shape: Shape, dtype: str, path: st
     limits.check(path, "the size of its device mesh", prod(sizes), limits.RANKS)
     if coordinates is None:
         return LocalPart(shape, dtype, [], prod(sizes))
-    indices = [[range(size)] for size in shape]
+    cuts = []
     for placement, count, number in zip(spec["placements"], sizes, as_shape(coordinates), strict=True):
         kind, options = placement.kind.rpartition(".")[2], fields(placement)
         if kind in ("Shard", "_StridedShard"):
-            dim, factor = options["dim"], as_shape([options.get("split_factor", 1)])[0]
-            limits.check(path, "the number of its shards", factor * len(indices[dim]), limits.RANKS)
-            outer = [_chunk(indices[dim], at, factor) for at in range(factor)]
-            indices[dim] = [run for part in outer for run in _chunk(part, number, count)]
+            cuts.append(MeshCut(options["dim"], number, count, as_shape([options.get("split_factor", 1)])[0]))
         elif kind != "Replicate":
             raise UnsupportedCheckpointError(
                 f"{path}: {name} is a DTensor with the placement {kind}, whose ranks hold no part of its values. "
                 "Redistribute it to Shard or Replicate before saving."
             )
-    held = tuple(sum(map(len, runs)) for runs in indices)
-    if prod(held) and held != local.shape:
+    own = window(shape, cuts, path)
+    if prod(held := own.shard_shapes[0]) and held != local.shape:
         raise ValueError(f"the shard of {name} has shape {local.shape}, and its placements give {held}")
-    limits.check(path, "the number of its shards", prod(map(len, indices)), limits.RANKS)
-    placed = [list(zip(runs, accumulate(map(len, runs), initial=0), strict=False)) for runs in indices]
-    pieces = []
-    for cell in product(*placed):
-        box = Box(tuple(run.start for run, _ in cell), tuple(len(run) for run, _ in cell))
-        pieces.append(Piece(box, (local.shard.narrow(Box(tuple(at for _, at in cell), box.shape)),)))
+    pieces = [Piece(box, (local.shard.narrow(Box(origin, box.shape)),)) for box, origin in own.tiles[0]]
     return LocalPart(shape, dtype, pieces, prod(sizes))

@@ -13,15 +13,20 @@ from unickpt.formats.pytorch.names import INDEX_SUFFIX
 from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.formats.pytorch.recognising import DCP_MODELS, MODEL_FILES, holds_weights, is_safetensors, series_in
-from unickpt.formats.trainer_folder import TRAINER_STATE, step_in
+from unickpt.formats.pytorch.recognising import (
+    DCP_MODELS,
+    MODEL_FILES,
+    OPTIMIZER_FILES,
+    holds_weights,
+    is_safetensors,
+    series_in,
+)
+from unickpt.formats.trainer_folder import SCHEDULERS, TRAINER_STATE, step_in
 from unickpt.storage import source
 
 _OLMO_CONFIG = "config.yaml"
 _DCP_OPTIMIZER = "optimizer_0"
-_OPTIMIZERS = ("optim.safetensors", "optim.pt", "optimizer.bin", "optimizer.pt")
 _FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
-_SCHEDULER = "scheduler.pt"
 _TRAINERS = ("train.pt", "other.pt")
 
 
@@ -74,11 +79,11 @@ def read_model_file(path: str, options: ReadOptions) -> Index:
     is_fsdp = not options.weights_only and {_FSDP_MODEL, _FSDP_OPTIMIZER} <= set(files)
     saved = _read_model(path, [_FSDP_MODEL] if is_fsdp else files)
     exports.add_optimizer_file(saved.files[0], saved)
-    if name := next((name for name in _OPTIMIZERS if name in files), None):
+    if name := next((name for name in OPTIMIZER_FILES if name in files), None):
         optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
         saved.tree = {"model": saved.tree, "optim": optimizer}
         saved.not_model.add("optim")
-    elif any(name in files for name in (*_TRAINERS, TRAINER_STATE)):
+    elif any(name in files for name in (*_TRAINERS, TRAINER_STATE, *SCHEDULERS)):
         saved.tree = {"model": saved.tree}
     return _with_trainer_state(path, saved, options)
 
@@ -87,7 +92,7 @@ def _read_model(folder: str, files: list[str]) -> StateDict:
     if name := next((name for name in MODEL_FILES if name in files), None):
         return single_files.read(os.path.join(folder, name))
     names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{INDEX_SUFFIX}")]
-    names = names or [name for name in files if is_safetensors(name) and name not in _OPTIMIZERS]
+    names = names or [name for name in files if is_safetensors(name) and name not in OPTIMIZER_FILES]
     numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
     if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
         stem, first, count = numbered[0].groups()
@@ -109,7 +114,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
         states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
         states = [saved.open(os.path.join(folder, name)).root]
-    elif TRAINER_STATE in listing.files:
+    elif any(name in listing.files for name in (TRAINER_STATE, *SCHEDULERS)):
         states = [_read_hf_trainer(folder, listing.files, saved)]
     with parsing(saved.files[-1], "a trainer's state"):
         for rank, state in enumerate(states):
@@ -124,7 +129,10 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
 
 
 def _read_hf_trainer(folder: str, files: list[str], saved: StateDict) -> dict[str, Any]:
-    """Its step and its scheduler. The Trainer reads the rest of its state itself."""
-    state = {"lr_scheduler": saved.open(os.path.join(folder, _SCHEDULER)).root} if _SCHEDULER in files else {}
+    """The step and the scheduler. The Trainer and accelerate read the rest of their state themselves."""
+    name = next((name for name in SCHEDULERS if name in files), None)
+    state = {"lr_scheduler": saved.open(os.path.join(folder, name)).root} if name else {}
+    if TRAINER_STATE not in files:
+        return state
     saved.files.append(os.path.join(folder, TRAINER_STATE))
     return state | {"global_step": step_in(saved.files[-1])}

@@ -3,34 +3,31 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from math import prod
 from typing import Any
 
-from unickpt.containers.rebuild import quantised_error, tensor_class
 from unickpt.core import limits
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Framework, Index
 from unickpt.core.layout import Layout
-from unickpt.core.names import is_extra_state, is_parameter_name
-from unickpt.core.objects import Inert, StoredTensor, number
-from unickpt.core.optimizer_state import STEP, classify, not_element_wise
-from unickpt.core.placement import MASTER, VALUE, Placement
-from unickpt.core.tensor import Role, Tensor
-from unickpt.core.training import Group, RankState
+from unickpt.core.objects import StoredTensor, number
+from unickpt.core.scheduler import schedulers_in
+from unickpt.core.training import RankState
 from unickpt.core.view import View
 from unickpt.errors import SALVAGE, Malformed, UnsupportedCheckpointError, interpreting, listed, parsing
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.dcp_info import DcpInfo, DcpItem, ExtraStatePart
 from unickpt.formats.pytorch.names import TRAINING_STATE
+from unickpt.formats.pytorch.optimizer_info import OptimizerInfo, SavedOptimizer
 from unickpt.formats.pytorch.read import adapters, exports, optimizers, steps
 from unickpt.formats.pytorch.read.model_entries import ModelEntries, find_model
-from unickpt.formats.pytorch.read.optimizers import Optimizer
+from unickpt.formats.pytorch.read.optimizers import Entry, Optimizer
+from unickpt.formats.pytorch.read.positions import name_positions
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.formats.pytorch.read.tensors import add_groups, add_model, add_untrained
 from unickpt.formats.pytorch.read.ties import join_ties
-from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
+from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, leaves, nested, without_views
 from unickpt.frameworks.deepspeed.engine_state import rank_state
-from unickpt.frameworks.megatron.dist_checkpoint import MASTERS
 from unickpt.transforms.placing import apply_rules
 
 
@@ -41,7 +38,7 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     with interpreting(path, "a state dict"):
         tree = dict(saved.tree)
         own = tree.pop(TRAINING_STATE, {})
-        model = _sort_entries(index, dict(leaves(tree, path)), saved, own, options.weights_only)
+        model, optimizer_info = _sort_entries(index, dict(leaves(tree, path)), saved, own, options)
         items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
     sizes: Counter[str] = Counter()
     for tensor in index.tensors.values():
@@ -50,26 +47,33 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     with parsing(path, "an export"):
         exports.restore(index, without_views(own))
     index.warnings += options.judge_unsafe(saved.left_out)
-    built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items))
+    built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items), *[optimizer_info] * bool(optimizer_info))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 
 
 def _sort_entries(
-    index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: Any, bare: bool
-) -> ModelEntries:
+    index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: Any, options: ReadOptions
+) -> tuple[ModelEntries, OptimizerInfo]:
     """`own` is what an export recorded."""
-    found = optimizers.find_entries(entries)
+    found, bare = optimizers.find_entries(entries), options.weights_only
     candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
     optimized = optimizers.candidate_names(found)
     model = find_model(_without(candidates, {entry.path for each in found.values() for entry in each}), optimized)
     limits.check(index.path, "the number of its tensors", len(model.paths), limits.TENSORS)
     values = {name: entries[at] for name, at in model.paths.items()}
     index.job_names = adapters.parameter_names(values, optimized)
-    optimizer = optimizers.read_optimizers(found, values, index.job_names)
+    name = partial(name_positions, values, saved.is_ordered, bool(model.others))
+    shared = {key: each for key, each in found.items() if not _is_per_rank(each, saved)}
+    optimizer = optimizers.read_optimizers(shared, values, index.job_names, name)
+    optimizer.unmatched |= dict.fromkeys(found.keys() - shared.keys(), "is saved as each rank's own flat shards")
+    info = OptimizerInfo(_described(each, entries, saved) for each in optimizer.saved)
+    for_job = [each for each in info if each.is_unnamed and each.root and options.live_names_positions]
+    for each in for_job:
+        del optimizer.unmatched[dotted(each.root)]
     stepped = {key: [entry for entry in each if entry.section == "state"] for key, each in found.items()}
     index.lost = adapters.unsaved(optimizers.candidate_names(stepped), values, index.job_names)
     _report(index, model, optimizer, bare)
-    _add_model(index, values, optimizer, own.get("roles", {}), bare)
+    add_model(index, values, optimizer, own.get("roles", {}), bare)
     if not index.tensors and not index.extra_state and not index.obstacles:
         raise UnsupportedCheckpointError(f"{index.path}: holds no model's tensors. Give the checkpoint of a model.")
     aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
@@ -77,17 +81,41 @@ def _sort_entries(
 
     rest = _without(entries, {*model.paths.values(), *optimizer.paths})
     sharded = {at: value for at, value in rest.items() if is_sharded(value)}
-    _add_strays(index, {} if bare else sharded)
+    strays = {at: view for at, view in sharded.items() if not any(_is_under(at, each.root) for each in for_job)}
+    _add_strays(index, {} if bare else strays)
     _add_training_state(index, _without(rest, set(sharded)), saved, own)
-    _add_groups(index, optimizer)
-    return model
+    add_groups(index, optimizer)
+    return model, info
 
 
-def _add_groups(index: IndexBuilder, optimizer: Optimizer) -> None:
-    index.optimizer = "torch.optim" if optimizer.states or optimizer.groups else ""
-    trained = {tensor.name for tensor in index.with_role("trained")}
-    groups = [Group(without_views(each.options), [n for n in each.names if n in trained]) for each in optimizer.groups]
-    index.stage_groups = [groups]
+def _is_under(path: Path, root: Path) -> bool:
+    return path[: len(root)] == root
+
+
+def _is_per_rank(entries: list[Entry], saved: StateDict) -> bool:
+    """Whether the ranks saved different plain tensors in an optimizer's state, as FSDP1 does."""
+    plain = {each.path for each in entries if isinstance(each.value, StoredTensor) and each.value.shape}
+    return any(path in plain for state in saved.rank_states.values() if plain for path, _ in leaves(state, ""))
+
+
+def _described(optimizer: SavedOptimizer, entries: dict[Path, Any], saved: StateDict) -> SavedOptimizer:
+    root = optimizer.root
+    inside = {path[len(root) :]: value for path, value in entries.items() if root and _is_under(path, root)}
+    foreign = {
+        path: without_views(value)
+        for path, value in inside.items()
+        if path[0] not in ("state", "param_groups")
+        or (len(path) == 2 and path[0] == "state" and _is_loose(path[1], value))
+        if not is_sharded(value)
+    }
+    return replace(
+        optimizer, foreign=nested(foreign), has_own_file=root[:1] == ("optim",) and "optim" in saved.not_model
+    )
+
+
+def _is_loose(key: Any, value: Any) -> bool:
+    """Whether an entry of an optimizer's state is of no one parameter."""
+    return isinstance(key, str) and "." not in key and not isinstance(value, dict)
 
 
 def _without(entries: dict[Path, Any], paths: set[Path]) -> dict[Path, Any]:
@@ -117,64 +145,15 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
                 f"metadata.json and the common state of its folder. Copy these too. {SALVAGE} takes the weights."
             )
         )
-    if optimizer.unmatched and not weights_only:
-        index.warnings.append(
-            f"{index.path}: {listed([key or 'its optimizer' for key in optimizer.unmatched])} is saved by position, "
-            "or under names that are not this model's alone, so it is carried along but restores no optimizer. It "
-            "still loads in the job that saved it, on the same layout."
+    for key, cause in () if weights_only else optimizer.unmatched.items():
+        way = (
+            "unickpt.load() can name it from a live job's groups"
+            if "by position" in cause
+            else "It still loads in the job that saved it, on the same layout"
         )
-
-
-def _view(name: str, value: View | StoredTensor) -> View:
-    return replace(value, name=name) if isinstance(value, View) else View.of(name, value.shard)
-
-
-def _add_model(
-    index: IndexBuilder, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any], bare: bool
-) -> None:
-    """`roles` are those that an export recorded."""
-    in_optimizer = optimizer.names
-    trained = set(optimizer.states) or in_optimizer or {name for name in model if name not in roles}
-    # For a parameter of one element, only the other parameters show which states are not element-wise.
-    scalar_states = {STEP} | {
-        state
-        for name, states in optimizer.states.items()
-        for state, value in states.items()
-        if is_tensor(value) and prod(value.shape) == 1 < prod(model[name].shape)
-    }
-    for name, value in model.items():
-        if is_extra_state(name) or not is_tensor(value):
-            if not is_extra_state(name) and (kind := tensor_class(value)):
-                index.obstacles.append(quantised_error(index.path, name, kind))
-            index.extra_state[name] = [without_views(value)]
-        elif name in trained and value.dtype in FLOATS:
-            _add_trained(index, name, value, optimizer.states.get(name, {}), scalar_states, bare)
-        else:
-            is_frozen = roles[name] == "frozen" if name in roles else name in in_optimizer or is_parameter_name(name)
-            _add_untrained(index, name, "frozen" if is_frozen else "buffer", value)
-
-
-def _add_untrained(index: IndexBuilder, name: str, role: Role, value: View | StoredTensor) -> None:
-    index.tensors[name] = Tensor(name, role, {VALUE: _view(name, value)}, Placement(), value.dtype)
-
-
-def _add_trained(
-    index: IndexBuilder, name: str, weight: Any, states: dict[str, Any], scalar_states: set[str], bare: bool
-) -> None:
-    views, scalars = {MASTER: _view(name, weight)}, {}
-    element_wise, _, uncuttable = classify(states, weight.shape)
-    for state, value in states.items():
-        if state in element_wise and state in MASTERS:
-            views[MASTER] = _view(name, value)
-        elif bare:
-            continue
-        elif state in element_wise and state not in scalar_states:
-            views[state] = _view(name, value)
-        elif not isinstance(value, Inert) and not (state in uncuttable and is_tensor(value)):  # a list stays whole
-            scalars[state] = without_views(value)
-        elif not index.uncuttable:
-            index.uncuttable.append(not_element_wise(index.path, [state]))
-    index.tensors[name] = Tensor(name, "trained", views, Placement(), weight.dtype, scalars)
+        index.warnings.append(
+            f"{index.path}: {key or 'its optimizer'} {cause}. It is carried along, but restores no optimizer. {way}."
+        )
 
 
 def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
@@ -183,7 +162,7 @@ def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
     for name, view in zip(names, sharded.values(), strict=True):
         if name in index.tensors:
             raise Malformed(f"two of its keys name {name}")
-        _add_untrained(index, name, "buffer", view)
+        add_untrained(index, name, "buffer", view)
     if names:
         index.warnings.append(
             f"{index.path}: has sharded tensors outside its model ({listed(names, 3)}). They are kept as buffers under "
@@ -197,6 +176,8 @@ def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: St
     client = {key: value for key, value in client.items() if key not in engine}
     if type(count := number(client.get("global_step"))) is int:
         engine.setdefault("global_steps", count)
+    if len(schedulers := schedulers_in(client)) == 1:
+        engine.setdefault("lr_scheduler", schedulers[0])
     own = without_views(own)
     index.ranks = [RankState(engine | dict(own.get("engine", {})), client | dict(own.get("client", {})))]
     index.optimizer_state = dict(own.get("optimizer_state", {}))

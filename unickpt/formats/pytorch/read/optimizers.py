@@ -2,13 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unickpt.core.names import unwrapped
-from unickpt.core.objects import Inert, fingerprint
+from unickpt.core.objects import fingerprint
+from unickpt.core.optimizer_state import opened, without_params
+from unickpt.core.positions import Names, Positional, named_in
 from unickpt.core.training import Group
-from unickpt.formats.pytorch.tree import Path, dotted, is_tensor
+from unickpt.formats.pytorch.optimizer_info import SavedOptimizer
+from unickpt.formats.pytorch.tree import Path, dotted, is_tensor, nested
 
 # Keys that were joined with dots, by the job or by Megatron-Core.
 _FLATTENED = re.compile(
@@ -16,6 +20,8 @@ _FLATTENED = re.compile(
     re.IGNORECASE,
 )
 _LISTS_OF_NAMES = ("params", "param_names")
+# For optimizers by key, and the names that are taken: the names of each, or why it has none.
+NamePositions = Callable[[dict[str, Positional], set[str]], dict[str, Names | str]]
 
 
 class Entry(NamedTuple):
@@ -31,15 +37,21 @@ class Entry(NamedTuple):
 class Optimizer:
     """State and groups, by the parameters' names."""
 
-    states: dict[str, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     paths: set[Path] = field(default_factory=set)  # the entries that it accounts for
-    unmatched: list[str] = field(default_factory=list)  # the keys of optimizers that cannot be tied to the model
+    unmatched: dict[str, str] = field(default_factory=dict)  # why an optimizer cannot be tied to the model, by its key
     is_flattened: bool = False  # Megatron-Core's distributed optimizer, in buckets
+    saved: list[SavedOptimizer] = field(default_factory=list)  # those that it was joined from, and those by position
 
     @property
     def names(self) -> set[str]:
         return {*self.states, *(name for group in self.groups for name in group.names)}
+
+    def add_positional(self, saved: Positional, names: Names) -> None:
+        for options, states, group in zip(saved.options, saved.states, names, strict=True):
+            self.groups.append(Group(options, named_in([group])))
+            self.states |= {name: state for name, state in zip(group, states, strict=True) if name and state}
 
 
 def find_entries(entries: dict[Path, Any]) -> dict[str, list[Entry]]:
@@ -67,7 +79,9 @@ def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
     return {unwrapped(name) for name in names if isinstance(name, str)}
 
 
-def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_names: dict[str, str]) -> Optimizer:
+def read_optimizers(
+    found: dict[str, list[Entry]], model: dict[str, Any], job_names: dict[str, str], name_positions: NamePositions
+) -> Optimizer:
     """All optimizers as one. If two claim a parameter, one is another model's, and nothing says which.
 
     `job_names` has the optimizer's name for each of the model's keys that differs from it.
@@ -79,16 +93,51 @@ def read_optimizers(found: dict[str, list[Entry]], model: dict[str, Any], job_na
     read = {key: _read(entries, parameters) for key, entries in found.items()}
     claims = Counter(name for optimizer in read.values() if optimizer for name in optimizer.names)
     joined = Optimizer(is_flattened=any(entry.section == "distributed" for each in found.values() for entry in each))
+    positional: dict[str, Positional] = {}
     for key, optimizer in read.items():
         if optimizer and all(claims[name] == 1 for name in optimizer.names):
             joined.states |= {keys.get(name, name): states for name, states in optimizer.states.items()}
             joined.groups += [Group(each.options, [keys.get(n, n) for n in each.names]) for each in optimizer.groups]
             joined.paths |= optimizer.paths
+            joined.saved.append(SavedOptimizer(_root(found[key])))
+        elif by_position := _positional(key, found[key]):
+            positional[key] = by_position
         else:
-            joined.unmatched.append(key)
+            joined.unmatched[key] = "is saved under names that are not this model's alone"
+    for key, names in name_positions(positional, joined.names).items():
+        joined.saved.append(SavedOptimizer(_root(found[key]), positional[key], names))
+        if isinstance(names, str):
+            joined.unmatched[key] = f"is saved by position, and {names}"
+        else:
+            joined.add_positional(positional[key], names)
+            joined.paths |= {entry.path for entry in found[key] if entry.section != "state" or _position(entry)}
     if len(joined.groups) == 1 and not joined.groups[0].names:
         joined.groups[0].names.extend(joined.states)
     return joined
+
+
+def _root(entries: list[Entry]) -> Path:
+    """Empty where the keys were joined with dots."""
+    path, section, rest, _ = entries[0]
+    return path[: -len(rest) - 1] if path[-len(rest) - 1 :] == (section, *rest) else ()
+
+
+def _position(entry: Entry) -> Path:
+    """A state's number and its path within it; empty for an entry of no one parameter."""
+    rest = tuple(entry.rest[0].split(".", 1)) if len(entry.rest) == 1 and type(entry.rest[0]) is str else entry.rest
+    return (int(rest[0]), *rest[1:]) if rest and str(rest[0]).isdecimal() else ()
+
+
+def _positional(key: str, entries: list[Entry]) -> Positional | None:
+    groups = _saved_groups(entries, {})
+    members = [member for group in groups for member in group.get("params") or ()]
+    if not members or any("param_names" in group for group in groups) or {*map(type, members)} != {int}:
+        return None
+    states = nested({at: each.value for each in entries if each.section == "state" and (at := _position(each))})
+    if not states.keys() <= set(members) or not all(isinstance(state, dict) for state in states.values()):
+        return None
+    by_group = [[opened(states.get(member, {})) for member in group.get("params") or ()] for group in groups]
+    return Positional(key or "its optimizer", [without_params(group) for group in groups], by_group)
 
 
 def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
@@ -96,16 +145,17 @@ def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
     optimizer = Optimizer(paths={entry.path for entry in entries})
     if (numbered := _add_groups(optimizer, _saved_groups(entries, model))) is None:
         return None
+    states: dict[Path, Any] = {}
     for path, section, rest, value in entries:
         if section != "state" or not rest or (isinstance(value, dict) and not value):
             continue
         if place := _place(rest, numbered, model):
-            name, state, is_nested = place
-            optimizer.states[name][state] = Inert("nested") if is_nested else value
+            states[place] = value
         elif "." in dotted(rest) or str(rest[0]).isdecimal():
             return None
         else:  # of no one parameter
             optimizer.paths.discard(path)
+    optimizer.states = {name: opened(state) for name, state in nested(states).items()}
     names = optimizer.names
     if (names and names.isdisjoint(model)) or not all(is_tensor(model.get(name)) for name in optimizer.states):
         return None
@@ -146,16 +196,16 @@ def _saved_groups(entries: list[Entry], model: dict[str, Any]) -> list[dict[str,
     return [*groups, *by_options.values()]
 
 
-def _place(rest: Path, numbered: dict[str, str], model: dict[str, Any]) -> tuple[str, str, bool] | None:
-    """The parameter and the state that an entry belongs to, and whether it lies further inside that state."""
+def _place(rest: Path, numbered: dict[str, str], model: dict[str, Any]) -> Path | None:
+    """The parameter and the state that an entry belongs to, and its path within that state."""
     text = unwrapped(dotted(rest))
     owner, _, state = text.rpartition(".")
     if owner in numbered or owner in model:
-        return numbered.get(owner, owner), state, False
+        return numbered.get(owner, owner), state
     state, _, owner = text.partition(".")
     if owner in model:  # Megatron-Core puts the state first
-        return owner, state, False
+        return owner, state
     owner = unwrapped(str(rest[0]))
     if len(rest) > 2 and (owner in numbered or owner in model):
-        return numbered.get(owner, owner), str(rest[1]), True
+        return numbered.get(owner, owner), str(rest[1]), *rest[2:]
     return None

@@ -50,7 +50,7 @@ def disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[
 
 def read(folder: str, prefix: str) -> StateDict:
     paths = rank_paths(folder, prefix)
-    saved = StateDict("rank files", "PyTorch, a file for each rank", ranks=len(paths))
+    saved = StateDict("rank files", "PyTorch, a file for each rank", ranks=len(paths), is_ordered=True)
     entries: dict[Path, Any] = {}
     parts: dict[Path, LocalPart] = {}
     boxes: dict[Path, set[Any]] = defaultdict(set)

@@ -38,7 +38,7 @@ def read(path: str) -> StateDict:
         raise UnsupportedCheckpointError(
             f"{path}: is one file of a DeepSpeed checkpoint, and has only a part of it. Give the folder that holds it."
         )
-    saved = StateDict("torch", "torch.save")
+    saved = StateDict("torch", "torch.save", is_ordered=True)
     file = saved.open(path)
     root, saved.is_export = file.root, file.inner_name == INNER_NAME
     if not isinstance(root, dict) and not getattr(root, "entries", None):

@@ -41,6 +41,7 @@ class StateDict:
     not_model: set[Any] = field(default_factory=set)  # keys of the tree that came from other files than the model's
     counter_path: str | None = None  # the file with the trainer's step, if the optimizer is in another
     is_export: bool = False
+    is_ordered: bool = False  # the model's entries lie as its state dict had them
 
     def open(self, path: str) -> torch_load.TorchFile:
         file = torch_load.load(path, needs=may_hold_model)

@@ -1,0 +1,43 @@
+"""Which boxes of a whole tensor one rank of a device mesh holds."""
+
+from collections.abc import Iterable
+from itertools import accumulate, product
+from math import prod
+from typing import NamedTuple
+
+from unickpt.core import limits
+from unickpt.core.geometry import Box, Shape, ceil_div
+from unickpt.core.view import Tile, Tiling
+
+
+class MeshCut(NamedTuple):
+    """One mesh dimension's cut of `dim`: part `number` of `ranks`, taken from each of `blocks` blocks."""
+
+    dim: int
+    number: int
+    ranks: int
+    blocks: int = 1
+
+
+def window(shape: Shape, cuts: Iterable[MeshCut], where: str) -> Tiling:
+    """The tiling of one rank, whose shard is what the cuts leave, one after the other."""
+    indices = [[range(size)] for size in shape]
+    for dim, number, ranks, blocks in cuts:
+        limits.check(where, "the number of its shards", blocks * len(indices[dim]), limits.RANKS)
+        outer = [_chunk(indices[dim], at, blocks) for at in range(blocks)]
+        indices[dim] = [run for part in outer for run in _chunk(part, number, ranks)]
+    limits.check(where, "the number of its shards", prod(map(len, indices)), limits.RANKS)
+    placed = [list(zip(runs, accumulate(map(len, runs), initial=0), strict=False)) for runs in indices]
+    tiles = [
+        Tile(Box(tuple(run.start for run, _ in cell), tuple(len(run) for run, _ in cell)), tuple(at for _, at in cell))
+        for cell in product(*placed)
+    ]
+    return Tiling(shape, [tuple(sum(map(len, runs)) for runs in indices)], [tiles])
+
+
+def _chunk(indices: list[range], number: int, count: int) -> list[range]:
+    """As `torch.chunk` cuts them."""
+    width = ceil_div(sum(map(len, indices)), count)
+    placed = zip(indices, accumulate(map(len, indices), initial=0), strict=False)
+    parts = (run[max(number * width - at, 0) : max((number + 1) * width - at, 0)] for run, at in placed)
+    return [part for part in parts if part]

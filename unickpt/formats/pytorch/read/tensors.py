@@ -1,0 +1,101 @@
+"""The model's entries and their optimizer state, as tensors of the index."""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from unickpt.containers.rebuild import quantised_error, tensor_class
+from unickpt.core.builder import IndexBuilder
+from unickpt.core.dtypes import FLOATS
+from unickpt.core.index import Index
+from unickpt.core.names import is_extra_state, is_parameter_name
+from unickpt.core.objects import Inert, StoredTensor
+from unickpt.core.optimizer_state import STEP, WholeStates, classify, not_element_wise
+from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.tensor import Role, Tensor
+from unickpt.core.training import Group
+from unickpt.core.view import View
+from unickpt.formats.pytorch.read.optimizers import Optimizer
+from unickpt.formats.pytorch.tree import is_sharded, is_tensor, without_views
+from unickpt.frameworks.megatron.dist_checkpoint import MASTERS
+
+
+def _view(name: str, value: View | StoredTensor) -> View:
+    return replace(value, name=name) if isinstance(value, View) else View.of(name, value.shard)
+
+
+def add_model(
+    index: IndexBuilder, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any], bare: bool
+) -> None:
+    """`roles` are those that an export recorded."""
+    in_optimizer = optimizer.names
+    trained = set(optimizer.states) or in_optimizer or {name for name in model if name not in roles}
+    # For a parameter of one element, only the other parameters show which states are not element-wise.
+    scalar_states = {STEP} | {
+        state
+        for name, states in optimizer.states.items()
+        for state, value in states.items()
+        if is_tensor(value) and prod(value.shape) == 1 < prod(model[name].shape)
+    }
+    for name, value in model.items():
+        if is_extra_state(name) or not is_tensor(value):
+            if not is_extra_state(name) and (kind := tensor_class(value)):
+                index.obstacles.append(quantised_error(index.path, name, kind))
+            index.extra_state[name] = [without_views(value)]
+        elif name in trained and value.dtype in FLOATS:
+            _add_trained(index, name, value, optimizer.states.get(name, {}), scalar_states, bare)
+        else:
+            is_frozen = roles[name] == "frozen" if name in roles else name in in_optimizer or is_parameter_name(name)
+            add_untrained(index, name, "frozen" if is_frozen else "buffer", value)
+
+
+def add_untrained(index: IndexBuilder, name: str, role: Role, value: View | StoredTensor) -> None:
+    index.tensors[name] = Tensor(name, role, {VALUE: _view(name, value)}, Placement(), value.dtype)
+
+
+def _add_trained(
+    index: IndexBuilder, name: str, weight: Any, states: dict[str, Any], scalar_states: set[str], bare: bool
+) -> None:
+    views, scalars = {MASTER: _view(name, weight)}, {}
+    element_wise, _, uncuttable = classify(states, weight.shape)
+    for state, value in states.items():
+        if state in element_wise and state in MASTERS:
+            views[MASTER] = _view(name, value)
+        elif bare:
+            continue
+        elif state in element_wise and state not in scalar_states:
+            views[state] = _view(name, value)
+        elif not isinstance(value, Inert) and not (state in uncuttable and (is_tensor(value) or type(value) is dict)):
+            scalars[state] = without_views(value)  # a list stays whole
+        else:
+            whole = {key: each if is_sharded(each) else without_views(each) for key, each in states.items()}
+            index.add_whole_state(name, whole, not_element_wise(index.path, [state]))
+    index.tensors[name] = Tensor(name, "trained", views, Placement(), weight.dtype, scalars)
+
+
+def add_groups(index: IndexBuilder, optimizer: Optimizer) -> None:
+    index.optimizer = "torch.optim" if optimizer.states or optimizer.groups else ""
+    trained = {tensor.name for tensor in index.with_role("trained")}
+    groups = [Group(without_views(each.options), [n for n in each.names if n in trained]) for each in optimizer.groups]
+    index.stage_groups = [groups]
+
+
+def with_optimizer(index: Index, optimizer: Optimizer) -> Index:
+    """The index with a further optimizer, whose names a live job has given."""
+    known = {name for group in index.training.groups for name in group.names}
+    added = IndexBuilder(index.path, index.origin.format, index.origin.framework)
+    add_model(
+        added, {name: each.weight for name, each in index.tensors.items() if name not in known}, optimizer, {}, False
+    )
+    add_groups(added, optimizer)
+    built, whole = added.freeze(), index.detail(WholeStates) or WholeStates({}, ())
+    tensors = {
+        name: replace(old, role=new.role, states=new.states, scalars=new.scalars)
+        if (new := built.tensors.get(name)) and (old.role == "trained" or new.role == "trained")
+        else old
+        for name, old in index.tensors.items()
+    }
+    if more := built.detail(WholeStates):
+        index = index.with_detail(WholeStates({**whole.by_name, **more.by_name}, (*whole.issues, *more.issues)))
+    index = index.with_training(optimizer=added.optimizer, stage_groups=[index.training.groups + added.stage_groups[0]])
+    return index.with_model(tensors=tensors).with_issues(built.issues)

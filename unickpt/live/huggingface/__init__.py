@@ -1,0 +1,1 @@
+"""Has the Trainer and accelerate resume from a folder that any of their back ends saved."""

@@ -1,0 +1,100 @@
+"""`Accelerator.load_state`. accelerate still reads its random state, samplers, scaler and custom objects."""
+
+import os
+import re
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from accelerate.accelerator import Accelerator
+
+from unickpt.errors import UnsupportedEngineError
+from unickpt.formats.notices import log
+from unickpt.live import patching
+from unickpt.live.huggingface.resuming import BackEnd, RequestFor, back_end_of, has_file, resume
+from unickpt.live.patching import Function
+from unickpt.storage import source
+from unickpt.storage.source import absolute
+
+_BACK_ENDS: dict[str, BackEnd] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
+
+
+def install(request_for: RequestFor) -> None:
+    patching.patch(Accelerator, "load_state", partial(_load_state, request_for))
+
+
+def _load_state(
+    request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    folder, kind = _folder(self, input_dir), self.distributed_type.name
+    if folder is None or not self._models or kind in ("MEGATRON_LM", "XLA"):
+        own(self, input_dir, *args, **kwargs)
+        return
+    back_end, saved_by = _BACK_ENDS.get(kind, "ddp"), back_end_of(folder)
+    _warn_of_schedule(self, folder)
+    with ExitStack() as stack:
+        if back_end != saved_by or (back_end != "deepspeed" and not _beyond_one_model(self, folder)):
+            if cause := _beyond_one_model(self, folder):
+                raise UnsupportedEngineError(
+                    f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
+                    "was loaded. Call unickpt.load for each model, with its optimizer and the path of its files."
+                )
+            if _resume(self, request_for, folder, back_end, kwargs):
+                stack.enter_context(mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[]))
+                if not has_file(folder, "scaler.pt"):
+                    stack.enter_context(mock.patch.object(self, "scaler", None))
+        own(self, folder, *args, **kwargs)
+
+
+def _resume(self: Any, request_for: RequestFor, folder: str, back_end: BackEnd, kwargs: dict[str, Any]) -> bool:
+    schedulers = [each for each in self._schedulers if type(each).__name__ != "DeepSpeedSchedulerWrapper"]
+    request = replace(
+        request_for(folder),
+        match_strictly=kwargs.get(
+            "strict", kwargs.get("load_module_strict", not hasattr(self.unwrap_model(self._models[0]), "peft_config"))
+        ),
+        optimizer=kwargs.get("load_optimizer_states", True),
+        job_optimizer=None if back_end == "deepspeed" else self._optimizers or None,
+        job_scheduler=schedulers or None,
+    )
+    return resume(self._models[0], request, back_end, self.is_main_process)
+
+
+def _folder(self: Any, input_dir: Any) -> str | None:
+    """None where accelerate has an error of its own to raise."""
+    if input_dir is not None:
+        return folder if source.is_folder(folder := absolute(os.path.expanduser(input_dir))) else None
+    if not self.project_configuration.automatic_checkpoint_naming:
+        return None
+    parent = absolute(os.path.join(self.project_dir, "checkpoints"))
+    names = source.list_folder(parent).folders if source.is_folder(parent) else []
+    numbered = {int(match[0]): name for name in names if (match := re.search("[0-9]+", name))}
+    return os.path.join(parent, numbered[max(numbered)]) if numbered else None
+
+
+def _beyond_one_model(self: Any, folder: str) -> str:
+    if self._load_model_state_pre_hook:
+        return "a load hook"
+    names = [name for names in source.list_folder(folder) for name in names]
+    if len(self._models) > 1 or any(
+        re.match(r"(pytorch_)?model(_fsdp)?_[1-9]|(optimizer|scheduler)_[1-9]", n) for n in names
+    ):
+        return "several models, optimizers or schedulers"
+    return ""
+
+
+def _warn_of_schedule(self: Any, folder: str) -> None:
+    saved = sum(name.startswith("random_states_") for name in source.list_folder(folder).files)
+    is_scaled = any(
+        getattr(each, "step_with_optimizer", False) and not each.split_batches
+        for each in self._schedulers
+        if type(each).__name__ == "AcceleratedScheduler"
+    )
+    if is_scaled and saved not in (0, self.num_processes) and self.is_main_process:
+        log.warning(
+            f"unickpt: accelerate steps a scheduler once for each process. It goes on from where {saved} left it, at "
+            f"{self.num_processes} a step. To keep the old pace, pass "
+            f"step_scheduler_with_optimizer=False and step it {saved} times."
+        )

@@ -1,0 +1,80 @@
+"""What the Trainer and accelerate have in common: their folders, and when their own load will do."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from unickpt.errors import (
+    CheckpointNotFoundError,
+    UnickptError,
+    UnsafeCheckpointError,
+    UnsupportedCheckpointError,
+    UnsupportedEngineError,
+)
+from unickpt.formats.notices import log
+from unickpt.live.loading import load_into
+from unickpt.live.request import Request
+from unickpt.storage import source
+from unickpt.storage.source import absolute
+
+BackEnd = Literal["deepspeed", "fsdp", "ddp"]
+RequestFor = Callable[[str], Request]  # for a folder, with the options of `install`
+_THEIR_OWN = (
+    r"(rng_state|random_states|scaler|sampler|dl_state_dict|custom_checkpoint|scheduler)[\w.]*"
+    r"|(adapter_)?model[\w.-]*\.safetensors|pytorch_model[\w.-]*\.bin"
+)
+
+
+def back_end_of(folder: str) -> BackEnd:
+    files, folders = source.list_folder(absolute(folder))
+    if any(re.fullmatch(r"global_step.*|pytorch_model", name) for name in folders):
+        return "deepspeed"
+    return "fsdp" if any(name.startswith("pytorch_model_fsdp") for name in (*files, *folders)) else "ddp"
+
+
+def has_file(folder: str, name: str) -> bool:
+    return source.exists(os.path.join(absolute(folder), name))
+
+
+def is_without_optimizer(folder: str) -> bool:
+    """As `save_only_model` leaves it."""
+    files, folders = source.list_folder(absolute(folder))
+    is_model = any(name.endswith((".safetensors", ".bin")) and "model" in name for name in files)
+    is_model |= back_end_of(folder) == "fsdp"
+    return is_model and back_end_of(folder) != "deepspeed" and not any("optim" in name for name in (*files, *folders))
+
+
+def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool:
+    """Loads the folder. False if the framework is to load it itself, which it can for its own back end's."""
+    folder = os.fspath(request.load_dir)
+    is_own = back_end_of(folder) == back_end
+    request = replace(request, needs_trained=True, read_by_caller=_THEIR_OWN)
+    if request.optimizer and is_without_optimizer(folder):
+        request = replace(request, optimizer=False)
+        warn_of_restart(folder, "holds no optimizer", is_main)
+    try:
+        if load_into(job, replace(request, match_strictly=request.match_strictly and not is_own))[0] is None:
+            raise CheckpointNotFoundError(f"{folder}: holds no checkpoint. Give the folder of one step.")
+    except (
+        CheckpointNotFoundError,
+        UnsupportedCheckpointError,
+        UnsupportedEngineError,
+        UnsafeCheckpointError,
+    ) as error:
+        if not is_own or request.grow or request.rename:
+            raise
+        _hand_over(error, is_main)
+        return False
+    return True
+
+
+def warn_of_restart(folder: str, cause: str, is_main: bool) -> None:
+    if is_main:
+        log.warning(f"unickpt: {folder} {cause}, so the optimizer STARTS AFRESH.")
+
+
+def _hand_over(error: UnickptError, is_main: bool) -> None:
+    if is_main:
+        log.warning(f"unickpt: {error}\nThis back end saved the folder, so its own load goes on, without these checks.")

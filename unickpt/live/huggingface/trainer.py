@@ -1,0 +1,126 @@
+"""`Trainer.train(resume_from_checkpoint=...)`. The Trainer still reads its own state, random state and scaler."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import transformers.trainer as module
+
+from unickpt.live import patching
+from unickpt.live.huggingface.resuming import (
+    BackEnd,
+    RequestFor,
+    back_end_of,
+    resume,
+)
+from unickpt.live.patching import Function
+
+_LOAD_MODEL, _LOAD_REST = "_load_from_checkpoint", "_load_optimizer_and_scheduler"
+
+
+def install(request_for: RequestFor) -> None:
+    hooks = _Hooks(request_for)
+    patching.patch(module.Trainer, "train", hooks.train)
+    patching.patch(module.Trainer, _LOAD_MODEL, hooks.load_model)
+    patching.patch(module.Trainer, _LOAD_REST, hooks.load_rest)
+    patching.patch(module.Trainer, "_load_best_model", hooks.load_best)
+    patching.patch(module, "deepspeed_load_checkpoint", hooks.load_engine)
+
+
+@dataclass
+class _Run:
+    """One call of `train`."""
+
+    trainer: Any
+    is_model_due: bool = False  # its load waits for the optimizer
+    has_optimizer: bool = False  # it came with the model
+
+    @property
+    def back_end(self) -> BackEnd:
+        return "deepspeed" if self.trainer.is_deepspeed_enabled else "fsdp" if self.trainer.is_fsdp_enabled else "ddp"
+
+
+class _Hooks:
+    """Each gets the Trainer's own function first. The Trainer loads in two steps, and unickpt in one."""
+
+    def __init__(self, request_for: RequestFor) -> None:
+        self._request_for = request_for
+        self._runs: list[_Run] = []
+
+    def _run_of(self, trainer: Any) -> _Run | None:
+        is_torch = not module.is_sagemaker_mp_enabled() and not module.is_torch_xla_available()
+        return next((run for run in reversed(self._runs) if run.trainer is trainer and is_torch), None)
+
+    def train(self, own: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._runs.append(_Run(trainer))
+        try:
+            return own(trainer, *args, **kwargs)
+        finally:
+            self._runs.pop()
+
+    def _resume(self, run: _Run, folder: str, with_optimizer: bool) -> bool:
+        trainer, request = run.trainer, self._request_for(folder)
+        is_engine = run.back_end == "deepspeed"
+        request = replace(
+            request,
+            match_strictly=not module._is_peft_model(trainer.model),
+            optimizer=with_optimizer,
+            module_only=not with_optimizer,
+            job_optimizer=trainer.optimizer if with_optimizer and not is_engine else None,
+            job_scheduler=trainer.lr_scheduler
+            if with_optimizer and not _is_the_engines(trainer.lr_scheduler)
+            else None,
+        )
+        job = trainer.model_wrapped if is_engine else trainer.model
+        return resume(job, request, run.back_end, trainer.is_world_process_zero())
+
+    def load_model(self, own: Function, trainer: Any, resume_from_checkpoint: str, model: Any = None) -> None:
+        folder = os.fspath(resume_from_checkpoint)
+        if (run := self._run_of(trainer)) is None:
+            own(trainer, resume_from_checkpoint, model)
+        elif run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
+            run.is_model_due = True
+        else:  # under FSDP the optimizer exists by now
+            if self._resume(run, folder, with_optimizer=run.back_end == "fsdp"):
+                run.has_optimizer = run.back_end == "fsdp"
+            else:
+                own(trainer, resume_from_checkpoint, model)
+
+    def load_engine(self, own: Function, engine: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+        """A folder of DeepSpeed's goes its usual way, which ends in the engine's `load_checkpoint`."""
+        run = next((run for run in reversed(self._runs) if run.trainer.model_wrapped is engine), None)
+        if run is None or back_end_of(folder) == "deepspeed":
+            own(engine, folder, *args, **kwargs)
+        else:
+            run.has_optimizer = self._resume(run, os.fspath(folder), with_optimizer=True)
+
+    def load_rest(self, own: Function, trainer: Any, checkpoint: str | None) -> None:
+        run = self._run_of(trainer)
+        if run and run.has_optimizer:
+            return
+        if run and checkpoint and run.back_end != "deepspeed":
+            # Where a subclass has loaded the model, it may have changed the weights since.
+            is_ours = run.is_model_due or back_end_of(checkpoint) != run.back_end
+            if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
+                return
+            if run.is_model_due:
+                patching.original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
+            if is_without_optimizer(checkpoint) or not has_file(checkpoint, module.SCHEDULER_NAME):
+                warn_of_restart(checkpoint, "lacks the optimizer or the scheduler", trainer.is_world_process_zero())
+        own(trainer, checkpoint)
+
+    def load_best(self, own: Function, trainer: Any) -> None:
+        """The best step may lie before the move to this back end."""
+        run, folder = _Run(trainer), trainer.state.best_model_checkpoint
+        if back_end_of(folder) == run.back_end:
+            own(trainer)
+        else:
+            self._resume(run, folder, with_optimizer=False)
+
+
+def _is_overridden(trainer: Any, name: str) -> bool:
+    return getattr(getattr(trainer, name), "__func__", None) is not getattr(module.Trainer, name)
+
+
+def _is_the_engines(scheduler: Any) -> bool:
+    return type(scheduler).__name__ == "DeepSpeedSchedulerWrapper"

@@ -1,0 +1,101 @@
+"""A module with its optimizers and schedulers, as an adapter."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from unickpt.core.index import Framework, Index
+from unickpt.core.layout import Layout
+from unickpt.core.objects import number
+from unickpt.core.training import RankState
+from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.live.adapter import Adapter, RankCoordinates
+from unickpt.live.module import LiveTensor, survey
+from unickpt.live.objects import ObjectBuilder
+from unickpt.live.pytorch.optimizers import TorchOptimizers
+from unickpt.live.request import Request
+from unickpt.live.sharded import window_of
+from unickpt.transfer.torch_communicator import is_in_a_group
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+_COUNTERS = ("global_steps", "global_samples", "lr_scheduler")
+
+
+class TorchAdapter(Adapter):
+    """Every rank counts as a DP rank, since each tensor says itself which part of it lies here."""
+
+    finds_single_files = True
+
+    def __init__(self, model: Any, request: Request) -> None:
+        ranks, rank = (dist.get_world_size(), dist.get_rank()) if is_in_a_group() else (1, 0)
+        self._root = _unwrapped(model)
+        _shard_again(self._root)
+        live = survey(self._root, describe=_describe)
+        place = RankCoordinates(dp=rank, is_first_replica=rank == 0)
+        optimizer = TorchOptimizers(request.job_optimizer, live)
+        super().__init__(Layout(dp=ranks, zero_stage=None), place, live, optimizer, request.job_scheduler)
+
+    @classmethod
+    def of(cls, job: Any, request: Request) -> Adapter:
+        return cls(job, request)
+
+    @staticmethod
+    def device() -> str | None:
+        return f"cuda:{torch.cuda.current_device()}" if is_in_a_group() and torch.cuda.is_available() else None
+
+    def __str__(self) -> str:
+        is_sharded = any(tensor.window for tensor in self.live.tensors.values())
+        ranks = f" {'sharded over' if is_sharded else 'on'} {self.layout.dp} ranks" * (self.layout.dp > 1)
+        return f"a {type(self._root).__name__}{ranks}"
+
+    def synchronize(self) -> None:
+        for device in {each.tensor.device for each in self.live.tensors.values() if each.tensor.device.type != "cpu"}:
+            torch.get_device_module(device).synchronize()
+
+    def unused_state(self, index: Index, saved: RankState, request: Request) -> dict[str, Any]:
+        """A module counts no steps, so the caller gets the counters."""
+        is_users = index.origin.framework is Framework.PYTORCH and "ds_version" not in saved.engine
+        used = ["lr_scheduler"] if request.scheduler and not request.module_only and self.scheduler is not None else []
+        entries = {key: value for key, value in saved.engine.items() if value is not None and key not in used}
+        return {key: value for key, value in entries.items() if is_users or key in _COUNTERS}
+
+    def plan_training(
+        self, index: Index, saved: RankState, request: Request, builder: ObjectBuilder, notes: list[str]
+    ) -> Callable[[], None]:
+        if (scale := number(index.training.loss_scaler.get("cur_scale", 1))) != 1 and self.optimizer.partitions:
+            notes.append(
+                f"The loss scale is not restored. To go on with it, build the GradScaler with init_scale={scale}."
+            )
+        return lambda: None
+
+
+def _unwrapped(model: Any) -> Any:
+    while (inner := model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")) is not None:
+        model = inner
+    return model
+
+
+def _shard_again(root: Any) -> None:
+    """After a forward pass, FSDP2 may have left gathered copies in the parameters' places."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    second: Any = getattr(fsdp, "FSDPModule", ())
+    for module in root.modules():
+        if isinstance(module, second):
+            module.reshard()
+        elif isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ())):
+            raise UnsupportedEngineError(
+                "unickpt cannot load into FullyShardedDataParallel (FSDP1). Nothing was changed. Use fully_shard "
+                "(FSDP2), or give FSDP1's state dicts to dcp.load with storage_reader=unickpt.storage_reader(path)."
+            )
+
+
+def _describe(live: LiveTensor, owner: Any) -> None:
+    if torch.nn.parameter.is_lazy(live.tensor) or live.tensor.is_meta:
+        raise UsageError(
+            f"{live.local_name} has no memory to load into. Call model.to_empty(device=...) first, or run a "
+            "lazy module once."
+        )
+    live.window = window_of(live.tensor, live.local_name)
