@@ -11,7 +11,10 @@ from unickpt.live.huggingface.resuming import (
     BackEnd,
     RequestFor,
     back_end_of,
+    has_file,
+    is_without_optimizer,
     resume,
+    warn_of_restart,
 )
 from unickpt.live.patching import Function
 
