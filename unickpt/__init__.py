@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from unickpt.api.checkpoint import Checkpoint, TensorInfo, open
     from unickpt.api.convert import convert
     from unickpt.api.diff import Comparison, Difference, diff
-    from unickpt.api.load import install, load, uninstall
+    from unickpt.api.load import install, load, storage_reader, uninstall
     from unickpt.api.reshape import reshape
     from unickpt.api.verify import verify
     from unickpt.api.writing import Result
@@ -58,6 +58,7 @@ __all__ = [
     "load",
     "open",
     "reshape",
+    "storage_reader",
     "uninstall",
     "verify",
 ]
@@ -67,7 +68,7 @@ _MODULES = {
     "api.checkpoint": "Checkpoint TensorInfo open",
     "api.convert": "convert",
     "api.diff": "Comparison Difference diff",
-    "api.load": "install load uninstall",
+    "api.load": "install load storage_reader uninstall",
     "api.reshape": "reshape",
     "api.verify": "verify",
     "api.writing": "Result",

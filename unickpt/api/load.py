@@ -1,4 +1,4 @@
-"""`unickpt.load`, `install` and `uninstall`. torch is imported on first use, and a trainer only by the job."""
+"""The ways into a live job. torch is imported on first use, and a trainer only by the job."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -60,6 +60,24 @@ def load(
         grow=grow,
     )
     return load_into(engine, request)
+
+
+def storage_reader(
+    path: PathLike,
+    tag: str | None = None,
+    *,
+    rules: PathLike | None = None,
+    weights_only: bool = False,
+    trust: Iterable[str] = (),
+    verify: bool = True,
+    strict: bool = True,
+) -> Any:
+    """For `dcp.load(state, storage_reader=...)`: any checkpoint, under the keys that `convert --to dcp` writes."""
+    from unickpt.formats.locate import locate
+    from unickpt.formats.opening import options_for
+    from unickpt.live.storage_reader import CheckpointReader
+
+    return CheckpointReader(locate(path, tag).read(options_for(rules, weights_only)), _names(trust), verify, strict)
 
 
 def install(

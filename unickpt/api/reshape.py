@@ -10,8 +10,9 @@ from typing import Any
 from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing
 from unickpt.core.index import Index
+from unickpt.core.layout import Layout
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
-from unickpt.formats import framework_folder
+from unickpt.formats import framework_folder, verl_folder
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.framework_folder import OtherEngines
@@ -60,7 +61,8 @@ def reshape(
 ) -> Result:
     """Write an ordinary DeepSpeed checkpoint for another layout to the tag folder `dst`, then `latest` beside it.
 
-    What is not given stays as in the source. The arguments are the command's flags; see docs/reshape.md.
+    verl's folder gives verl's, unless an argument asks for DeepSpeed's. What is not given stays as in the source.
+    The arguments are the command's flags; see docs/reshape.md.
     """
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
@@ -73,6 +75,8 @@ def reshape(
         raise UsageError(
             f"--keep-layout keeps the job as it is, so it contradicts --{'names' if names else 'weights-only'}."
         )
+
+    is_as_saved = names is None and wanted == ReshapeOptions(dp)
 
     def open_engine(path: PathLike, tag: str | None = None) -> Index:
         reading = options_for(
@@ -94,6 +98,8 @@ def reshape(
 
     def plan(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):
+            if is_as_saved and verl_folder.is_verls(index):
+                return _verl_folder(index, index.layout.dp if dp is None else dp, weights_only, absolute(dst))
             has_optimizer = not weights_only and (names is None or any(group.names for group in index.training.groups))
             return (_whole_folder if keep_layout else _tag_folder)(
                 index, replace(wanted, has_optimizer=has_optimizer), absolute(dst)
@@ -102,6 +108,12 @@ def reshape(
     recipe = wanted, extra_state, naming, weights_only
     writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, recipe)
+
+
+def _verl_folder(index: Index, ranks: int, weights_only: bool, destination: str) -> Planned:
+    _check_outside(destination, index.path)
+    plan = verl_folder.plan(index, ranks, not weights_only, destination)
+    return Planned(destination, plan, verl_folder.is_output, Layout(dp=ranks, zero_stage=None), "verl")
 
 
 def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
@@ -122,7 +134,7 @@ def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Pla
 
 def _check_outside(destination: str, folder: str) -> None:
     if is_inside(absolute(destination, follow_links=True), absolute(folder, follow_links=True)):
-        raise OutputError(f"{destination}: lies in {folder}, which --keep-layout copies. Choose a folder beside it.")
+        raise OutputError(f"{destination}: lies in {folder}, which is copied. Choose a folder beside it.")
 
 
 def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | None:

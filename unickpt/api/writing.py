@@ -57,6 +57,7 @@ class Planned(NamedTuple):
     plan: Plan
     is_earlier: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
     layout: Layout | None = None
+    format: str | None = None  # if it depends on the source
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Writing:
         return Result(
             index.path,
             planned.path,
-            format_name,
+            planned.format or format_name,
             index.origin.producer,
             translation.layout,
             len(index.tensors),

@@ -32,7 +32,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "convert", "write a checkpoint in DeepSpeed's universal format, for transformers or PEFT, or in another format"
     )
     _add_convert(convert)
-    _add_reshape(command("reshape", "write an ordinary DeepSpeed checkpoint for another layout"))
+    _add_reshape(command("reshape", "write an ordinary DeepSpeed or verl checkpoint for another layout"))
     _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
     _add_verify(command("verify", "check that a checkpoint is complete, and every checksum (exit status 1 if not)"))
     _add_diff(command("diff", "compare two checkpoints of any layouts (exit status 0 same, 1 different, 2 error)"))
@@ -118,7 +118,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="with --to megatron-core, the new job's EP: 1, or any above (default: as saved)",
     )
-    export = parser.add_argument_group("for hf, peft, megatron-core, safetensors, dcp and torch")
+    export = parser.add_argument_group("for hf, peft, megatron-core, safetensors, dcp, torch and lightning")
     export.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
     export.add_argument("--exclude-frozen", action="store_true", help="leave out frozen parameters")
     export.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")

@@ -20,7 +20,7 @@ from unickpt.formats.pytorch.recognising import (
     has_rank_files,
     is_dcp,
 )
-from unickpt.formats.pytorch.write import dcp, hub_folder, safetensors, torch_file
+from unickpt.formats.pytorch.write import dcp, hub_folder, lightning, safetensors, torch_file
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
 from unickpt.frameworks.megatron import dist_checkpoint
@@ -85,6 +85,7 @@ _SAFETENSORS = Writer(safetensors.Options, safetensors.plan, safetensors.is_outp
 _HF = Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output)
 _PEFT = Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output)
 _CORE = Writer(core_writer.Options, core_writer.plan, core_writer.is_output)
+_LIGHTNING = Writer(lightning.Options, lightning.plan, torch_file.is_output, lightning.SUFFIX)
 _TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt")
 
 DEEPSPEED = Format(
@@ -103,6 +104,7 @@ FORMATS = [
     Format("rank files", has_rank_files, _pytorch_reader("read_rank_files")),
     Format("safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True),
     SINGLE_FILE,
+    Format("lightning", lambda listing: False, _pytorch_reader("read_file"), _LIGHTNING),
     Format("hf", lambda listing: False, _pytorch_reader("read_model_file"), _HF),  # both are read as safetensors
     Format("peft", lambda listing: False, _pytorch_reader("read_model_file"), _PEFT),
 ]

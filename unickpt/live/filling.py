@@ -10,6 +10,7 @@ import torch
 from unickpt.core.dtypes import NUMPY, Array
 from unickpt.core.geometry import flat_boxes, round_up
 from unickpt.core.payload import Fragment, Payload
+from unickpt.core.records import Record
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 
@@ -50,12 +51,12 @@ class Destination(NamedTuple):
             position = part.stop
 
 
-def files_of(payload: Payload) -> Iterator[str]:
-    """The files that a payload is read from. Listing them opens their headers."""
+def records_of(payload: Payload) -> Iterator[Record]:
+    """The records that a payload is read from. Listing them opens their files' headers."""
     for view, elements, _ in payload.fragments():
         for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
             for piece in view.within(box):
-                yield from (span.record.path for copy in piece.copies for span in copy.runs())
+                yield from (span.record for copy in piece.copies for span in copy.runs())
 
 
 def _ask_for_huge_pages(tensor: Any) -> None:

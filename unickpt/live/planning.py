@@ -12,7 +12,7 @@ from unickpt.core.training import Group
 from unickpt.frameworks.megatron.vocabulary import live_padding_note
 from unickpt.live.adapter import Adapter
 from unickpt.live.cutting import Longer, Misshapen, Unplaced, cut_for, has_grown
-from unickpt.live.filling import Destination, dtype_name, files_of
+from unickpt.live.filling import Destination, dtype_name, records_of
 from unickpt.live.hooks import HookEffects
 from unickpt.live.match_report import MatchReport
 from unickpt.live.matching import match
@@ -115,7 +115,7 @@ class RankPlan:
     def files(self) -> Iterator[str]:
         payloads = [each.payload for each in (*self.weights, *self.optimizer.targets)]
         payloads += [each for _, by_name in self.optimizer.states for each in by_name.values()]
-        return (path for each in payloads for path in files_of(each))
+        return (record.path for each in payloads for record in records_of(each))
 
 
 def _rounding_notes(partitions: list[Partition], saved: dict[LiveTensor, Tensor]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Checks source records from the checksums of whatever ranges were read, in any order, by any worker."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
@@ -78,6 +78,10 @@ class ChecksumTracker:
         for ranges in other._ranges.values():
             self.require(ranges.record)
         self.add(other.entries())
+
+    def keep_only(self, records: Set[tuple[str, int]]) -> None:
+        """Leaves the others to someone else. They go by file and offset."""
+        self._ranges = {key: ranges for key, ranges in self._ranges.items() if key in records}
 
     def entries(self) -> Iterator[Entry]:
         for ranges in self._ranges.values():

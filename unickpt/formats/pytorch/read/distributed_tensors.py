@@ -58,7 +58,7 @@ def _shard_piece(shard: dict[str, Any], path: str, name: str) -> Piece:
     return Piece(box, (tensor.shard,))
 
 
-def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+def mesh_shape(mesh: dict[str, Any]) -> Shape:
     """It was a tensor of ranks, and is a layout since torch 2.10."""
     if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), StoredTensor):
         return ranks.shape
@@ -74,7 +74,7 @@ def _product(sizes: Any) -> int:
 def _dtensor_part(attributes: dict[str, Any], shape: Shape, dtype: str, path: str, name: str) -> LocalPart:
     local, spec = _plain(attributes["_local_tensor"], path, name), fields(attributes["_spec"])
     mesh = fields(spec["mesh"])
-    sizes, coordinates = _mesh_shape(mesh), mesh["_coordinate_on_dim"]
+    sizes, coordinates = mesh_shape(mesh), mesh["_coordinate_on_dim"]
     limits.check(path, "the size of its device mesh", prod(sizes), limits.RANKS)
     if coordinates is None:
         return LocalPart(shape, dtype, [], prod(sizes))

@@ -10,7 +10,7 @@ from unickpt.core.index import Index
 from unickpt.errors import AmbiguousCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import INDEX_SUFFIX
-from unickpt.formats.pytorch.read import dcp, exports, olmo, rank_files, single_files
+from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.recognising import (
@@ -61,6 +61,9 @@ def read_rank_files(path: str, options: ReadOptions) -> Index:
     for prefix in sorted(series.keys() - {models[0]}):
         other = rank_files.read(path, prefix)
         key = "optim" if "optim" in prefix else re.sub(r"(_world_size_[0-9]+)?[_-]$", "", prefix)
+        with parsing(other.files[0], "an optimizer's state"):
+            if key == "optim" and (flat := flat_optimizer.find(saved.tree, other)):
+                other.tree, other.rank_states = flat.named(other.tree), {}
         saved.tree[key] = saved.take_files_of(other)
         saved.not_model.add(key)
         for rank, state in other.rank_states.items():

@@ -47,6 +47,13 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     return Plan(files, advice=[f"To load it: {way}"], notes=notes)
 
 
+def items_of(index: Index, notes: list[str]) -> dict[str, DcpItem]:
+    """What `plan` writes under each key, without flags."""
+    index = without_wrappers(index)
+    notes += state_dicts.omissions(index)
+    return _own_items(index, own) if (own := index.detail(DcpInfo)) else _standard_items(index, None, False, notes)[0]
+
+
 def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
     """Extra state may have been compacted or dropped."""
     items = {}

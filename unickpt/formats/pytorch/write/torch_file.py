@@ -40,9 +40,9 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     index, dtype, with_optimizer = without_wrappers(index), options.weight_dtype, options.with_optimizer
     notes, beside = state_dicts.omissions(index), optimizer_path(path)
     name, second = os.path.basename(path), os.path.basename(beside)
-    roots = {name: _model(index, dtype, options.exclude_frozen, notes)}
+    roots = {name: model_state(index, dtype, options.exclude_frozen, notes)}
     if with_optimizer:
-        roots[second] = _optimizer(index) | {TRAINING_STATE: _training_state(index, dtype)}
+        roots[second] = optimizer_state(index) | {TRAINING_STATE: _training_state(index, dtype)}
         notes += (
             [f"The client state ({listed([*index.training.client_state])}) is left out."]
             if index.training.client_state
@@ -56,7 +56,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     return Plan(files, single_file=name, companions=companions, advice=advice, notes=notes)
 
 
-def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
+def model_state(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
     tensors = state_dicts.weights(index, exclude_frozen)
     dtypes = state_dicts.weight_dtypes(index, dtype)
     made = {t.name: NewTensor.of(t.unpadded(t.weight_state), dtypes[t.name]) for t in tensors.values()}
@@ -64,7 +64,7 @@ def _model(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[st
     return OrderedDict(entries)
 
 
-def _optimizer(index: Index) -> dict[str, Any]:
+def optimizer_state(index: Index) -> dict[str, Any]:
     groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
     numbers = {name: at for at, name in enumerate(name for group in groups for name in group["params"])}
     if not numbers or not states.keys() <= numbers.keys():

@@ -1,0 +1,162 @@
+"""verl's FSDP folder for another number of ranks. It keeps the state dicts as they are, and cuts their tensors anew."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from unickpt.containers import torch_load
+from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.geometry import Box, Shape, ceil_div
+from unickpt.core.index import Index
+from unickpt.core.objects import Inert, StoredTensor, fields
+from unickpt.core.view import View
+from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, parsing
+from unickpt.formats.pytorch.names import INNER_NAME
+from unickpt.formats.pytorch.read import flat_optimizer, rank_files
+from unickpt.formats.pytorch.read.distributed_tensors import mesh_shape
+from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.formats.pytorch.tree import leaves
+from unickpt.formats.pytorch.write.distributed_tensors import MeshRank, spec_of
+from unickpt.storage import source
+from unickpt.transfer.plan import Plan
+
+_FILE = re.compile(r"(\w+?)_world_size_([0-9]+)_rank_([0-9]+)\.pt")
+_CONFIG = "fsdp_config.json"
+_DEEPEST = 8
+
+
+def is_verls(index: Index) -> bool:
+    return index.origin.format == "rank files" and bool(_FILE.fullmatch(os.path.basename(index.origin.files[0])))
+
+
+def _name(kind: str, ranks: int, rank: int) -> str:
+    return f"{kind}_world_size_{ranks}_rank_{rank}.pt"
+
+
+@dataclass
+class _Series:
+    """One kind of file."""
+
+    template: Any  # rank 0's contents
+    joined: StateDict
+
+    @classmethod
+    def read(cls, index: Index, kind: str) -> "_Series":
+        joined = rank_files.read(index.path, _name(kind, index.layout.dp, 0).removesuffix("rank_0.pt"))
+        return cls(torch_load.load(joined.files[0]).root, joined)
+
+    def templates(self) -> Iterator[Any]:
+        joined = dict(leaves(self.joined.tree, ""))
+        return (value for path, value in leaves(self.template, "") if isinstance(joined.get(path), View))
+
+
+def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Plan:
+    matches = filter(None, (_FILE.fullmatch(os.path.basename(path)) for path in index.origin.files))
+    kinds = list(dict.fromkeys(str(match[1]) for match in matches))  # the model's comes first
+    model, old, notes = _Series.read(index, kinds[0]), index.layout.dp, list[str]()
+    mesh = _new_mesh(index, model, ranks)
+    files: dict[str, OutputFile] = {}
+    for at, kind in enumerate(kinds):
+        if "optim" in kind and not with_optimizer:
+            notes.append("The optimizer is left out, so take it out of the job's checkpoint.load_contents.")
+            continue
+        if "optim" in kind or not at:
+            roots = _sharded_roots(index, _Series.read(index, kind) if at else model, model, mesh, ranks)
+        else:
+            roots = (
+                torch_load.load(os.path.join(index.path, _name(kind, old, rank % old))).root for rank in range(ranks)
+            )
+            notes += [f"Ranks from {old} on repeat the {kind} of the first, random state included."] * (ranks > old)
+        files |= {
+            _name(kind, ranks, rank): TorchSave(root, f"{INNER_NAME}_rank_{rank}") for rank, root in enumerate(roots)
+        }
+    files |= {name: copy_of(os.path.join(index.path, name)) for name in _other_files(index.path, "")}
+    if _CONFIG in files:
+        with parsing(path := os.path.join(index.path, _CONFIG), "verl's FSDP configuration"):
+            config = json.loads(source.read_text(path)) | {"world_size": ranks}
+        files[_CONFIG] = PlainFile(json.dumps(config, indent=4).encode())
+    size = f"fsdp_size={mesh[-1]}" if len(mesh) > 1 else "fsdp_size=-1"
+    advice = [
+        f"To resume, put {destination} in the place of {os.path.basename(index.path)} in a copy of its global_step "
+        f"folder, and launch on {ranks} ranks with {size}. A critic's folder takes a reshape of its own."
+    ]
+    return Plan(files, advice=advice, notes=notes)
+
+
+def _refusal(index: Index, cause: str) -> UnsupportedCheckpointError:
+    return UnsupportedCheckpointError(f"{index.path}: cannot be written for another number of ranks: {cause}.")
+
+
+def _new_mesh(index: Index, model: _Series, ranks: int) -> Shape:
+    """verl shards over `fsdp_size` ranks if there are more, and else over all."""
+    meshes = set()
+    for template in model.templates():
+        if not template.args[1].name == "DTensor":
+            raise _refusal(index, "it holds ShardedTensors. Resume once with a verl that gives FSDP a device mesh")
+        spec = fields(spec_of(template))
+        kinds = [placement.kind.rpartition(".")[2] for placement in spec["placements"]]
+        if kinds[:-1] not in ([], ["Replicate"]) or kinds[-1] not in ("Shard", "Replicate"):
+            raise _refusal(index, "it is cut by more than FSDP. unickpt.load() resumes it in a live job")
+        meshes.add(mesh_shape(fields(spec["mesh"])))
+    if len(meshes) != 1:
+        raise _refusal(index, "its tensors do not lie on one device mesh. unickpt.load() resumes it in a live job")
+    *replicas, shards = meshes.pop()
+    if replicas and ranks > shards and ranks % shards:
+        raise UsageError(
+            f"{index.path}: was saved with fsdp_size={shards}, so --dp is at most that, or a multiple of it."
+        )
+    return (ranks // shards, shards) if replicas and ranks > shards else (ranks,)
+
+
+def _sharded_roots(index: Index, series: _Series, model: _Series, mesh: Shape, ranks: int) -> Iterator[Any]:
+    flat = None if series is model else flat_optimizer.find(model.joined.tree, series.joined)
+    states = leaves(fields(series.joined.tree.get("state")), index.path)
+    if series is not model and not flat and any(isinstance(each, StoredTensor) and each.shape for _, each in states):
+        raise _refusal(
+            index,
+            "its optimizer is FSDP1's, in other units than the model's layers (as with LoRA, min_num_params or "
+            "use_orig_params). --weights-only leaves the optimizer out",
+        )
+    for rank in range(ranks):
+        root = _cut(series.template, series.joined.tree, MeshRank(mesh, rank))
+        for number, whole in flat.flats.items() if flat else ():
+            root["state"][number] |= {key: _flat_shard(view, rank % mesh[-1], mesh[-1]) for key, view in whole.items()}
+        yield root
+
+
+def _cut(template: Any, joined: Any, rank: MeshRank) -> Any:
+    if isinstance(joined, View) and isinstance(template, Inert):
+        return rank.tensor(template, joined)
+    if not isinstance(template, dict) or not isinstance(joined, dict):
+        return template
+    result = template.copy()
+    result.update({key: _cut(value, joined.get(key), rank) for key, value in template.items()})
+    if hasattr(template, "__dict__"):  # a state dict's `_metadata`
+        vars(result).update(vars(template))
+    return result
+
+
+def _flat_shard(flat: View, number: int, shards: int) -> NewTensor:
+    """The last are padded with zeros."""
+    width = ceil_div(flat.numel, shards)
+    return NewTensor.of(flat.crop(Box((number * width,), (width,))))
+
+
+def _other_files(root: str, prefix: str) -> Iterator[str]:
+    files, folders = source.list_folder(os.path.join(root, prefix))
+    yield from (prefix + name for name in files if prefix or not _FILE.fullmatch(name))
+    for name in (name for name in folders if not name.startswith(".") and prefix.count("/") < _DEEPEST):
+        yield from _other_files(root, f"{prefix}{name}/")
+
+
+def is_output(path: str) -> bool:
+    names = list(filter(_FILE.fullmatch, source.list_folder(path).files)) if source.is_folder(path) else []
+    with suppress(UnickptError):
+        inner = (torch_load.load(os.path.join(path, name)).inner_name or "" for name in names)
+        return bool(names) and all(name.startswith(INNER_NAME) for name in inner)
+    return False
