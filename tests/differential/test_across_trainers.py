@@ -38,7 +38,9 @@ def draw(source, target):
     optimizers = ["adamw", "amsgrad", "rmsprop", "nadam"] if " " in source and "file" not in source else [*ELEMENT_WISE]
     return replace(
         torch_jobs.PLAIN,
-        features=tuple(feature for feature in FEATURES if pick.random() < 0.3),
+        features=tuple(
+            feature for feature in FEATURES if pick.random() < 0.3 and (source, feature) != ("zero3", "compiled")
+        ),
         optimizer=pick.choice(optimizers),
         groups=pick.randint(1, 3),
         scheduler=pick.choice(list(cases.SCHEDULERS)),

@@ -49,7 +49,6 @@ def refusal(case, folder):
         ("prodigy", 1, "fp32"),
         ("adafactor", 0, "fp32"),
         ("hf adafactor", 0, "bf16"),
-        ("muon", 2, "bf16"),
         ("norms", 3, "fp32"),
         ("own key", 1, "fp32"),
     ],
@@ -78,12 +77,42 @@ def test_state_that_is_loaded_as_saved_is_checked_too(tmp_path):
     assert "CRC-32" in str(refusal(case, tmp_path))
 
 
-def test_muon_from_one_rank_is_not_split_within_a_matrix(tmp_path):
-    case = replace(PLAIN, optimizer="muon", dtype="bf16", dp=1)
-    leg(case, tmp_path, 3, load=None)
-    assert "whole matrices" in str(refusal(replace(case, dp=2), tmp_path))
-    with pytest.raises(UnsupportedCheckpointError, match="whole matrices"):
-        unickpt.reshape(tmp_path, tmp_path / "new/step3", dp=2)
+@pytest.mark.parametrize(
+    ("old", "new"), [((1, 2), (2, 2)), ((3, 1), (2, 2)), ((2, 2), (1, 1)), ((2, 2), (2, 2))], ids=str
+)
+def test_deepspeeds_muon_resumes_on_other_ranks(old, new, tmp_path):
+    saved, live = (replace(PLAIN, optimizer="muon", dp=dp, stage=stage) for dp, stage in (old, new))
+    start, expected = leg(saved, tmp_path / "saved", 3, load=None), leg(saved, tmp_path / "whole", 5, load=None)
+    found = leg(live, tmp_path / "saved", 2, save=False)
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected - start)
+    unickpt.reshape(tmp_path / "saved", tmp_path / "new/step3", dp=live.dp, zero_stage=live.stage)
+    assert unickpt.diff(tmp_path / "saved", tmp_path / "new").differences == []
+    by_deepspeed = leg(live, tmp_path / "new", 2, load=lambda engine, folder: engine.load_checkpoint(str(folder)))
+    np.testing.assert_array_equal(by_deepspeed, found)
+
+
+class Blocks(torch.nn.Module):
+    """Every parameter is a multiple of six blocks."""
+
+    def __init__(self, features):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(48, 64), torch.nn.Linear(64, 24, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.embed(tokens))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [((2, 2), (3, 1)), ((3, 3), (2, 2)), ((2, 0), (2, 3)), ((2, 1), (1, 0))], ids=str
+)
+def test_8_bit_state_moves_where_its_blocks_stay_whole(old, new, tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "Model", Blocks)
+    saved, live = (replace(PLAIN, optimizer="8-bit", groups=1, dp=dp, stage=stage) for dp, stage in (old, new))
+    leg(saved, tmp_path, 3, load=None)
+    np.testing.assert_allclose(
+        leg(live, tmp_path, 2, save=False), leg(saved, tmp_path / "whole", 5, load=None), atol=1e-6
+    )
+    assert "cut its blocks" in str(refusal(replace(live, dp=4, stage=1), tmp_path))
 
 
 @pytest.mark.parametrize(

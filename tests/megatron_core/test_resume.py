@@ -20,6 +20,7 @@ RATES = "--lr 0.003 --min-lr 0.0003"
 TP, PP, EP = (f"--{kind}-model-parallel-size 2" for kind in ("tensor", "pipeline", "expert"))
 BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 900"
 VIRTUAL = f"{PP} --num-virtual-stages-per-pipeline-rank 2"
+UNEVEN = "--pipeline-model-parallel-size 3 --decoder-last-pipeline-num-layers 3 --decoder-first-pipeline-num-layers"
 ENGINE = f"{LLAMA} --spec tests.megatron_core.engine_spec spec"
 
 
@@ -44,8 +45,20 @@ def assert_same_state(found, expected):
         (EXPERTS, f"{EP} --ckpt-format torch", (2, 2), EP, {}),
         (f"{LLAMA} --num-experts 4", PP, (2, 2), EP, {"ep": 2}),
         (f"{ENGINE} --fp16 --initial-loss-scale 256", BUCKETS, (1, 1), "", {}),
+        (f"{LLAMA} --num-layers 6", f"{UNEVEN} 1", (3, 1), "", {}),
+        (f"{LLAMA} --num-experts 4 --moe-layer-freq [1,1,1,1]", "--ckpt-format torch", (1, 1), "", {}),
     ],
-    ids=["tp", "virtual stages", "legacy", "ep to none", "legacy experts", "none to ep", "engine's order"],
+    ids=[
+        "tp",
+        "virtual stages",
+        "legacy",
+        "ep to none",
+        "legacy experts",
+        "none to ep",
+        "engine's order",
+        "uneven",
+        "listed",
+    ],
 )
 def test_a_run_goes_on_as_if_it_had_never_stopped(model, saved_on, ranks, loaded_on, options, core, tmp_path):
     original = core(f"{model} {RATES} {saved_on}", ranks[0], steps=3, save=tmp_path / "run")
@@ -58,6 +71,23 @@ def test_a_run_goes_on_as_if_it_had_never_stopped(model, saved_on, ranks, loaded
     assert_same_state(resumed.state, original.state)
     assert resumed.progress == original.progress and resumed.progress[:2] == (3, 12)
     np.testing.assert_allclose(resumed.losses, original.losses, atol=5e-3 if "bf16" in model else 1e-5)
+
+
+def test_masters_stay_fp32_whichever_way_they_came_and_what_is_lost_shows(core, tmp_path, copy):
+    model = f"{LLAMA} --bf16"
+    original = core(f"{model} {RATES}", steps=3, save=tmp_path / "run")
+    universal = unickpt.convert(tmp_path / "run", tmp_path / "universal/step3")
+    assert unickpt.diff(tmp_path / "run", universal).same
+    result = unickpt.convert(universal, tmp_path / "new", to="megatron-core")
+    assert_same_state(core(f"{model} --seed 5 {launch_flags(result)}").state, original.state)
+    assert unickpt.open(tmp_path / "run", tag="3").global_steps == 3
+    for name in ("train_state.pt", "metadata.json"):
+        (copy(tmp_path / "run", name) / "iter_0000003" / name).unlink()
+        assert f"{name}: is missing" in unickpt.verify(tmp_path / name).problems[0]
+        assert len(unickpt.open(tmp_path / name, weights_only=True)) == len(unickpt.open(universal))
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("7")
+    with pytest.raises(unickpt.DamagedCheckpointError, match="iter_0000003"):
+        unickpt.open(tmp_path / "run")
 
 
 FAMILIES = {

@@ -61,3 +61,23 @@ def test_it_goes_on_as_the_uninterrupted_run(tmp_path, monkeypatch):
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
     unickpt.reshape(tmp_path / "original" / "epoch=0.ckpt", tmp_path / "new.ckpt", dp=3, zero_stage=3, keep_layout=True)
     assert fit(3, 3, tmp_path / "reshaped", tmp_path / "new.ckpt", with_plugin=False) == resumed
+
+
+def test_one_file_loads_as_a_module_and_resumes_without_deepspeed(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.strategies.deepspeed._validate_device_index_selection", lambda devices: None)
+    original = fit(2, 3, tmp_path / "original")
+    single = unickpt.convert(
+        tmp_path / "original" / "epoch=0.ckpt", tmp_path / "single.ckpt", to="lightning"
+    ).destination
+
+    def work():
+        model = Model.load_from_checkpoint(single)
+        x = torch.randn(4, 5, generator=torch.Generator().manual_seed(3))
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, enable_checkpointing=False, logger=False)
+        trainer.fit(fresh := Model(width=7), torch.utils.data.DataLoader(torch.zeros(3)), ckpt_path=single)
+        return (model.layers(x) - x.flip(1)).square().mean().item(), fresh.losses
+
+    loss, resumed = launch(1, work, join=False)[0]
+    assert loss == pytest.approx(original[3], abs=1e-6)
+    assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
+    assert unickpt.diff(tmp_path / "original" / "epoch=0.ckpt", single).differences == []

@@ -55,7 +55,7 @@ def by_order(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
                 del free[name]
         if len(names) == before:
             raise Unmatched(doubt)
-    return [names[at] for at in range(len(groups))]
+    return _checked(optimizer, [names[at] for at in range(len(groups))])
 
 
 def _earliest(group: Sequence[set[Shape]], parameters: Iterable[tuple[str, Shape]]) -> list[str]:
@@ -80,6 +80,13 @@ def by_shapes(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
     names: Names = [[owner(state) if state else None for state in states] for states in optimizer.states]
     if len(set(named := named_in(names))) < len(named):
         raise Unmatched("it has more states of one shape than the model has parameters")
+    return _checked(optimizer, names)
+
+
+def _checked(optimizer: Positional, names: Names) -> Names:
+    """Beside others that have state, a parameter without any is frozen or unused, and its group does not matter."""
+    if not any(map(any, optimizer.states)) and any(None in group for group in names):
+        raise Unmatched("more than one match fits: it has no state whose shapes would tell the parameters")
     return names
 
 

@@ -88,7 +88,7 @@ def _tracked(folder: str) -> Located | None:
     if (name := folder_of(text)) and (found := recognise(os.path.join(folder, name))):
         return Located(os.path.join(folder, name), found)
     others = [name for name in source.list_folder(folder).folders if ITERATION_FOLDER.fullmatch(name)]
-    if others[1:]:
+    if others:
         raise DamagedCheckpointError(
             f"{path}: names {text!r}, but there is no such checkpoint. Give the path of one of {listed(others, 20)}."
         )
@@ -178,6 +178,8 @@ def _search(path: str, tag: str | None, last_resort: bool) -> list[Located]:
 
 def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Located]:
     if tag is not None:
+        if not source.exists(os.path.join(folder, tag)):  # Megatron's iteration, as its tracker has it
+            tag = folder_of(tag) or tag
         found = recognise(os.path.join(folder, tag))
         return [Located(os.path.join(folder, tag), found)] if found else []
     if latest := follow_pointer(folder, LATEST) or _tracked(folder):

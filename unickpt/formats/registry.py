@@ -60,7 +60,7 @@ def _core_reader(name: str) -> Callable[[str, ReadOptions], Index]:
 
 
 def _is_core_dcp(listing: Listing) -> bool:
-    return is_dcp(listing) and dist_checkpoint.BACKEND in listing.files
+    return is_dcp(listing) and not set(dist_checkpoint.SIDE_FILES).isdisjoint(listing.files)
 
 
 def _has_rank_folders(listing: Listing) -> bool:

@@ -123,7 +123,7 @@ class _Survey:
         if located.format is DEEPSPEED:
             paths += [path for path in trainer_folder.files_beside(located.path) if path.endswith(TORCH_SUFFIXES)]
             self.problems += trainer_folder.problems_beside(located.path)
-        self.files = len(paths)
+        self.files = len({*paths, *(self.index.origin.files if self.index else ())})
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
         unknown: set[str] = set()
 

@@ -20,6 +20,7 @@ from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optimizer import PartitionState
 from unickpt.live.partitions import Partition
 from unickpt.live.probing import is_bitsandbytes
+from unickpt.sharding.slots import Cut
 
 PayloadOf = Callable[[Partition, str | None, str], Payload]  # for a state, in a type
 
@@ -27,8 +28,9 @@ PayloadOf = Callable[[Partition, str | None, str], Payload]  # for a state, in a
 class OptimizerPlan:
     """The state and the settings for this rank. It is empty until `make` is called."""
 
-    def __init__(self, index: Index, adapter: Adapter, saved: dict[LiveTensor, Tensor], builder: ObjectBuilder) -> None:
-        self._index, self._adapter, self._saved, self._builder = index, adapter, saved, builder
+    def __init__(self, index: Index, adapter: Adapter, cuts: dict[LiveTensor, Cut], builder: ObjectBuilder) -> None:
+        self._index, self._adapter, self._cuts, self._builder = index, adapter, cuts, builder
+        self._saved = {member: cut.tensor for member, cut in cuts.items()}
         self._own: RankOptimizer | None = None  # if this rank holds just what one rank saved
         self._is_made = False
         self.options: list[dict[str, Any]] = []
@@ -75,9 +77,10 @@ class OptimizerPlan:
             state, targets = self._blocks.plan(partition, [self._saved.get(each) for each in partition.members])
         elif name := next((tensor.name for tensor in tensors if tensor.name in self._whole.by_name), None):
             expected, saved = self._planner.expected_of(partition, options), self._whole.by_name[name]
-            if not whole_states.is_stepped_whole(partition, tensors, expected):
+            cut = self._cuts.get(partition.members[0])
+            if cut is None or not whole_states.can_move(partition, cut, saved):
                 raise whole_states.would_be_cut(self._index, name, saved)
-            state, targets = whole_states.plan_whole(self._index, partition, saved, expected, self._builder)
+            state, targets = whole_states.plan_whole(self._index, partition, cut, saved, expected, self._builder)
         else:
             state = self._planner.plan(partition, tensors, options)
         matrices = self._adapter.optimizer.whole_matrices(partition, partition.group | options)

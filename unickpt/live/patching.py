@@ -29,7 +29,7 @@ def original(owner: Any, name: str) -> Function:
 
 
 def after_import(module: str, action: Callable[[], None]) -> None:
-    if module in sys.modules:
+    if sys.modules.get(module):
         action()
     else:
         sys.meta_path.insert(0, _AfterImport(module, action))

@@ -94,7 +94,7 @@ class RankPlan:
             for each in partitions
         ]
 
-        self.optimizer = OptimizerPlan(index, adapter, saved, builder)
+        self.optimizer = OptimizerPlan(index, adapter, self._cuts, builder)
         if request.optimizer and optimized:
             self.optimizer.make(groups, self._payload, self.notes)
             self.notes += _rounding_notes(optimized, saved)

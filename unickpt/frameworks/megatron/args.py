@@ -62,7 +62,7 @@ def entries_to_compare(index: Index) -> dict[Any, Any]:
     if megatron := megatron_of(index):
         client |= {f"args.{key}": value for key, value in megatron.args.items()}
         del client["args"]
-    if isinstance(client.get("optimizer"), dict) and CoreInfo in index.details:
+    if isinstance(client.get("optimizer"), dict) and (megatron or CoreInfo in index.details):
         client |= {f"optimizer.{key}": value for key, value in client.pop("optimizer").items()}
     return client
 

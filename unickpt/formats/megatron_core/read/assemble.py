@@ -19,7 +19,7 @@ from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.megatron import core_groups
-from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, CoreInfo, layout_in
+from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, layout_in
 from unickpt.frameworks.megatron.module_order import is_buffer
 
 
@@ -43,7 +43,17 @@ def assemble(path: str, saved: StateDict, optimizer: SavedOptimizer, options: Re
             dp = max(saved.ranks // (shown.tp * shown.pp), 1)
             layout, stages = replace(layout, tp=shown.tp, pp=shown.pp, dp=dp, ep=shown.ep), shown.virtual_stages
     index = _with_counters(index, args).with_origin(job_layout=layout if args or optimizer.chain else None)
+    if _has_lost_its_samples(index) and not options.weights_only:
+        doubt = f"{path}/{TRAIN_STATE}: is missing. It has the consumed samples, so a job would start its data anew."
+        index = index.with_issues(Issue.each("suspect", [f"{doubt} {RESTORE}"]))
     return index.with_detail(CoreInfo(optimizer.sharding, saved.format == LEGACY, stages))
+
+
+def _has_lost_its_samples(index: Index) -> bool:
+    """The scheduler counts samples too."""
+    training = index.training
+    is_counted = "train_state" in training.client_state or training.value("global_samples")
+    return not is_counted and bool(as_count(fields(training.scheduler).get("num_steps")))
 
 
 def _with_optimizer(index: Index, matcher: Matcher, options: ReadOptions) -> Index:

@@ -76,11 +76,11 @@ class Buckets:
         for chunk in range(chunks):
             stage, ends = chunk % pp, (first * (chunk == 0), last * (chunk == chunks - 1))
             # Their number follows from the buckets' sizes, whichever of its many flags has spread the layers.
-            others = range(len(layers) + 1) if chunk < chunks - 1 else ()
+            others = (*range(len(layers) + 1), 0) if chunk < chunks - 1 else ()
             for count in (len(layers) // (chunks - chunk), *others):
                 held = [*ends[0], *(parameter for layer in layers[:count] for parameter in layer), *ends[1]]
                 own = [parameter for parameter in held if parameter.expert is None or not self._experts]
-                if self._in_buffers(own, list(dense[stage * tp]), 0) is not None:
+                if own and self._in_buffers(own, list(dense[stage * tp]), 0) is not None:  # else it ends as empty
                     break
             layers = layers[count:]
             for rank in range(tp):

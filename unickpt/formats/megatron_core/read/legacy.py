@@ -3,7 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from unickpt.containers import torch_load
 from unickpt.core import limits
@@ -19,6 +20,7 @@ from unickpt.errors import (
     DamagedCheckpointError,
     Malformed,
     PlacementError,
+    StorageFailure,
     UnsupportedCheckpointError,
     interpreting,
 )
@@ -39,6 +41,7 @@ _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<name>linear_fc[12]\.(weight|bia
 _BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|(q|q_up|kv_up)_proj))\.(weight|bias)$|_offset$")
 _BY_COLUMNS = re.compile(r"linear_(proj|fc2)\.weight$")
 _WHOLE = re.compile(r"norm[._](weight|bias)$|position_embeddings|\.router\.|linear_(proj|fc2)\.bias$|\.gate_weight$")
+_Part = TypeVar("_Part")
 
 
 class _Place(NamedTuple):
@@ -88,17 +91,28 @@ class _Folders:
         return os.path.join(self._path, name + f"_{rank // self._expert_tp % layout.ep:03d}" * (layout.ep > 1))
 
     def index(self) -> Index:
-        model, optimizer = self._model(), self._optimizer()
+        model, optimizer = self._model(), self._unless_salvaged(self._optimizer) or SavedOptimizer()
         common = {key: value for key, value in self._first.items() if not _CHUNK.fullmatch(str(key))}
         common = {key: value for key, value in common.items() if key != "rng_state"} | {"optimizer": optimizer.rest}
         if source.exists(file := os.path.join(self._path, core.TRAIN_STATE)):
-            common = with_train_state(common, dict(self._saved.open(file).root))
+            if state := self._unless_salvaged(lambda: dict(self._saved.open(file).root)):
+                common = with_train_state(common, state)
         grid = self._layout.pp, self._layout.tp
         for at in ((stage, rank) for stage in range(grid[0]) for rank in range(grid[1])):
             if state := self._root(self._folder(*at)).get("rng_state"):
                 common[core.object_key("rng_state", at, grid)] = [state]
         self._saved.tree, self._saved.ranks = common | model, len(self._roots)
         return assemble(self._path, self._saved, optimizer, self._options)
+
+    def _unless_salvaged(self, read: Callable[[], _Part]) -> _Part | None:
+        """A damaged file beside the weights does not stand in the way of the weights alone."""
+        try:
+            return read()
+        except DamagedCheckpointError as error:
+            if not self._options.salvage or isinstance(error, StorageFailure):
+                raise
+            self._saved.warnings.append(f"{error.problems[0]} The weights are the saved ones, not masters.")
+            return None
 
     def _model(self) -> dict[str, Any]:
         layout, first_layer = self._layout, 0
@@ -114,7 +128,9 @@ class _Folders:
         if not self._args.get("untie_embeddings_and_output_weights"):
             held.pop(_Place(None, HEAD, None), None)
         held.pop(_Place(None, f"output_layer.{EXTRA_STATE}", None), None)
-        return _stacked({place: self._joined(place, by_rank) for place, by_rank in held.items()})
+        frequencies = (self._args.get(key) for key in ("moe_layer_freq", "linear_attention_freq"))
+        may_stack = all(each in (None, 1) for each in frequencies)  # a list never is, even of equal layers
+        return _stacked({place: self._joined(place, by_rank) for place, by_rank in held.items()}, may_stack)
 
     def _place(self, name: str, first_layer: int, rank: int, entries: dict[str, Any]) -> _Place:
         if not (match := _IN_LAYER.fullmatch(name)):
@@ -189,13 +205,13 @@ def _chunks(root: dict[Any, Any]) -> list[dict[str, Any]]:
     return [root[key] for _, key in sorted(numbered)]
 
 
-def _stacked(held: dict[_Place, Any]) -> dict[str, Any]:
+def _stacked(held: dict[_Place, Any], may_stack_layers: bool) -> dict[str, Any]:
     """Experts are stacked, and so are layers if they are all alike."""
     names: dict[int, set[str]] = defaultdict(set)
     for layer, name, _ in held:
         if layer is not None:
             names[layer].add(name)
-    are_alike = len({frozenset(each) for each in names.values()}) == 1
+    are_alike = may_stack_layers and len({frozenset(each) for each in names.values()}) == 1
     grids: dict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
     for (layer, name, expert), value in held.items():
         key = name if layer is None else f"{LAYERS}{name}" if are_alike else f"{LAYERS}{layer}.{name}"

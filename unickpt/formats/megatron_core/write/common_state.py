@@ -58,6 +58,10 @@ class CommonState:
             self._add_optimizer(ep)
         else:
             self.flags.append("--no-load-optim" if iteration_in(index) and self._scheduler_is_own else "--finetune")
+            if iteration_in(index) and self._scheduler_is_own:
+                self.notes.append(
+                    "Without the optimizer Megatron loads no scheduler either, so its warm-up begins anew."
+                )
         if isinstance(args := self._client.get("args"), Inert):
             self.common["args"] = replace(args, state=self._portable_args())
 
@@ -68,17 +72,20 @@ class CommonState:
         return "start_wd" in scheduler and not any(map(scheduler.get, ("lr_decay_tokens", "lr_warmup_tokens")))
 
     def _add_optimizer(self, ep: int | None) -> None:
-        entry, chained, rates = optimizer_entry(self._index, self._args, fields(self._scheduler), ep)
+        entry, chained, rates = optimizer_entry(self._index, fields(self._scheduler), ep)
         self.common["optimizer"] = entry
         self.flags += ["--use-distributed-optimizer", *(f"--{flag} {rate!r}" for flag, rate in rates.items())]
         if self._scheduler:
             self.common["opt_param_scheduler"] = self._scheduler
             self.flags += ["--override-opt-param-scheduler"] * (not self._scheduler_is_own)
         if self._has_experts:
-            own, other = ("above 1", "1") if chained else ("of 1", "2")
+            own = "above 1, or an expert TP other than TP" if chained else "of 1, and an expert TP equal to TP"
             self.notes.append(
-                f"It loads with an EP {own}. Megatron's loader wants other groups otherwise: convert with --ep {other}."
+                f"It loads with an EP {own}. Megatron's loader wants other groups otherwise: convert with --ep "
+                f"{1 if chained else 2}."
             )
+        if self._args.get("overlap_param_gather_with_optimizer_step"):
+            self.notes.append("Leave out --overlap-param-gather-with-optimizer-step, which torch_dist does not allow.")
         if frozen := [tensor.name for tensor in self._index.model.with_role("frozen")]:
             self.notes.append(f"It has no optimizer state for {listed(frozen, 3)}, so the job has to freeze these too.")
 

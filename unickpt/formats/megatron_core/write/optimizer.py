@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     rates: dict[str, float]
 
 
-def optimizer_entry(index: Index, args: dict[str, Any], scheduler: dict[str, Any], ep: int | None) -> Entry:
+def optimizer_entry(index: Index, scheduler: dict[str, Any], ep: int | None) -> Entry:
     """A job with one optimizer wants its state as it is, and a job with several wants exactly one for each."""
     trained = index.model.with_role("trained")
     if odd := [tensor.name for tensor in trained if tensor.states.keys() != {tensor.weight_state, *_ADAM}]:
@@ -41,8 +41,7 @@ def optimizer_entry(index: Index, args: dict[str, Any], scheduler: dict[str, Any
     for_experts = [group for group in groups if any(map(is_expert, group.names)) or not group.names]
     if was_chained:
         for_experts = [group for group in groups if group.options.get(FOR_EXPERTS)]
-    chain = [_marked(groups, False)] * (2 if args.get("overlap_param_gather_with_optimizer_step") else 1)
-    chain += [_marked(for_experts, True)] * is_chained
+    chain = [_marked(groups, False), *[_marked(for_experts, True)] * is_chained]
     entries = [{"optimizer": {"param_groups": own}, SHARDING_TYPE: FULLY_RESHARDABLE} | _scaler(index) for own in chain]
     first = next((group.options for group in groups if group.options["default_config"]), groups[0].options)
     flags = {flag: first[key] for flag, key in (("lr", "max_lr"), ("min-lr", "min_lr")) if first.get(key) is not None}

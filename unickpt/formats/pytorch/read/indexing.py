@@ -46,7 +46,7 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     index.precision = max(sizes, key=sizes.__getitem__, default="float32")
     with parsing(path, "an export"):
         exports.restore(index, without_views(own))
-    index.warnings += options.judge_unsafe(saved.left_out)
+    index.warnings += saved.warnings + options.judge_unsafe(saved.left_out)
     built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items), *[optimizer_info] * bool(optimizer_info))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 

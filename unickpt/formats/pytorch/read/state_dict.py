@@ -36,6 +36,7 @@ class StateDict:
     side_files: list[str] = field(default_factory=list)
     checks: dict[str, FileCheck] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     obstacles: list[UnickptError] = field(default_factory=list)
     left_out: dict[str, UnickptError] = field(default_factory=dict)  # unsafe entries outside the model
     not_model: set[Any] = field(default_factory=set)  # keys of the tree that came from other files than the model's

@@ -63,7 +63,7 @@ def _add_trained(
             views[MASTER] = _view(name, value)
         elif bare:
             continue
-        elif state in element_wise and state not in scalar_states:
+        elif state in element_wise and (state not in scalar_states or prod(weight.shape) > 1):
             views[state] = _view(name, value)
         elif not isinstance(value, Inert) and not (state in uncuttable and (is_tensor(value) or type(value) is dict)):
             scalars[state] = without_views(value)  # a list stays whole

@@ -121,7 +121,7 @@ class DcpFiles:
     _used: int = 0
     _entries: dict[str, Inert] = field(default_factory=dict)
     _places: list[tuple[dict[str, Any], int, int]] = field(default_factory=list)  # position, batch, number in it
-    _written: dict[tuple[int, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share their chunks
+    _written: dict[tuple[int, str, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share these
 
     def add(self, key: str, value: Any, dtype: str | None, same_keys: bool) -> None:
         view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
@@ -138,10 +138,13 @@ class DcpFiles:
             most = max(view.numel, 1)
         boxes = list(flat_boxes(view.shape, 0, view.numel, most)) or [Box.whole(view.shape)]
         for number, box in enumerate(boxes):
-            if (id(view), number) not in self._written:
-                self._written[id(view), number] = view, *self._append(TorchSave(NewTensor.of(view.crop(box), dtype)))
+            if (id(view), dtype, number) not in self._written:
+                self._written[id(view), dtype, number] = (
+                    view,
+                    *self._append(TorchSave(NewTensor.of(view.crop(box), dtype))),
+                )
             position = {"fqn": key, "index": number, "offset": Size(box.origin)}
-            self._places.append((position, *self._written[id(view), number][1:]))
+            self._places.append((position, *self._written[id(view), dtype, number][1:]))
         strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
         contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
         properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))

@@ -75,10 +75,8 @@ class MeshRank:
     def _layout_like(self, layout: Inert) -> Inert:
         strides = row_major(self.shape)
         if axes := fields(layout).get("axes"):
-            pairs = zip(self.shape, strides, strict=True)
-            return _changed(
-                layout, {"axes": tuple(_changed(axes[-1], {"shape": (n,), "stride": (s,)}) for n, s in pairs)}
-            )
+            pairs = [((n,), (s,)) if n > 1 else ((), ()) for n, s in zip(self.shape, strides, strict=True)]
+            return _changed(layout, {"axes": tuple(_changed(axes[-1], {"shape": n, "stride": s}) for n, s in pairs)})
         return _changed(layout, {"shape": self.shape, "stride": strides})
 
     def _group_names(self, of_rank_0: list[str]) -> list[str]:
