@@ -99,3 +99,19 @@ def test_what_an_export_adds_to_its_format_is_still_read(name):
         assert (checkpoint.global_steps, checkpoint.loss_scaler) == (expected.global_steps, expected.loss_scaler)
         assert checkpoint.client_state.keys() == expected.client_state.keys()
         assert [checkpoint.info(name).role for name in expected] == [expected.info(name).role for name in expected]
+
+
+@pytest.mark.parametrize("name", ["torch-1/model.pt", "lightning-1/model.ckpt"])
+def test_a_single_file_is_still_read_with_its_optimizer(name):
+    checkpoint, expected = unickpt.open(FORMATS / name), unickpt.open(VERSION_1)
+    assert (checkpoint.optimizer_step, checkpoint.param_groups[0]["params"]) == (5, list(TRAINED))
+    for tensor in TRAINED:
+        for state in ("fp32", "exp_avg", "exp_avg_sq"):
+            np.testing.assert_array_equal(checkpoint.read(tensor, state), expected.read(tensor, state), strict=True)
+
+
+def test_verls_files_are_still_read():
+    checkpoint, counted = unickpt.open(FORMATS / "verl-1"), np.arange(6).reshape(3, 2)
+    assert (checkpoint.layout.dp, checkpoint.optimizer_step) == (2, 1)
+    np.testing.assert_array_equal(checkpoint.read("weight"), counted)
+    np.testing.assert_allclose(checkpoint.read("weight", "exp_avg"), counted, rtol=1e-6)

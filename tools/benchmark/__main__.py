@@ -63,19 +63,29 @@ def convert(bench: Bench) -> None:
         bench.compare(f"Converting {name}", source, bench.copy(source) | bench.converters(source))
 
 
-def load(bench: Bench) -> None:
-    runs = {
-        "load_checkpoint, DP2 into DP2": ("stock", bench.source("124m-dp2")),
-        "unickpt.load, DP4 into DP2": ("unickpt", bench.source("124m-dp4")),
-    }
+def _load(bench: Bench, title: str, runs: dict[str, tuple[str, str]]) -> None:
     costs: dict[str, list[measure.Cost]] = {name: [] for name in runs}
     for _ in range(bench.repeats):
-        for name, (loader, source) in runs.items():
-            measure.set_page_cache(source, bench.cold)
-            costs[name].append(
-                measure.Cost(*measure.last_line(python("-m", "tools.benchmark.resume", loader, source.parent)))
-            )
-    measure.report("Loading 124M parameters into two ranks (memory beyond the engine's state)", costs, bench.cold)
+        for name, (loader, saved) in runs.items():
+            measure.set_page_cache(source := bench.source(saved), bench.cold)
+            command = python("-m", "tools.benchmark.resume", loader, source.parent)
+            costs[name].append(measure.Cost(*measure.last_line(command)))
+    measure.report(f"{title}, 124M on two ranks (memory beyond the job's state)", costs, bench.cold)
+
+
+def load(bench: Bench) -> None:
+    runs = {
+        "load_checkpoint, DP2 into DP2": ("load_checkpoint", "124m-dp2"),
+        "unickpt.load, DP4 into DP2": ("engine", "124m-dp4"),
+        "unickpt.load, DP4 into TP2": ("engine-tp2", "124m-dp4"),
+        "unickpt.load, TP4 x DP2 into TP2": ("engine-tp2", "124m-tp4-dp2"),
+    }
+    _load(bench, "The first load into DeepSpeed", runs)
+
+
+def fsdp(bench: Bench) -> None:
+    runs = {"dcp.load of its own": ("dcp.load", "124m-fsdp2"), "unickpt.load of ZeRO-1, DP4": ("fsdp", "124m-dp4")}
+    _load(bench, "The first load into FSDP2", runs)
 
 
 def reshape(bench: Bench) -> None:
@@ -174,7 +184,7 @@ def plan(_: Bench) -> None:
 
 CASES: dict[str, Callable[[Bench], None]] = {
     case.__name__: case
-    for case in (convert, load, reshape, export, names, core, large, large_names, large_core, shards, zip64, plan)
+    for case in (convert, load, fsdp, reshape, export, names, core, large, large_names, large_core, shards, zip64, plan)
 }
 
 

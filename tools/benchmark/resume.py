@@ -1,15 +1,22 @@
-"""Times one load into two live ranks: `python -m tools.benchmark.resume stock|unickpt FOLDER`."""
+"""Times a process's first load into two live ranks: `python -m tools.benchmark.resume LOADER FOLDER`."""
 
 import json
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import unickpt
-import unickpt.live.loading
-from tools.benchmark.sources import start_124m
-from tools.ranks import launch, torch
+from tools.benchmark.sources import GPT_124M, start_124m
+
+from tools import gpt  # isort: skip
+from tools.ranks import launch, torch  # isort: skip
+
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 
 def memory_mib(field: str) -> float:
@@ -17,21 +24,80 @@ def memory_mib(field: str) -> float:
     return int(kib) / 1024
 
 
-def load(loader: str, folder: str) -> tuple[float, float]:
-    """Seconds, and the peak memory beyond what the engine had before plus the optimizer state that it has now."""
-    engine = start_124m(tp=1, seed=1)
+def bytes_read() -> int:
+    return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
+
+
+def measured(optimizer: Any, load: Callable[[], object]) -> tuple[float, float, int]:
+    """Seconds, the peak memory beyond what the job had before plus the optimizer state that it has now, and reads."""
+    assert "unickpt" not in sys.modules, "its import is a part of the first load"
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory_mib("VmRSS")
+    before, read = memory_mib("VmRSS"), bytes_read()
     torch.distributed.barrier()
     start = time.perf_counter()
-    path, _ = unickpt.load(engine, folder) if loader == "unickpt" else engine.load_checkpoint(folder)
+    load()
     torch.distributed.barrier()
     seconds = time.perf_counter() - start
-    states = [value for state in engine.optimizer.optimizer.state.values() for value in state.values()]
-    assert path and states
-    return seconds, memory_mib("VmHWM") - before - sum(value.nbytes for value in states) / 2**20
+    states = [value for state in optimizer.state.values() for value in state.values()]
+    assert states
+    live = sum(getattr(value, "_local_tensor", value).nbytes for value in states)
+    return seconds, memory_mib("VmHWM") - before - live / 2**20, bytes_read() - read
 
+
+def by_unickpt(*arguments: Any, **options: Any) -> None:
+    import unickpt
+
+    unickpt.load(*arguments, **options)
+
+
+def into_deepspeed(folder: str, is_stock: bool = False, tp: int = 1) -> tuple[float, float, int]:
+    engine = start_124m(tp, seed=1)
+    rules = Path(__file__).parents[2] / "configs" / "tiny-gpt.toml" if tp > 1 else None
+    return measured(
+        engine.optimizer.optimizer,
+        lambda: engine.load_checkpoint(folder) if is_stock else by_unickpt(engine, folder, rules=rules),
+    )
+
+
+def sharded_124m() -> tuple[Any, Any]:
+    """The pipeline's layers under their names, as a plain module."""
+    model, mesh = torch.nn.Module(), init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for name, layer in gpt.build(GPT_124M, 1, 1, seed=1).named_children():
+        model.add_module(name, layer)
+        if isinstance(layer, gpt.Block):
+            fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model, torch.optim.AdamW(model.parameters())
+
+
+def into_fsdp(folder: str, is_stock: bool = False) -> tuple[float, float, int]:
+    model, optimizer = sharded_124m()
+
+    def by_dcp() -> None:
+        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=f"{folder}/step")
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+
+    return measured(optimizer, by_dcp if is_stock else lambda: by_unickpt(model, folder, optimizer=optimizer))
+
+
+def save_fsdp(folder: str) -> tuple[float, float, int]:
+    model, optimizer = sharded_124m()
+    dcp.save(
+        dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=f"{folder}/step"
+    )
+    return 0, 0, 0
+
+
+LOADERS: dict[str, Callable[[str], tuple[float, float, int]]] = {
+    "load_checkpoint": lambda folder: into_deepspeed(folder, is_stock=True),
+    "engine": into_deepspeed,
+    "engine-tp2": lambda folder: into_deepspeed(folder, tp=2),
+    "dcp.load": lambda folder: into_fsdp(folder, is_stock=True),
+    "fsdp": into_fsdp,
+    "dcp.save": save_fsdp,
+}
 
 if __name__ == "__main__":
-    costs = launch(2, lambda: load(*sys.argv[1:]))
-    print("\n" + json.dumps([max(column) for column in zip(*costs, strict=True)]))
+    seconds, memory, reads = zip(*launch(2, lambda: LOADERS[sys.argv[1]](sys.argv[2])), strict=True)
+    print("\n" + json.dumps([max(seconds), max(memory), sum(reads)]))

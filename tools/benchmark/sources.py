@@ -10,7 +10,6 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-import unickpt
 from tools import gpt, synthetic
 from tools.ranks import deepspeed, launch, torch
 
@@ -106,6 +105,8 @@ def gpt2(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> None:
 
 def megatron(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> None:
     """The same as a Megatron pipeline at TP4, with its heads interleaved."""
+    import unickpt  # late, since a first load is timed with its import
+
     gpt2(own := folder / "transformers", sizes, with_optimizer)
     unickpt.reshape(own, folder / "step", names="megatron-pipeline", tp=4, dp=2, padded_vocab_size=50304)
     shutil.rmtree(own)
@@ -120,6 +121,11 @@ def megatron_core(folder: Path, sizes: gpt.Sizes, dp: int) -> None:
     (folder / "latest").write_text("iter_0000001")
 
 
+def fsdp_124m(folder: Path) -> None:
+    subprocess.run([sys.executable, "-m", "tools.benchmark.resume", "dcp.save", folder], check=True)
+    (folder / "latest").write_text("step")
+
+
 def one_large_tensor(folder: Path) -> None:
     (folder / "step").mkdir(parents=True)
     torch.save({"weight": torch.rand(36_000, 32_000)}, folder / "step" / "model.pt")
@@ -130,6 +136,7 @@ SOURCES = {
     "124m-dp2": lambda folder: train_124m(folder, tp=1, dp=2),
     "124m-dp4": lambda folder: train_124m(folder, tp=1, dp=4),
     "124m-tp4-dp2": lambda folder: train_124m(folder, tp=4, dp=2),
+    "124m-fsdp2": fsdp_124m,
     "124m-zero3-dp4": lambda folder: synthesize(folder, GPT_124M, tp=1, dp=4, stage=3),
     "1.3b-tp4-dp2": lambda folder: synthesize(folder, GPT_1_3B, tp=4, dp=2),
     "1.3b-zero3-dp4": lambda folder: synthesize(folder, GPT_1_3B, tp=1, dp=4, stage=3),

@@ -59,10 +59,10 @@ def test_a_training_checkpoint_is_sorted_into_model_optimizer_and_client_state(k
         assert (client.keys(), client["best"], client["rng"][-1]) == (rest.keys(), rest["best"], 499)
 
 
-def test_an_optimizer_without_names_is_carried_and_not_guessed_at(trained, tmp_path):
+def test_an_optimizer_that_may_be_another_models_is_carried_and_not_guessed_at(trained, tmp_path):
     state = trained[1].state_dict()
     del state["param_groups"][0]["param_names"]
-    torch.save({"model": trained[0].state_dict(), "optimizer": state}, tmp_path / "run.pt")
+    torch.save({"model": trained[0].state_dict(), "optimizer": state, "other": state}, tmp_path / "run.pt")
     checkpoint = assert_holds(unickpt.convert(tmp_path / "run.pt"), trained[0])
     assert checkpoint.info("model.0.weight").states == ("fp32",)
     assert np.array_equal(checkpoint.client_state["optimizer"]["state"][0]["exp_avg"], state["state"][0]["exp_avg"])
