@@ -17,11 +17,12 @@ ZERO = {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
 
 
 def build(kind, seed):
-    torch.manual_seed(0 if kind == "lora" else seed)
+    torch.manual_seed(0 if "lora" in kind else seed)
     model = models.mixtral() if kind == "mixtral" else models.llama()
     torch.manual_seed(seed)
-    if kind == "lora":
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    if "lora" in kind:
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+        return peft.get_peft_model(model, config, "mine" if kind == "named lora" else "default")
     return model
 
 
@@ -129,6 +130,13 @@ def test_what_unickpt_cannot_load_goes_to_the_back_end_that_saved_it(trained, tm
     assert losses == pytest.approx(expected, abs=1e-5) and "its own load goes on" in log
     with pytest.raises(RankError, match="not in the model"):
         train("ddp", 1, tmp_path / "other", resume=trained("zero3")[0], trainer_class=WithTemperature)
+
+
+def test_an_adapter_with_a_name_goes_to_the_trainers_own_load(trained, tmp_path):
+    folder, expected = trained("ddp", "named lora")
+    assert train("ddp", 1, tmp_path, "named lora", folder)[0] == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(RankError, match="the adapter mine"):
+        train("zero2", 1, tmp_path, "named lora", folder)
 
 
 def accelerated(back_end, world, folder, resumes):

@@ -39,6 +39,8 @@ def load(
     """
     from unickpt.live.loading import load_into
 
+    if hasattr(tag, "param_groups"):
+        raise UsageError("The third argument is the tag. Pass the optimizer as optimizer=.")
     if grow and custom_load_fn:
         raise UsageError("grow=True keeps the job's new rows, which a custom_load_fn would overwrite. Leave one out.")
     request = Request(

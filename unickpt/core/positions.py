@@ -9,6 +9,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.view import View
 
 Names = list[list[str | None]]  # for each position of each group; None for one without state whose name is open
+_BY_ROWS = (-1,)  # among shapes, it tells a square matrix's factored state from a vector's
 
 
 class Unmatched(ValueError):
@@ -25,15 +26,18 @@ class Positional:
 
 
 def shapes_in(state: Mapping[Any, Any]) -> set[Shape]:
-    return {value.shape for value in state.values() if isinstance(value, (StoredTensor, View)) and value.shape}
+    tensors = {key: value for key, value in state.items() if isinstance(value, (StoredTensor, View)) and value.shape}
+    return {value.shape for value in tensors.values()} | {_BY_ROWS for key in tensors if "row" in str(key)}
 
 
 def fits(shapes: set[Shape], parameter: Shape) -> bool:
     """Whether state with tensors of these shapes can be this parameter's: element-wise, or by rows and columns."""
-    if not shapes or parameter in shapes:
+    if not shapes or (parameter in shapes and (len(parameter) > 1 or _BY_ROWS not in shapes)):
         return True
+    if len(parameter) < 2 or len(shapes) < 2:
+        return False
     rows, columns = parameter[:-1], (*parameter[:-2], *parameter[-1:])
-    return len(parameter) > 1 and shapes in ({rows, columns}, {(*rows, 1), (*parameter[:-2], 1, parameter[-1])})
+    return shapes - {_BY_ROWS} in ({rows, columns}, {(*rows, 1), (*parameter[:-2], 1, parameter[-1])})
 
 
 def by_order(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:

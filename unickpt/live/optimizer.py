@@ -20,6 +20,8 @@ from unickpt.live.partitions import Partition
 from unickpt.live.probing import Expected
 from unickpt.live.sharded import local
 
+_MARKS = frozenset({"betas", "dampening", "ns_steps", "alpha", "rho"})  # of Adam, SGD, Muon, RMSprop and Adadelta
+
 
 def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
     """For each live group, the settings that its parameters had. `groups` has the checkpoint's names."""
@@ -115,6 +117,9 @@ class StatePlanner:
         """A partition's state, from its members' saved `tensors`."""
         names = list(dict.fromkeys(name for tensor in tensors for name in tensor.states if name != tensor.weight_state))
         expected = self.expected_of(partition, options)
+        saved_marks, own_marks = _MARKS & options.keys(), _MARKS & partition.group.keys()
+        if expected and saved_marks and own_marks and saved_marks.isdisjoint(own_marks):
+            raise other_optimizer(self._index, partition, [*names, *saved_marks], [*expected.element_wise, *own_marks])
         step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)
         if not names:
             return replace(self._plan_without_states(partition, tensors, expected), step=step)

@@ -7,6 +7,35 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from unickpt.core.scheduler import NewGroup, is_position, is_scheduler_state, lists_by_group, position_state
+from unickpt.live.optimizer import set_options
+
+# Between them these tell torch's schedulers apart, in every release.
+_MARKS = frozenset("gamma step_size milestones T_max T_0 factor start_factor power total_steps step_ratio".split())
+
+
+def paired(schedulers: list[Any], states: list[Any], rates: dict[int, Any]) -> list[Any]:
+    """The states in the schedulers' order, where the rates show another. `rates` has the saved one by a group's id."""
+    order = []
+    for at, scheduler in enumerate(schedulers):
+        own = [rates.get(id(group)) for group in _groups_of(scheduler)]
+        fitting = [number for number, state in enumerate(states) if state.get("_last_lr") == own]
+        order.append(fitting[0] if len(fitting) == 1 else at)
+    return [states[number] for number in order] if len(set(order)) == len(states) else states
+
+
+def _unwrapped(scheduler: Any) -> Any:
+    """accelerate's wrapper steps once for each rank."""
+    return scheduler.scheduler if type(scheduler).__module__.startswith("accelerate.") else scheduler
+
+
+def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
+    return list(getattr(getattr(_unwrapped(scheduler), "optimizer", None), "param_groups", ()))
+
+
+def apply_last_rates(scheduler: Any) -> None:
+    """For groups whose settings are not loaded. Most schedulers get each rate from the one that the group has."""
+    for group, rate in zip(_groups_of(scheduler), getattr(_unwrapped(scheduler), "_last_lr", ()), strict=False):
+        set_options(group, {"lr": rate})
 
 
 def fitted(scheduler: Any, state: Any, notes: list[str]) -> Any:
@@ -15,6 +44,8 @@ def fitted(scheduler: Any, state: Any, notes: list[str]) -> Any:
     if not is_scheduler_state(state) or not is_scheduler_state(own) or is_position(state):
         return state
     if any(key in own and key not in state for key in ("last_epoch", "last_batch_iteration", "_schedulers")):
+        return position_of(state, notes)
+    if type(_unwrapped(scheduler)).__module__.startswith("torch.") and _MARKS & own.keys() != _MARKS & state.keys():
         return position_of(state, notes)
     # DCP saves no empty dict, and turns every key into a string.
     state = ({"lr_lambdas": [None] * len(own["lr_lambdas"])} if "lr_lambdas" in own else {}) | state
@@ -52,8 +83,7 @@ def _needs_own(saved: list[Any], own: list[Any]) -> bool:
 
 def _catch_up(scheduler: Any, state: Any) -> None:
     """Most of torch's schedulers get each rate from the one before, so they have to take every step."""
-    if type(scheduler).__module__.startswith("accelerate."):  # its wrapper steps once for each rank
-        scheduler = scheduler.scheduler
+    scheduler = _unwrapped(scheduler)
     if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of stepping before the optimizer

@@ -3,7 +3,7 @@
 from typing import Any
 
 from unickpt.core.index import Index
-from unickpt.core.objects import fingerprint
+from unickpt.core.objects import fingerprint, number
 from unickpt.core.scheduler import for_groups, is_scheduler_state
 from unickpt.core.training import Group, RankState
 from unickpt.errors import ModelMismatchError, UsageError, listed
@@ -11,7 +11,7 @@ from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.live.adapter import Adapter
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.request import Request
-from unickpt.live.scheduler import fitted, load_scheduler, position_of
+from unickpt.live.scheduler import apply_last_rates, fitted, load_scheduler, paired, position_of
 
 
 def steps_taken(index: Index, saved: RankState) -> int:
@@ -52,13 +52,15 @@ class TrainingState:
         )
         wants_schedule = request.scheduler and not request.module_only and adapter.scheduler is not None
         self._schedules = self._plan_schedules(groups, builder) if wants_schedule else []
+        # An engine is left as DeepSpeed's own load leaves it.
+        self._sets_rates = adapter.layout.zero_stage is None and not (request.optimizer and adapter.optimizer.groups)
         named = [each for each in index.detail(OptimizerInfo) or () if not each.is_unnamed]
         is_only = request.optimizer and len(named) == 1 and len(adapter.optimizer.group_counts()) == 1
         self.foreign_state = builder.build(named[0].foreign, "optimizer state") if is_only else {}
         self._apply_trainers_own = adapter.plan_training(index, self._saved, request, builder, notes)
 
     def _plan_schedules(self, groups: list[Group], builder: ObjectBuilder) -> list[tuple[Any, Any]]:
-        """Each of the job's schedulers, with its state. Several go by their order."""
+        """Each of the job's schedulers, with its state. Several go by their rates, or else by their order."""
         live, index = self._adapter.scheduler, self._index
         schedulers = list(live) if isinstance(live, (list, tuple)) else [live]
         if strangers := [each for each in schedulers if not hasattr(each, "load_state_dict")]:
@@ -78,6 +80,10 @@ class TrainingState:
                     "load_lr_scheduler_states=False to start them afresh."
                 )
             states = [position_of(states[0], self._notes)] * len(schedulers)
+        elif not is_single:
+            rates = {name: number(group.options.get("lr")) for group in index.training.groups for name in group.names}
+            pairs = zip(self._adapter.optimizer.groups, groups, strict=True)
+            states = paired(schedulers, states, {id(own): rates.get(min(g.names, default="")) for own, g in pairs})
         return [(each, fitted(each, state, self._notes)) for each, state in zip(schedulers, states, strict=True)]
 
     def _what_may_be_built(self, entries: dict[Any, Any], builder: ObjectBuilder) -> dict[Any, Any]:
@@ -112,3 +118,5 @@ class TrainingState:
         self._apply_trainers_own()
         for scheduler, state in self._schedules:
             load_scheduler(scheduler, state, self._has_new_groups)
+            if self._sets_rates:
+                apply_last_rates(scheduler)

@@ -16,6 +16,7 @@ class SavedOptimizer:
     names: Names | str = ""  # of its positions, by the model's file; or why that gives none
     foreign: dict[Any, Any] = field(default_factory=dict)  # its entries beside the groups and the parameters' states
     has_own_file: bool = False  # so it is no other model's
+    groups: range = range(0)  # among the index's, once it is named
 
     @property
     def is_unnamed(self) -> bool:

@@ -12,6 +12,7 @@ from unickpt.errors import (
     UnsafeCheckpointError,
     UnsupportedCheckpointError,
     UnsupportedEngineError,
+    listed,
 )
 from unickpt.formats.notices import log
 from unickpt.live.loading import load_into
@@ -55,6 +56,8 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
         request = replace(request, optimizer=False)
         warn_of_restart(folder, "holds no optimizer", is_main)
     try:
+        if back_end_of(folder) == "ddp":
+            _refuse_named_adapters(folder)
         if load_into(job, replace(request, match_strictly=request.match_strictly and not is_own))[0] is None:
             raise CheckpointNotFoundError(f"{folder}: holds no checkpoint. Give the folder of one step.")
     except (
@@ -68,6 +71,17 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
         _hand_over(error, is_main)
         return False
     return True
+
+
+def _refuse_named_adapters(folder: str) -> None:
+    """PEFT saves every adapter but the default one in a folder of its own, under keys that lack its name."""
+    if names := [
+        name for name in source.list_folder(absolute(folder)).folders if has_file(folder, f"{name}/adapter_config.json")
+    ]:
+        raise UnsupportedCheckpointError(
+            f"{folder}: has the adapter {listed(names)} in a folder of its own, which unickpt does not read. Resume "
+            "under the back end that saved it."
+        )
 
 
 def warn_of_restart(folder: str, cause: str, is_main: bool) -> None:

@@ -96,16 +96,18 @@ def read_optimizers(
     positional: dict[str, Positional] = {}
     for key, optimizer in read.items():
         if optimizer and all(claims[name] == 1 for name in optimizer.names):
+            own = range(len(joined.groups), len(joined.groups) + len(optimizer.groups))
             joined.states |= {keys.get(name, name): states for name, states in optimizer.states.items()}
             joined.groups += [Group(each.options, [keys.get(n, n) for n in each.names]) for each in optimizer.groups]
             joined.paths |= optimizer.paths
-            joined.saved.append(SavedOptimizer(_root(found[key])))
+            joined.saved.append(SavedOptimizer(_root(found[key]), groups=own))
         elif by_position := _positional(key, found[key]):
             positional[key] = by_position
         else:
             joined.unmatched[key] = "is saved under names that are not this model's alone"
     for key, names in name_positions(positional, joined.names).items():
-        joined.saved.append(SavedOptimizer(_root(found[key]), positional[key], names))
+        own = range(len(joined.groups), len(joined.groups) + len(positional[key].options))
+        joined.saved.append(SavedOptimizer(_root(found[key]), positional[key], names, groups=own))
         if isinstance(names, str):
             joined.unmatched[key] = f"is saved by position, and {names}"
         else:

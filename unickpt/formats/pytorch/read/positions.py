@@ -42,7 +42,8 @@ def _parameters(model: dict[str, Any], is_ordered: bool) -> dict[str, Shape]:
     tensors = {
         name: value
         for name, value in model.items()
-        if is_tensor(value) and value.dtype in FLOATS and not is_extra_state(name) and not name.endswith(_BUFFERS)
+        if is_tensor(value) and (value.dtype in FLOATS or "complex" in value.dtype)
+        if not is_extra_state(name) and not name.endswith(_BUFFERS)
     }
     tied = dict(first_holders({name: _address(value) or name for name, value in tensors.items() if is_ordered}))
     return {name: value.shape for name, value in tensors.items() if name not in tied}

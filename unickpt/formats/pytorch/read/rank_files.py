@@ -26,7 +26,8 @@ def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
         count = int(match[1])
     count = max(count, max(names, default=0) + 1)
     limits.check(folder, "its number of ranks", count, limits.RANKS)
-    if missing := [f"{prefix}rank{rank}.pt" for rank in range(count) if rank not in names]:
+    like = next(iter(names.values()), f"{prefix}rank0.pt")
+    if missing := [re.sub(r"[0-9]+(?=\.\w+$)", str(rank), like) for rank in range(count) if rank not in names]:
         raise DamagedCheckpointError(
             f"{folder}: is incomplete. Of {count} ranks' files it lacks {listed(missing)}. If the job saved to "
             "node-local storage, gather the files of all nodes here; otherwise restore them."

@@ -15,6 +15,7 @@ from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import View
+from unickpt.errors import SALVAGE, UnsupportedCheckpointError
 from unickpt.formats.pytorch.read.optimizers import Optimizer
 from unickpt.formats.pytorch.tree import is_sharded, is_tensor, without_views
 from unickpt.frameworks.megatron.dist_checkpoint import MASTERS
@@ -45,6 +46,9 @@ def add_model(
         elif name in trained and value.dtype in FLOATS:
             _add_trained(index, name, value, optimizer.states.get(name, {}), scalar_states, bare)
         else:
+            if optimizer.states.get(name) and not bare:
+                problem = f"{index.path}: {name} is {value.dtype}, and unickpt reads no optimizer state of that type."
+                index.obstacles.append(UnsupportedCheckpointError(f"{problem} {SALVAGE} takes the weights."))
             is_frozen = roles[name] == "frozen" if name in roles else name in in_optimizer or is_parameter_name(name)
             add_untrained(index, name, "frozen" if is_frozen else "buffer", value)
 

@@ -7,7 +7,9 @@ from typing import Any
 from unickpt.containers.torch_save import TorchSave
 from unickpt.core.index import Index
 from unickpt.core.scheduler import for_groups
+from unickpt.errors import UnsupportedCheckpointError
 from unickpt.formats.pytorch.names import INNER_NAME
+from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.formats.pytorch.write.torch_file import model_state, optimizer_state
@@ -36,7 +38,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     root: dict[Any, Any] = {_VERSION: _OLDEST_OF_THIS_FORM, "epoch": 0, "global_step": steps} | client
     root["state_dict"] = model_state(index, options.weight_dtype, options.exclude_frozen, notes)
     if index.state_names or index.optimizer_step is not None:
-        root["optimizer_states"] = [optimizer_state(index)]
+        root["optimizer_states"] = _optimizers(index)
         scheduler = for_groups(index, index.training.groups)
         root.setdefault("lr_schedulers", [] if scheduler is None else [scheduler])
         if "loops" not in client:
@@ -46,3 +48,16 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     name = os.path.basename(path)
     advice = [f"To load it: YourModule.load_from_checkpoint({path!r})"]
     return Plan({name: TorchSave(root, INNER_NAME)}, single_file=name, advice=advice, notes=notes)
+
+
+def _optimizers(index: Index) -> list[dict[str, Any]]:
+    """One for each of the source's, in its order."""
+    saved = sorted(index.detail(OptimizerInfo) or (), key=lambda each: [str(key).zfill(4) for key in each.root])
+    if len(saved) < 2:
+        return [optimizer_state(index)]
+    if any(each.is_unnamed for each in saved):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: only some of its optimizers can be named. --weights-only writes a file for "
+            "load_from_checkpoint."
+        )
+    return [optimizer_state(index, each.groups) for each in saved]

@@ -64,8 +64,12 @@ def model_state(index: Index, dtype: str | None, exclude_frozen: bool, notes: li
     return OrderedDict(entries)
 
 
-def optimizer_state(index: Index) -> dict[str, Any]:
+def optimizer_state(index: Index, only: range | None = None) -> dict[str, Any]:
+    """Of all groups, or of `only` these."""
     groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
+    if only is not None:
+        groups = groups[only.start : only.stop]
+        states = {name: states[name] for group in groups for name in group["params"] if name in states}
     numbers = {name: at for at, name in enumerate(name for group in groups for name in group["params"])}
     if not numbers or not states.keys() <= numbers.keys():
         raise UnsupportedCheckpointError(
