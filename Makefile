@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
 MEGATRON_CORE := $(VENV)/megatron-core
+S3_SERVER := $(VENV)/s3
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test lint benchmark
@@ -12,7 +14,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
-test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed
+test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(S3_SERVER)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 
@@ -22,7 +24,8 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.demo $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed)
+benchmark: $(VENV)/.demo $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed) \
+		$(if $(findstring bucket,$(CASES)),$(VENV)/.test $(S3_SERVER)/.installed)
 	$(BIN)/python -m tools.benchmark $(CASES)
 
 # torch goes first, so that nothing else pulls in another build of it.
@@ -43,3 +46,11 @@ $(OLD_DEEPSPEED)/.installed: $(VENV)/.test
 $(MEGATRON_CORE)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --python-version 3.12 --ignore-requires-python --upgrade --target $(MEGATRON_CORE) megatron-core==0.21.0
 	touch $@
+
+$(S3_SERVER)/.installed: | $(VENV)/.torch
+ifeq ($(CONDA),)
+	@echo "SeaweedFS comes from conda-forge, and there is no micromamba, mamba or conda. The tests of s3:// are skipped."
+else
+	$(CONDA) create --yes --quiet --prefix $(abspath $(S3_SERVER)) --override-channels -c conda-forge seaweedfs=4.18 s5cmd
+	touch $@
+endif

@@ -81,12 +81,30 @@ class StorageFailure(UnickptError):
     """The storage did not answer. The data may be sound, so finished work is worth keeping."""
 
 
+class StorageError(StorageFailure):
+    """An object store refused a request or cannot be reached. That says nothing about the checkpoint."""
+
+
 class ReadFailure(StorageFailure, DamagedCheckpointError):
     """A source could not be read."""
 
 
 class WriteFailure(StorageFailure, OutputError):
     """An output could not be written, though its disk has room."""
+
+
+def changed_error(path: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"{path}: changed while it was being read. Wait until the job has finished saving, and try again."
+    )
+
+
+def missing_error(path: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{path}: is missing, or was deleted while it was being read. {RESTORE}")
+
+
+def busy_error(destination: str) -> OutputError:
+    return OutputError(f"{destination}: another conversion is writing it now. Wait for that, or choose another output.")
 
 
 def raise_all(errors: Sequence[UnickptError]) -> None:

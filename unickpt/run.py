@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import unickpt
+from unickpt.storage.source import absolute
 
 _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a launcher runs this file by its path
 
@@ -37,8 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{script}: there is no such script")
     if not all("=" in pair for pair in args.rename):
         parser.error("--rename takes OLD=NEW")
-    rules = args.rules and os.path.abspath(args.rules)  # the script may change the working directory
-    family = args.family and os.path.abspath(args.family)
+    rules = args.rules and absolute(args.rules)  # the script may change the working directory
+    family = args.family and absolute(args.family)
     rename = dict(pair.split("=", 1) for pair in args.rename)
     flags = {"trust": args.trust, "verify": args.verify, "strict": args.strict, "grow": args.grow}
     try:

@@ -123,10 +123,9 @@ def test_a_worker_that_fails_ends_all_with_its_error(tmp_path):
     assert others == [(2, "", "")] * 2 and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("what", ["source", "output"])
-def test_a_folder_that_is_not_shared_is_detected_at_the_start(what, tmp_path):
+def test_an_output_that_is_not_shared_is_detected_at_the_start(tmp_path):
     def prepare(rank):
-        hidden = str(ZERO3 if what == "source" else tmp_path)
+        hidden = str(tmp_path)
         if rank == 1:
             staging_folder._NAME_CACHE_SECONDS = 0.1
             exists = os.path.lexists

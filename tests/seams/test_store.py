@@ -7,12 +7,11 @@ import pytest
 
 import unickpt
 from tests.support import jobs
-from tests.support.files import flip_data_bit
+from tests.support.files import files_in, flip_data_bit
 from tests.support.jobs import Job
 from tests.support.paths import sample
 from unickpt.storage import stores
 from unickpt.storage.store import Listing, Staging, Store
-from unickpt.transfer import tasks
 
 ROOT = "memory://bucket"
 SAVED, WITH_TP = sample("ds0.20-zero2-bf16-dp3-frozen-tied"), sample("megatron-gpt-bf16-tp2pp2dp2")
@@ -41,7 +40,7 @@ class Upload(Staging):
         self.folder = self.parent if single_file else destination
 
     def part(self, name, start, stop, is_whole_file):
-        assert start % self.store.part_bytes == 0
+        assert start % self.store.size_of_parts == 0
         return Part(self.parts.setdefault(name, {}), start, stop)
 
     def commit(self, replace):
@@ -60,10 +59,13 @@ class Upload(Staging):
 
 
 class Memory(Store):
-    part_bytes = 128
+    size_of_parts = 1024
 
     def __init__(self):
         self.files, self.most_parts = {}, 0
+
+    def part_bytes(self, largest_file):
+        return self.size_of_parts
 
     def under(self, folder):
         return {path[len(folder) + 1 :]: data for path, data in self.files.items() if path.startswith(f"{folder}/")}
@@ -89,27 +91,22 @@ class Memory(Store):
     def size_of(self, path):
         return self.stat(path)[0]
 
-    def read_into(self, path, offset, out):
+    def read_into(self, path, offset, out, until=0):
         out[:] = self.files[path][offset : offset + len(out)]
 
     def close(self):
         pass
 
-    def stage(self, destination, single_file, companions):
+    def stage(self, destination, single_file, companions, part_bytes):
         return Upload(self, destination, single_file)
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture
 def memory(monkeypatch, tmp_path):
-    monkeypatch.setitem(stores.STORES, "memory", store := Memory())
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1024)
-    monkeypatch.setattr(tasks, "_PAGE_BYTES", 64)
+    store = Memory()
+    monkeypatch.setitem(stores.STORES, "memory", lambda: store)
     monkeypatch.chdir(tmp_path)
-    store.upload = lambda folder: store.files.update({f"{ROOT}/saved/{k}": v for k, v in contents(folder).items()})
+    store.upload = lambda folder: store.files.update({f"{ROOT}/saved/{k}": v for k, v in files_in(folder).items()})
     return store
 
 
@@ -129,16 +126,16 @@ def test_from_memory_to_memory_gives_the_bytes_that_a_disk_gets(command, options
     result = command(f"{ROOT}/saved", f"{ROOT}/new/out.pt", **options)
     assert not list(tmp_path.iterdir()) and memory.most_parts > 2
     command(saved, tmp_path / "new/out.pt", **options)
-    assert memory.under(f"{ROOT}/new") == contents(tmp_path / "new")
+    assert memory.under(f"{ROOT}/new") == files_in(tmp_path / "new")
     assert unickpt.verify(result).ok
     with pytest.raises(unickpt.OutputError, match="--force"):
         command(f"{ROOT}/saved", result, **options)
 
 
-def test_parts_may_be_larger_than_tasks(memory, tmp_path):
-    memory.part_bytes = 4096
+def test_a_part_may_hold_a_whole_header(memory, tmp_path):
+    memory.size_of_parts = 4096
     unickpt.convert(SAVED, Path(f"{ROOT}/out"), to="safetensors")
-    assert memory.under(f"{ROOT}/out") == contents(unickpt.convert(SAVED, tmp_path / "out", to="safetensors"))
+    assert memory.under(f"{ROOT}/out") == files_in(unickpt.convert(SAVED, tmp_path / "out", to="safetensors"))
 
 
 def test_a_damaged_source_leaves_nothing(memory, copy):

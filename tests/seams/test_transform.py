@@ -42,9 +42,9 @@ def fuse(index):
 
 def write(source, transform, path, to, rules=None):
     writer = writers()[to]
-    return Writing(False, True, False, None, None, False).run(
+    return Writing(False, True, False, None, None, False, source, (), [path]).run(
         to,
-        lambda: open_index(locate(source), options_for(rules, transforms=[transform]), strict=True),
+        lambda found: open_index(locate(found), options_for(rules, transforms=[transform]), strict=True),
         lambda index: Planned(str(path), writer.plan(index, writer.options(), str(path)), writer.is_output),
         transform.__name__,
     )

@@ -3,6 +3,7 @@ import json
 import pickle
 import zipfile
 import zlib
+from pathlib import Path
 
 from unickpt.containers import pickler
 from unickpt.containers.torch_save import TorchSave
@@ -38,6 +39,10 @@ def digests(folder):
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def tag_of(folder):

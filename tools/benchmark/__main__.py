@@ -88,6 +88,13 @@ def fsdp(bench: Bench) -> None:
     _load(bench, "The first load into FSDP2", runs)
 
 
+def bucket(bench: Bench) -> None:
+    from tools.benchmark.bucket import compare
+
+    shutil.rmtree(bench.output, ignore_errors=True)
+    compare(bench.source("124m-dp4").parent, bench.output, bench.repeats)
+
+
 def reshape(bench: Bench) -> None:
     layouts = [
         ("124m-dp4", ("--dp", "3")),
@@ -184,7 +191,22 @@ def plan(_: Bench) -> None:
 
 CASES: dict[str, Callable[[Bench], None]] = {
     case.__name__: case
-    for case in (convert, load, fsdp, reshape, export, names, core, large, large_names, large_core, shards, zip64, plan)
+    for case in (
+        convert,
+        load,
+        fsdp,
+        bucket,
+        reshape,
+        export,
+        names,
+        core,
+        large,
+        large_names,
+        large_core,
+        shards,
+        zip64,
+        plan,
+    )
 }
 
 

@@ -1,5 +1,7 @@
 """Times a process's first load into two live ranks: `python -m tools.benchmark.resume LOADER FOLDER`."""
 
+import ctypes
+import gc
 import json
 import re
 import sys
@@ -31,6 +33,8 @@ def bytes_read() -> int:
 def measured(optimizer: Any, load: Callable[[], object]) -> tuple[float, float, int]:
     """Seconds, the peak memory beyond what the job had before plus the optimizer state that it has now, and reads."""
     assert "unickpt" not in sys.modules, "its import is a part of the first load"
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the load would reuse what building the job has freed
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, read = memory_mib("VmRSS"), bytes_read()
     torch.distributed.barrier()

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from types import EllipsisType
@@ -21,11 +22,14 @@ from unickpt.errors import UnknownTensorError, UsageError, listed
 from unickpt.formats.locate import locate
 from unickpt.formats.notices import Notices
 from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.reaching import Also, reaching
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
 from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.frameworks.transformer_engine.layout import by_name
 from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.storage import source
 from unickpt.storage.source import PathLike
+from unickpt.storage.stores import access
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.values import to_python
@@ -51,7 +55,7 @@ class Checkpoint:
 
     def __init__(self, index: Index, verify: bool, strict: bool) -> None:
         self._index = index
-        self._verify = verify
+        self._verify, self._access = verify, access()
         self._notices = Notices(strict, index.messages("warning"))
         self._verified: set[tuple[str, int]] = set()
 
@@ -92,9 +96,8 @@ class Checkpoint:
         view = tensor.states[state] if padded else tensor.unpadded(state)
         box, rest = _resolve(region, view.shape)
         widen = tensor.role == "trained" and view.dtype != "float64"
-        with ViewReader(self._verify) as reader:
+        with self._reader() as reader:
             values = reader.read(view.crop(box), dtype="float32" if widen else None)
-            self._check(reader)
         return np.asarray(for_users(values)[rest])
 
     def info(self, name: str) -> TensorInfo:
@@ -169,10 +172,13 @@ class Checkpoint:
     @property
     def extra_state(self) -> dict[str, Any]:
         """What modules returned from `get_extra_state`, by state-dict key. The TP ranks' FP8 state is joined."""
-        return {name: self._plain(joined(values, self.path)) for name, values in self._index.model.extra_state.items()}
+        with self._access.in_force():
+            saved = self._index.model.extra_state
+            return {name: self._plain(joined(values, self.path)) for name, values in saved.items()}
 
     def _fp8_tensor(self, name: str, state: str, region: Region | None) -> Array:
-        entries = by_name(decode(joined(self._index.model.extra_state[name], self.path), self.path).state)
+        with self._access.in_force():
+            entries = by_name(decode(joined(self._index.model.extra_state[name], self.path), self.path).state)
         known = [key for key, value in entries.items() if isinstance(value, StoredTensor)]
         if state not in known:
             raise UnknownTensorError(
@@ -199,10 +205,17 @@ class Checkpoint:
         raise UnknownTensorError(f"{self.path}: has no tensor {name!r}. It has {listed(self.names)}.")
 
     def _plain(self, value: Any) -> Any:
-        with ViewReader(self._verify) as reader:
-            plain = to_python(value, reader)
+        with self._reader() as reader:
+            return to_python(value, reader)
+
+    @contextmanager
+    def _reader(self) -> Iterator[ViewReader]:
+        with self._access.in_force(), ViewReader(self._verify) as reader:
+            yield reader
             self._check(reader)
-        return plain
+            if self._access.is_far:
+                stamps = self._index.origin.stamps
+                source.require_as_known({path: stamps[path] for path in reader.files.paths & stamps.keys()})
 
     def _check(self, reader: ViewReader) -> None:
         """A checksum covers a whole record, so the first read from each one reads the rest of it too."""
@@ -250,7 +263,9 @@ def open(
     verify: bool = True,
     strict: bool = True,
     weights_only: bool = False,
+    also: Also = (),
 ) -> Checkpoint:
     """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
     options = options_for(rules, weights_only)
-    return Checkpoint(open_index(locate(path, tag), options, strict), verify, strict)
+    with reaching(path, also) as folder:
+        return Checkpoint(open_index(locate(folder, tag), options, strict), verify, strict)

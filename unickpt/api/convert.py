@@ -12,6 +12,7 @@ from unickpt.errors import UsageError
 from unickpt.formats.locate import locate
 from unickpt.formats.opening import around_damaged_shards, open_index, options_for
 from unickpt.formats.options import WriteOptions
+from unickpt.formats.reaching import Also
 from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.storage import source
@@ -45,6 +46,7 @@ def convert(
     progress: bool = False,
     dry_run: bool = False,
     distributed: bool = False,
+    also: Also = (),
 ) -> Result:
     """Write `src` in another format: by default DeepSpeed's universal one, with `latest_universal` beside `dst`.
 
@@ -61,19 +63,21 @@ def convert(
     if padded_vocab_size is not None and not naming.are_given:
         raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")
 
-    def open_source(without_shards: bool) -> Index:
+    def open_source(without_shards: bool, path: str) -> Index:
         reading = options_for(rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state)])
         reading = replace(
             reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
         )
-        return naming.apply(open_index(locate(src, tag), reading, strict, workers), strict)
+        return naming.apply(open_index(locate(path, tag), reading, strict, workers), strict)
 
     def plan(index: Index) -> Planned:
         stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
         path = options.destination(f"{stem}_{to}{writer.suffix}" if dst is None else absolute(dst), index)
         return Planned(path, writer.plan(index, options, path), writer.is_output)
 
-    writing = Writing(force, strict, dry_run, workers, "Converting" if progress else None, distributed)
+    writing = Writing(
+        force, strict, dry_run, workers, "Converting" if progress else None, distributed, src, also, [dst, base]
+    )
     recipe = to, options, weights_only, extra_state, *[naming] * naming.are_given
     return around_damaged_shards(lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only)
 

@@ -16,9 +16,11 @@ from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, Usage
 from unickpt.formats.locate import locate
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.reaching import Also, reaching
 from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
+from unickpt.storage.stores import access
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transforms.renaming import renamed
@@ -69,19 +71,26 @@ def diff(
     family: PathLike | None = None,
     workers: int | None = None,
     progress: bool = False,
+    also: Also = (),
 ) -> Comparison:
-    """Compare two checkpoints of any layouts, tensor by tensor and in their training state."""
+    """Compare two checkpoints of any layouts, tensor by tensor and in their training state. `also` belongs to `a`."""
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
     options = options_for(rules, weights_only)
-    opened = [open_index(locate(path), options, strict, workers) for path in (a, b)]
+    with reaching(a, also, beside=[b]) as folder:
+        opened = [open_index(locate(path), options, strict, workers) for path in (folder, b)]
+        pool = Pool(workers, "Comparing" if progress else None)
+        return _compared(opened, atol, family, weights_only, Notices(strict), pool)
+
+
+def _compared(
+    opened: list[Index], atol: float, family: PathLike | None, weights_only: bool, notices: Notices, pool: Pool
+) -> Comparison:
     keys = {job_name: name for index in opened for name, job_name in index.model.job_names.items()}
     first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
-    notices = Notices(strict)
     if first.tensors.keys() != second.tensors.keys() or megatron_of(first):
         first, second = _under_one_scheme(first, second, family, notices)
     notices.warn([*carried_warnings(first), *carried_warnings(second)])
-    pool = Pool(workers, "Comparing" if progress else None)
     differences: list[Difference] = []
     pairs: list[tuple[str, View, View]] = []
     padding: list[tuple[str, View, View]] = []
@@ -159,7 +168,7 @@ def _pair_states(
 
 def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader, pool: Pool) -> Difference | None:
     count, largest, start = 0, 0.0, 0
-    for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS):
+    for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS * (8 if access().is_far else 1)):
         elements = range(start, start := start + box.numel)
         left, right = reader.read(one, elements), reader.read(other, elements)
         pool.advance(4 * box.numel)

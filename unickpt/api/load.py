@@ -77,9 +77,12 @@ def storage_reader(
     """For `dcp.load(state, storage_reader=...)`: any checkpoint, under the keys that `convert --to dcp` writes."""
     from unickpt.formats.locate import locate
     from unickpt.formats.opening import options_for
+    from unickpt.formats.reaching import reaching
     from unickpt.live.storage_reader import CheckpointReader
 
-    return CheckpointReader(locate(path, tag).read(options_for(rules, weights_only)), _names(trust), verify, strict)
+    with reaching(path) as folder:
+        index = locate(folder, tag).read(options_for(rules, weights_only))
+        return CheckpointReader(index, _names(trust), verify, strict)
 
 
 def install(

@@ -18,6 +18,7 @@ from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.framework_folder import OtherEngines
 from unickpt.formats.locate import locate, other_engines
 from unickpt.formats.opening import open_index, options_for
+from unickpt.formats.reaching import Also
 from unickpt.frameworks.deepspeed.names import check_tag_name
 from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.frameworks.megatron.schemes import CORE
@@ -58,6 +59,7 @@ def reshape(
     progress: bool = False,
     dry_run: bool = False,
     distributed: bool = False,
+    also: Also = (),
 ) -> Result:
     """Write an ordinary DeepSpeed checkpoint for another layout to the tag folder `dst`, then `latest` beside it.
 
@@ -85,10 +87,10 @@ def reshape(
         index = open_index(locate(path, tag), reading, strict, workers)
         return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if megatron_of(index) else 1)))
 
-    def open_source() -> Index:
+    def open_source(folder: str) -> Index:
         if not keep_layout:
-            return open_engine(src, tag)
-        index, others = open_engine(locate(src, tag).path), OtherEngines()
+            return open_engine(folder, tag)
+        index, others = open_engine(locate(folder, tag).path), OtherEngines()
         for path in other_engines(index.path):
             other = locate(path).read(options_for(rules, weights_only=True))
             others.append(other if framework_folder.loads_as_it_is(other, wanted) else open_engine(path))
@@ -106,7 +108,9 @@ def reshape(
             )
 
     recipe = wanted, extra_state, naming, weights_only
-    writing = Writing(force, strict, dry_run, workers, "Reshaping" if progress else None, distributed)
+    writing = Writing(
+        force, strict, dry_run, workers, "Reshaping" if progress else None, distributed, src, also, [dst, base]
+    )
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, recipe)
 
 
@@ -145,7 +149,7 @@ def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | N
     try:
         if isinstance(config, dict):
             return dict(json.loads(json.dumps(config, default=str)))
-        text = source.read_text(os.fspath(config), _LARGEST_CONFIG)
+        text = source.read_text(absolute(config), _LARGEST_CONFIG)
         parsed = hjson.loads(text, object_pairs_hook=dict)
     except UnickptError as error:
         raise UsageError(f"--ds-config: {error.problems[0].partition('. ')[0]}.") from error

@@ -3,6 +3,7 @@
 from functools import partial
 
 from unickpt.api.cluster import communicator_for
+from unickpt.formats.reaching import Also, reaching
 from unickpt.formats.verification import Verification, verify_all
 from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
@@ -17,11 +18,12 @@ def verify(
     workers: int | None = None,
     progress: bool = False,
     distributed: bool = False,
+    also: Also = (),
 ) -> Verification:
     """Check that a checkpoint is complete, that its files belong together, every checksum, and that it is finite.
 
     Of a folder with several engines it checks all. It lists every problem, and raises only if it cannot tell which
     checkpoint is meant.
     """
-    with communicator_for(distributed) as comm:
-        return verify_all(path, tag, rules, strict, partial(Pool, workers, "Verifying" if progress else None, comm))
+    with communicator_for(distributed) as comm, reaching(path, also, comm) as folder:
+        return verify_all(folder, tag, rules, strict, partial(Pool, workers, "Verifying" if progress else None, comm))

@@ -11,7 +11,8 @@ from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
-from unickpt.formats.opening import check_visible
+from unickpt.formats.reaching import Also, reaching
+from unickpt.storage.source import PathLike
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.output import Output
 from unickpt.transfer.plan import Plan
@@ -70,16 +71,18 @@ class Writing:
     workers: int | None
     progress: str | None  # the bar's label
     distributed: bool
+    source: PathLike
+    also: Also
+    beside: Sequence[PathLike | None]  # the destination, and any other place that is read
 
     def run(
-        self, format_name: str, open_source: Callable[[], Index], plan: Callable[[Index], Planned], options: object
+        self, format_name: str, open_source: Callable[[str], Index], plan: Callable[[Index], Planned], options: object
     ) -> Result:
         """Opens, plans, copies and commits. `options` are whatever decides the bytes, beside the source."""
         started, reused = time.monotonic(), 0
-        with communicator_for(self.distributed) as comm:
+        with communicator_for(self.distributed) as comm, reaching(self.source, self.also, comm, self.beside) as path:
             pool = Pool(self.workers, self.progress, comm)
-            index, notices = comm.on_rank0(lambda: self._usable(open_source()))
-            comm.on_all_ranks(lambda: check_visible(index.origin.stamps, comm))
+            index, notices = comm.on_rank0(lambda: self._usable(open_source(path)))
             planned = comm.on_all_ranks(lambda: plan(index))
             recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
             request = WriteRequest(planned.path, index.origin, recipe, self.force, planned.is_earlier)

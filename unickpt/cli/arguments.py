@@ -11,7 +11,7 @@ from unickpt.frameworks.transformer_engine.growth import Treatment
 from unickpt.transforms.attention import QkvOrder
 from unickpt.translation.common import SCHEMES
 
-_CHECKPOINT = "a checkpoint's folder or file, or a folder above one, such as a save directory or checkpoint-N"
+_CHECKPOINT = "a checkpoint's folder, file or URL, or a folder above one, such as a save directory or checkpoint-N"
 _FAMILY = "a table for a model of none of the built-in families"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
 
@@ -54,6 +54,9 @@ def _add_source(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
         parser.add_argument(
             "-t", "--tag", help="which checkpoint of a save directory (default: the one that `latest` names)"
         )
+    parser.add_argument(
+        "--also", action="append", default=[], metavar="DIR", help="another node's part of the (first) checkpoint"
+    )
     parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
 
 

@@ -23,6 +23,7 @@ from unickpt.cli import arguments, reports
 from unickpt.formats.locate import locate
 from unickpt.formats.notices import log
 from unickpt.formats.opening import options_for
+from unickpt.formats.reaching import reaching
 from unickpt.terminal import printable_lines
 from unickpt.transfer import forks
 from unickpt.transfer.communicator import Communicator
@@ -50,7 +51,7 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def _reading(args: argparse.Namespace) -> dict[str, Any]:
-    return {"rules": args.rules, "strict": args.strict, "workers": args.workers, "progress": not args.quiet}
+    return {key: getattr(args, key) for key in ("rules", "strict", "workers", "also")} | {"progress": not args.quiet}
 
 
 def _writing(args: argparse.Namespace) -> dict[str, Any]:
@@ -76,7 +77,8 @@ def _reshape(args: argparse.Namespace) -> int:
 
 
 def _inspect(args: argparse.Namespace) -> int:
-    found = describe(locate(args.checkpoint, args.tag).read(options_for(args.rules, peek=False)), args.tensors)
+    with reaching(args.checkpoint, args.also) as folder:
+        found = describe(locate(folder, args.tag).read(options_for(args.rules, peek=False)), args.tensors)
     _print([json.dumps(found, indent=2)] if args.json else reports.inspected(found))
     for warning in () if args.json else found["warnings"]:
         _complain("warning", warning)

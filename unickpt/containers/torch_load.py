@@ -3,7 +3,7 @@
 import io
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -26,6 +26,7 @@ NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SMALL_RECORD = 8  # steps and other scalars are state, not tensor data, and are read at once
 _DEEPEST_NESTED_FILE = 4
+_EDGE_BYTES, _HEADER_BYTES, _HEADERS_AT_ONCE = 32 << 10, 256, 256  # what a far store is told to fetch ahead
 PICKLE_RECORD = "data.pkl"
 
 
@@ -53,7 +54,7 @@ def checksum_error(record: Record) -> DamagedCheckpointError:
 def load(path: str, needs: Callable[[Any], bool] | None = None) -> TorchFile:
     """Opens a file. With `needs`, an unsafe entry of the saved dict is left out unless its key is needed."""
     with source.open_binary(path) as file:
-        loader = _Loader(path, file, is_lenient=needs is not None)
+        loader = _Loader(path, file, is_lenient=needs is not None, start=0)
         loaded = loader.load()
     if needs and loader.has_objections:
         _leave_out_unsafe(loaded, needs)
@@ -95,15 +96,24 @@ def load_pickle(data: bytes, path: str) -> Any:
 def load_part(path: str, offset: int, size: int) -> Any:
     """The object in a file that is stored as a range of the file at `path`."""
     with source.open_binary(path, offset, size) as file:
-        loaded = _Loader(path, file).load()
+        loaded = _Loader(path, file, start=offset).load()
     for record in loaded.records.values():
         record.offset += offset
         record.name += f" of the item at byte {offset}"
     return loaded.root
 
 
+def edges(offset: int, size: int) -> list[tuple[int, int]]:
+    """The ranges that opening such a file reads first."""
+    edge = min(size, _EDGE_BYTES)
+    return [(offset, offset + edge), (offset + size - edge, offset + size)]
+
+
 class _Loader:
-    def __init__(self, path: str, file: BinaryIO, depth: int = 0, is_lenient: bool = False) -> None:
+    def __init__(
+        self, path: str, file: BinaryIO, depth: int = 0, is_lenient: bool = False, start: int | None = None
+    ) -> None:
+        self._start = start  # of `file` in the file at `path`; None if it is in memory
         self.has_objections = False
         self._is_lenient = is_lenient
         self._form: StorageForm | None = None
@@ -123,6 +133,10 @@ class _Loader:
         self._file.seek(offset)
         return self._file.read(size)
 
+    def _expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        if (at := self._start) is not None:
+            source.expect_reads(self._path, ((at + low, at + high) for low, high in ranges))
+
     def _contents(self, record: Record) -> bytes:
         data = self._read(record.offset, record.size)
         if record.crc is not None and zlib_ng.crc32(data) != record.crc:
@@ -130,6 +144,7 @@ class _Loader:
         return data
 
     def load(self) -> TorchFile:
+        self._expect(edges(0, self._size))
         head = self._read(0, min(self._size, 48))
         if not head:
             raise self._damaged("is empty, as after a save that was cut short")
@@ -186,7 +201,10 @@ class _Loader:
         if sum(entry.file_size for entry in entries if entry.compress_type == zipfile.ZIP_STORED) > self._size:
             raise self._damaged("is corrupt: its records overlap, or claim more bytes than it has")
         has_checksums = any(entry.CRC for entry in entries)
-        for entry in entries:
+        for at, entry in enumerate(entries):
+            if not at % _HEADERS_AT_ONCE:
+                offsets = (each.header_offset for each in entries[at : at + _HEADERS_AT_ONCE])
+                self._expect((offset, offset + _HEADER_BYTES) for offset in offsets)
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise UnsupportedCheckpointError(
                     f"{self._path}: has compressed records, which torch.save never writes. If it was zipped anew on "

@@ -9,7 +9,7 @@ from operator import add
 from typing import NamedTuple, Protocol
 
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Box, Shape, extent, is_contiguous, row_major
+from unickpt.core.geometry import Box, Shape, extent, flat_boxes, is_contiguous, row_major
 from unickpt.core.records import Span, StripedBytes
 
 
@@ -194,6 +194,15 @@ class View:
             if (part := piece.box.overlap(box)) is not None:
                 inner = part.moved(piece.box.origin)
                 yield Piece(part, tuple(copy.narrow(inner) for copy in piece.copies))
+
+    def spans(self, elements: range) -> Iterator[Span]:
+        """The bytes that these elements are read from. Listing them opens their files' headers."""
+        for box in flat_boxes(self.shape, elements.start, elements.stop, self.numel):
+            yield from (span for piece in self.within(box) for copy in piece.copies for span in copy.runs())
+
+    def end_spans(self, elements: range) -> Iterator[Span]:
+        """Those of the first and the last."""
+        return (span for end in (elements[:1], elements[-1:]) for span in self.spans(end))
 
     def cut(self, tiling: Tiling, rank: int) -> "View":
         """What `rank` holds under `tiling`."""

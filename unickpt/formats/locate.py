@@ -15,19 +15,20 @@ from unickpt.errors import (
     listed,
 )
 from unickpt.formats import trainer_folder
+from unickpt.formats.copies import read_pointer, with_copy_checks
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise
+from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise, refuse_unfinished
 from unickpt.formats.unread import unread_files
 from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX
 from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, folder_of
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
+from unickpt.storage.store import UNFINISHED
 from unickpt.transforms.steps import settle_steps
 from unickpt.transforms.transform import transformed
 
 _ENGINE_TAG = re.compile(r"pytorch_model_[0-9]+|\D+")  # accelerate numbers them; other numbers count steps
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
-_LONGEST_POINTER = 4096
 
 
 class Located(NamedTuple):
@@ -39,7 +40,9 @@ class Located(NamedTuple):
 
     def read(self, options: ReadOptions) -> Index:
         before = source.stamps_in(self.path)
-        index = settle_steps(self.format.read(self.path, options))
+        if source.exists(os.path.join(folder := os.path.dirname(self.path), UNFINISHED)):
+            refuse_unfinished(folder, options)
+        index = with_copy_checks(settle_steps(self.format.read(self.path, options)))
         warnings = unread_files(index, options.read_by_caller)
         if self.others:
             folder, tag = os.path.split(self.path)
@@ -64,7 +67,7 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
     path = os.path.join(folder, pointer)
     if not source.exists(path) or source.is_folder(path):
         return None
-    text = source.read_text(path, _LONGEST_POINTER).strip()
+    text = read_pointer(path)
     if (tag := clean_tag(text)) is None:
         cause = f"names {text!r}, which leads out of its folder" if text else "is empty"
     elif found := recognise(os.path.join(folder, tag)):
@@ -84,7 +87,7 @@ def _tracked(folder: str) -> Located | None:
     """What Megatron's tracker names. Megatron-DeepSpeed writes one too, beside folders of other names."""
     if not source.exists(path := os.path.join(folder, TRACKER)):
         return None
-    text = source.read_text(path, _LONGEST_POINTER).strip()
+    text = read_pointer(path)
     if (name := folder_of(text)) and (found := recognise(os.path.join(folder, name))):
         return Located(os.path.join(folder, name), found)
     others = [name for name in source.list_folder(folder).folders if ITERATION_FOLDER.fullmatch(name)]

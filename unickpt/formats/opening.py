@@ -1,24 +1,21 @@
 """From a path to an index that can be trusted."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
-from unickpt.errors import DamagedCheckpointError, StorageFailure, UsageError, raise_all
+from unickpt.errors import DamagedCheckpointError, StorageFailure, raise_all
 from unickpt.formats.locate import Located
 from unickpt.formats.notices import OVERRULE, Notices
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.names import is_shard_file
 from unickpt.sharding.rules import load_rules
-from unickpt.storage import source
 from unickpt.storage.source import PathLike
-from unickpt.storage.store import Stamp
 from unickpt.transfer.checking import run_checks
-from unickpt.transfer.communicator import Communicator
 
 _LOOKED_AT = 8
 Result = TypeVar("Result")
@@ -68,14 +65,3 @@ def _is_of_a_shard(problem: str) -> bool:
     """Where a shard and a model file merely disagree, either may be the wrong one."""
     path, _, cause = problem.partition(".pt: ")
     return is_shard_file(f"{os.path.basename(path)}.pt") and OVERRULE not in cause and "model_states.pt" not in cause
-
-
-def check_visible(stamps: Mapping[str, Stamp], comm: Communicator) -> None:
-    """Raises unless this worker sees a few of the files that worker 0 has opened."""
-    paths = list(stamps)
-    for path in [*paths[:1], *paths[comm.rank :: comm.size][-_LOOKED_AT:]] if comm.rank else ():
-        if not source.exists(path) or source.stamp(path)[0] != stamps[path][0]:
-            raise UsageError(
-                f"{path}: worker {comm.rank} does not see the file that worker 0 sees. With --distributed the source "
-                "has to lie on a file system that all nodes share, under the same path."
-            )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from unickpt.core.index import Index
+from unickpt.errors import DamagedCheckpointError
 from unickpt.formats.deepspeed.read import native
 from unickpt.formats.deepspeed.universal import converted, manifest
 from unickpt.formats.deepspeed.universal import read as universal
@@ -25,7 +26,7 @@ from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
 from unickpt.frameworks.megatron import dist_checkpoint
 from unickpt.storage import source
-from unickpt.storage.store import Listing
+from unickpt.storage.store import UNFINISHED, Listing
 from unickpt.transfer.plan import Plan
 
 
@@ -57,6 +58,13 @@ def _pytorch_reader(name: str) -> Callable[[str, ReadOptions], Index]:
 
 def _core_reader(name: str) -> Callable[[str, ReadOptions], Index]:
     return lambda *args: importlib.import_module(f"unickpt.formats.megatron_core.read.{name}").read(*args)
+
+
+def refuse_unfinished(path: str, options: ReadOptions) -> Index:
+    raise DamagedCheckpointError(
+        f"{path}: is an output that unickpt has not finished ({UNFINISHED} lies in it). Wait for the command that "
+        "writes it, or run that again."
+    )
 
 
 def _is_core_dcp(listing: Listing) -> bool:
@@ -93,6 +101,7 @@ DEEPSPEED = Format(
 )
 SINGLE_FILE = Format("torch", lambda listing: False, _pytorch_reader("read_file"), _TORCH)
 FORMATS = [
+    Format("unfinished", lambda has: UNFINISHED in has.files, refuse_unfinished, is_conversion=True),
     Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
     Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
     DEEPSPEED,

@@ -19,8 +19,8 @@ from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpoin
 from unickpt.formats import trainer_folder
 from unickpt.formats.locate import Located, locate
 from unickpt.formats.notices import carried, carried_warnings, without_checksums
-from unickpt.formats.opening import check_visible
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.reaching import with_true_names
 from unickpt.formats.registry import DEEPSPEED
 from unickpt.frameworks.deepspeed.names import misnamed
 from unickpt.sharding.rules import load_rules
@@ -29,7 +29,8 @@ from unickpt.storage.source import PathLike
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.tasks import TASK_BYTES, share_of
+from unickpt.transfer.sharing import share_of
+from unickpt.transfer.tasks import TASK_BYTES
 
 _FINDINGS = (DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError)
 
@@ -62,11 +63,10 @@ def verify_all(
     for at in range(comm.on_rank0(lambda: _find_engines(path, tag, engines))):
         pool = new_pool()
         survey = comm.on_rank0(partial(_survey, engines, at, rules, pool))
-        comm.on_all_ranks(partial(check_visible, survey.index.origin.stamps if survey.index else {}, comm))
         found.append(_finish(survey, pool, strict))
     return Verification(
         os.path.dirname(found[0].path) if found[1:] else found[0].path,
-        [problem for each in found for problem in each.problems],
+        with_true_names([problem for each in found for problem in each.problems]),
         [warning for each in found for warning in each.warnings],
         sum(each.files for each in found),
         sum(each.bytes_read for each in found),
@@ -199,5 +199,6 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
             position += chunk.size
 
     comm = pool.comm
-    pool.run([jobs[at] for at in share_of(sizes, comm.rank, comm.size)], scan, sum(sizes), shared=True)
+    mine = share_of(sizes, comm.rank, comm.size, lambda at: jobs[at][0].states[jobs[at][1]].end_spans(jobs[at][2]))
+    pool.run([jobs[at] for at in mine], scan, sum(sizes), shared=True)
     return problems

@@ -53,10 +53,7 @@ class Destination(NamedTuple):
 
 def records_of(payload: Payload) -> Iterator[Record]:
     """The records that a payload is read from. Listing them opens their files' headers."""
-    for view, elements, _ in payload.fragments():
-        for box in flat_boxes(view.shape, elements.start, elements.stop, view.numel):
-            for piece in view.within(box):
-                yield from (span.record for copy in piece.copies for span in copy.runs())
+    return (span.record for view, elements, _ in payload.fragments() for span in view.spans(elements))
 
 
 def _ask_for_huge_pages(tensor: Any) -> None:

@@ -20,6 +20,7 @@ from unickpt.errors import (
 )
 from unickpt.formats.notices import log, refuse_doubts, without_checksums
 from unickpt.formats.opening import around_damaged_shards
+from unickpt.formats.reaching import reaching
 from unickpt.live.adapter import Adapter
 from unickpt.live.filling import Destination, fill
 from unickpt.live.match_report import MatchReport
@@ -49,7 +50,8 @@ class _OtherLayout(UnickptError):
 
 def load_into(job: Any, request: Request) -> Loaded:
     kind = adapter_for(job)
-    with beside_default_group(kind.device()) as comm:
+    with beside_default_group(kind.device()) as comm, reaching(request.load_dir, comm=comm) as folder:
+        request = replace(request, load_dir=folder)
         return around_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
 
 

@@ -24,6 +24,7 @@ from unickpt.formats.pytorch.write.dcp import items_of
 from unickpt.live.filling import Destination, fill, records_of
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.storage import source
+from unickpt.storage.stores import access
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
@@ -39,6 +40,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         raise_all(index.refusals)
         self._index, self._trust, self._verify, self._strict = index, trust, verify, strict
         self._notes: list[str] = []
+        self._access = access()
         self._items = items_of(index, self._notes)
 
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -73,7 +75,8 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        report, notices = run_checks(self._index.origin.checks.values()), Notices(self._strict)
+        with self._access.in_force():
+            report, notices = run_checks(self._index.origin.checks.values()), Notices(self._strict)
         if report.damage:
             raise DamagedCheckpointError(*report.damage)
         index = self._index.with_issues(report.issues)
@@ -103,6 +106,13 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return Payload.of(view.crop(Box(tuple(item.storage_offsets), tuple(item.lengths))))
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Any:
+        with self._access.in_force():
+            self._read(plan, planner)
+        done = Future()
+        done.set_result(None)
+        return done
+
+    def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         pool = Pool(checksums=self._verify)
         for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
             planner.load_bytes(item, io.BytesIO(render(TorchSave(self._items[item.storage_index.fqn].value))))
@@ -117,9 +127,6 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             {path: stamp for path, stamp in self._index.origin.stamps.items() if path in pool.files_read}
         )
         Notices(self._strict).judge(pool.doubts.values())
-        done = Future()
-        done.set_result(None)
-        return done
 
     def _batches(self, items: list[ReadItem]) -> Iterator[list[tuple[ReadItem, Payload]]]:
         batch, size = [], 0

@@ -1,7 +1,6 @@
 """Rules files: the user's word on how tensors are cut."""
 
 import difflib
-import os
 import re
 import sys
 from dataclasses import dataclass
@@ -58,7 +57,7 @@ class Rules:
 def load_rules(path: PathLike | None) -> Rules:
     if path is None:
         return Rules()
-    path = os.fspath(path)
+    path = source.absolute(path)
     if not source.exists(path) or source.is_folder(path):
         raise PlacementError(f"{path}: there is no such rules file.")
     try:

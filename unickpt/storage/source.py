@@ -4,14 +4,17 @@ import errno
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
 from unickpt.core import limits
-from unickpt.errors import DamagedCheckpointError, UsageError
+from unickpt.core.records import Span
+from unickpt.errors import DamagedCheckpointError, UsageError, changed_error
+from unickpt.storage import stores
 from unickpt.storage.local.reading import reading
-from unickpt.storage.store import Listing, RangeReader, Stamp, Store
+from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
 from unickpt.storage.stores import store_for
 
 PathLike = str | os.PathLike[str]
@@ -25,11 +28,11 @@ def absolute(path: PathLike, follow_links: bool = False) -> str:
 
 
 def list_folder(path: str) -> Listing:
-    return store_for(path).list(path)
+    return store_for(path).list(path.rstrip("/") or path)
 
 
 def is_folder(path: str) -> bool:
-    return store_for(path).is_folder(path)
+    return store_for(path).is_folder(path.rstrip("/") or path)
 
 
 def may_list(path: str) -> bool:
@@ -47,6 +50,7 @@ def stamp(path: str) -> Stamp:
 def stamps_in(folder: str) -> dict[str, Stamp]:
     """The stamps of a folder's files, from before any is opened. What cannot be read is left for its reader to name."""
     stamps = {}
+    store_for(folder).expect_folder(folder)
     with suppress(DamagedCheckpointError):
         for path in [os.path.join(folder, name) for name in list_folder(folder).files]:
             with suppress(DamagedCheckpointError):
@@ -61,11 +65,25 @@ def read_tail(path: str, size: int) -> bytes:
 
 
 def require_unchanged(stamps: Mapping[str, Stamp]) -> None:
+    stores.forget()
+    require_as_known(stamps)
+
+
+def require_as_known(stamps: Mapping[str, Stamp]) -> None:
+    """As `require_unchanged`, by what the stores remember. An object store reads just the version that it does."""
     for path, earlier in stamps.items():
         if stamp(path) != earlier:
-            raise DamagedCheckpointError(
-                f"{path}: changed while it was being read. Wait until the job has finished saving, and try again."
-            )
+            raise changed_error(path)
+
+
+def expect_reads(path: str, ranges: Iterable[Range]) -> None:
+    store_for(path).expect_reads(path, ranges)
+
+
+def other_copies(path: str) -> list[str]:
+    """Paths that read the other disks' files of this name, where they differ from it."""
+    gathering = stores.access().gathering
+    return gathering.other_copies(path) if gathering and gathering.covers(path) else []
 
 
 def stays_inside(relative: str) -> bool:
@@ -99,14 +117,28 @@ class OpenFiles:
     def __init__(self, capacity: int = 32) -> None:
         self._capacity = capacity
         self._readers: dict[Store, RangeReader] = {}
+        self._expected: dict[str, list[Range]] = {}
         self.bytes_read = 0
         self.paths: set[str] = set()
+
+    def expect(self, spans: Iterable[Span]) -> None:
+        """A hint: the next reads are of these, so a far store may ask for each at once."""
+        self._expected = {}
+        for path, start, size in sorted(
+            (span.record.path, span.record.offset + span.start, span.size) for span in spans
+        ):
+            ranges, stop = self._expected.setdefault(path, []), start + size
+            if ranges and start <= ranges[-1][1]:
+                start, stop = ranges[-1][0], max(ranges.pop()[1], stop)
+            ranges.append((start, stop))
 
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         if out:
             if (store := store_for(path)) not in self._readers:
                 self._readers[store] = store.reader(self._capacity)
-            self._readers[store].read_into(path, offset, out)
+            ranges = self._expected.get(path)
+            at = bisect_left(ranges, (offset + 1,)) if ranges else 0
+            self._readers[store].read_into(path, offset, out, ranges[at - 1][1] if ranges and at else 0)
             self.bytes_read += len(out)
             self.paths.add(path)
 

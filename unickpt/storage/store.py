@@ -1,11 +1,14 @@
 """What a place that holds checkpoints has to offer. Paths are strings, with slashes between their parts."""
 
-import re
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Stamp = tuple[int, int]  # a file's size, and a number that changes when it does
+Range = tuple[int, int]  # a start and a stop
+PartName = tuple[str, int, int, bool]  # a file, a start, a stop, and whether that is the whole file
+UNFINISHED = ".unickpt-unfinished"  # lies in a folder whose files cannot appear all at once, until they all have
 
 
 class Listing(NamedTuple):
@@ -19,8 +22,10 @@ class RangeReader(Protocol):
     """Reads for one thread, and may keep descriptors or connections open until `close`."""
 
     def size_of(self, path: str) -> int: ...
-    def read_into(self, path: str, offset: int, out: memoryview) -> None: ...
     def close(self) -> None: ...
+
+    def read_into(self, path: str, offset: int, out: memoryview, until: int = 0) -> None:
+        """`until` is how far the next reads are likely to go on."""
 
 
 class Sink(Protocol):
@@ -30,7 +35,7 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
     def pause(self) -> None:
-        """Tells it that no write comes for a while, so that it may give up its descriptor."""
+        """Tells it that no write comes for a while, so that it may give up its descriptor. A failure ends with this."""
 
 
 class Staging(ABC):
@@ -50,6 +55,10 @@ class Staging(ABC):
     def free_bytes(self, rewritten: Iterable[str]) -> int | None:
         return None
 
+    def prepare(self, names: Sequence[str]) -> None:
+        """Makes ready the files that have several parts, before the other workers get their copy."""
+        return
+
     def join(self, worker: int) -> None:
         """Raises unless this worker can write here. Each calls it before its first part."""
         return
@@ -65,8 +74,20 @@ class Staging(ABC):
         """Makes a file's closed parts outlast a crash."""
         return
 
-    def stamp(self, name: str) -> Stamp | None:
+    def receipt(self, part: PartName) -> Any:
+        """What a later run needs in order to adopt a flushed part, as JSON."""
         return None
+
+    def adopt(self, receipts: Sequence[tuple[PartName, Any]]) -> list[bool]:
+        """Takes over those parts of earlier runs that are as they were left, and tells which."""
+        return [False] * len(receipts)
+
+    def report(self) -> Any:
+        """What worker 0 has to `learn` of this worker's parts."""
+        return None
+
+    def learn(self, report: Any) -> None:
+        return
 
     def write_journal(self, name: str, offset: int, data: bytes) -> None:
         return
@@ -89,11 +110,25 @@ class Staging(ABC):
 
 
 class Store(ABC):
-    """A file system or an object store. Its failures are `DamagedCheckpointError`s and `OutputError`s."""
+    """A file system or an object store. Its failures are `UnickptError`s."""
 
-    # None where written bytes can be patched. Else a part is final once it is closed, and begins at a multiple of this
-    # power of two.
-    part_bytes: int | None = None
+    is_far = False  # a request takes long, so it pays to have many under way
+
+    def part_bytes(self, largest_file: int) -> int:
+        """0 where written bytes can be patched. Else the size of the parts, which are final once closed."""
+        return 0
+
+    def forget(self, everything: bool) -> None:
+        """Drops what it remembers of its files. With `everything`, also what it was told to expect."""
+        return
+
+    def expect_folder(self, path: str) -> None:
+        """A hint: most files under this folder will be looked at."""
+        return
+
+    def expect_reads(self, path: str, ranges: Iterable[Range]) -> None:
+        """A hint: these small ranges will be read next."""
+        return
 
     @abstractmethod
     def list(self, path: str) -> Listing: ...
@@ -107,16 +142,21 @@ class Store(ABC):
     @abstractmethod
     def is_folder(self, path: str) -> bool: ...
 
+    def identity(self, path: str) -> object:
+        """It differs between the folders that two disks have at one path."""
+        return self.stat(path)
+
     def may_list(self, path: str) -> bool:
         return True
 
     def resolve(self, path: str, follow_links: bool = False) -> str:
         """The one spelling of a path that a user gave."""
-        return re.sub(":/+", "://", path, count=1).rstrip("/")  # pathlib makes one slash of the two
+        scheme, _, rest = path.partition(":")
+        return f"{scheme}:/{posixpath.normpath('/' + rest.lstrip('/'))}"  # pathlib makes one slash of the two
 
     @abstractmethod
     def reader(self, open_files: int) -> RangeReader: ...
 
     @abstractmethod
-    def stage(self, destination: str, single_file: str | None, companions: Sequence[str]) -> Staging:
+    def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
         """The staging of a folder, or of one `single_file`. `companions` lie beside that, and change along with it."""

@@ -1,22 +1,74 @@
 """Chooses the store that a path lies in."""
 
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from importlib import import_module
 
-from unickpt.errors import UsageError
+from unickpt.errors import UsageError, listed
+from unickpt.storage.gathering import Gathering
 from unickpt.storage.local.store import LocalStore
 from unickpt.storage.store import Store
 
-STORES: dict[str, Store] = {}  # by the scheme of their URLs
+
+def _late(module: str, name: str, *arguments: str) -> Callable[[], Store]:
+    return lambda: getattr(import_module(f"unickpt.storage.{module}"), name)(*arguments)
+
+
+STORES: dict[str, Callable[[], Store]] = {  # by the scheme of their URLs
+    "s3": _late("s3.store", "S3Store"),
+    "gs": _late("by_fsspec", "FsspecStore", "gs"),
+    "az": _late("by_fsspec", "FsspecStore", "az"),
+    "hf": _late("by_fsspec", "FsspecStore", "hf"),
+}
+_made: dict[Callable[[], Store], Store] = {}
 _LOCAL = LocalStore()
-_URL = re.compile(r"([A-Za-z][\w+.:-]*):/")  # pathlib makes one slash of the two
+_URL = re.compile(r"([A-Za-z][\w+.:-]*):(/|$)")  # pathlib makes one slash of the two; above a bucket there is none
+
+
+@dataclass(frozen=True)
+class Access:
+    """How one command reaches its files."""
+
+    is_far: bool = False
+    gathering: Gathering | None = None  # it stands in for the paths under its root
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        token = _access.set(self)
+        try:
+            yield
+        finally:
+            _access.reset(token)
+
+
+_access = ContextVar("access", default=Access())  # noqa: B039
+
+
+def access() -> Access:
+    return _access.get()
 
 
 def store_for(path: str) -> Store:
-    if not (url := _URL.match(path)):
+    gathering = _access.get().gathering
+    return gathering if gathering and gathering.covers(path) else own_store_for(path)
+
+
+def own_store_for(path: str) -> Store:
+    """The store that this process has at a path, without what other disks add to it."""
+    if not (url := _URL.match(path)) or not (url[2] or url[1] in STORES):
         return _LOCAL
-    if url[1] not in STORES:
+    if (make := STORES.get(url[1])) is None:
         raise UsageError(
-            f"{path}: is a URL, and unickpt reads and writes only mounted file systems. Give the path of a mount or of "
-            f"a copy. If you do mean a local folder named {path.partition('/')[0]!r}, put ./ before it."
+            f"{url[1]}://...: is a URL, and unickpt knows only {listed([f'{scheme}://' for scheme in STORES])}. Give "
+            f"the path of a mount or of a copy. If you do mean a local folder named '{url[1]}:', put ./ before it."
         )
-    return STORES[url[1]]
+    return _made.get(make) or _made.setdefault(make, make())
+
+
+def forget(everything: bool = False) -> None:
+    """Has every store look anew."""
+    for store in filter(None, (*_made.values(), access().gathering)):
+        store.forget(everything)

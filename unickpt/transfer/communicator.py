@@ -1,15 +1,23 @@
 """The processes that share one job."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 from unickpt.errors import UnickptError, WorkerLostError
 
 Result = TypeVar("Result")
+Handler = Callable[[Any], Any]  # answers another member's question
+
+
+class Ask(Protocol):
+    """Puts a question to another member, from any thread. An answer that is a buffer arrives `into` this one."""
+
+    def __call__(self, rank: int, question: Any, into: memoryview | None = None) -> Any: ...
 
 
 class Communicator:
-    """One process alone. A subclass for many overrides the first three methods; all members make the same calls."""
+    """One process alone. A subclass for many overrides the first four methods; all members make the same calls."""
 
     rank = 0
     size = 1
@@ -25,6 +33,10 @@ class Communicator:
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""
         return value
+
+    def answering(self, handler: Handler) -> AbstractContextManager[Ask]:
+        """Meanwhile threads answer the others' questions, whatever this member is doing. All enter and leave it."""
+        raise UnickptError("One process has nobody to ask.")
 
     def on_all_ranks(self, step: Callable[[], Result]) -> Result:
         """Run a step on every member. If it fails on any, all raise the same error, and none is left waiting."""

@@ -1,8 +1,8 @@
 """Writes the tasks of one batch in step, so that the source bytes that they share are read once."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import ExitStack
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from unickpt.core.geometry import ceil_div, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.view import View
 from unickpt.storage.store import Sink, Staging
+from unickpt.transfer.frames import Frame
 from unickpt.transfer.read_cache import SHARED_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.tasks import Batch, Part, Task
@@ -36,11 +37,13 @@ class Copier(NamedTuple):
     staging: Staging
     advance: Callable[[int], None]
     open_files: int
+    frames: Mapping[str, Frame] = {}  # of the files whose parts have to hold their share of it
+    withheld: Set[Task] = frozenset()  # these are only summed
 
     def write(self, batch: Batch, reader: ViewReader) -> dict[Task, list[int]]:
         """Writes a batch, and returns the checksums of each task's parts."""
         written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
-        with _Sinks(self.staging, self.open_files) as sinks:
+        with _Sinks(self.staging, self.open_files, self.withheld) as sinks:
             for parts in self._rounds(batch):
                 with reader.sharing(len(parts) > 1):
                     for task, part in parts:
@@ -50,29 +53,11 @@ class Copier(NamedTuple):
             for task in batch:
                 file, out = self.files[task.path], sinks.of(task)
                 if task.is_whole_file:
-                    _write_frame(out, file, task, {task: crcs[task]})
+                    write_frame(out, file.frame(source_crcs(file, {task: crcs[task]})))
+                elif task.path in self.frames:
+                    write_frame(out, self.frames[task.path].within(task))
                 self.advance(task.size - sum(size for *_, size in written[task]))
         return crcs
-
-    def finish(self, path: str, late: Sequence[Task], done: dict[Task, list[int]], reader: ViewReader) -> None:
-        """Writes the frame of a file that has several tasks, with the `late` ones, which it adds to `done`.
-
-        A header lists the checksums of the data before it, but the first may list all, so its part stays open.
-        """
-        file = self.files[path]
-
-        def fill(task: Task, out: Sink) -> None:
-            done[task] = [self._copy(part, reader, out) for part in task.parts(file)]
-
-        first, *rest = late or [Task(path, 0, file.size, False)]
-        with closing(self.staging.part(*first)) as head:
-            if late:
-                fill(first, head)
-            for task in rest:
-                with closing(self.staging.part(*task)) as out:
-                    fill(task, out)
-                    _write_frame(out, file, task, done)
-            _write_frame(head, file, first, done)
 
     def _copy(self, part: Part, reader: ViewReader, out: Sink) -> int:
         crc, offset = 0, part.offset + part.start
@@ -152,24 +137,35 @@ def source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
     return crcs
 
 
-def _write_frame(out: Sink, file: OutputFile, task: Task, done: dict[Task, list[int]]) -> None:
-    """What lies in the task. Pieces that touch are written in one call."""
-    start, pending = task.start, bytearray()
-    for offset, data in file.frame(source_crcs(file, done)):
-        if task.start <= offset < task.stop:
-            if offset != start + len(pending):
+def write_frame(out: Sink, pieces: Iterable[tuple[int, bytes]]) -> None:
+    """Pieces that touch are written in one call."""
+    start, pending = 0, bytearray()
+    for offset, data in pieces:
+        if offset != start + len(pending):
+            if pending:
                 out.write(start, bytes(pending))
-                start, pending = offset, bytearray()
-            pending += data
-    out.write(start, bytes(pending))
+            start, pending = offset, bytearray()
+        pending += data
+    if pending:
+        out.write(start, bytes(pending))
+
+
+class _Nowhere:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        return
+
+    def close(self) -> None:
+        return
+
+    pause = close
 
 
 class _Sinks(ExitStack):
     """A batch's parts. Only those that were written last hold a descriptor."""
 
-    def __init__(self, staging: Staging, capacity: int) -> None:
+    def __init__(self, staging: Staging, capacity: int, withheld: Set[Task]) -> None:
         super().__init__()
-        self._staging, self._capacity = staging, capacity
+        self._staging, self._capacity, self._withheld = staging, capacity, withheld
         self._sinks: dict[Task, Sink] = {}
         self._active: OrderedDict[Task, None] = OrderedDict()
 
@@ -177,7 +173,8 @@ class _Sinks(ExitStack):
         if task not in self._active and len(self._active) >= self._capacity:
             self._sinks[self._active.popitem(last=False)[0]].pause()
         if task not in self._sinks:
-            self._sinks[task] = self.enter_context(closing(self._staging.part(*task)))
+            self._sinks[task] = sink = _Nowhere() if task in self._withheld else self._staging.part(*task)
+            self.push(lambda failure, *_: sink.pause() if failure else sink.close())
         self._active[task] = None
         self._active.move_to_end(task)
         return self._sinks[task]

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unickpt.core.index import Origin
 from unickpt.errors import OutputError
 from unickpt.storage import source
+from unickpt.storage.store import UNFINISHED
+from unickpt.storage.stores import Access, access
 from unickpt.transfer.plan import Plan
 
 
@@ -23,17 +25,21 @@ class WriteRequest:
     def check(self, plan: Plan) -> bool:
         """Raises unless the output may be written. Returns whether it replaces an earlier one."""
         beside = [os.path.join(os.path.dirname(self.destination), name) for name in plan.companions]
-        return any([self._replaces(path) for path in (self.destination, *beside)])  # noqa: C419
+        reading = access()
+        with replace(reading, gathering=None).in_force():  # the output goes to this disk alone
+            return any([self._replaces(path, reading) for path in (self.destination, *beside)])  # noqa: C419
 
-    def _replaces(self, destination: str) -> bool:
+    def _replaces(self, destination: str, reading: Access) -> bool:
         if not source.exists(real := source.absolute(destination, follow_links=True)):
             return False
-        if is_inside(self.origin.path, destination) or any(
-            is_inside(source.absolute(path, follow_links=True), real) for path in (self.origin.path, *self.origin.files)
-        ):
+        with reading.in_force():
+            read = [source.absolute(path, follow_links=True) for path in (self.origin.path, *self.origin.files)]
+        if is_inside(self.origin.path, destination) or any(is_inside(path, real) for path in read):
             raise OutputError(
                 f"{destination}: is the source or holds it, and the source is never changed. Choose another output."
             )
+        if source.is_folder(real) and UNFINISHED in source.list_folder(real).files:
+            return True
         if source.is_folder(real) and source.list_folder(real) == ([], []):
             return False
         if not self.is_earlier_output(real):

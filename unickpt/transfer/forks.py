@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from unickpt.storage.stores import access
+
 Result = TypeVar("Result")
 
 _is_allowed = ContextVar("is_allowed", default=False)
@@ -27,7 +29,7 @@ def cores() -> int:
 
 
 def most_processes() -> int:
-    return cores() if _is_allowed.get() else 1
+    return cores() if _is_allowed.get() and not access().is_far else 1
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import json
 import queue
 import threading
 import uuid
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from unickpt.core.records import Record
-from unickpt.storage.store import Staging, Stamp
+from unickpt.storage.store import Staging
 from unickpt.transfer.checksums import Entry
 from unickpt.transfer.tasks import Task
 
@@ -69,11 +69,9 @@ class Journal:
             self._failure = error
 
     def _flush(self, done: Done) -> str:
-        stamps = {}
         for name in dict.fromkeys(task.path for task in done.crcs):
             self._staging.flush(name)
-            stamps[name] = self._staging.stamp(name)
-        tasks = [(task, stamps[task.path], crcs) for task, crcs in done.crcs.items()]
+        tasks = [(task, self._staging.receipt(task), crcs) for task, crcs in done.crcs.items()]
         records, ranges = [], []
         for record, *rest in done.entries:
             if (record.path, record.offset) not in self._numbers:
@@ -83,21 +81,21 @@ class Journal:
         return json.dumps([tasks, records, ranges, done.doubts]) + "\n"
 
 
-def finished_batches(staging: Staging) -> Iterator[Done]:
-    """The batches of earlier runs whose files are as those runs left them."""
-    for lines in staging.read_journals():
-        records: list[Record] = []
-        for line in lines:
-            try:
-                tasks, new_records, ranges, doubts = json.loads(line)
-                records += [Record(*record) for record in new_records]
-                stamps = {Task(*fields): stamp for fields, stamp, _ in tasks}
-                entries = [Entry(records[number], *rest) for number, *rest in ranges]
-            except (ValueError, TypeError, LookupError):  # the line that the kill cut short
-                break
-            if all(_is_untouched(task, stamp, staging.stamp(task.path)) for task, stamp in stamps.items()):
-                yield Done({task: crcs for task, (*_, crcs) in zip(stamps, tasks, strict=True)}, entries, doubts)
+def finished_batches(staging: Staging) -> list[Done]:
+    """The batches of earlier runs whose parts are as those runs left them. One without a receipt was only summed."""
+    noted = [each for lines in staging.read_journals() for each in _parsed(lines)]
+    adopted = iter(staging.adopt([item for _, receipts in noted for item in receipts]))
+    return [done for done, receipts in noted if all([next(adopted) for _ in receipts])]  # noqa: C419
 
 
-def _is_untouched(task: Task, then: list[int], now: Stamp | None) -> bool:
-    return now is not None and (list(now) == then if task.is_whole_file else now[0] >= then[0])
+def _parsed(lines: Iterable[bytes]) -> Iterator[tuple[Done, list[tuple[Task, Any]]]]:
+    records: list[Record] = []
+    for line in lines:
+        try:
+            tasks, new_records, ranges, doubts = json.loads(line)
+            records += [Record(*record) for record in new_records]
+            crcs = {Task(*fields): crcs for fields, _, crcs in tasks}
+            entries = [Entry(records[number], *rest) for number, *rest in ranges]
+        except (ValueError, TypeError, LookupError):  # the line that the kill cut short
+            return
+        yield Done(crcs, entries, doubts), [(Task(*fields), receipt) for fields, receipt, _ in tasks if receipt]

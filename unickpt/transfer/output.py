@@ -4,35 +4,47 @@ import hashlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import closing, contextmanager
+from functools import partial
 
-from unickpt.errors import DamagedCheckpointError, OutputError
+from unickpt.core.payload import Payload
+from unickpt.core.records import Span
+from unickpt.errors import OutputError, UnickptError, changed_error
 from unickpt.storage import source
 from unickpt.storage.store import Staging
-from unickpt.storage.stores import store_for
-from unickpt.transfer.copying import Copier, source_crcs
+from unickpt.storage.stores import access, own_store_for, store_for
+from unickpt.transfer.copying import Copier, source_crcs, write_frame
 from unickpt.transfer.destination import WriteRequest
+from unickpt.transfer.frames import Frame, waiting_for_checksums
 from unickpt.transfer.journal import Done, Journal, finished_batches
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.tasks import Batch, Task, around, batch_size, header_tasks, plan_batches, share_of
+from unickpt.transfer.sharing import share_of
+from unickpt.transfer.tasks import Batch, Task, batch_size, plan_batches
 
 _BLOCK_BYTES = 4096
 _TAIL_BYTES = 4 << 10
 _OWNERSHIP_SECONDS = 1.0  # between two looks at the token
 _LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
+_HELD_BYTES = 192 << 20  # of final parts, which wait in memory until they are whole
+
+_Crcs = dict[Task, list[int]]
 
 
 class Output:
-    """A plan on its way to its destination. Every worker enters it, then calls `copy` and `commit`."""
+    """A plan on its way to its destination. Every worker enters it, then calls `copy` and `commit`.
+
+    Where parts are final, one that holds other parts' checksums is made twice: first for its own, and then to be sent.
+    """
 
     def __init__(self, plan: Plan, request: WriteRequest, pool: Pool) -> None:
         self._plan, self._request, self._pool, self._comm = plan, request, pool, pool.comm
-        self._store = store_for(request.destination)
+        self._store = own_store_for(request.destination)
+        self._part_bytes = self._store.part_bytes(max((file.size for file in plan.files.values()), default=0))
         self._own: Staging | None = None  # only on worker 0: an NFS client would remember that it was absent
-        self._crcs: dict[Task, list[int]] = {}
+        self._crcs: _Crcs = {}
         self._next_look = 0.0
 
     def __enter__(self) -> "Output":
@@ -44,43 +56,40 @@ class Output:
 
     def copy(self) -> int:
         """Stages every file, and checks the source. Returns how many bytes an interrupted run had already written."""
-        comm, (batches, late) = self._comm, self._cut()
-        self._staging, finished = comm.on_rank0(lambda: self._begin(batches))
-        self._is_committed = finished is None
-        if finished is None:
+        comm, files = self._comm, self._plan.files
+        batches = plan_batches(files, self._plan.families, self._part_bytes)
+        divided: dict[str, list[Task]] = defaultdict(list)
+        for task in (task for batch in batches for task in batch if not task.is_whole_file):
+            divided[task.path].append(task)
+        self._staging, earlier = comm.on_rank0(lambda: self._begin(batches, list(divided)))
+        self._is_committed = earlier is None
+        if earlier is None:
             return self._plan.size
+        self._crcs = dict(earlier)
         comm.on_all_ranks(lambda: self._staging.join(comm.rank))
-        pending = [left for batch in batches if (left := tuple(task for task in batch if task not in finished))]
-        sizes = list(map(batch_size, pending))
-        mine = [pending[at] for at in share_of(sizes, comm.rank, comm.size)]
-        for crcs in comm.gather(comm.on_all_ranks(lambda: self._write_batches(mine, sum(sizes)))):
-            self._crcs |= crcs
-        comm.on_rank0(lambda: self._write_frames(late))
+        blank = {path: Frame(files[path], [0] * len(files[path].sources)) for path in divided if self._part_bytes}
+        late = {task for path in blank for task in waiting_for_checksums(files[path], blank[path], divided[path])}
+        unsent = {task for task in late if self._staging.receipt(task) is None}
+        self._crcs |= self._write(_only(batches, lambda task: task not in earlier), self._pool, blank, late)
         self._pool.check()
-        return sum(task.size for task in finished)
+        if self._part_bytes:
+            self._send_late(_only(batches, unsent.__contains__), divided)
+        else:
+            comm.on_rank0(lambda: self._write_frames(divided))
+        return sum(task.size for task in earlier if task not in unsent)
 
     def commit(self) -> None:
         if not self._is_committed:
+            for report in self._comm.collect(self._staging.report())[1:]:
+                self._staging.learn(report)
             self._comm.on_rank0(self._commit)
         self._comm.on_rank0(lambda: self._staging.point(self._plan.pointers))
-
-    def _cut(self) -> tuple[list[Batch], dict[str, list[Task]]]:
-        """The batches, and for each file that takes several tasks those that have to wait for the others."""
-        files, part_bytes = self._plan.files, self._store.part_bytes or 0
-        batches = plan_batches(files, self._plan.families, part_bytes)
-        paths = dict.fromkeys(task.path for batch in batches for task in batch if not task.is_whole_file)
-        late = {path: header_tasks(path, files[path], part_bytes) if part_bytes else [] for path in paths}
-        if part_bytes:
-            batches = [
-                tuple(left for task in batch for left in around(task, late.get(task.path, ()))) for batch in batches
-            ]
-        return batches, late
 
     def _digest(self) -> str:
         stamps = self._request.origin.stamps
         digest = hashlib.sha256(ascii((sorted(stamps.items()), self._request.recipe)).encode())
         # Archives and some mounts give all files one time. A zip ends with the checksums of its records.
-        for path in sorted(stamps):
+        for path in sorted(path for path in stamps if not store_for(path).is_far):
             digest.update(source.read_tail(path, _TAIL_BYTES))
         for path, file in self._plan.files.items():
             digest.update(os.fsencode(path))
@@ -88,19 +97,19 @@ class Output:
                 digest.update(data)
         return digest.hexdigest()
 
-    def _begin(self, batches: list[Batch]) -> tuple[Staging, set[Task] | None]:
+    def _begin(self, batches: list[Batch], divided: list[str]) -> tuple[Staging, _Crcs | None]:
         """With the tasks that an earlier run has finished; None if its output is in place already."""
         plan, destination = self._plan, self._request.destination
-        self._own = staging = self._store.stage(destination, plan.single_file, plan.companions)
+        self._own = staging = self._store.stage(destination, plan.single_file, plan.companions, self._part_bytes)
         if not staging.begin(self._digest(), lambda: self._request.check(plan)):
             return staging, None
-        tasks = {task for batch in batches for task in batch}
+        tasks, finished = {task for batch in batches for task in batch}, _Crcs()
         for done in finished_batches(staging):
-            if done.crcs.keys() <= tasks and not done.crcs.keys() <= self._crcs.keys():
-                self._crcs |= done.crcs
+            if done.crcs.keys() <= tasks and not done.crcs.keys() <= finished.keys():
+                finished |= done.crcs
                 self._pool.tracker.add(done.entries)
                 self._pool.doubts |= done.doubts
-        tasks -= self._crcs.keys()
+        tasks -= finished.keys()
         needed = sum(task.size + _BLOCK_BYTES for task in tasks)
         free = staging.free_bytes(task.path for task in tasks if task.is_whole_file)
         if free is not None and needed > free:
@@ -108,54 +117,87 @@ class Output:
                 f"{destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some space, or "
                 "choose another disk."
             )
-        return staging, set(self._crcs)
+        staging.prepare(divided)
+        return staging, finished
 
     @contextmanager
     def _as_owner(self) -> Iterator[None]:
         """A rival that has taken the staging over is the cause of whatever fails in it."""
         try:
             yield
-        except (DamagedCheckpointError, OutputError):
+        except UnickptError:
             if self._own:
                 self._own.require_ownership()
             raise
 
-    def _write_batches(self, batches: list[Batch], total: int) -> dict[Task, list[int]]:
-        pool, written = self._pool, {}
-        copier = Copier(self._plan.files, self._staging, pool.advance, pool.open_files)
+    def _write(self, batches: list[Batch], pool: Pool, frames: dict[str, Frame], withheld: Set[Task]) -> _Crcs:
+        """All workers share these, and get the checksums of all."""
+        comm, sizes, written = self._comm, list(map(batch_size, batches)), _Crcs()
+        copier = Copier(self._plan.files, self._staging, pool.advance, pool.open_files, frames, withheld)
 
-        def write(batch: Batch, reader: ViewReader) -> None:
+        def write_share() -> None:
+            mine = [batches[at] for at in share_of(sizes, comm.rank, comm.size, lambda at: self._samples(batches[at]))]
+            if access().is_far:  # a large one takes long on its one connection, so it must not come last
+                mine.sort(key=batch_size, reverse=True)
+            light = sum(map(batch_size, mine)) < len(mine) * _LIGHT_BYTES
+            most = max(_HELD_BYTES // max([1, *map(batch_size, mine)]), 1) if self._part_bytes else None
+            with self._as_owner(), Journal(self._staging) as journal:
+                pool.run(mine, partial(write, journal), sum(sizes), shared=True, light=light, most=most)
+
+        def write(journal: Journal, batch: Batch, reader: ViewReader) -> None:
             if self._own and time.monotonic() >= self._next_look:
                 self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
                 self._own.require_ownership()
             crcs = copier.write(batch, reader)
             written.update(crcs)
+            if any(self._crcs.get(task, own) != own for task, own in crcs.items()):
+                raise changed_error(self._request.origin.path)
             journal.add(Done(crcs, list(reader.tracker.entries()), dict(reader.doubts)))
 
-        with self._as_owner(), Journal(self._staging) as journal:
-            light = sum(map(batch_size, batches)) < len(batches) * _LIGHT_BYTES
-            pool.run(batches, write, total, shared=True, light=light)
-        return written
+        comm.on_all_ranks(write_share)
+        return {task: crcs for each in comm.gather(written) for task, crcs in each.items()}
 
-    def _write_frames(self, late: dict[str, list[Task]]) -> None:
+    def _samples(self, batch: Batch) -> Iterator[Span]:
+        """Where the largest part of its first task comes from."""
+        for part in sorted(batch[0].parts(self._plan.files[batch[0].path]), key=lambda part: part.start - part.stop)[
+            :1
+        ]:
+            if not isinstance(part.source, Payload):
+                yield part.source
+                continue
+            for view, elements, _ in part.source.within(part.start, part.stop):
+                yield from view.end_spans(elements) if view else ()
+
+    def _source_crcs(self, path: str, tasks: list[Task]) -> list[int]:
+        return source_crcs(self._plan.files[path], {task: self._crcs[task] for task in tasks})
+
+    def _send_late(self, batches: list[Batch], divided: dict[str, list[Task]]) -> None:
+        frames = {path: Frame(self._plan.files[path], self._source_crcs(path, divided[path])) for path in divided}
+        self._write(batches, pool := self._pool.without_checksums(), frames, frozenset())
+        self._pool.bytes_read += pool.bytes_read
+
+    def _write_frames(self, divided: dict[str, list[Task]]) -> None:
         self._staging.require_ownership()
-        self._by_file: dict[str, dict[Task, list[int]]] = defaultdict(dict)
-        for task, part_crcs in self._crcs.items():
-            self._by_file[task.path][task] = part_crcs
-        copier = Copier(self._plan.files, self._staging, lambda _: None, 1)
-        with ViewReader() as reader:
-            for path, tasks in late.items():
-                copier.finish(path, tasks, self._by_file[path], reader)
-            self._pool.absorb(reader)
-        for path in late:
+        for path, tasks in divided.items():
+            with closing(self._staging.part(path, 0, (file := self._plan.files[path]).size, False)) as out:
+                write_frame(out, file.frame(self._source_crcs(path, tasks)))
+        for path in divided:
             self._staging.flush(path)
 
     def _commit(self) -> None:
         self._staging.require_ownership()
-        crcs = {path: source_crcs(file, self._by_file[path]) for path, file in self._plan.files.items()}
+        by_file: dict[str, list[Task]] = defaultdict(list)
+        for task in self._crcs:
+            by_file[task.path].append(task)
+        crcs = {path: self._source_crcs(path, by_file[path]) for path in self._plan.files}
         for path, data in self._plan.last_files(crcs).items():
-            with closing(self._staging.part(path, 0, len(data), True)) as out:
-                out.write(0, data)
+            for start in range(0, max(len(data), 1), step := self._part_bytes or len(data) + 1):
+                with closing(self._staging.part(path, start, min(start + step, len(data)), len(data) <= step)) as out:
+                    out.write(start, data[start : start + step])
             self._staging.flush(path)
         source.require_unchanged(self._request.origin.stamps)
         self._staging.commit(replace=self._request.check(self._plan))
+
+
+def _only(batches: list[Batch], is_wanted: Callable[[Task], bool]) -> list[Batch]:
+    return [left for batch in batches if (left := tuple(filter(is_wanted, batch)))]

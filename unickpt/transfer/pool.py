@@ -4,21 +4,25 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from unickpt.containers.torch_load import checksum_error
 from unickpt.core.records import Span
 from unickpt.errors import DamagedCheckpointError, UsageError
+from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.forks import cores
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
-from unickpt.transfer.tasks import TASK_BYTES, share_of
+from unickpt.transfer.sharing import share_of
+from unickpt.transfer.tasks import TASK_BYTES
 
 Job = TypeVar("Job")
 
 _OPEN_FILES = 256  # in all, well under the usual limit of 1,024
 _MOST_WORKERS = 32  # each holds 4 to 16 MiB
+_FAR_WORKERS = 24  # at 30 ms a request and 80 MB/s a connection, about 1 GB/s
 _PULSE_SECONDS = 0.2
 
 
@@ -27,6 +31,8 @@ class _Stopped(Exception):
 
 
 def default_workers() -> int:
+    if access().is_far:
+        return _FAR_WORKERS
     return min(max(cores(), 4), 8)  # threads wait for the disk, so few cores still want several
 
 
@@ -59,6 +65,9 @@ class Pool:
         self._stop = threading.Event()
         self._all_hands = threading.Event()
 
+    def without_checksums(self) -> "Pool":
+        return Pool(self.workers, self._label, self.comm, checksums=False)
+
     def advance(self, size: int) -> None:
         """Moves the bar, and ends a job soon after a failure or a signal. Jobs call it for every chunk."""
         if self._stop.is_set():
@@ -83,14 +92,15 @@ class Pool:
         total: int = 0,
         shared: bool = False,
         light: bool = False,
+        most: int | None = None,
     ) -> None:
         """Runs `work` on each job. `total` is the bar's length in bytes.
 
         If `shared`, every worker calls this, and stops when one fails.
         More threads than cores only fight, so the rest join once the first are seen to wait for the disk. `light` jobs
-        are mostly Python, which has a use for one core.
+        are mostly Python, which has a use for one core. `most` caps the threads.
         """
-        pending, first_hands = iter(jobs), 1 if light else cores()
+        pending, first_hands = iter(jobs), self.workers if access().is_far else 1 if light else cores()
 
         def worker(number: int) -> None:
             if number >= first_hands:
@@ -103,10 +113,10 @@ class Pool:
 
         self._stop.clear()
         self._all_hands.clear()
-        self._advanced = 0
+        self._advanced, threads = 0, min(self.workers, len(jobs), most or self.workers)
         with ThreadPoolExecutor(self.workers) as executor:
             try:
-                futures = [executor.submit(worker, number) for number in range(min(self.workers, len(jobs)))]
+                futures = [executor.submit(copy_context().run, worker, number) for number in range(threads)]
                 for future in futures[:1]:
                     future.add_done_callback(lambda _: self._all_hands.set())
                 self._watch(futures, total, self.comm if shared else Communicator(), first_hands)
@@ -146,7 +156,9 @@ class Pool:
         # Padding goes to a member that has read from its file, so that nobody opens a file just for that.
         mine = [gap for gap, reader in gaps if gap.size <= CHUNK_BYTES and reader == comm.rank]
         spread = [gap for gap, reader in gaps if gap.size > CHUNK_BYTES or reader is None]
-        mine += [spread[at] for at in share_of([gap.size for gap in spread], comm.rank, comm.size)]
+        mine += [
+            spread[at] for at in share_of([gap.size for gap in spread], comm.rank, comm.size, lambda at: [spread[at]])
+        ]
 
         def read(span: Span, reader: ViewReader) -> None:
             for chunk in reader.fetch(span):

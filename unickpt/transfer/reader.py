@@ -17,6 +17,7 @@ from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
 from unickpt.core.view import Copy, Piece, Product, Shard, View
 from unickpt.storage.source import OpenFiles
+from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
 from unickpt.transfer.read_cache import ReadCache
 from unickpt.transfer.transposing import BLOCK_BYTES, is_transposed, read_transposed
@@ -34,7 +35,7 @@ class ViewReader:
         self.files = OpenFiles(open_files)
         self.tracker = ChecksumTracker()
         self.doubts: dict[str, str] = {}
-        self._checksums = checksums
+        self._checksums, self._is_far = checksums, access().is_far
         self._chunk = np.empty(CHUNK_BYTES, np.uint8)
         self._scratch = np.empty(CHUNK_BYTES, np.uint8)
         self._cache = ReadCache()
@@ -65,6 +66,7 @@ class ViewReader:
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
         position = 0
+        self._expect(view, range(start, start + out.size))
         if out.nbytes > CHUNK_BYTES and is_transposed(view):
             for chunk in self._transposed_chunks(view, range(start, start + out.size), out.dtype):
                 out[position : (position := position + chunk.size)] = chunk
@@ -77,6 +79,7 @@ class ViewReader:
         """The view's elements in flat pieces. Each is valid until the next is asked for, and must not be changed."""
         elements, dtype = range(view.numel) if elements is None else elements, dtype or view.dtype
         buffer = self._chunk.view(NUMPY[dtype])
+        self._expect(view, elements)
         if elements and (line := view.as_line()):
             yield from self._line_chunks(line, elements, buffer)
             return
@@ -87,6 +90,10 @@ class ViewReader:
             out = buffer[: box.numel]
             self._read_box(view, box, out.reshape(box.shape))
             yield out
+
+    def _expect(self, view: View, elements: range) -> None:
+        if self._is_far and elements:
+            self.files.expect(() if self._is_sharing or is_transposed(view) else view.spans(elements))
 
     @cached_property
     def _block(self) -> Array:
@@ -123,6 +130,7 @@ class ViewReader:
         """A range of the source's bytes, in pieces. Each is valid until the next is asked for."""
         stop = source.size if stop is None else stop
         if isinstance(source, Span):
+            self.files.expect([Span(source.record, source.start + first, stop - first)])
             for start in range(first, stop, CHUNK_BYTES):
                 out = self._chunk.data[: min(CHUNK_BYTES, stop - start)]
                 self._read_runs([Span(source.record, source.start + start, len(out))], out)

@@ -1,8 +1,8 @@
 """Cuts output files into tasks. The cuts do not depend on who does the work, so any workers can continue it."""
 
-import heapq
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeGuard
 
@@ -14,7 +14,6 @@ from unickpt.core.payload import Payload
 # Tasks meet at page boundaries of the file, where network file systems let several nodes write.
 TASK_BYTES = 64 << 20
 _PAGE_BYTES = 64 << 10  # the largest in use
-_COST_OF_A_FILE = 64 << 10
 
 
 class Part(NamedTuple):
@@ -40,7 +39,12 @@ class Task(NamedTuple):
         return self.stop - self.start
 
     def parts(self, file: OutputFile) -> Iterator[Part]:
-        for number, (offset, source) in enumerate(file.sources):
+        sources = file.sources
+        first = max(bisect_right(sources, self.start, key=lambda placed: placed[0]) - 1, 0) if self.start else 0
+        for number in range(first, len(sources)):
+            offset, source = sources[number]
+            if offset >= self.stop:
+                return
             start, stop = max(self.start - offset, 0), min(self.stop - offset, source.size)
             if start < stop:
                 yield Part(number, source, offset, start, stop)
@@ -52,14 +56,17 @@ _Leaders = dict[int, list[tuple[int, Hashable]]]  # by a view's id: from which e
 
 
 def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family], part_bytes: int = 0) -> list[Batch]:
-    """Cuts the files into batches. One that repeats views is cut where the tasks that hold them first end."""
+    """Cuts the files into batches. One that repeats views is cut where the tasks that hold them first end.
+
+    With `part_bytes`, each task is one part of that size.
+    """
     batches: dict[Hashable, list[Task]] = defaultdict(list)
     leaders: _Leaders = defaultdict(list)
     followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}
     for path in sorted(files, key=lambda path: path in followers):
         file, family = files[path], families.get(path, path)
-        marks = _followed(file, leaders, max(_PAGE_BYTES, part_bytes)) if path in followers else {}
-        for task, key in _cut(path, file.size, family, marks, max(TASK_BYTES, part_bytes)):
+        marks = _followed(file, leaders, part_bytes or _PAGE_BYTES) if path in followers else {}
+        for task, key in _cut(path, file.size, family, marks, part_bytes):
             batches[key].append(task)
             if followers and path not in followers:
                 _note_views(task, file, key, leaders)
@@ -96,41 +103,12 @@ def _followed(file: OutputFile, leaders: _Leaders, page: int) -> dict[int, Hasha
 
 
 def _cut(
-    path: str, size: int, family: Hashable, marks: dict[int, Hashable], step: int
+    path: str, size: int, family: Hashable, marks: dict[int, Hashable], part_bytes: int
 ) -> Iterator[tuple[Task, Hashable]]:
-    keys, leader = {}, None
+    keys, leader, step = {}, None, part_bytes or TASK_BYTES
     for start in sorted({*range(0, max(size, 1), step), *(mark for mark in marks if mark < size)}):
         leader = marks.get(start, leader)
         keys[start] = leader or (family, start // step)
-    starts = [next(run) for _, run in groupby(keys, keys.get)]
+    starts = list(keys) if part_bytes else [next(run) for _, run in groupby(keys, keys.get)]
     for start, stop in pairwise([*starts, size]):
         yield Task(path, start, stop, len(starts) == 1), keys[start]
-
-
-def header_tasks(path: str, file: OutputFile, part_bytes: int) -> list[Task]:
-    """The parts of a file that hold its frame. They need other parts' checksums, so final ones have to go last."""
-    tasks: list[Task] = []
-    for offset, data in (part for part in file.frame([0] * len(file.sources)) if part[1]):
-        start, stop = offset - offset % part_bytes, min(round_up(offset + len(data), part_bytes), file.size)
-        tasks.append(Task(path, tasks.pop().start if tasks and start <= tasks[-1].stop else start, stop, False))
-    return tasks
-
-
-def around(task: Task, holes: Sequence[Task]) -> Iterator[Task]:
-    """What is left of a task without these."""
-    edges = [task.start, *(edge for hole in holes for edge in (hole.start, hole.stop)), task.stop]
-    for start, stop in zip(edges[::2], edges[1::2], strict=True):
-        if (start := max(start, task.start)) < (stop := min(stop, task.stop)) or not holes:
-            yield task._replace(start=start, stop=stop)
-
-
-def share_of(sizes: Sequence[int], rank: int, ranks: int) -> list[int]:
-    """Which items `rank` takes, in their order, so that all ranks get about as many bytes."""
-    loads = [(0, member) for member in range(ranks)]
-    mine = []
-    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
-        load, member = loads[0]
-        heapq.heapreplace(loads, (load + sizes[item] + _COST_OF_A_FILE, member))
-        if member == rank:
-            mine.append(item)
-    return sorted(mine)

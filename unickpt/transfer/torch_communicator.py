@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from unickpt.errors import WorkerLostError
-from unickpt.transfer.communicator import Communicator
+from unickpt.errors import UnickptError, WorkerLostError
+from unickpt.transfer.communicator import Ask, Communicator, Handler
 
 _PATIENCE = timedelta(minutes=30)  # for a node that vanishes without closing its connections
 _CONNECTING = timedelta(minutes=5)  # less than NCCL's watchdog allows the ranks that gave up at once
@@ -31,8 +31,8 @@ def _reaching_all(rank: int) -> Iterator[None]:
 class TorchCommunicator(Communicator):
     """The ranks of `group`, which has all those of the default one, and is that if None."""
 
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
+    def __init__(self, group: Any = None, device: Any = None) -> None:
+        self._group, self._device = group, device
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
@@ -52,6 +52,39 @@ class TorchCommunicator(Communicator):
         with _reaching_all(self.rank):
             dist.broadcast_object_list(values, src=0, group=self._group)
         return value if self.rank == 0 else values[0]
+
+    @contextmanager
+    def answering(self, handler: Handler) -> Iterator[Ask]:
+        """It takes a group of its own, so that its messages never come between those of a collective."""
+        from unickpt.transfer.exchange import Exchange
+
+        with _reaching_all(self.rank):
+            group = _connect_gloo(self._device)
+        if group is None:
+            raise UnickptError(
+                "The ranks see different files, and gloo finds no route to pass them on. Set GLOO_SOCKET_IFNAME to "
+                "the cluster's network, or gather the nodes' folders on a shared file system."
+            )
+        exchange = Exchange(group, handler, _PATIENCE)
+
+        def ask(rank: int, question: Any, into: memoryview | None = None) -> Any:
+            with _reaching_all(self.rank):
+                return exchange.ask(rank, question, into)
+
+        def leave() -> None:
+            self.gather(None)
+            with _reaching_all(self.rank):
+                exchange.close()
+            self.gather(None)
+            dist.destroy_process_group(group)
+
+        try:
+            yield ask
+        except UnickptError as error:
+            if not isinstance(error, WorkerLostError):  # then all have raised it
+                leave()
+            raise
+        leave()
 
 
 def is_in_a_group() -> bool:
@@ -81,7 +114,7 @@ def beside_default_group(device: Any = None) -> Iterator[Communicator]:
     with _reaching_all(dist.get_rank()):
         group = None if dist.get_backend() == "gloo" else _connect_gloo(device)
     try:
-        yield TorchCommunicator(group)
+        yield TorchCommunicator(group, device)
     finally:
         if group is not None:
             dist.destroy_process_group(group)

@@ -1,6 +1,5 @@
 """Reads the families that come with unickpt, and a user's own."""
 
-import os
 from dataclasses import replace
 from importlib import resources
 from typing import Any, get_args
@@ -34,7 +33,7 @@ def load_families(path: PathLike | None = None) -> list[Family]:
     families = [_family(_document(name)) for name in BUILT_IN]
     if path is None:
         return families
-    if not source.exists(path := os.fspath(path)) or source.is_folder(path):
+    if not source.exists(path := source.absolute(path)) or source.is_folder(path):
         raise UsageError(f"{path}: there is no such family file.")
     try:
         return [_family(_completed(parse_toml(source.read_text(path)))), *families]

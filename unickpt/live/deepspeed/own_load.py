@@ -18,6 +18,7 @@ from unickpt.live.deepspeed.place import Place
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
+from unickpt.storage.stores import access, own_store_for
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
@@ -29,7 +30,8 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
     options = ReadOptions(rules, weights_only=True, live_config=place.config)
     if (index := comm.on_rank0(lambda: choose(request.load_dir, request.tag, options))) is None:
         return None, None
-    if not all(comm.gather(comm.on_all_ranks(lambda: _fits(index, job, place, request)))):
+    own_path = comm.on_all_ranks(lambda: _fits(index, job, place, request) and _on_own_disk(index))
+    if not all(comm.gather(own_path)):
         raise refusal
     if request.verify and not (
         found := verify_all(index.path, None, request.rules, request.strict, partial(Pool, comm=comm))
@@ -38,7 +40,7 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
     places = comm.gather(comm.on_all_ranks(lambda: _untrusted(index, request, comm)))
     if untrusted := {name: where for part in places for name, where in part.items()}:
         raise untrusted_error(index.path, untrusted)
-    folder, tag = os.path.split(index.path)
+    folder, tag = os.path.split(str(own_path))
     loaded: Loaded = own_load_checkpoint()(
         job,
         folder,
@@ -50,6 +52,13 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
         custom_load_fn=request.custom_load_fn,
     )
     return loaded
+
+
+def _on_own_disk(index: Index) -> str | None:
+    """The tag folder, if this rank has all of its files. DeepSpeed reads neither buckets nor other nodes."""
+    gathering = access().gathering
+    own = [gathering.own_copy(path) if gathering else path for path in index.origin.files]
+    return os.path.dirname(str(own[0])) if all(own) and not own_store_for(str(own[0])).is_far else None
 
 
 def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:

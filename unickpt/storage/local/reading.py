@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 from unickpt.core import limits
-from unickpt.errors import RESTORE, DamagedCheckpointError, ReadFailure
+from unickpt.errors import RESTORE, DamagedCheckpointError, ReadFailure, missing_error
 from unickpt.storage.store import Listing, Stamp
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ def _unreadable(path: str, error: OSError) -> DamagedCheckpointError:
         target = os.readlink(path)
         return DamagedCheckpointError(f"{path}: is a dangling link to {target}. Mount or restore what it points to.")
     if isinstance(error, FileNotFoundError):
-        return DamagedCheckpointError(f"{path}: is missing, or was deleted while it was being read. {RESTORE}")
+        return missing_error(path)
     if error.errno in TRANSIENT_ERRORS:
         return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its storage, and then try again.")
     return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its permissions and its storage.")
@@ -95,7 +95,7 @@ class Descriptors:
     def size_of(self, path: str) -> int:
         return _retried(path, lambda: os.fstat(self._descriptor(path)).st_size, self.close)
 
-    def read_into(self, path: str, offset: int, out: memoryview) -> None:
+    def read_into(self, path: str, offset: int, out: memoryview, until: int = 0) -> None:
         while out:
             try:
                 count = os.preadv(self._descriptor(path), [out], offset)

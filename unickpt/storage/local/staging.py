@@ -3,13 +3,14 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from unickpt.errors import DamagedCheckpointError, OutputError, StorageFailure
 from unickpt.storage.local import sink
 from unickpt.storage.local.reading import reading, scan, stamp_of
 from unickpt.storage.local.sink import FileSink
 from unickpt.storage.local.staging_folder import StagingFolder, await_token
-from unickpt.storage.store import Sink, Staging, Stamp
+from unickpt.storage.store import PartName, Sink, Staging, Stamp
 
 _JOURNAL = "journal."
 
@@ -42,7 +43,7 @@ class LocalStaging(Staging):
 
     def free_bytes(self, rewritten: Iterable[str]) -> int | None:
         usage = shutil.disk_usage(self._area.new)
-        freed = sum(stamp[0] for stamp in map(self.stamp, rewritten) if stamp)
+        freed = sum(stamp[0] for stamp in map(self._stamp, rewritten) if stamp)
         return usage.free + freed if usage.total else None  # some network file systems report no sizes at all
 
     def join(self, worker: int) -> None:
@@ -62,8 +63,17 @@ class LocalStaging(Staging):
     def flush(self, name: str) -> None:
         sink.flush(self.path_of(name))
 
-    def stamp(self, name: str) -> Stamp | None:
+    def _stamp(self, name: str) -> Stamp | None:
         return stamp_of(path) if os.path.lexists(path := self.path_of(name)) else None
+
+    def receipt(self, part: PartName) -> Any:
+        return self._stamp(part[0])
+
+    def adopt(self, receipts: Sequence[tuple[PartName, Any]]) -> list[bool]:
+        return [
+            (now := self._stamp(name)) is not None and (list(now) == then if is_whole_file else now[0] >= then[0])
+            for (name, _, _, is_whole_file), then in receipts
+        ]
 
     def write_journal(self, name: str, offset: int, data: bytes) -> None:
         with FileSink(os.path.join(self._area.folder, _JOURNAL + name)) as file:

@@ -19,7 +19,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 
-from unickpt.errors import OutputError
+from unickpt.errors import OutputError, busy_error
 from unickpt.storage.local import sink
 from unickpt.storage.local.reading import read_small, refresh, scan, stamp_of
 
@@ -120,9 +120,7 @@ class StagingFolder:
             if os.path.samestat(os.fstat(descriptor), os.stat(self._at("lock"))):
                 self._lock = descriptor
         except BlockingIOError:
-            raise OutputError(
-                f"{self.destination}: another conversion is writing it now. Wait for that, or choose another output."
-            ) from None
+            raise busy_error(self.destination) from None
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise

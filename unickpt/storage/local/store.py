@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from unickpt.storage.local.reading import Descriptors, scan, stamp_of
+from unickpt.storage.local.reading import Descriptors, reading, scan, stamp_of
 from unickpt.storage.local.staging import LocalStaging
 from unickpt.storage.store import RangeReader, Staging, Store
 
@@ -16,6 +16,12 @@ class LocalStore(Store):
     exists = staticmethod(os.path.lexists)
     is_folder = staticmethod(os.path.isdir)  # type: ignore[assignment]
 
+    def identity(self, path: str) -> object:
+        """Without the device's number, which each client of a network file system chooses itself."""
+        with reading(path):
+            status = os.stat(path)
+        return status.st_ino, status.st_ctime_ns
+
     def may_list(self, path: str) -> bool:
         return os.access(path, os.R_OK | os.X_OK)
 
@@ -26,5 +32,5 @@ class LocalStore(Store):
     def reader(self, open_files: int) -> RangeReader:
         return Descriptors(open_files)
 
-    def stage(self, destination: str, single_file: str | None, companions: Sequence[str]) -> Staging:
+    def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
         return LocalStaging(destination, single_file, companions)

@@ -33,6 +33,7 @@ from unickpt.formats.pytorch.tree import nested
 from unickpt.storage import source
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
+_CHUNKS_AT_ONCE = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -158,8 +159,16 @@ def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Sh
     return whole_view(path, key, shape, dtype, pieces)
 
 
+def _edges(chunk: Chunk) -> list[tuple[int, int]]:
+    return torch_load.edges(chunk.offset, chunk.length)
+
+
 def _open_chunks(chunks: list[Chunk]) -> Iterator[Issue]:
-    for chunk in chunks:
+    for at, chunk in enumerate(chunks):
+        if not at % _CHUNKS_AT_ONCE:
+            source.expect_reads(
+                chunk.path, (edge for each in chunks[at : at + _CHUNKS_AT_ONCE] for edge in _edges(each))
+            )
         if chunk.dtype:
             chunk.get()
     return iter(())

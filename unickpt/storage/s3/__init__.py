@@ -1,0 +1,1 @@
+"""The store for s3://, on boto3."""

@@ -1,0 +1,184 @@
+"""Stages an output as uploads that are not yet completed, so that it is hidden and an old output stays meanwhile.
+
+.<name>.unickpt-partial/
+    lease                 who writes, under which digest, and whether the files have begun to appear
+    <digest>.journal.*    the finished parts
+    <digest>.uploads      all uploads with their parts, written before the first is completed
+"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from unickpt.errors import DamagedCheckpointError, OutputError, StorageError, StorageFailure, busy_error
+from unickpt.storage import stores
+from unickpt.storage.s3.client import call, each, read_whole
+from unickpt.storage.s3.lease import Lease
+from unickpt.storage.s3.listing import sizes_under, uploads_under
+from unickpt.storage.s3.uploads import PartSink, Upload, Uploads, abort
+from unickpt.storage.store import UNFINISHED, PartName, Sink, Staging
+
+_LEASE = "lease"
+_WHY_UNFINISHED = b"unickpt has not finished writing this folder. Run the same command again.\n"
+
+
+class S3Staging(Staging):
+    """Only worker 0 has the lease."""
+
+    def __init__(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> None:
+        parent, name = os.path.split(destination)
+        self._destination, self._single_file, self._companions = destination, single_file, companions
+        self._part_bytes, self._work = part_bytes, f"{parent}/.{name}.unickpt-partial"
+        self._lease = Lease(f"{self._work}/{_LEASE}")
+        self._uploads = Uploads(parent if single_file else destination, "")
+        self._digest = ""
+        self._follows_another = False
+        self._must_stay = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_lease"}
+
+    def begin(self, digest: str, check_destination: Callable[[], object]) -> bool:
+        self._digest, self._uploads = digest, Uploads(self._uploads.folder, digest)
+        if (found := self._lease.read()) is None:
+            check_destination()
+        if not self._lease.acquire(found):
+            raise busy_error(self._destination)
+        self._follows_another = self._must_stay = found is not None  # a run that merely lacks --force must leave it
+        if self._lease.facts.get("showing") == digest and self._finish_earlier_commit():
+            return False
+        stores.forget()
+        check_destination()
+        self._must_stay = False
+        self._note(showing=None)
+        if self._follows_another:
+            self._remove_work(lambda name: not name.startswith(digest))
+        return True
+
+    def _note(self, **facts: Any) -> None:
+        self._lease.note(**facts)
+        self.require_ownership()
+
+    def require_ownership(self) -> None:
+        if not self._lease.is_held:
+            raise busy_error(self._destination)
+
+    def prepare(self, names: Sequence[str]) -> None:
+        each(self._uploads.open, names)
+        if self._follows_another:
+            self._abort_uploads(keep={upload.id for upload in self._uploads.by_name.values()})
+
+    def _number_of(self, start: int) -> int:
+        return start // self._part_bytes + 1
+
+    def part(self, name: str, start: int, stop: int, is_whole_file: bool) -> Sink:
+        return PartSink(start, stop, partial(self._uploads.send, name, start, self._number_of(start)))
+
+    def receipt(self, part: PartName) -> Any:
+        return self._uploads.receipt(part)
+
+    def adopt(self, receipts: Sequence[tuple[PartName, Any]]) -> list[bool]:
+        return self._uploads.adopt(receipts, self._number_of)
+
+    def report(self) -> dict[str, Upload]:
+        return self._uploads.by_name
+
+    def learn(self, report: dict[str, Upload]) -> None:
+        for name, upload in report.items():
+            self._uploads.by_name.setdefault(name, upload).parts |= upload.parts
+
+    def write_journal(self, name: str, offset: int, data: bytes) -> None:
+        call("put_object", f"{self._work}/{self._digest}.journal.{name}.{offset:015}", Body=data)
+
+    def read_journals(self) -> Iterator[Iterable[bytes]]:
+        names = sizes_under(self._work) if self._follows_another else ()
+        paths = sorted(f"{self._work}/{name}" for name in names if name.startswith(f"{self._digest}.journal."))
+        journals: dict[str, bytearray] = defaultdict(bytearray)
+        for path, found in zip(paths, each(read_whole, paths), strict=True):
+            name, _, offset = path.rpartition(".")
+            if found and int(offset) == len(journals[name]):
+                journals[name] += found[1]
+        return (bytes(text).splitlines() for text in journals.values())
+
+    def commit(self, replace: bool) -> None:
+        """The old files go before the first new one comes, and a marker keeps readers away in between."""
+        listed = {name: [upload.id, list(upload.parts.items())] for name, upload in self._uploads.by_name.items()}
+        call("put_object", f"{self._work}/{self._digest}.uploads", Body=json.dumps(listed).encode())
+        self._note()
+        self._must_stay = True
+        if not self._single_file:
+            call("put_object", self._uploads.path_of(UNFINISHED), Body=_WHY_UNFINISHED)
+            each(self._delete, sizes_under(self._destination).keys() - {UNFINISHED} if replace else ())
+        elif replace and self._companions:
+            for name in (self._single_file, *self._companions):
+                self._delete(name)
+        self._note(showing=self._digest)
+        if not self._show(may_replace=replace):
+            self.require_ownership()
+            raise OutputError(
+                f"{self._destination}: another program wrote there meanwhile, or aborted the uploads. Run the same "
+                "command again."
+            )
+
+    def _delete(self, name: str) -> None:
+        self.require_ownership()
+        call("delete_object", self._uploads.path_of(name))
+
+    def _show(self, may_replace: bool) -> bool:
+        """A single file comes after its companions, so that it never lies beside another run's."""
+        complete, uploads = partial(self._uploads.complete, may_replace=may_replace), self._uploads.by_name
+        if not all(each(complete, uploads.keys() - {self._single_file or ""})):
+            return False
+        if self._single_file:
+            return complete(self._single_file)
+        found = sizes_under(self._destination)
+        if any(found.get(name) != upload.size for name, upload in uploads.items()):
+            return False
+        self._delete(UNFINISHED)
+        return True
+
+    def _finish_earlier_commit(self) -> bool:
+        if found := read_whole(f"{self._work}/{self._digest}.uploads"):
+            for name, (upload_id, parts) in json.loads(found[1]).items():
+                self._uploads.by_name[name] = Upload(upload_id, dict(parts))
+        if found and self._show(may_replace=False):
+            return True
+        self._uploads.by_name.clear()
+        return False
+
+    def point(self, pointers: Mapping[str, str]) -> None:
+        self._note()
+        for name, text in pointers.items():
+            call("put_object", f"{os.path.dirname(self._destination)}/{name}", Body=os.fsencode(text))
+
+    def _abort_uploads(self, keep: set[str]) -> None:
+        """Also those that no journal knows. Parts are billed until their upload is aborted."""
+        prefixes = [*map(self._uploads.path_of, [self._single_file, *self._companions] if self._single_file else [""])]
+        found = {upload for prefix in prefixes for upload in uploads_under(prefix)}
+        found = {upload for upload in found if not self._single_file or upload[0] in prefixes}
+        found |= {(self._uploads.path_of(name), upload.id) for name, upload in self._uploads.by_name.items()}
+        each(lambda upload: abort(*upload), [upload for upload in found if upload[1] not in keep])
+
+    def _remove_work(self, is_meant: Callable[[str], bool]) -> None:
+        paths = [f"{self._work}/{name}" for name in sizes_under(self._work) if name != _LEASE and is_meant(name)]
+        each(partial(call, "delete_object"), paths)
+
+    def close(self, error: BaseException | None) -> None:
+        is_hopeless = isinstance(error, (DamagedCheckpointError, OutputError)) and not isinstance(error, StorageFailure)
+        keep = error is not None and (self._must_stay or not is_hopeless)
+        try:
+            with suppress(StorageError):  # the next run clears up
+                if self._lease.note():
+                    if not keep:
+                        self._abort_uploads(set() if error else {each.id for each in self._uploads.by_name.values()})
+                        self._remove_work(lambda name: True)
+                    self._lease.release(keep)
+                elif self._uploads.by_name and self._lease.read() is None:  # whoever took over has left already
+                    each(lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items())
+        finally:
+            self._lease.stop()
+            stores.forget()
