@@ -28,7 +28,7 @@ from unickpt.storage import source
 from unickpt.storage.source import PathLike
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import ViewReader
+from unickpt.transfer.reader import ViewReader, spans_in_order
 from unickpt.transfer.sharing import share_of
 from unickpt.transfer.tasks import TASK_BYTES
 
@@ -200,5 +200,11 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
 
     comm = pool.comm
     mine = share_of(sizes, comm.rank, comm.size, lambda at: jobs[at][0].states[jobs[at][1]].end_spans(jobs[at][2]))
-    pool.run([jobs[at] for at in mine], scan, sum(sizes), shared=True)
+    pool.run(
+        [jobs[at] for at in mine],
+        scan,
+        sum(sizes),
+        shared=True,
+        spans_of=lambda job: spans_in_order(job[0].states[job[1]], job[2]),
+    )
     return problems

@@ -12,7 +12,7 @@ from unickpt.core.geometry import flat_boxes, round_up
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.records import Record
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
+from unickpt.transfer.reader import CHUNK_BYTES, ViewReader, spans_in_order
 
 _JOB_ELEMENTS = 1 << 22
 _WORTH_HUGE_PAGES = 8 << 20
@@ -85,7 +85,7 @@ def fill(targets: list[Destination], pool: Pool) -> None:
     def work(job: tuple[Any, Fragment, bool], reader: ViewReader) -> None:
         filled.append(_copy(*job, reader))
 
-    pool.run(jobs, work)
+    pool.run(jobs, work, spans_of=lambda job: spans_in_order(job[1].view, job[1].elements))
     assert sum(filled) == sum(len(fragment.elements) for _, fragment, _ in jobs)
 
 

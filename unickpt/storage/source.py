@@ -124,6 +124,7 @@ class OpenFiles:
     def expect(self, spans: Iterable[Span]) -> None:
         """A hint: the next reads are of these, so a far store may ask for each at once."""
         self._expected = {}
+        spans = (span for span in spans if span.record.data is None)
         for path, start, size in sorted(
             (span.record.path, span.record.offset + span.start, span.size) for span in spans
         ):

@@ -13,14 +13,14 @@ from unickpt.core.records import Span
 from unickpt.errors import OutputError, UnickptError, changed_error
 from unickpt.storage import source
 from unickpt.storage.store import Staging
-from unickpt.storage.stores import access, own_store_for, store_for
+from unickpt.storage.stores import own_store_for, store_for
 from unickpt.transfer.copying import Copier, source_crcs, write_frame
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.frames import Frame, waiting_for_checksums
 from unickpt.transfer.journal import Done, Journal, finished_batches
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import ViewReader
+from unickpt.transfer.reader import ViewReader, spans_in_order
 from unickpt.transfer.sharing import share_of
 from unickpt.transfer.tasks import Batch, Task, batch_size, plan_batches
 
@@ -137,12 +137,12 @@ class Output:
 
         def write_share() -> None:
             mine = [batches[at] for at in share_of(sizes, comm.rank, comm.size, lambda at: self._samples(batches[at]))]
-            if access().is_far:  # a large one takes long on its one connection, so it must not come last
-                mine.sort(key=batch_size, reverse=True)
             light = sum(map(batch_size, mine)) < len(mine) * _LIGHT_BYTES
             most = max(_HELD_BYTES // max([1, *map(batch_size, mine)]), 1) if self._part_bytes else None
             with self._as_owner(), Journal(self._staging) as journal:
-                pool.run(mine, partial(write, journal), sum(sizes), shared=True, light=light, most=most)
+                pool.run(
+                    mine, partial(write, journal), sum(sizes), shared=True, light=light, most=most, spans_of=self._spans
+                )
 
         def write(journal: Journal, batch: Batch, reader: ViewReader) -> None:
             if self._own and time.monotonic() >= self._next_look:
@@ -156,6 +156,15 @@ class Output:
 
         comm.on_all_ranks(write_share)
         return {task: crcs for each in comm.gather(written) for task, crcs in each.items()}
+
+    def _spans(self, batch: Batch) -> Iterator[Span]:
+        """None for several tasks, which are read in step."""
+        for part in () if batch[1:] else batch[0].parts(self._plan.files[batch[0].path]):
+            if not isinstance(part.source, Payload):
+                yield Span(part.source.record, part.source.start + part.start, part.stop - part.start)
+                continue
+            for view, elements, _ in part.source.within(part.start, part.stop):
+                yield from spans_in_order(view, elements) if view else ()
 
     def _samples(self, batch: Batch) -> Iterator[Span]:
         """Where the largest part of its first task comes from."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker
 from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.forks import cores
+from unickpt.transfer.neighbours import Neighbours, grouped
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.sharing import share_of
 from unickpt.transfer.tasks import TASK_BYTES
@@ -93,27 +94,33 @@ class Pool:
         shared: bool = False,
         light: bool = False,
         most: int | None = None,
+        spans_of: Callable[[Job], Iterable[Span]] | None = None,
     ) -> None:
         """Runs `work` on each job. `total` is the bar's length in bytes.
 
         If `shared`, every worker calls this, and stops when one fails.
         More threads than cores only fight, so the rest join once the first are seen to wait for the disk. `light` jobs
-        are mostly Python, which has a use for one core. `most` caps the threads.
+        are mostly Python, which has a use for one core. `most` caps the threads. `spans_of` tells a far store
+        what a job is going to read.
         """
-        pending, first_hands = iter(jobs), self.workers if access().is_far else 1 if light else cores()
+        is_far = access().is_far
+        groups = grouped(jobs, spans_of) if is_far and spans_of else [Neighbours([job]) for job in jobs]
+        pending, first_hands = iter(groups), self.workers if is_far else 1 if light else cores()
 
         def worker(number: int) -> None:
             if number >= first_hands:
                 self._all_hands.wait()
             with ViewReader(self._checksums, self.open_files, self.workers) as reader:
-                for job in pending:  # a list's iterator hands each item to one thread
-                    self.advance(0)
-                    work(job, reader)
-                    self.absorb(reader)
+                for group in pending:  # a list's iterator hands each item to one thread
+                    reader.expect(group.spans)
+                    for job in group.jobs:
+                        self.advance(0)
+                        work(job, reader)
+                        self.absorb(reader)
 
         self._stop.clear()
         self._all_hands.clear()
-        self._advanced, threads = 0, min(self.workers, len(jobs), most or self.workers)
+        self._advanced, threads = 0, min(self.workers, len(groups), most or self.workers)
         with ThreadPoolExecutor(self.workers) as executor:
             try:
                 futures = [executor.submit(copy_context().run, worker, number) for number in range(threads)]

@@ -39,6 +39,7 @@ class ViewReader:
         self._chunk = np.empty(CHUNK_BYTES, np.uint8)
         self._scratch = np.empty(CHUNK_BYTES, np.uint8)
         self._cache = ReadCache()
+        self._has_spans = False
         self._is_sharing = False
         self._is_repeating = False
         self._block_bytes = BLOCK_BYTES // max(threads, 4)
@@ -91,9 +92,15 @@ class ViewReader:
             self._read_box(view, box, out.reshape(box.shape))
             yield out
 
+    def expect(self, spans: list[Span]) -> None:
+        """A hint for many reads to come. Without any, each read gives its own."""
+        if spans or self._has_spans:
+            self.files.expect(spans)
+        self._has_spans = bool(spans)
+
     def _expect(self, view: View, elements: range) -> None:
-        if self._is_far and elements:
-            self.files.expect(() if self._is_sharing or is_transposed(view) else view.spans(elements))
+        if self._is_far and elements and not self._has_spans:
+            self.files.expect(() if self._is_sharing else spans_in_order(view, elements))
 
     @cached_property
     def _block(self) -> Array:
@@ -130,7 +137,8 @@ class ViewReader:
         """A range of the source's bytes, in pieces. Each is valid until the next is asked for."""
         stop = source.size if stop is None else stop
         if isinstance(source, Span):
-            self.files.expect([Span(source.record, source.start + first, stop - first)])
+            if not self._has_spans:
+                self.files.expect([Span(source.record, source.start + first, stop - first)])
             for start in range(first, stop, CHUNK_BYTES):
                 out = self._chunk.data[: min(CHUNK_BYTES, stop - start)]
                 self._read_runs([Span(source.record, source.start + start, len(out))], out)
@@ -245,6 +253,11 @@ class ViewReader:
             self.tracker.require(record)
         elif self._checksums:
             self.tracker.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
+
+
+def spans_in_order(view: View, elements: range) -> Iterable[Span]:
+    """What reading these elements takes, unless that jumps to and fro."""
+    return () if is_transposed(view) else view.spans(elements)
 
 
 def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:

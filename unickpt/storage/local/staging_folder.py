@@ -193,7 +193,7 @@ class StagingFolder:
                 raise
             raise OutputError(
                 f"{self.destination}: its file system cannot rename a folder or write a file out of order "
-                f"({cause.strerror}), as with a mounted object store. Write to a disk, and copy the result there."
+                f"({cause.strerror}), as with a mounted object store. Give its s3:// URL, or write to a disk."
             ) from cause
 
     def _output(self) -> str:

@@ -86,8 +86,7 @@ class BlockCache:
             is_near = runs and (number - runs[-1].stop) * _BLOCK_BYTES <= _SMALL_BYTES and len(runs[-1]) < _LONGEST_RUN
             runs.append(range(runs.pop().start if is_near else number, number + 1))
         with ThreadPoolExecutor(_AT_ONCE) as threads:
-            for _ in (threads.map if runs[1:] else map)(lambda run: bool(self._load(path, entry, run)), runs):
-                pass
+            list(threads.map(lambda run: len(self._load(path, entry, run)), runs))
 
     def read_into(self, path: str, entry: Entry, offset: int, out: memoryview) -> None:
         numbers = _numbers(offset, offset + len(out))

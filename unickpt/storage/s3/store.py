@@ -14,6 +14,7 @@ from unickpt.storage.store import Staging
 
 _SMALLEST_PART = 8 << 20
 _MOST_PARTS = 10_000
+_PIECE_BYTES = 1 << 20  # urllib3 reads into a new buffer, and copies that
 
 
 class S3Store(ObjectStore):
@@ -76,7 +77,7 @@ class _Body:
 
     def readinto(self, out: memoryview) -> int:
         try:
-            return int(self._body.readinto(out))
+            return int(self._body.readinto(out[:_PIECE_BYTES]))
         except Exception:  # a cut has many classes, in botocore, urllib3 and ssl
             return 0
 

@@ -16,6 +16,7 @@ from unickpt.formats.deepspeed.read.flats import FlatBuffer
 from unickpt.formats.deepspeed.read.model_file import RankModelFile
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.zero_shard import ShardHeader, ZeroShard
+from unickpt.storage.ahead import map_ahead
 from unickpt.transfer import samples
 from unickpt.transfer.reader import ViewReader
 
@@ -69,7 +70,7 @@ def _check_shard(
     shard: ZeroShard, first: ZeroShard, places: list[tuple[list[FlatBuffer], int]], weights: Weights
 ) -> Iterator[Issue]:
     yield from Issue.each("suspect", shard.header.doubts)
-    with interpreting(shard.path, zero_shard.WHAT), ViewReader(checksums=False) as reader:
+    with interpreting(shard.path, zero_shard.WHAT):
         yield from Issue.each("suspect", disagreements(shard.path, shard.header.facts, first.path, first.header.facts))
         if keys := list(_own_values(shard.header, first.header)):
             yield differs_by_rank(first.path, keys)
@@ -77,7 +78,7 @@ def _check_shard(
             for state in buffer.dtypes:
                 if state != buffer.whole_state or buffer.least(state, rank):
                     buffer.span(state, rank)
-            if weights and (doubt := _compare_with_weights(reader, buffer, rank, weights)):
+            if weights and (doubt := _compare_with_weights(buffer, rank, weights)):
                 yield Issue("suspect", (doubt,))
                 return
 
@@ -89,18 +90,21 @@ def _own_values(own: ShardHeader, first: ShardHeader) -> Iterator[str]:
     return (key for pair in pairs for key in differing_keys(*pair))
 
 
-def _compare_with_weights(reader: ViewReader, buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
+def _compare_with_weights(buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
     by_file = defaultdict(list)
     for at in buffer.flat.parameters_of(rank):
         name, tp, master = buffer.parameters[at]
         if isinstance(weight := weights.get(name, {}).get(tp), StoredTensor):
             by_file[weight.record.path].append((buffer.flat.fragment(at, rank)[0], name, master, weight))
-    for path, found in by_file.items():
-        found = sorted(found, key=lambda entry: -len(entry[0]))[:_SAMPLED_PARAMETERS]
-        counts = [samples.count_mismatches(reader, master, weight.shard, part) for part, _, master, weight in found]
-        if is_mismatch(counts):
-            return mismatch(buffer.shards[rank].path, found[counts.index(max(counts))][1], path)
-    return None
+
+    def compare(path: str) -> str | None:
+        found = sorted(by_file[path], key=lambda entry: -len(entry[0]))[:_SAMPLED_PARAMETERS]
+        with ViewReader(checksums=False) as reader:
+            counts = [samples.count_mismatches(reader, master, value.shard, part) for part, _, master, value in found]
+        name = found[counts.index(max(counts))][1]
+        return mismatch(buffer.shards[rank].path, name, path) if is_mismatch(counts) else None
+
+    return next(filter(None, map_ahead(compare, by_file)), None)
 
 
 def compare_tp_ranks(save: RankFiles) -> Iterator[Issue]:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -17,6 +17,7 @@ from unickpt.formats.deepspeed.read.model_file import flatten
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
 from unickpt.frameworks.deepspeed.names import TIED, layer_of, misnamed
+from unickpt.storage.ahead import map_ahead
 
 
 @dataclass
@@ -64,29 +65,30 @@ class ModuleValues:
         self.values = {parameter_name(key): values for key, values in self.values.items()}
         self.stages = {parameter_name(key): stage for key, stage in self.stages.items()}
 
-    def _open(self, path: str) -> dict[str, Any]:
-        file = torch_load.load(path)
-        self.files.append(path)
-        self.doubts += misnamed(file)
-        with parsing(path, "a state dict"):
-            return flatten({key: value for key, value in file.root.items() if key != "folding"}, path)
+    def _open(self, paths: list[str]) -> Iterator[dict[str, Any]]:
+        for file in map_ahead(torch_load.load, paths):
+            self.files.append(file.path)
+            self.doubts += misnamed(file)
+            with parsing(file.path, "a state dict"):
+                values = flatten({key: value for key, value in file.root.items() if key != "folding"}, file.path)
+            yield values
 
     def _read_layers(self, save: RankFiles) -> None:
-        for (layer, tp), path in sorted(save.folder.layers.items()):
-            if tp < save.layout.tp:
-                values = self._open(path)
-                self.layers.setdefault(layer, list(values))
-                for key, value in values.items():
-                    self.values[f"{layer}.{key}"][tp] = value
+        paths = {(layer, tp): path for (layer, tp), path in sorted(save.folder.layers.items()) if tp < save.layout.tp}
+        for (layer, tp), values in zip(paths, self._open(list(paths.values())), strict=True):
+            self.layers.setdefault(layer, list(values))
+            for key, value in values.items():
+                self.values[f"{layer}.{key}"][tp] = value
 
     def _read_experts(self, save: RankFiles) -> None:
         tp, writers = save.layout.tp, defaultdict(list)
         for (mp, layer, expert), path in sorted(save.folder.experts.items()):
             if mp < len(save.models):
                 writers[mp // tp, layer, expert].append(path)
+        opened = self._open([path for paths in writers.values() for path in paths])
         for (stage, _, _), paths in writers.items():
-            for rank, path in enumerate(paths):
-                for name, value in self._open(path).items():
+            for rank in range(len(paths)):
+                for name, value in next(opened).items():
                     self.values[name][rank] = value
                     self.stages[name] = stage
                     if len(paths) < tp:

@@ -17,6 +17,7 @@ from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.names import layer_of
 from unickpt.frameworks.megatron.args import megatron_in
+from unickpt.storage.ahead import map_ahead
 
 
 @dataclass
@@ -83,8 +84,9 @@ def _scan(folder: Folder, options: ReadOptions, is_converted: bool, with_shards:
     first = _first_model(folder, options, damage)
     mp, dp = _world_sizes(folder, first)
     present = {rank: path for (rank, dp_rank), path in folder.models.items() if dp_rank == 0 and rank < mp}
-    opened = {rank: first if path == first.path else _open(path, damage) for rank, path in sorted(present.items())}
-    models = {rank: model for rank, model in opened.items() if model}
+    ranks = sorted(present)
+    opened = map_ahead(lambda path: first if path == first.path else _open(path, damage), [present[at] for at in ranks])
+    models = {rank: model for rank, model in zip(ranks, opened, strict=True) if model}
     tp = _tp_degree(folder, first, models, mp)
     save = RankFiles(folder, Layout(tp, mp // tp, dp), list(models.values()))
 
@@ -251,7 +253,9 @@ def _missing_expert_optimizers(folder: Folder, models: dict[int, ModelFile], tp:
     ]
 
 
-_NODE_LOCAL = "If the job saved to node-local storage, gather the files of all nodes in this folder."
+_NODE_LOCAL = (
+    "If the job saved to node-local storage, gather the files of all nodes in this folder, or name theirs with --also."
+)
 
 
 def _incomplete(save: RankFiles, missing: list[str], model_path: str, options: ReadOptions) -> list[str]:

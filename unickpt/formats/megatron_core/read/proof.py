@@ -10,6 +10,7 @@ import numpy as np
 from unickpt.core.dtypes import numeric
 from unickpt.core.geometry import Box, flat_boxes
 from unickpt.core.view import Piece, View
+from unickpt.storage.ahead import map_ahead
 from unickpt.transfer.reader import ViewReader
 
 _SAMPLE = 256
@@ -24,10 +25,12 @@ class Mismatch(NamedTuple):
 
 def mismatches(masters: Mapping[str, View], weights: Mapping[str, View]) -> Iterator[Mismatch]:
     """At most one for each tensor."""
-    with ViewReader(checksums=False) as reader:  # the copy that follows checks them
-        for key, master in masters.items():
-            if path := _first_that_differs(master, weights[key], reader):
-                yield Mismatch(key, path)
+
+    def differing(key: str) -> str | None:
+        with ViewReader(checksums=False) as reader:  # the copy that follows checks them
+            return _first_that_differs(masters[key], weights[key], reader)
+
+    return (Mismatch(key, path) for key, path in zip(masters, map_ahead(differing, masters), strict=True) if path)
 
 
 def _first_that_differs(master: View, weight: View, reader: ViewReader) -> str | None:

@@ -114,7 +114,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
     states: list[Any] = []
     if "train" in listing.folders:
         paths = rank_files.rank_paths(os.path.join(folder, "train"))
-        states = [rank_files.open_rank(path, rank, saved) for rank, path in enumerate(paths)]
+        states = list(rank_files.open_ranks(paths, saved))
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
         states = [saved.open(os.path.join(folder, name)).root]
     elif any(name in listing.files for name in (TRAINER_STATE, *SCHEDULERS)):

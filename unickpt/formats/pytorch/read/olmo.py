@@ -11,7 +11,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.rearranging import unflatten
 from unickpt.core.view import Piece, Shard, View
 from unickpt.errors import parsing
-from unickpt.formats.pytorch.read.rank_files import disagreements, open_rank, rank_paths
+from unickpt.formats.pytorch.read.rank_files import disagreements, open_ranks, rank_paths
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
 from unickpt.formats.pytorch.tree import Path, nested
 from unickpt.storage import source
@@ -27,17 +27,18 @@ def read(folder: str, ranks: int) -> StateDict:
     shapes: dict[str, Shape] = {}
     pieces: dict[Path, list[Piece]] = defaultdict(list)
     scalars: dict[Path, Any] = {}
+    model_roots, optimizer_roots = open_ranks(models, saved), open_ranks(optimizers, saved)
     for rank, path in enumerate(models):
         held: dict[str, tuple[int, int]] = {}
         with parsing(path, "FSDP's flat parameters"):
-            for name, shape, start, shard in _slices(open_rank(path, rank, saved)):
+            for name, shape, start, shard in _slices(next(model_roots)):
                 if shapes.setdefault(name, shape) != shape:
                     raise ValueError(f"its {name} has another shape than rank 0's")
                 held[name] = start, shard.shape[0]
                 pieces["model", name] += unflatten(shape, start, shard)
         if optimizers:
             with parsing(optimizers[rank], "an optimizer's state"):
-                own = _add_states(open_rank(optimizers[rank], rank, saved), held, shapes, pieces)
+                own = _add_states(next(optimizer_roots), held, shapes, pieces)
             saved.doubts += disagreements(optimizers[rank], own, optimizers[0], scalars)
             scalars = own | scalars
     views: dict[Path, View] = {}

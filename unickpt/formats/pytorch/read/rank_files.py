@@ -35,11 +35,13 @@ def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
     return [os.path.join(folder, names[rank]) for rank in range(count)]
 
 
-def open_rank(path: str, rank: int, saved: StateDict) -> Any:
-    file = saved.open(path)
-    if (match := RANK_FILE.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
-        saved.doubts.append(f"{path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}")
-    return file.root
+def open_ranks(paths: list[str], saved: StateDict) -> Iterator[Any]:
+    for rank, file in enumerate(saved.open_each(paths)):
+        if (match := RANK_FILE.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
+            saved.doubts.append(
+                f"{file.path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}"
+            )
+        yield file.root
 
 
 def disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[Path, Any]) -> Iterator[str]:
@@ -55,9 +57,9 @@ def read(folder: str, prefix: str) -> StateDict:
     entries: dict[Path, Any] = {}
     parts: dict[Path, LocalPart] = {}
     boxes: dict[Path, set[Any]] = defaultdict(set)
-    for rank, path in enumerate(paths):
+    for rank, (path, root) in enumerate(zip(paths, open_ranks(paths, saved), strict=True)):
         with parsing(path, "a state dict"):
-            own = dict(leaves(open_rank(path, rank, saved), path))
+            own = dict(leaves(root, path))
             for key, value in list(own.items()):
                 if part := local_part(value, path, dotted(key)):
                     _join(

@@ -17,6 +17,7 @@ from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
 from unickpt.formats.pytorch.tree import Path, dotted, leaves, nested
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file
 from unickpt.storage import source
+from unickpt.storage.ahead import map_ahead
 from unickpt.transfer.values import values_of
 
 NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
@@ -90,8 +91,7 @@ def read_shards(folder: str, names: list[str]) -> StateDict:
     if missing := [f"{path}: is missing. {RESTORE}" for path in paths if not source.exists(path)]:
         raise DamagedCheckpointError(*missing)
     saved = StateDict("safetensors", "safetensors")
-    for path in paths:
-        shard = read(path)
+    for path, shard in zip(paths, map_ahead(read, paths), strict=True):
         saved.format, saved.producer = shard.format, shard.producer
         if twice := saved.tree.keys() & shard.tree.keys():
             raise DamagedCheckpointError(f"{path}: holds {listed([*twice])}, as another shard does. {RESTORE}")

@@ -1,6 +1,8 @@
 """A nested state dict whose large tensors are views, with the files that it came from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,6 +14,7 @@ from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.view import Piece, View
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
 from unickpt.formats.pytorch.dcp_info import DcpItem
+from unickpt.storage.ahead import map_ahead
 
 MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")
 
@@ -45,10 +48,14 @@ class StateDict:
     is_ordered: bool = False  # the model's entries lie as its state dict had them
 
     def open(self, path: str) -> torch_load.TorchFile:
-        file = torch_load.load(path, needs=may_hold_model)
-        self.files.append(path)
-        self.left_out |= {str(key): error for key, error in file.left_out.items()}
+        (file,) = self.open_each([path])
         return file
+
+    def open_each(self, paths: list[str]) -> Iterator[torch_load.TorchFile]:
+        for file in map_ahead(partial(torch_load.load, needs=may_hold_model), paths):
+            self.files.append(file.path)
+            self.left_out |= {str(key): error for key, error in file.left_out.items()}
+            yield file
 
     def take_files_of(self, other: "StateDict") -> Any:
         """Adds another's files and issues to these, and returns its tree."""
