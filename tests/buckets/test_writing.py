@@ -230,3 +230,49 @@ def test_a_server_that_ignores_conditions_gets_a_warning(bucket, caplog, monkeyp
     monkeypatch.setattr(lease, "call", lambda *args, IfNoneMatch=None, **more: call(*args, **more))
     unickpt.convert(ZERO2, bucket / "new/second", to="dcp")
     assert "ignores the conditions" in caplog.text
+
+
+def test_a_rerun_writes_all_again_if_the_unfinished_folder_was_removed(bucket, tmp_path):
+    completed = []
+
+    def is_fatal(request):
+        completed.extend([request] * (request.method == "POST" and "uploadId" in request.path))
+        return len(completed) > 2
+
+    assert killed(bucket, is_fatal, lambda: unickpt.convert(ZERO2, bucket / "new/out"))
+    for name in bucket.files("new/out"):
+        bucket.delete(f"new/out/{name}")
+    unickpt.convert(ZERO2, bucket / "new/out")
+    assert_tidy(bucket, on_a_disk(tmp_path, unickpt.convert, ZERO2))
+
+
+def test_another_programs_upload_is_left_alone(bucket):
+    bucket.s3.create_multipart_upload(Bucket="checkpoints", Key=f"{bucket.prefix}/new/out/theirs")
+    assert "take no URL" in unickpt.convert(ZERO2, bucket / "new/out", to="dcp").advice[-1]
+    assert len(bucket.uploads()) == 1
+
+
+def test_outputs_that_a_disk_would_refuse_or_misplace(bucket, cli):
+    assert "which is a file" in cli("convert", ZERO2, f"{bucket.upload(ZERO2)}/latest/out")[2]
+    for typo in ("s3//checkpoints/out", "s3:checkpoints/out"):
+        assert "mistyped URL" in cli("convert", ZERO2, typo)[2]
+    assert not os.listdir()
+
+
+def test_a_signal_ends_a_command_whose_server_has_stalled(bucket, monkeypatch):
+    from unickpt.cli import main
+
+    monkeypatch.setattr(main, "_GRACE_SECONDS", 0.2)
+    argv, is_over = ["convert", str(ZERO2), bucket / "new/out", "-q"], threading.Event()
+    process = multiprocessing.get_context("fork").Process(target=lambda: main.main(argv))
+
+    def stall(request):
+        if "partNumber" in request.path:
+            process.terminate()
+            is_over.wait()
+
+    bucket.proxy.intercept = stall
+    process.start()
+    process.join(30)
+    is_over.set()
+    assert process.exitcode == 128 + signal.SIGTERM

@@ -228,3 +228,18 @@ def test_ranks_that_name_different_files_are_refused(tmp_path):
         return True
 
     assert all(launch(2, work))
+
+
+def test_folders_of_different_steps_are_not_joined(saved, copy):
+    parts = [copy(saved().folder / f"node{at}/ckpt/global_step3", f"step_{3 + at // 2}") for at in (0, 2)]
+    with pytest.raises(unickpt.UsageError, match="step_3, step_4"):
+        unickpt.open(parts[0], also=parts[1])
+
+
+def test_model_files_that_deepspeed_never_saved_are_explained(tmp_path):
+    def work():
+        engine = jobs.start(Job(model="gpt", dp=1, pp=2), seed=1, **NODE_LOCAL)
+        engine.save_checkpoint(str(tmp_path))
+
+    launch(2, work)
+    assert "only a node's first rank" in unickpt.verify(tmp_path).problems[0]

@@ -121,6 +121,37 @@ def megatron_core(folder: Path, sizes: gpt.Sizes, dp: int) -> None:
     (folder / "latest").write_text("iter_0000001")
 
 
+def start_tiny(tensors: int, groups: int = 1) -> Any:
+    """An engine with many tensors of four elements, a hundred to a module."""
+    parameters = [torch.nn.Parameter(torch.rand(4)) for _ in range(tensors)]
+    model = torch.nn.ModuleList(torch.nn.ParameterList(parameters[at : at + 100]) for at in range(0, tensors, 100))
+    optimizer = torch.optim.AdamW([{"params": parameters[at::groups], "lr": 0.1 / (1 + at)} for at in range(groups)])
+    zero = {"stage": 1, "reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def tiny_tensors(folder: Path, count: int) -> None:
+    shapes: synthetic.Shapes = {f"{at // 100}.{at % 100}": (4,) for at in range(count)}
+    synthetic.write(folder, shapes, synthetic.random_values(shapes), dp=2)
+
+
+def many_groups(folder: Path, count: int) -> None:
+    def work() -> None:
+        engine = start_tiny(2 * count, count)
+        engine.backward(sum(parameter.sum() for parameter in engine.parameters()))
+        engine.step()
+        engine.save_checkpoint(str(folder))
+
+    launch(2, work, timeout=900)
+
+
+def large_client_state(folder: Path) -> None:
+    shapes: synthetic.Shapes = {"weight": (4,)}
+    order = torch.randperm(50_000_000).numpy()
+    synthetic.write(folder, shapes, synthetic.random_values(shapes), dp=2, order=order)
+
+
 def fsdp_124m(folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "tools.benchmark.resume", "dcp.save", folder], check=True)
     (folder / "latest").write_text("step")
@@ -148,6 +179,11 @@ SOURCES = {
     "124m-megatron-run": lambda folder: megatron(folder, GPT_124M, with_optimizer=True),
     "124m-core": lambda folder: megatron_core(folder, GPT_124M, dp=2),
     "1.3b-core": lambda folder: megatron_core(folder, GPT_1_3B, dp=1),
+    "10001-tensors": lambda folder: tiny_tensors(folder, 10_001),
+    "100001-tensors": lambda folder: tiny_tensors(folder, 100_001),
+    "100-groups": lambda folder: many_groups(folder, 100),
+    "1000-groups": lambda folder: many_groups(folder, 1000),
+    "400mb-array": large_client_state,
     "4.3gib-tensor": one_large_tensor,
 }
 

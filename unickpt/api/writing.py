@@ -13,11 +13,14 @@ from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.reaching import Also, reaching
 from unickpt.storage.source import PathLike
+from unickpt.storage.stores import own_store_for
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.output import Output
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
 from unickpt.translation.common import Translated
+
+_IN_A_BUCKET = "Most other loaders take no URL: download it for them, or resume through unickpt, which does."
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Writing:
             notices.warnings,
             [*translation.notes, *planned.plan.notes],
             planned.layout,
-            [*translation.advice, *planned.plan.advice],
+            [*translation.advice, *planned.plan.advice, *[_IN_A_BUCKET] * own_store_for(planned.path).is_far],
             (translation.source, translation.target) if translation.source else None,
         )
 

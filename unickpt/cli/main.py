@@ -29,6 +29,7 @@ from unickpt.transfer import forks
 from unickpt.transfer.communicator import Communicator
 
 _ERROR = 2
+_GRACE_SECONDS = 15
 
 
 class _Terminated(BaseException):
@@ -115,22 +116,28 @@ _COMMANDS = {"convert": _convert, "reshape": _reshape, "inspect": _inspect, "ver
 
 @contextmanager
 def _as_command() -> Iterator[None]:
-    def terminate(*_: object) -> None:
-        raise _Terminated
+    timers: list[threading.Timer] = []
+
+    def stop(number: int, _: object) -> None:
+        """Threads may be waiting for a store that does not answer. Every output outlasts a kill."""
+        timers.append(timer := threading.Timer(_GRACE_SECONDS, os._exit, [128 + number]))
+        timer.daemon = True
+        timer.start()
+        raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     handler, is_main = _Warnings(logging.WARNING), threading.current_thread() is threading.main_thread()
-    earlier = signal.signal(signal.SIGTERM, terminate) if is_main else None
+    numbers = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)]
+    earlier = {number: signal.signal(number, stop) for number in numbers if is_main}
     log.addHandler(handler)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)  # an index is many small objects, and none of them garbage
-    atexit.register(gc.freeze)  # nor are they worth freeing one by one at the end
+    atexit.register(gc.freeze)  # an index is not worth freeing object by object
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
         log.removeHandler(handler)
-        if earlier is not None:
-            signal.signal(signal.SIGTERM, earlier)
+        for number, action in earlier.items():
+            signal.signal(number, action or signal.SIG_DFL)
+        for timer in timers:
+            timer.cancel()
 
 
 def _run(args: argparse.Namespace) -> int:

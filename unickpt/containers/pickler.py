@@ -8,28 +8,54 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from unickpt.containers.unpickler import BATCH
 from unickpt.core import limits
-from unickpt.core.objects import Global, Inert, Size, fingerprint, is_long_and_flat
+from unickpt.core.objects import Global, Inert, LargeBytes, Size, fingerprint, is_long_and_flat
+from unickpt.core.records import Span
 
 _NUMBERS = frozenset({int, float, bool})
+_INTEGERS = frozenset({int, bool})
+_SMALL_INTEGERS = [pickle.dumps(number, 2)[2:-1] for number in range(256)]
+_NUMBERED = struct.Struct("<cI").pack
+_ENCODE, _ORDERED_DICT, _SIZE = (
+    Global("_codecs", "encode"),
+    Global("collections", "OrderedDict"),
+    Global("torch", "Size"),
+)
 
 
-@dataclass
+@dataclass(slots=True)
 class Reference:
     """A value that is stored outside the pickle."""
 
     identity: tuple[Any, ...]
 
 
-def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
-    """Pickles inert data. `substitute` gives the `Inert` or `Reference` that stands for a value of any other type."""
+@dataclass(slots=True, eq=False)
+class Later:
+    """Stands for `make(*args)`, which exists only while it is written. Nothing else may refer to a part of that."""
+
+    make: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def pieces(root: Any, substitute: Callable[[Any], Any]) -> list[bytes | Span]:
+    """Pickles inert data. `substitute` makes the `Inert` or `Reference` that stands for a value of any other type."""
     pickler = _Pickler(substitute)
     with limits.bounded_nesting():
         pickler.save(root)
-    return b"".join([pickle.PROTO, b"\x02", *pickler.parts, pickle.STOP])
+    pickler.out += pickle.STOP
+    return [*pickler.earlier, bytes(pickler.out)]
+
+
+def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
+    """The same, for data that is all in memory."""
+    (data,) = pieces(root, substitute)
+    assert isinstance(data, bytes)
+    return data
 
 
 def _appends(numbers: list[Any]) -> bytes:
@@ -40,87 +66,111 @@ def _appends(numbers: list[Any]) -> bytes:
 
 class _Pickler:
     def __init__(self, substitute: Callable[[Any], Any]) -> None:
-        self.parts: list[bytes] = []
+        self.earlier: list[bytes | Span] = []
+        self.out = bytearray(pickle.PROTO + b"\x02")
         self._substitute = substitute
-        self._memo: dict[object, tuple[int, Any]] = {}  # holds each value too, so that its id stays its own
+        self._memo: dict[object, int] = {}
+        self._kept: list[Any] = []  # so that an id in the memo stays its value's own
+        self._count = 0
+        self._is_made = False  # what is being written was made just now, and so never comes again
 
     def save(self, value: Any) -> None:
-        emit = self.parts.append
-        key = value if isinstance(value, (str, bytes, Global)) else id(value)
-        if value is None or isinstance(value, bool):
-            emit({None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value])
+        kind = type(value)
+        if kind is int:
+            self.out += _SMALL_INTEGERS[value] if 0 <= value < 256 else pickle.dumps(value, 2)[2:-1]
+        elif kind is str or kind is Global or kind is bytes or isinstance(value, (str, bytes)):
+            self._save_once(value, value)
+        elif value is None or kind is bool:
+            self.out += pickle.NONE if value is None else pickle.NEWTRUE if value else pickle.NEWFALSE
+        elif kind is tuple and _INTEGERS.issuperset(map(type, value)):
+            self._marked(value, pickle.TUPLE)
         elif isinstance(value, int):
-            emit(pickle.dumps(value, protocol=2)[2:-1])
+            self.out += pickle.dumps(value, 2)[2:-1]
         elif isinstance(value, float):
-            emit(pickle.BINFLOAT + struct.pack(">d", value))
-        elif key in self._memo:
-            emit(pickle.LONG_BINGET + struct.pack("<I", self._memo[key][0]))
+            self.out += pickle.BINFLOAT + struct.pack(">d", value)
         else:
-            contents = self._create(value)
-            if key in self._memo:  # a tuple that contains itself through a list
-                emit(pickle.POP + pickle.LONG_BINGET + struct.pack("<I", self._memo[key][0]))
-            elif not isinstance(value, tuple) or any(not isinstance(item, int) for item in value):
-                emit(pickle.LONG_BINPUT + struct.pack("<I", len(self._memo)))
-                self._memo[key] = len(self._memo), value
-            if contents is not None:
-                self._fill(contents)
+            self._save_once(value, None if self._is_made or kind is Later else id(value))
+
+    def _save_once(self, value: Any, key: object) -> None:
+        if (number := self._memo.get(key)) is not None:
+            self.out += _NUMBERED(pickle.LONG_BINGET, number)
+            return
+        was_made = self._is_made
+        contents = self._create(value)
+        if key in self._memo:  # a tuple that contains itself through a list
+            self.out += pickle.POP + _NUMBERED(pickle.LONG_BINGET, self._memo[key])
+        elif not isinstance(value, tuple) or not all(isinstance(item, int) for item in value):
+            self.out += _NUMBERED(pickle.LONG_BINPUT, self._count)
+            if key is not None:
+                self._memo[key] = self._count
+                self._kept.append(value)
+            self._count += 1
+        if contents is not None:
+            self._fill(contents)
+        self._is_made = was_made
 
     def _marked(self, values: Iterable[Any], operation: bytes) -> None:
-        self.parts.append(pickle.MARK)
+        self.out += pickle.MARK
         for value in values:
             self.save(value)
-        self.parts.append(operation)
+        self.out += operation
 
     def _create(self, value: Any) -> Inert | None:
         """Emit the object without its contents, which may refer back to it, and return those."""
-        emit = self.parts.append
-        if isinstance(value, str):
-            data = value.encode("utf-8", "surrogatepass")
-            emit(pickle.BINUNICODE + struct.pack("<I", len(data)) + data)
-        elif type(value) is tuple:
-            self._marked(value, pickle.TUPLE)
-        elif type(value) is list:
-            emit(pickle.EMPTY_LIST)
-            return Inert(None, items=value)
-        elif type(value) is dict:
-            emit(pickle.EMPTY_DICT)
-            return Inert(None, entries=value)
-        elif isinstance(value, Global) and "." not in value.name:
-            emit(pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass"))
-        elif isinstance(value, Reference):
-            self._marked(value.identity, pickle.TUPLE + pickle.BINPERSID)
-        elif isinstance(value, Inert):
+        if (kind := type(value)) is Inert:
             self.save(value.maker)
             self._marked(value.args, pickle.TUPLE + (pickle.NEWOBJ if value.new else pickle.REDUCE))
-            return value
+            return value if value.state is not None or value.entries or value.items else None
+        if isinstance(value, str):
+            data = value.encode("utf-8", "surrogatepass")
+            self.out += _NUMBERED(pickle.BINUNICODE, len(data))
+            self.out += data
+        elif kind is tuple:
+            self._marked(value, pickle.TUPLE)
+        elif kind is list:
+            self.out += pickle.EMPTY_LIST
+            return Inert(None, items=value)
+        elif kind is dict:
+            self.out += pickle.EMPTY_DICT
+            return Inert(None, entries=value)
+        elif kind is Global and "." not in value.name:
+            self.out += pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass")
+        elif kind is Reference:
+            self._marked(value.identity, pickle.TUPLE + pickle.BINPERSID)
+        elif kind is Span:  # text
+            self.earlier += [bytes(self.out + _NUMBERED(pickle.BINUNICODE, value.size)), value]
+            self.out = bytearray()
         else:
             return self._create(self._as_call(value))
         return None
 
     def _fill(self, contents: Inert) -> None:
-        if is_long_and_flat(contents.items, _NUMBERS):  # in the batches that the unpickler takes at once
+        if contents.items and is_long_and_flat(contents.items, _NUMBERS):  # in the batches that the unpickler takes
             for at in range(0, len(contents.items), BATCH):
-                self.parts.append(_appends(contents.items[at : at + BATCH]))
+                self.out += _appends(contents.items[at : at + BATCH])
         elif contents.items:
             self._marked(contents.items, pickle.APPENDS)
         if contents.entries:
-            self._marked((part for entry in contents.entries.items() for part in entry), pickle.SETITEMS)
+            self._marked(chain.from_iterable(contents.entries.items()), pickle.SETITEMS)
         if contents.state is not None:
             self.save(contents.state)
-            self.parts.append(pickle.BUILD)
+            self.out += pickle.BUILD
 
     def _as_call(self, value: Any) -> Any:
         if isinstance(value, OrderedDict):
-            return Inert(Global("collections", "OrderedDict"), entries=value, state=vars(value) or None)
+            return Inert(_ORDERED_DICT, entries=value, state=vars(value) or None)
         if isinstance(value, Size):
-            return Inert(Global("torch", "Size"), (tuple(value),))
+            return Inert(_SIZE, (tuple(value),))
         if isinstance(value, (set, frozenset)):
             return Inert(Global("builtins", type(value).__name__), (sorted(value, key=fingerprint),))
         if isinstance(value, bytes):
-            return Inert(Global("_codecs", "encode"), (value.decode("latin1"), "latin1"))
+            return Inert(_ENCODE, (value.decode("latin1"), "latin1"))
+        if isinstance(value, LargeBytes):
+            return Inert(_ENCODE, (Span(value.record, 0, value.record.size), "latin1"))
         if isinstance(value, bytearray):
             return Inert(Global("builtins", "bytearray"), (bytes(value),))
         if isinstance(value, Global):
             outer, _, inner = value.name.rpartition(".")
             return Inert(Global("builtins", "getattr"), (Global(value.module, outer), inner))
-        return self._substitute(value)
+        self._is_made = True
+        return value.make(*value.args) if isinstance(value, Later) else self._substitute(value)

@@ -8,9 +8,9 @@ from typing import Any
 
 from unickpt.containers.unpickler import hashable
 from unickpt.core import limits
-from unickpt.core.dtypes import FLOATS, NUMPY, STORAGE_CLASSES
-from unickpt.core.geometry import as_shape
-from unickpt.core.objects import Global, Inert, Size, Storage, StoredTensor, walk
+from unickpt.core.dtypes import FLOATS, NUMPY, STORAGE_CLASSES, itemsize
+from unickpt.core.geometry import as_shape, extent
+from unickpt.core.objects import Global, Inert, LargeBytes, Size, Storage, StoredTensor, walk
 from unickpt.errors import UnsupportedCheckpointError
 
 QUANTISED_STORAGES = dict.fromkeys(("QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), "uint8") | {
@@ -31,9 +31,11 @@ def storage_dtype(storage_class: Global) -> str:
 def _tensor(storage: Storage, offset: Any, shape: Any, strides: Any, grad: Any, dtype: str, flags: Any) -> Any:
     if flags:  # lazy conjugation or negation changes what the bytes mean
         return NotImplemented
-    tensor = StoredTensor(storage.record, dtype, as_shape(shape), as_shape(strides), as_shape([offset])[0], bool(grad))
-    _, start, size = tensor.span
-    if start + size > storage.record.size or prod(n or 1 for n in tensor.shape) > max(size, _LARGEST_BROADCAST):
+    tensor = StoredTensor(storage.record, dtype, as_shape(shape), as_shape(strides), as_shape((offset,))[0], bool(grad))
+    size = extent(tensor.shape, tensor.strides) * (width := itemsize(dtype))
+    if (size and offset * width + size > storage.record.size) or prod(filter(None, shape)) > max(
+        size, _LARGEST_BROADCAST
+    ):
         raise ValueError(f"a tensor of shape {tensor.shape} claims more bytes than its storage has")
     return tensor
 
@@ -102,7 +104,9 @@ def _from_accelerator(data: Any, *_: Any) -> Any:
     return data if isinstance(data, StoredTensor) else NotImplemented
 
 
-def _latin1(text: str, encoding: str) -> Any:
+def _latin1(text: str | LargeBytes, encoding: str) -> Any:
+    if isinstance(text, LargeBytes):
+        return text
     return text.encode("latin1") if encoding == "latin1" else NotImplemented
 
 
@@ -111,7 +115,9 @@ def _bytearray(data: Any = b"", *more: Any) -> Any:
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "collections.OrderedDict": lambda pairs=(): OrderedDict((hashable(key), value) for key, value in pairs),
+    "collections.OrderedDict": lambda pairs=(): OrderedDict(
+        [(hashable(key), value) for key, value in pairs] if pairs else ()
+    ),
     "builtins.set": lambda values=(): set(map(hashable, values)),
     "builtins.frozenset": lambda values=(): frozenset(map(hashable, values)),
     "builtins.bytes": lambda *args: NotImplemented if args else b"",
@@ -129,6 +135,6 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def call(maker: Any, args: tuple[Any, ...]) -> Any:
-    builder = _BUILDERS.get(str(maker)) if isinstance(maker, Global) else None
+    builder = _BUILDERS.get(f"{maker.module}.{maker.name}") if isinstance(maker, Global) else None
     built = builder(*args) if builder else NotImplemented
     return Inert(maker, args) if built is NotImplemented else built

@@ -103,23 +103,25 @@ class SafetensorsFile:
 
     def __init__(self, tensors: dict[str, tuple[Payload, Shape]], metadata: dict[str, str]) -> None:
         self._metadata = metadata
-        self._entries = {}
+        entries = {}
         placed, end = [], 0
         # The format allows no padding, so wider types go first to stay aligned.
         for name, (payload, shape) in sorted(tensors.items(), key=lambda item: -itemsize(item[1][0].dtype)):
-            self._entries[name] = {
+            entries[name] = {
                 "dtype": CODES[payload.dtype],
                 "shape": shape,
                 "data_offsets": (end, end + payload.size),
             }
             placed.append((end, payload))
             end += payload.size
+        self._listing = _compact(entries)
         start = len(self.frame([0] * len(placed))[0][1])
         self.size = start + end
         self.sources: Sequence[tuple[int, Source]] = [(start + offset, payload) for offset, payload in placed]
 
     def frame(self, crcs: Sequence[int]) -> list[tuple[int, bytes]]:
-        checksums = " ".join(f"{crc:08x}" for crc in (zlib_ng.crc32(_compact(self._entries)), *crcs))
-        header = _compact({_METADATA: self._metadata | {CHECKSUMS: checksums}} | self._entries)
+        checksums = " ".join(f"{crc:08x}" for crc in (zlib_ng.crc32(self._listing), *crcs))
+        header = _compact({_METADATA: self._metadata | {CHECKSUMS: checksums}})
+        header = b",".join([header[:-1], self._listing[1:]]) if crcs else header
         header += b" " * (-(8 + len(header)) % 64)
         return [(0, len(header).to_bytes(8, "little") + header)]

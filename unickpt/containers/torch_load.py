@@ -3,7 +3,8 @@
 import io
 import struct
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -11,11 +12,11 @@ from zlib_ng import zlib_ng
 
 from unickpt.containers import rebuild, trust
 from unickpt.containers.embedded import StorageForm
-from unickpt.containers.unpickler import Unpickler, check_nesting
+from unickpt.containers.unpickler import LARGE_BYTES, Leave, Unpickler, check_nesting
 from unickpt.core import limits
 from unickpt.core.dtypes import itemsize
 from unickpt.core.geometry import as_shape
-from unickpt.core.objects import Global, Storage, walk
+from unickpt.core.objects import Global, LargeBytes, Storage, walk
 from unickpt.core.records import Record
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError, parsing
 from unickpt.storage import source
@@ -26,6 +27,7 @@ NESTED_STORAGE = Global("torch.storage", "_load_from_bytes")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SMALL_RECORD = 8  # steps and other scalars are state, not tensor data, and are read at once
 _DEEPEST_NESTED_FILE = 4
+_BUFFER_BYTES = 4 << 20
 _EDGE_BYTES, _HEADER_BYTES, _HEADERS_AT_ONCE = 32 << 10, 256, 256  # what a far store is told to fetch ahead
 PICKLE_RECORD = "data.pkl"
 
@@ -96,8 +98,8 @@ def load_pickle(data: bytes, path: str) -> Any:
 def load_part(path: str, offset: int, size: int) -> Any:
     """The object in a file that is stored as a range of the file at `path`."""
     with source.open_binary(path, offset, size) as file:
-        loaded = _Loader(path, file, start=offset).load()
-    for record in loaded.records.values():
+        loaded = (loader := _Loader(path, file, start=offset)).load()
+    for record in (*loaded.records.values(), *loader.left):
         record.offset += offset
         record.name += f" of the item at byte {offset}"
     return loaded.root
@@ -109,12 +111,30 @@ def edges(offset: int, size: int) -> list[tuple[int, int]]:
     return [(offset, offset + edge), (offset + size - edge, offset + size)]
 
 
+@contextmanager
+def _buffered(file: Any, offset: int, size: int = _BUFFER_BYTES) -> Iterator[BinaryIO]:
+    file.seek(offset)
+    buffered = io.BufferedReader(file, size)
+    try:
+        yield buffered
+    finally:
+        buffered.detach()
+
+
+def _crc_of_next(file: BinaryIO, size: int) -> int:
+    crc = 0
+    for start in range(0, size, _BUFFER_BYTES):
+        crc = zlib_ng.crc32(file.read(min(_BUFFER_BYTES, size - start)), crc)
+    return crc
+
+
 class _Loader:
     def __init__(
         self, path: str, file: BinaryIO, depth: int = 0, is_lenient: bool = False, start: int | None = None
     ) -> None:
         self._start = start  # of `file` in the file at `path`; None if it is in memory
         self.has_objections = False
+        self.left: list[Record] = []  # the ranges of its pickle that were not read
         self._is_lenient = is_lenient
         self._form: StorageForm | None = None
         self._path = path
@@ -159,8 +179,8 @@ class _Loader:
                 storage.record.data = self._contents(storage.record)
         return loaded
 
-    def unpickle(self, file: BinaryIO, size: int) -> Any:
-        unpickler = Unpickler(self._path, self._call, self._storage, self._is_lenient)
+    def unpickle(self, file: BinaryIO, size: int, leave: Leave | None = None) -> Any:
+        unpickler = Unpickler(self._path, self._call, self._storage, self._is_lenient, leave)
         root = unpickler.load(file, size)
         self.has_objections |= unpickler.has_objections
         return root
@@ -222,19 +242,34 @@ class _Loader:
             raise self._big_endian()
         pickled = self._records[PICKLE_RECORD]
         limits.check(self._path, "the size of its pickle", pickled.size, limits.PICKLE_BYTES)
-        root = self.unpickle(io.BytesIO(self._contents(pickled)), pickled.size)
+        if pickled.size > LARGE_BYTES and not self._depth:
+            root = self._unpickle_large(pickled)
+        else:
+            root = self.unpickle(io.BytesIO(self._contents(pickled)), pickled.size)
         return TorchFile(self._path, root, self._records, entries[0].filename.partition("/")[0])
 
+    def _unpickle_large(self, pickled: Record) -> Any:
+        """Straight from the file, where the data of large arrays stays."""
+
+        def leave(file: BinaryIO, size: int) -> LargeBytes:
+            self.left.append(Record(self._path, PICKLE_RECORD, file.tell(), size, _crc_of_next(file, size)))
+            return LargeBytes(self.left[-1])
+
+        with _buffered(self._file, pickled.offset) as file:
+            if pickled.crc not in (None, _crc_of_next(file, pickled.size)):
+                raise checksum_error(pickled)
+            file.seek(pickled.offset)
+            root = self.unpickle(file, pickled.size, leave)
+            if file.tell() > pickled.offset + pickled.size:
+                raise ValueError("the pickle ends early")
+        return root
+
     def _load_legacy(self) -> TorchFile:
-        self._file.seek(0)
-        buffered: Any = io.BufferedReader(self._file)
-        try:
+        with _buffered(self._file, 0, io.DEFAULT_BUFFER_SIZE) as buffered:
             if self.unpickle(buffered, self._size) != LEGACY_MAGIC:
                 raise self._damaged("is a plain pickle, not a file from torch.save")
             _protocol, system, root, keys = (self.unpickle(buffered, self._size - buffered.tell()) for _ in range(4))
             offset = buffered.tell()
-        finally:
-            buffered.detach()
         if not system["little_endian"]:
             raise self._big_endian()
         for key in keys:

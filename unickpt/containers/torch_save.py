@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -19,8 +21,12 @@ from unickpt.core.payload import Payload
 from unickpt.core.records import Span
 from unickpt.core.view import View
 
+_SMALL = {"byteorder": b"little", "version": b"3\n"}
+_REBUILD_V2, _REBUILD_V3 = (Global("torch._utils", f"_rebuild_tensor_v{version}") for version in (2, 3))
+_STORAGES = {dtype: Global("torch", name) for dtype, name in STORAGE_CLASSES.items()}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class NewTensor:
     """A contiguous tensor that starts `offset` elements into a payload. Several can share one."""
 
@@ -38,30 +44,39 @@ class TorchSave:
 
     def __init__(self, root: Any, inner_name: str = "archive") -> None:
         self._keys: dict[tuple[Source, str], str] = {}
-        pickled = pickler.dumps(root, self._substitute)
-        self._small = {PICKLE_RECORD: pickled, "byteorder": b"little", "version": b"3\n"}
-        self._sizes = {name: len(data) for name, data in self._small.items()}
+        self._pickle = pickler.pieces(root, self._substitute)
+        self._sizes = {PICKLE_RECORD: sum(map(_size_of, self._pickle))} | {
+            name: len(data) for name, data in _SMALL.items()
+        }
         self._sizes |= {f"data/{key}": source.size for (source, _), key in self._keys.items()}
         self._place(inner_name, [source for source, _ in self._keys])
+        self._keys = {}
 
-    def _place(self, inner_name: str, sources: list[Source]) -> None:
+    def _place(self, inner_name: str, data: list[Source]) -> None:
         self._layout = ZipLayout(inner_name, self._sizes)
-        self.size = self._layout.size
-        offsets = self._layout.data_offsets[len(self._small) :]
-        self.sources: Sequence[tuple[int, Source]] = list(zip(offsets, sources, strict=True))
+        self.size, offsets = self._layout.size, self._layout.data_offsets
+        pieces = list(zip(accumulate(map(_size_of, self._pickle), initial=offsets[0]), self._pickle, strict=False))
+        self._texts = [(offset, piece) for offset, piece in pieces if isinstance(piece, bytes)]
+        self._texts += zip(offsets[1:], _SMALL.values(), strict=False)
+        self._large = [(offset, piece) for offset, piece in pieces if isinstance(piece, Span)]
+        self.sources: Sequence[tuple[int, Source]] = [*self._large, *zip(offsets[1 + len(_SMALL) :], data, strict=True)]
 
     def variant(self, inner_name: str, payloads: Mapping[Source, Source]) -> "TorchSave":
         """The same pickle, shared in memory, around other data of the same sizes."""
         other = copy(self)
-        other._place(inner_name, [payloads.get(source, source) for _, source in self.sources])
+        other._place(inner_name, [payloads.get(source, source) for _, source in self.sources[len(self._large) :]])
         return other
 
     def record_crcs(self, crcs: Sequence[int]) -> dict[str, int]:
-        return dict(zip(self._sizes, [*map(zlib_ng.crc32, self._small.values()), *crcs], strict=True))
+        crc, rest = 0, iter(crcs)
+        for piece in self._pickle:
+            crc = zlib_ng.crc32_combine(
+                crc, zlib_ng.crc32(piece) if isinstance(piece, bytes) else next(rest), _size_of(piece)
+            )
+        return dict(zip(self._sizes, [crc, *map(zlib_ng.crc32, _SMALL.values()), *rest], strict=True))
 
     def frame(self, crcs: Sequence[int]) -> list[tuple[int, bytes]]:
-        small = zip(self._layout.data_offsets, self._small.values(), strict=False)
-        return sorted([*self._layout.frame(list(self.record_crcs(crcs).values())), *small], key=lambda part: part[0])
+        return sorted([*self._layout.frame(list(self.record_crcs(crcs).values())), *self._texts], key=itemgetter(0))
 
     def _reference(self, source: Source, dtype: str, special_class: Global | None = None) -> pickler.Reference:
         key = self._keys.setdefault((source, dtype), str(len(self._keys)))
@@ -80,11 +95,15 @@ class TorchSave:
         return stored_tensor_call(value, self._reference(value.span, value.dtype))
 
 
+def _size_of(piece: bytes | Span) -> int:
+    return len(piece) if isinstance(piece, bytes) else piece.size
+
+
 def _tensor_call(storage: Any, dtype: str, offset: int, shape: Shape, strides: Shape, grad: bool) -> Inert:
     args: tuple[Any, ...] = (storage, offset, tuple(shape), strides, grad, OrderedDict())
     if dtype in STORAGE_CLASSES:
-        return Inert(Global("torch._utils", "_rebuild_tensor_v2"), args)
-    return Inert(Global("torch._utils", "_rebuild_tensor_v3"), (*args, Global("torch", dtype)))
+        return Inert(_REBUILD_V2, args)
+    return Inert(_REBUILD_V3, (*args, Global("torch", dtype)))
 
 
 def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
@@ -99,4 +118,4 @@ def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
 def storage_reference(key: str, dtype: str, size: int) -> tuple[str, Global, str, str, int]:
     if dtype not in STORAGE_CLASSES:
         return "storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size
-    return "storage", Global("torch", STORAGE_CLASSES[dtype]), key, "cpu", size // itemsize(dtype)
+    return "storage", _STORAGES[dtype], key, "cpu", size // itemsize(dtype)

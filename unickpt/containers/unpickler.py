@@ -12,11 +12,13 @@ from typing import Any, BinaryIO
 
 from unickpt.containers import trust
 from unickpt.core import limits
-from unickpt.core.objects import Global, Inert, branches
+from unickpt.core.objects import Global, Inert, LargeBytes, Size, StoredTensor, branches
 from unickpt.errors import UnsafeCheckpointError
 
 Call = Callable[[Any, tuple[Any, ...]], Any]
+Leave = Callable[[BinaryIO, int], LargeBytes]
 
+LARGE_BYTES = 16 << 20
 _KEY_WEIGHT = 10_000  # hashing a nested tuple visits every element, shared or not
 _KEY_BITS = 4096
 _EQUAL_HASHES = 64  # a dict takes quadratic time over keys that were chosen to collide
@@ -29,13 +31,13 @@ _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _PYTHON2_BUILTINS = {"xrange": "range", "unicode": "str", "long": "int"}
 
 _U8, _U16, _U32, _U64 = (struct.Struct(f"<{code}") for code in "BHIQ")
-_NUMBERS = {b"K": _U8, b"M": _U16, b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
+_NUMBERS = {b"M": _U16, b"J": struct.Struct("<i"), b"G": struct.Struct(">d")}
 _CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 _CONTAINERS: dict[bytes, Callable[[], Any]] = {b"}": dict, b"]": list, b"\x8f": set}
-_GETS = {b"h": _U8, b"j": _U32}
+_SHORT = 1024  # bytes, which may be asked for unchecked
 BATCH = 1000  # the standard pickler appends this many at once
 _NUMBERS_TO_APPEND = re.compile(rb"\((?:J.{4}|M..|K.|G.{8}|\x8a\x05.{5}|[N\x88\x89])+e", re.DOTALL)
-_SMALL_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
+_SMALL_TUPLES = {b"\x86": 2, b"\x87": 3}
 
 
 def _text(data: bytes) -> str:
@@ -59,6 +61,20 @@ _SIZED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
     b"\x8a": (_U8, _integer),
     b"\x8b": (_U32, _integer),
 }
+
+
+def _is_array_data(stack: list[Any], marks: list[int]) -> bool:
+    """Whether the text that comes next is the last of the five items of a numpy array's state."""
+    if not marks or not 0 < marks[-1] == len(stack) - 5 or stack[-1] != Global("_codecs", "encode"):
+        return False
+    array = stack[marks[-1] - 1]
+    return isinstance(array, Inert) and array.kind.endswith("core.multiarray._reconstruct")
+
+
+def _arguments(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple):
+        raise ValueError("a call's arguments are no tuple")
+    return args
 
 
 def _batch_of_numbers(file: BinaryIO) -> list[Any]:
@@ -92,9 +108,9 @@ def check_nesting(path: str, root: Any) -> None:
     stack, tallest = [(0, iter((root,)))], [0]
     while stack:
         for value in stack[-1][1]:
-            if type(value) in _ATOMS:
+            if (kind := type(value)) in _ATOMS:
                 continue
-            height = heights.get(id(value))
+            height = 1 if kind is StoredTensor or kind is Global else heights.get(id(value))
             if len(stack) + (height or 1) - 1 > limits.NESTING:
                 limits.check(path, "the nesting of its pickle", limits.NESTING + 1, limits.NESTING)
             if height is None:
@@ -115,9 +131,18 @@ class Unpickler:
 
     `call` turns a call into plain data or an `Inert`; `persistent` resolves torch's references to storages.
     If `is_lenient`, dangerous names and deep nesting pass, and only set `has_objections`.
+    `leave` skips so many bytes of a large numpy array, and gives what stands for them.
     """
 
-    def __init__(self, path: str, call: Call, persistent: Callable[[Any], Any], is_lenient: bool = False) -> None:
+    def __init__(
+        self,
+        path: str,
+        call: Call,
+        persistent: Callable[[Any], Any],
+        is_lenient: bool = False,
+        leave: Leave | None = None,
+    ) -> None:
+        self._leave = leave
         self.has_objections = False
         self._is_lenient = is_lenient
         self._path = path
@@ -149,34 +174,44 @@ class Unpickler:
             self.has_objections = True
 
     def _run(self, file: BinaryIO, end: int) -> Any:
-        read = file.read
+        """The operations come in the order of how often a state dict has them."""
+        read, to_int = file.read, int.from_bytes
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
+        push = stack.append
         for _ in range(self._most_operations):
             code = read(1)
-            if code == b"q":  # a third of all operations
+            if code == b"r":
+                memo[to_int(read(4), "little")] = stack[-1]
+            elif code == b"h":
+                push(memo[read(1)[0]])
+            elif code == b"K":
+                push(read(1)[0])
+            elif code == b"q":
                 memo[read(1)[0]] = stack[-1]
-            elif code == b"r":
-                memo[_U32.unpack(read(4))[0]] = stack[-1]
+            elif code == b"\x85":
+                self._push(stack, (stack.pop(),))
             elif code == b"(":
                 marks.append(len(stack))
-            elif layout := _GETS.get(code):
-                stack.append(memo[layout.unpack(read(layout.size))[0]])
-            elif layout := _NUMBERS.get(code):
-                stack.append(layout.unpack(read(layout.size))[0])
+            elif code == b"R":
+                args, maker = stack.pop(), stack.pop()
+                self._push(stack, self._build(maker, _arguments(args)))
             elif code in _SIZED:
                 layout, decode = _SIZED[code]
                 length = layout.unpack(read(layout.size))[0]
-                if length > end - file.tell():
+                if length > _SHORT and length > end - file.tell():
                     raise ValueError("a value claims more bytes than the pickle has")
-                stack.append(decode(read(length)))
+                if length > LARGE_BYTES and code == b"X" and self._leave and _is_array_data(stack, marks):
+                    push(self._leave(file, length))
+                else:
+                    push(decode(read(length)))
             elif code in _CONSTANTS:
-                stack.append(_CONSTANTS[code])
-            elif code == b"\x94":
-                memo[len(memo)] = stack[-1]
-            elif code == b".":
-                return stack.pop()
+                push(_CONSTANTS[code])
+            elif code == b"j":
+                push(memo[_U32.unpack(read(4))[0]])
+            elif code in _NUMBERS:
+                push(_NUMBERS[code].unpack(read(_NUMBERS[code].size))[0])
             elif code in b"teu1\x90\x91" and code:
                 start = marks.pop()
                 values = stack[start:]
@@ -184,6 +219,10 @@ class Unpickler:
                 self._use_marked(code, stack, values)
                 while code == b"e" and len(values) >= BATCH and (values := _batch_of_numbers(file)):
                     self._use_marked(code, stack, values)
+            elif code == b"\x94":
+                memo[len(memo)] = stack[-1]
+            elif code == b".":
+                return stack.pop()
             else:
                 self._step(code, stack, file)
         limits.check(self._path, "the length of its pickle", self._most_operations + 1, self._most_operations)
@@ -213,12 +252,13 @@ class Unpickler:
             yield key
 
     def _build(self, maker: Any, args: tuple[Any, ...]) -> Any:
-        if len(args) == 1 and maker in _SETS:
+        name = maker.name if len(args) == 1 and type(maker) is Global else ""
+        if name in ("set", "frozenset") and maker in _SETS:
             args = (list(self._keys(args[0])),)
-        elif len(args) == 1 and maker == _ORDERED_DICT:
+        elif name == "OrderedDict" and maker == _ORDERED_DICT:
             args = (list(zip(self._keys(key for key, _ in args[0]), (value for _, value in args[0]), strict=True)),)
         built = self._call(maker, args)
-        if not isinstance(built, Inert):
+        if args and type(built) not in (Inert, StoredTensor, Size):  # the last two are small, whatever their arguments
             self._charge(args)
         return built
 
@@ -243,7 +283,7 @@ class Unpickler:
             self._push(stack, tuple(reversed([stack.pop() for _ in range(_SMALL_TUPLES[code])])))
         elif code in _CONTAINERS:
             self._push(stack, _CONTAINERS[code]())
-        elif code in (b"R", b"\x81", b"\x92", b"b"):
+        elif code in (b"\x81", b"\x92", b"b"):
             self._step_on_object(code, stack)
         elif code == b"Q":
             self._push(stack, self._persistent(stack.pop()))
@@ -267,11 +307,9 @@ class Unpickler:
             raise ValueError(f"unknown pickle operation {code!r}" if code else "the pickle ends early")
 
     def _step_on_object(self, code: bytes, stack: list[Any]) -> None:
-        if code in (b"R", b"\x81"):
+        if code == b"\x81":
             args, maker = stack.pop(), stack.pop()
-            if not isinstance(args, tuple):
-                raise ValueError("a call's arguments are no tuple")
-            self._push(stack, self._build(maker, args) if code == b"R" else Inert(maker, args, new=True))
+            self._push(stack, Inert(maker, _arguments(args), new=True))
         elif code == b"\x92":
             keywords, args, maker = stack.pop(), stack.pop(), stack.pop()
             self._push(stack, Inert(Global("copyreg", "__newobj_ex__"), (maker, args, keywords)))

@@ -1,12 +1,16 @@
 """Boxes in row-major tensors."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 from unickpt.core import limits
 
 Shape = tuple[int, ...]
+_INTS = frozenset({int})
+# A model has few shapes for its many tensors. Sharing the results saves memory too.
+by_shape = lru_cache(maxsize=4096, typed=True)
 
 
 class Box(NamedTuple):
@@ -15,9 +19,10 @@ class Box(NamedTuple):
     origin: Shape
     shape: Shape
 
-    @classmethod
-    def whole(cls, shape: Shape) -> "Box":
-        return cls((0,) * len(shape), shape)
+    @staticmethod
+    @by_shape
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
 
     @property
     def numel(self) -> int:
@@ -58,15 +63,18 @@ def round_up(amount: int, multiple: int) -> int:
     return ceil_div(amount, multiple) * multiple
 
 
+@by_shape
 def row_major(shape: Shape) -> Shape:
     return tuple(prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@by_shape
 def extent(shape: Shape, strides: Shape) -> int:
     """How many elements lie from a strided tensor's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+@by_shape
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -93,6 +101,13 @@ def flat_boxes(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
 
 def as_shape(values: Any) -> Shape:
     """Sizes from a file, as a shape. Raises ValueError unless they are a tensor's."""
-    if len(values) > limits.DIMENSIONS or not all(type(size) is int and 0 <= size < 2**62 for size in values):
+    if len(values) > limits.DIMENSIONS or not _INTS.issuperset(map(type, values)):
         raise ValueError("a shape is not a short list of sizes")
-    return tuple(values)
+    return _checked_shape(*values)
+
+
+@by_shape
+def _checked_shape(*sizes: int) -> Shape:
+    if not all(0 <= size < 2**62 for size in sizes):
+        raise ValueError("a shape is not a short list of sizes")
+    return sizes

@@ -8,7 +8,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_modu
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def state_dict_key(name: str) -> str:

@@ -92,6 +92,13 @@ class StoredTensor:
         return Shard(StripedBytes.of(self.span), self.dtype, self.shape, self.strides)
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class LargeBytes:
+    """A large numpy array's data, left in its pickle. There each byte is a character, in UTF-8."""
+
+    record: Record
+
+
 def number(value: Any) -> Any:
     """A one-element tensor that is in memory, as a Python number. Anything else as it is."""
     if isinstance(value, StoredTensor) and value.record.data is not None:
@@ -133,6 +140,7 @@ def children(value: Any) -> Iterator[Any]:
 
 _ATOMS: frozenset[type] = frozenset({int, float, str, bytes, bool, type(None)})
 _LONG = 1000
+_NONE: Iterator[Any] = iter(())
 
 
 def is_long_and_flat(value: Any, kinds: frozenset[type] = _ATOMS) -> bool:
@@ -147,6 +155,8 @@ def branches(value: Any) -> Iterator[Any]:
     """The children, unless none can have children of its own. The usual containers take the quickest way."""
     if (kind := type(value)) is dict:
         return chain(value, value.values())
+    if kind is StoredTensor or kind is Global:
+        return _NONE
     if kind is list or kind is tuple:
         return iter(() if len(value) > _LONG and is_long_and_flat(value) else value)
     return children(value)
@@ -195,6 +205,8 @@ def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_
                 parts = [b"storage", repr(contents(StoredTensor(value.record, value.dtype, (count,), (1,)))).encode()]
             elif isinstance(value, StoredTensor):
                 parts = [b"tensor", repr((value.dtype, value.shape, contents(value))).encode()]
+            elif isinstance(value, LargeBytes):
+                parts = [b"bytes", repr((value.record.size, value.record.crc)).encode()]
             elif isinstance(value, dict):
                 parts = [b"dict", *sorted(digest(key) + b":" + digest(item) for key, item in value.items())]
             elif is_long_and_flat(value):

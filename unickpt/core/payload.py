@@ -16,7 +16,17 @@ class Fragment(NamedTuple):
     position: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True)
+class _Whole:
+    """A closure would take several times the memory."""
+
+    view: View
+
+    def __call__(self) -> list[Fragment]:
+        return [Fragment(self.view, range(self.view.numel), 0)]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Payload:
     """Fragments in ascending order, with zeros between them. They are listed on demand, to keep plans small."""
 
@@ -27,7 +37,7 @@ class Payload:
 
     @classmethod
     def of(cls, view: View, dtype: str | None = None, repeats: bool = False) -> "Payload":
-        return cls(dtype or view.dtype, view.numel, lambda: [Fragment(view, range(view.numel), 0)], repeats)
+        return cls(dtype or view.dtype, view.numel, _Whole(view), repeats)
 
     @property
     def size(self) -> int:

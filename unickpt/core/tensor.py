@@ -11,7 +11,7 @@ from unickpt.core.view import View
 Role = Literal["trained", "frozen", "buffer"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     """A whole parameter or buffer. `stages` are the pipeline stages that held it."""
 

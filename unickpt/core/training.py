@@ -69,16 +69,16 @@ class Training:
     @property
     def groups(self) -> list[Group]:
         """The groups of all stages as one list. A stage drops its empty groups, so positions do not identify them."""
-        merged: list[Group] = []
-        for groups in self.stage_groups:
+        merged = [Group(group.options, list(group.names)) for groups in self.stage_groups[:1] for group in groups]
+        marks = [fingerprint(group.options) for group in merged] if self.stage_groups[1:] else []
+        for groups in self.stage_groups[1:]:
             position = 0
             for group in groups:
-                wanted = fingerprint(group.options)
-                same = [at for at in range(position, len(merged)) if fingerprint(merged[at].options) == wanted]
-                if same:
-                    position = same[0]
+                if (wanted := fingerprint(group.options)) in marks[position:]:
+                    position = marks.index(wanted, position)
                     merged[position].names[:] = dict.fromkeys(merged[position].names + group.names)
                 else:
+                    marks.insert(position, wanted)
                     merged.insert(position, Group(group.options, list(group.names)))
                 position += 1
         return merged

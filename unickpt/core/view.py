@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby, pairwise, product
 from math import prod
 from operator import add
 from typing import NamedTuple, Protocol
 
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Box, Shape, extent, flat_boxes, is_contiguous, row_major
+from unickpt.core.geometry import Box, Shape, by_shape, extent, flat_boxes, is_contiguous, row_major
 from unickpt.core.records import Span, StripedBytes
 
 
@@ -117,10 +118,20 @@ class Tiling:
     shard_shapes: Sequence[Shape]
     tiles: Sequence[Sequence[Tile]]
 
-    @classmethod
-    def replicated(cls, shape: Shape, ranks: int = 1) -> "Tiling":
+    @staticmethod
+    @by_shape
+    def replicated(shape: Shape, ranks: int = 1) -> "Tiling":
         box = Box.whole(shape)
-        return cls(shape, [shape] * ranks, [[Tile(box, box.origin)]] * ranks)
+        return Tiling(shape, [shape] * ranks, [[Tile(box, box.origin)]] * ranks)
+
+    @cached_property
+    def is_trivial(self) -> bool:
+        """Whether one rank has all of it, as it is."""
+        whole = Box.whole(self.shape)
+        return bool(whole.numel) and [*self.shard_shapes, *map(list, self.tiles)] == [
+            self.shape,
+            [(whole, whole.origin)],
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +155,8 @@ class View:
     @classmethod
     def join(cls, name: str, tiling: Tiling, shards: Sequence[Shard]) -> "View":
         """Place the shards. Tiles that overlap are cut at each other's edges and become copies of one piece."""
+        if tiling.is_trivial and len(shards) == 1 and shards[0].shape == tiling.shape:
+            return cls.of(name, shards[0])
         placed = [(tile, shard) for tiles, shard in zip(tiling.tiles, shards, strict=True) for tile in tiles]
         placed = [(tile, shard) for tile, shard in placed if tile.box.numel]
         edges = [
@@ -182,7 +195,7 @@ class View:
         box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
         if box != Box.whole(self.shape) or not is_contiguous(shard.shape, shard.strides):
             return None
-        return Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
+        return shard if shard.strides == (1,) else Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
 
     def within(self, box: Box) -> Iterator[Piece]:
         """The pieces that meet `box`, clipped to it."""
@@ -197,6 +210,10 @@ class View:
 
     def spans(self, elements: range) -> Iterator[Span]:
         """The bytes that these elements are read from. Listing them opens their files' headers."""
+        if elements and (line := self.as_line()):
+            size = itemsize(line.dtype)
+            yield from line.stream.runs((line.offset + elements.start) * size, len(elements) * size)
+            return
         for box in flat_boxes(self.shape, elements.start, elements.stop, self.numel):
             yield from (span for piece in self.within(box) for copy in piece.copies for span in copy.runs())
 
@@ -206,6 +223,8 @@ class View:
 
     def cut(self, tiling: Tiling, rank: int) -> "View":
         """What `rank` holds under `tiling`."""
+        if tiling.is_trivial and tiling.shape == self.shape:
+            return self
         pieces = tuple(
             Piece(piece.box.moved(tile.box.origin, tile.local_origin), piece.copies)
             for tile in tiling.tiles[rank]
@@ -214,6 +233,8 @@ class View:
         return replace(self, shape=tiling.shard_shapes[rank], pieces=pieces)
 
     def crop(self, box: Box) -> "View":
+        if box == Box.whole(self.shape) and 0 not in self.shape:  # writers tell views apart by their identity
+            return View(self.name, box.shape, self.dtype, self.pieces, self.summed, self.divisor)
         pieces = tuple(Piece(piece.box.moved(box.origin), piece.copies) for piece in self.within(box))
         return replace(self, shape=box.shape, pieces=pieces)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from unickpt.core.garbage import collecting_seldom
 from unickpt.errors import UnickptError, WorkerLostError
 from unickpt.storage import stores
 from unickpt.storage.gathering import OwnDisk
@@ -30,7 +31,7 @@ def reaching(
             [absolute(each) for each in beside if each is not None],
         )
     )
-    with gathered(paths, comm) as (shared_path, gathering):
+    with collecting_seldom(), gathered(paths, comm) as (shared_path, gathering):
         is_far = any(own_store_for(each).is_far for each in (*paths, *others))
         is_far |= any(not isinstance(disk, OwnDisk) for disk in gathering.disks) if gathering else False
         with Access(is_far, gathering).in_force():

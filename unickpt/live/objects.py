@@ -13,12 +13,12 @@ import torch
 
 from unickpt.containers import trust
 from unickpt.core.dtypes import itemsize
-from unickpt.core.objects import Global, Inert, Size, Storage, StoredTensor, is_long_and_flat, walk
+from unickpt.core.objects import Global, Inert, LargeBytes, Size, Storage, StoredTensor, is_long_and_flat, walk
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError, listed
 from unickpt.live.filling import host_array
 from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.values import numpy_value
+from unickpt.transfer.values import bytes_of, numpy_value
 
 # Other known classes are only allocated and given their attributes, and other known functions are only named.
 _MAY_BE_CALLED = frozenset(
@@ -144,6 +144,8 @@ class ObjectBuilder:
             data = self.tensor(View.of("", whole.shard))
             dtype = getattr(torch, value.special_class.name)._dtype if value.special_class else data.dtype
             made[id(value)] = torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
+        elif isinstance(value, LargeBytes):
+            made[id(value)] = bytes(bytes_of(value))
         elif isinstance(value, Inert):
             self._build_object(value)
         return made.get(id(value), value)

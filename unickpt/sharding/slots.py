@@ -24,7 +24,10 @@ class Cut:
     def view(self, state: str | None = None) -> View:
         """The shard of one state, or of the weight."""
         if (state := state or self.tensor.weight_state) not in self._views:
-            self._views[state] = self.placement.cut(self.tensor.states[state], state, self.tiling, self.rank)
+            whole = self.tensor.states[state]
+            if (view := self.placement.cut(whole, state, self.tiling, self.rank)) is whole:
+                return whole
+            self._views[state] = view
         return self._views[state]
 
 

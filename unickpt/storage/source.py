@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -24,6 +25,8 @@ def absolute(path: PathLike, follow_links: bool = False) -> str:
     """A path that a user gave, as its store spells it."""
     if "\0" in (path := os.fspath(path)):
         raise UsageError(f"The path {path!r} contains a null character.")
+    if (typo := re.match(rf"({'|'.join(stores.STORES)})(//|:(?=[^/]))", path)) and not exists(path):
+        raise UsageError(f"{typo[0]}...: looks like a mistyped URL. Give {typo[1]}://..., or put ./ before it.")
     return store_for(path).resolve(path, follow_links)
 
 

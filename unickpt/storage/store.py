@@ -55,8 +55,8 @@ class Staging(ABC):
     def free_bytes(self, rewritten: Iterable[str]) -> int | None:
         return None
 
-    def prepare(self, names: Sequence[str]) -> None:
-        """Makes ready the files that have several parts, before the other workers get their copy."""
+    def prepare(self, names: Sequence[str], divided: Sequence[str]) -> None:
+        """Makes ready for these files, of which the `divided` have several parts, before any worker begins."""
         return
 
     def join(self, worker: int) -> None:

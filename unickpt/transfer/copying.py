@@ -45,7 +45,7 @@ class Copier(NamedTuple):
         written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
         with _Sinks(self.staging, self.open_files, self.withheld) as sinks:
             for parts in self._rounds(batch):
-                with reader.sharing(len(parts) > 1):
+                with reader.sharing(len(batch) > 1 and len(parts) > 1):
                     for task, part in parts:
                         crc = self._copy(part, reader, sinks.of(task))
                         written[task].append((part.offset + part.start, part.number, crc, part.stop - part.start))
@@ -71,11 +71,14 @@ class Copier(NamedTuple):
 
     def _rounds(self, batch: Batch) -> Iterator[_Round]:
         """The TP ranks' files hold one state of one tensor under one source number. A follower goes by its view."""
+        if len(batch) == 1:
+            yield [(batch[0], part) for part in batch[0].parts(self.files[batch[0].path])]
+            return
         alike: dict[tuple[int, str], list[_Piece]] = defaultdict(list)
         numbers: dict[int, int] = {}
         for task in batch:
             for part in task.parts(self.files[task.path]):
-                if len(batch) == 1 or not isinstance(part.source, Payload):
+                if not isinstance(part.source, Payload):
                     yield [(task, part)]
                     continue
                 dtype, size = part.source.dtype, itemsize(part.source.dtype)

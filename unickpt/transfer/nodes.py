@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -16,6 +17,7 @@ from unickpt.storage.stores import own_store_for
 from unickpt.transfer.communicator import Ask, Communicator
 
 _MESSAGE_BYTES = 4 << 20
+_STEP = re.compile(r"(step|iter|iteration|epoch)[_=-]?[0-9]+|checkpoint-[0-9]+")
 
 
 class _Sight(NamedTuple):
@@ -59,6 +61,8 @@ def _places(paths: Sequence[str], comm: Communicator) -> tuple[str, list[_Place]
         names = {os.path.basename(path) for path in (paths[0], *(sight.path for sight in places))}
         if len(names) > 1 and (files := [sight.path for sight in places if not sight.is_folder]):
             raise UsageError(f"{listed(files)}: files of different names are not one checkpoint. Give their folders.")
+        if len(steps := {match[0] for name in names if (match := _STEP.search(name))}) > 1:
+            raise UsageError(f"The folders {listed(sorted(steps))} are different steps. Give the same one everywhere.")
         is_shared = [(place.path, len(place.ranks)) for place in places.values()] in ([], [(paths[0], comm.size)])
         return paths[0], [] if is_shared else list(places.values())
 

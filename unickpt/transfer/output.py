@@ -117,7 +117,7 @@ class Output:
                 f"{destination}: needs {needed:,} bytes, but its disk has only {free:,} free. Free some space, or "
                 "choose another disk."
             )
-        staging.prepare(divided)
+        staging.prepare(list(plan.files), divided)
         return staging, finished
 
     @contextmanager

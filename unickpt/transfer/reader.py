@@ -23,6 +23,7 @@ from unickpt.transfer.read_cache import ReadCache
 from unickpt.transfer.transposing import BLOCK_BYTES, is_transposed, read_transposed
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
+_SMALL_ELEMENTS = 1 << 14
 
 
 class ViewReader:
@@ -66,6 +67,10 @@ class ViewReader:
 
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
+        is_as_stored = out.size and same_type(out.dtype, NUMPY[view.dtype])
+        if is_as_stored and (span := _small_span(view, range(start, start + out.size), view.dtype)):
+            self._read_runs((span,), raw_bytes(out))
+            return
         position = 0
         self._expect(view, range(start, start + out.size))
         if out.nbytes > CHUNK_BYTES and is_transposed(view):
@@ -140,19 +145,32 @@ class ViewReader:
             if not self._has_spans:
                 self.files.expect([Span(source.record, source.start + first, stop - first)])
             for start in range(first, stop, CHUNK_BYTES):
-                out = self._chunk.data[: min(CHUNK_BYTES, stop - start)]
-                self._read_runs([Span(source.record, source.start + start, len(out))], out)
-                yield out
+                yield self._read_span(Span(source.record, source.start + start, min(CHUNK_BYTES, stop - start)))
             return
         self._is_repeating = source.repeats
         try:
+            waiting: Span | None = None  # small neighbours are read as one
             for view, elements, _ in source.within(first, stop):
+                span = None if self._is_sharing or view is None else _small_span(view, elements, source.dtype)
+                if waiting and span and _follows(waiting, span):
+                    waiting = Span(span.record, waiting.start, waiting.size + span.size)
+                    continue
+                if waiting:
+                    yield self._read_span(waiting)
+                if waiting := span:
+                    continue
                 if view is None:
                     yield from self._zeros(len(elements) * itemsize(source.dtype))
                 else:
                     yield from map(raw_bytes, self.chunks(view, elements, source.dtype))
+            if waiting:
+                yield self._read_span(waiting)
         finally:
             self._is_repeating = False
+
+    def _read_span(self, span: Span) -> memoryview:
+        self._read_runs((span,), out := self._chunk.data[: span.size])
+        return out
 
     @contextmanager
     def sharing(self, is_wanted: bool) -> Iterator[None]:
@@ -253,6 +271,19 @@ class ViewReader:
             self.tracker.require(record)
         elif self._checksums:
             self.tracker.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
+
+
+def _small_span(view: View, elements: range, dtype: str) -> Span | None:
+    """The bytes of a few elements, if they lie in one piece and in this type."""
+    if len(elements) > _SMALL_ELEMENTS or (line := view.as_line()) is None or line.dtype != dtype:
+        return None
+    size = itemsize(dtype)
+    first, *others = line.stream.runs((line.offset + elements.start) * size, len(elements) * size)
+    return None if others else first
+
+
+def _follows(one: Span, other: Span) -> bool:
+    return other.record is one.record and other.start == one.start + one.size and one.size + other.size <= CHUNK_BYTES
 
 
 def spans_in_order(view: View, elements: range) -> Iterable[Span]:

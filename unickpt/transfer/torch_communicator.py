@@ -23,8 +23,8 @@ def _reaching_all(rank: int) -> Iterator[None]:
         if "out of memory" in str(error):
             raise
         raise WorkerLostError(
-            f"Worker {rank} lost contact with another, which has died or cannot be reached ({str(error)[:200]}). Run "
-            "the job again, with any number of workers. A conversion keeps its finished files."
+            f"Worker {rank} lost contact with another, which has died or is cut off ({type(error).__name__}). Run "
+            "the job again, with any number of workers. A command keeps the files that it has finished."
         ) from error
 
 

@@ -1,6 +1,7 @@
 """Inert data as ordinary Python values, with numpy arrays for tensors. Still nothing from the file runs."""
 
 import argparse
+import codecs
 import io
 from collections import OrderedDict
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 
 from unickpt.core import limits
 from unickpt.core.dtypes import Array, for_users
-from unickpt.core.objects import Global, Inert, Size, StoredTensor, is_long_and_flat
+from unickpt.core.objects import Global, Inert, LargeBytes, Size, StoredTensor, is_long_and_flat
+from unickpt.core.records import Span
 from unickpt.core.view import View
+from unickpt.errors import parsing
 from unickpt.transfer.reader import ViewReader
 
 
@@ -33,6 +36,8 @@ def to_python(root: Any, reader: ViewReader) -> Any:
             made[id(value)] = tuple(value) if isinstance(value, Size) else tuple(convert(item) for item in value)
         elif isinstance(value, StoredTensor):
             made[id(value)] = for_users(reader.read(View.of("", value.shard)))
+        elif isinstance(value, LargeBytes):
+            made[id(value)] = bytes(bytes_of(value))
         elif isinstance(value, Inert):
             convert_object(value)
         return made.get(id(value), value)
@@ -73,8 +78,10 @@ def numpy_value(value: Inert) -> Any:
             return np.frombuffer(value.args[1], _dtype(value.args[0]))[0]
         if value.maker.name == "_reconstruct" and value.args[0] == Global("numpy", "ndarray"):
             _, shape, dtype, is_fortran, data = value.state
-            array = np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if is_fortran else "C")
-            return array.astype(array.dtype.newbyteorder("="))
+            kind = _dtype(dtype)
+            data = bytes_of(data) if isinstance(data, LargeBytes) else data
+            array = np.frombuffer(data, kind).reshape(shape, order="F" if is_fortran else "C")
+            return array.astype(kind.newbyteorder("="), copy=not array.flags.writeable)
         if value.maker.name == "_frombuffer":
             data, dtype, shape, order = value.args
             return np.frombuffer(data, _dtype(dtype)).reshape(shape, order=order).copy()
@@ -88,6 +95,15 @@ def _dtype(saved: Inert) -> np.dtype[Any]:
     if not (isinstance(code, str) and code[:1] in "biufcSU" and code[1:].isdigit()):
         raise ValueError("not a plain type")
     return np.dtype(code).newbyteorder(saved.state[1])
+
+
+def bytes_of(value: LargeBytes) -> bytearray:
+    data = bytearray()
+    with ViewReader() as reader, parsing(value.record.path, "a numpy array"):
+        for text in codecs.iterdecode(map(bytes, reader.fetch(Span(value.record, 0, value.record.size))), "utf-8"):
+            data += text.encode("latin1")
+        reader.check()
+    return data
 
 
 def values_of(tensor: StoredTensor) -> Array:

@@ -12,12 +12,14 @@ from unickpt.core.tensor import Tensor
 def settle_steps(index: Index) -> Index:
     changed: dict[str, Tensor] = {}
     for group in (group for groups in index.training.stage_groups for group in groups):
+        if (group_step := as_count(group.options.get(STEP))) is None and not _counts_in_last_parameter(group.options):
+            continue
         tensors = [changed.get(name, index.tensors[name]) for name in group.names if name in index.tensors]
         counted = [tensor for tensor in tensors if as_count(tensor.scalars.get(STEP)) is not None]
-        if (group_step := as_count(group.options.get(STEP))) is not None:
+        if group_step is not None:
             # apex advances only its group's step, so one that a loader has put in the state stays behind.
             changed |= {t.name: without_step(t) for t in counted if number(t.scalars[STEP]) < group_step}
-        elif _counts_in_last_parameter(group.options):
+        else:
             changed |= _with_largest_step(counted)
     return index.with_model(tensors={**index.tensors, **changed}) if changed else index
 

@@ -35,12 +35,12 @@ class S3Staging(Staging):
         self._part_bytes, self._work = part_bytes, f"{parent}/.{name}.unickpt-partial"
         self._lease = Lease(f"{self._work}/{_LEASE}")
         self._uploads = Uploads(parent if single_file else destination, "")
-        self._digest = ""
+        self._digest, self._paths = "", set[str]()
         self._follows_another = False
         self._must_stay = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_lease"}
+        return {key: value for key, value in vars(self).items() if key not in ("_lease", "_paths")}
 
     def begin(self, digest: str, check_destination: Callable[[], object]) -> bool:
         self._digest, self._uploads = digest, Uploads(self._uploads.folder, digest)
@@ -67,8 +67,9 @@ class S3Staging(Staging):
         if not self._lease.is_held:
             raise busy_error(self._destination)
 
-    def prepare(self, names: Sequence[str]) -> None:
-        each(self._uploads.open, names)
+    def prepare(self, names: Sequence[str], divided: Sequence[str]) -> None:
+        self._paths = set(map(self._uploads.path_of, names))
+        each(self._uploads.open, divided)
         if self._follows_another:
             self._abort_uploads(keep={upload.id for upload in self._uploads.by_name.values()})
 
@@ -135,17 +136,21 @@ class S3Staging(Staging):
             return False
         if self._single_file:
             return complete(self._single_file)
-        found = sizes_under(self._destination)
-        if any(found.get(name) != upload.size for name, upload in uploads.items()):
-            return False
-        self._delete(UNFINISHED)
-        return True
+        if is_whole := self._are_all_in(sizes_under(self._destination)):
+            self._delete(UNFINISHED)
+        return is_whole
+
+    def _are_all_in(self, sizes: dict[str, int]) -> bool:
+        return all(sizes.get(name) == upload.size for name, upload in self._uploads.by_name.items())
 
     def _finish_earlier_commit(self) -> bool:
         if found := read_whole(f"{self._work}/{self._digest}.uploads"):
             for name, (upload_id, parts) in json.loads(found[1]).items():
                 self._uploads.by_name[name] = Upload(upload_id, dict(parts))
-        if found and self._show(may_replace=False):
+        if found and not self._single_file and UNFINISHED not in (present := sizes_under(self._destination)):
+            if self._are_all_in(present):  # else somebody has removed the rest
+                return True
+        elif found and self._show(may_replace=False):
             return True
         self._uploads.by_name.clear()
         return False
@@ -159,7 +164,9 @@ class S3Staging(Staging):
         """Also those that no journal knows. Parts are billed until their upload is aborted."""
         prefixes = [*map(self._uploads.path_of, [self._single_file, *self._companions] if self._single_file else [""])]
         found = {upload for prefix in prefixes for upload in uploads_under(prefix)}
-        found = {upload for upload in found if not self._single_file or upload[0] in prefixes}
+        is_all_ours = self._follows_another and not self._single_file  # whose files we do not know
+        known = {*self._paths, *prefixes, *map(self._uploads.path_of, self._uploads.by_name)}
+        found = {upload for upload in found if is_all_ours or upload[0] in known}
         found |= {(self._uploads.path_of(name), upload.id) for name, upload in self._uploads.by_name.items()}
         each(lambda upload: abort(*upload), [upload for upload in found if upload[1] not in keep])
 
@@ -179,6 +186,7 @@ class S3Staging(Staging):
                     self._lease.release(keep)
                 elif self._uploads.by_name and self._lease.read() is None:  # whoever took over has left already
                     each(lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items())
+                    self._remove_work(lambda name: name.startswith(self._digest))
         finally:
             self._lease.stop()
             stores.forget()

@@ -1,11 +1,13 @@
 """Lists and reads buckets."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from unickpt.errors import OutputError, StorageError, UsageError, changed_error, missing_error
 from unickpt.storage.objects.reading import Body, Entry
-from unickpt.storage.objects.store import ObjectStore
+from unickpt.storage.objects.store import Denied, ObjectStore
 from unickpt.storage.s3 import client
 from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, split
 from unickpt.storage.s3.listing import entries_under, version_of
@@ -68,6 +70,11 @@ class S3Store(ObjectStore):
     def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
         if not split(destination)[1]:
             raise OutputError(f"{destination}: is a whole bucket. Give a folder in it, such as {destination}/out.")
+        above = destination
+        while split(above := os.path.dirname(above))[1]:
+            with suppress(Denied):
+                if (entry := self.probe(above)) and entry.size:
+                    raise OutputError(f"{destination}: lies under {above}, which is a file. Choose another output.")
         return S3Staging(destination, single_file, companions, part_bytes)
 
 

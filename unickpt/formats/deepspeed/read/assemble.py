@@ -17,6 +17,7 @@ from unickpt.sharding.examples import rule_examples
 from unickpt.transfer import samples
 from unickpt.transfer.reader import ViewReader
 
+_UNKNOWN = Decision(Placement(), "")
 _WORKING = "/working"  # joined like a state, under a name that none can have
 
 
@@ -69,6 +70,7 @@ class Assembler:
         placement, origin, tiling = decision
         if any(states.keys() != by_rank[0].keys() for states in by_rank):
             raise ValueError("its ranks have different optimizer states")
+        tiling = tiling or (None if placement.kind == "first" else placement.tiling([each.shape for each in weights]))
         states = {
             state: placement.join(name, state, [states[state] for states in by_rank], tiling) for state in by_rank[0]
         }
@@ -89,7 +91,7 @@ class Assembler:
         decision = self._placer.decide(name, [shard.shape for shard in weights], held.role != "buffer")
         if decision is None:
             if len(weights) == 1:
-                return Decision(Placement(), "")
+                return _UNKNOWN
             if held.role == "buffer":  # the copies are compared when they are read
                 return Decision(Placement("replicated"), "")
             raise ValueError("nothing says how")

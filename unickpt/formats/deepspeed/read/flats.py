@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 
 from unickpt.core.dtypes import itemsize
@@ -36,6 +37,10 @@ class FlatBuffer:
     whole_state: str | None = None  # each rank has it for the whole of every parameter that it touches
     parameters: list[tuple[str, int, Shard]] = field(default_factory=list)  # name, TP rank, master
 
+    @cached_property
+    def partitions(self) -> dict[str, "_Partitions"]:
+        return {state: _Partitions(self, state) for state in self.dtypes}
+
     def share(self, rank: int) -> Share:
         return Share.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
 
@@ -69,13 +74,16 @@ def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(*shard.header.doubts, problem)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class _Partitions:
     buffer: FlatBuffer
     state: str
+    _latest: tuple[int, Span] | None = None  # neighbouring tensors ask for the same
 
     def __getitem__(self, rank: int) -> Span:
-        return self.buffer.span(self.state, rank)
+        if (latest := self._latest) is None or latest[0] != rank:
+            self._latest = latest = rank, self.buffer.span(self.state, rank)
+        return latest[1]
 
 
 class FlatReader:
@@ -197,7 +205,7 @@ def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Sh
     shards = {}
     for state, dtype in buffer.dtypes.items():
         stream = buffer.flat.whole_stream if state == buffer.whole_state else buffer.flat.stream
-        shards[state] = Shard.dense(stream(parameter, _Partitions(buffer, state), itemsize(dtype)), dtype, shape)
+        shards[state] = Shard.dense(stream(parameter, buffer.partitions[state], itemsize(dtype)), dtype, shape)
     return shards
 
 

@@ -32,9 +32,12 @@ class Placer:
         self.recorded = Recorded(info, path)
         self.megatron = megatron_in(client_state)
         self._preset = preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
+        self._knows_nothing = not (rules.rules or info or self.megatron)
 
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
         """The first source's answer. Raises ValueError if what the checkpoint records does not fit the shards."""
+        if self._knows_nothing:
+            return None
         preset = self._preset.find(name)
         if preset and self.megatron and has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron):
             preset = replace(preset, blocks=(1, 1))

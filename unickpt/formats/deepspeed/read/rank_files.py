@@ -97,7 +97,7 @@ def _scan(folder: Folder, options: ReadOptions, is_converted: bool, with_shards:
         if not needs_shards and not options.weights_only:
             missing += _missing_expert_optimizers(folder, models, tp)
     if missing or damage:
-        raise DamagedCheckpointError(*chain(*damage.values()), *_incomplete(save, missing, first.path, options))
+        raise DamagedCheckpointError(*chain(*damage.values()), *_incomplete(save, missing, first, options))
     _add_rank_files(save, options, needs_shards)
     return save
 
@@ -258,16 +258,20 @@ _NODE_LOCAL = (
 )
 
 
-def _incomplete(save: RankFiles, missing: list[str], model_path: str, options: ReadOptions) -> list[str]:
+def _incomplete(save: RankFiles, missing: list[str], first: ModelFile, options: ReadOptions) -> list[str]:
     if not missing:
         return []
     folder, layout = save.folder, save.degrees
     problems = [f"{folder.path}/{name}: is missing." for name in missing]
     advice = f"{_NODE_LOCAL} Otherwise restore them" if len(missing) > 1 else "Restore it"
     summary = (
-        f"{folder.path}: is incomplete. {model_path.rpartition('/')[2]} describes a {layout} run, which also saved "
+        f"{folder.path}: is incomplete. {first.path.rpartition('/')[2]} describes a {layout} run, which also saved "
         f"{listed(missing)}. {advice}, or use an earlier checkpoint."
     )
+    is_node_local = fields(first.config.get("checkpoint")).get("use_node_local_storage")
+    if is_node_local and all(name.startswith("mp_rank") for name in missing):
+        summary += " With use_node_local_storage only a node's first rank saves its model file, so TP or PP ranks that "
+        summary += "shared a node with it never did."
     is_salvageable = all("optim_states" in name or (folder.layers and "mp_rank" in name) for name in missing)
     if is_salvageable and not folder.has_rank_models and not options.salvage:
         summary += f" {SALVAGE} takes the model's own weights, without the fp32 masters and the optimizer."

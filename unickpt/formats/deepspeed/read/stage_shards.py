@@ -7,7 +7,7 @@ from unickpt.core.tensor import Role
 from unickpt.core.view import Shard, Tiling
 
 
-@dataclass
+@dataclass(slots=True)
 class StageShards:
     """One tensor's shards on one stage."""
 

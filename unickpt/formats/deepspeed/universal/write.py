@@ -3,9 +3,11 @@
 import os
 from collections import OrderedDict
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from unickpt.containers.output_file import OutputFile
+from unickpt.containers.tensor_files import TensorFile, TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.geometry import Box, Shape, row_major, with_dim
 from unickpt.core.index import Index
@@ -43,13 +45,22 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     check_tag_name(path)
     index, version = with_job_names(index), release_of(options.for_deepspeed or "") or None
     bare = version is not None and version < stock_loader.STAGE3_READS_DICTS
-    files: dict[str, TorchSave] = {}
+    files: dict[str, TorchSave | TensorFile] = {}
+    tensor_files, step_files = TensorFiles(), dict[int, TorchSave]()
     for tensor in index.tensors.values():
         _check_name(index, tensor)
+        shape = _stored_shape(index, tensor)
         for state in tensor.states:
-            files[manifest.tensor_file(tensor.name, state)] = TorchSave(_tensor_entry(index, tensor, state, bare))
+            payload = Payload.of(tensor.states[state].crop(Box.whole(shape)), _stored_dtype(tensor, state))
+            kind, entry = (
+                (payload.dtype, shape, tensor.weight.shape, tensor.placement),
+                partial(_tensor_entry, index, tensor, payload, bare),
+            )
+            files[manifest.tensor_file(tensor.name, state)] = tensor_files.of(payload, kind, entry)
         if STEP in tensor.scalars:
-            files[manifest.tensor_file(tensor.name, STEP)] = TorchSave(tensor.scalars[STEP])
+            if id(step := tensor.scalars[STEP]) not in step_files:
+                step_files[id(step)] = TorchSave(step)
+            files[manifest.tensor_file(tensor.name, STEP)] = step_files[id(step)]
     files[manifest.OPTIMIZER_FILE] = TorchSave(_optimizer_file(index))
     for mp in range(len(index.training.ranks)):
         files[manifest.model_file(mp)] = files[manifest.model_file(mp, True)] = TorchSave(_model_file(index, mp))
@@ -74,11 +85,12 @@ def _check_name(index: Index, tensor: Tensor) -> None:
     for name in (tensor.name, *tensor.states):
         parts = [part.encode("utf-8", "replace") for part in name.split("/")]
         is_text = name.encode("utf-8", "replace").decode() == name
-        if (
-            not (source.stays_inside(name) and is_text)
-            or max(map(len, parts)) > _LONGEST_NAME
-            or ("/" in name and name != tensor.name)
-        ):
+        if max(map(len, parts)) > _LONGEST_NAME:
+            raise UnsafeCheckpointError(
+                f"{index.path}: the name {name[:300]!r} has more than {_LONGEST_NAME} bytes, and the universal format "
+                "makes a folder of each name. Nothing was written. The plugin and other formats have no such limit."
+            )
+        if not (source.stays_inside(name) and is_text) or ("/" in name and name != tensor.name):
             raise UnsafeCheckpointError(
                 f"{index.path}: the name {name[:300]!r} cannot be a path inside the output. Rename it in the model."
             )
@@ -101,9 +113,8 @@ def _stored_dtype(tensor: Tensor, state: str) -> str:
     return "float32" if tensor.role == "trained" and dtype != "float64" else dtype
 
 
-def _tensor_entry(index: Index, tensor: Tensor, state: str, bare: bool) -> Any:
+def _tensor_entry(index: Index, tensor: Tensor, payload: Payload, bare: bool) -> Any:
     shape = _stored_shape(index, tensor)
-    payload = Payload.of(tensor.states[state].crop(Box.whole(shape)), _stored_dtype(tensor, state))
     entry: dict[str, Any] = {"param": NewTensor(payload, shape)}
     if tensor.placement.vocab_size:
         # The stock loaders add rows or take them as they are, but never drop any.

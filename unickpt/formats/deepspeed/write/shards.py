@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
+from unickpt.containers.pickler import Later
 from unickpt.containers.torch_save import NewTensor
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, fields, own_copy
@@ -14,6 +15,10 @@ from unickpt.frameworks.deepspeed import loss_scaler
 from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of
 
 _ADDRESS = Global("deepspeed.utils.tensor_fragment", "fragment_address")
+
+
+def _address(numel: int, start: int) -> Inert:
+    return Inert(_ADDRESS, new=True, state={"numel": numel, "start": start})
 
 
 def _flat(payload: Payload) -> NewTensor:
@@ -65,10 +70,9 @@ class ShardWriter:
         ]
         if is_elastic:
             return states
-        listed = [
-            group.options | {"params": [at for at, buffer in enumerate(buffers) if buffer.group == number]}
-            for number, group in enumerate(groups)
-        ]
+        listed: list[dict[str, Any]] = [group.options | {"params": []} for group in groups]
+        for at, buffer in enumerate(buffers):
+            listed[buffer.group]["params"].append(at)
         return {"state": {at: state for at, state in enumerate(states) if state}, "param_groups": listed}
 
     def _geometry(self, buffers: list[Buffer], dp_rank: int) -> dict[str, Any]:
@@ -83,9 +87,7 @@ class ShardWriter:
             fragments = ((buffer.names[at], *flat.fragment(at, rank)) for at in flat.parameters_of(rank))
             mappings.append(
                 OrderedDict(
-                    (name, Inert(_ADDRESS, new=True, state={"numel": len(elements), "start": start}))
-                    for name, elements, start in fragments
-                    if elements
+                    (name, Later(_address, (len(elements), start))) for name, elements, start in fragments if elements
                 )
             )
         geometry = {

@@ -10,8 +10,9 @@ from typing import Any
 from unickpt.containers import safetensors, torch_load
 from unickpt.core import limits
 from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.optimizer_state import is_torch_form
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
-from unickpt.formats.pytorch.names import INDEX_SUFFIX, INNER_NAME
+from unickpt.formats.pytorch.names import INDEX_SUFFIX, INNER_NAME, TRAINING_STATE
 from unickpt.formats.pytorch.read.distributed_tensors import local_part
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
 from unickpt.formats.pytorch.tree import Path, dotted, leaves, nested
@@ -44,6 +45,8 @@ def read(path: str) -> StateDict:
     root, saved.is_export = file.root, file.inner_name == INNER_NAME
     if not isinstance(root, dict) and not getattr(root, "entries", None):
         raise UnsupportedCheckpointError(f"{path}: holds no state dict. Save `model.state_dict()`, not the model.")
+    if saved.is_export and isinstance(fields(root).get(TRAINING_STATE), bytes) and is_torch_form(root):
+        raise UnsupportedCheckpointError(f"{path}: is an export's optimizer. Give the model's file beside it.")
     entries = dict(leaves(fields(root), path))
     with parsing(path, "a state dict"):
         for key, value in entries.items():

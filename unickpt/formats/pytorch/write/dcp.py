@@ -4,17 +4,20 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
 from unickpt.containers import plain_pickle
 from unickpt.containers.output_file import Concatenated, OutputFile, PlainFile, copy_of
+from unickpt.containers.pickler import Later
+from unickpt.containers.tensor_files import TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Box, ceil_div, flat_boxes
+from unickpt.core.geometry import Box, Shape, ceil_div, flat_boxes
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
+from unickpt.core.payload import Payload
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
@@ -113,21 +116,43 @@ def _object(name: str, state: Any) -> Inert:
     return Inert(Global(f"{_PACKAGE}.{module}", kind), new=True, state=state)
 
 
+def _tensor_entry(dtype: str, shape: Shape, boxes: list[Box]) -> Inert:
+    strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+    contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
+    properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))
+    chunks = [
+        _object("metadata.ChunkStorageMetadata", {"offsets": Size(box.origin), "sizes": Size(box.shape)})
+        for box in boxes
+    ]
+    return _object("metadata.TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": chunks})
+
+
+def _position(key: str, number: int | None, origin: Shape | None) -> Inert:
+    return _object(
+        "metadata.MetadataIndex", {"fqn": key, "index": number} | ({} if origin is None else {"offset": Size(origin)})
+    )
+
+
+def _place(name: str, offset: int, length: int) -> Inert:
+    return _object("filesystem._StorageInfo", {"relative_path": name, "offset": offset, "length": length})
+
+
 @dataclass
 class DcpFiles:
     """Lays items out in data files, and lists them in the metadata."""
 
-    _batches: list[list[TorchSave]] = field(default_factory=lambda: [[]])
+    _batches: list[list[OutputFile]] = field(default_factory=lambda: [[]])
     _used: int = 0
-    _entries: dict[str, Inert] = field(default_factory=dict)
-    _places: list[tuple[dict[str, Any], int, int]] = field(default_factory=list)  # position, batch, number in it
+    _entries: dict[str, Later] = field(default_factory=dict)
+    _places: list[tuple[Later, int, int]] = field(default_factory=list)  # position, batch, number in it
     _written: dict[tuple[int, str, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share these
+    _chunks: TensorFiles = field(default_factory=TensorFiles)
 
     def add(self, key: str, value: Any, dtype: str | None, same_keys: bool) -> None:
         view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
         if not isinstance(view, View):
-            self._entries[key] = _object("metadata.BytesStorageMetadata", None)
-            self._places.append(({"fqn": key, "index": None}, *self._append(TorchSave(value))))
+            self._entries[key] = Later(_object, ("metadata.BytesStorageMetadata", None))
+            self._places.append((Later(_position, (key, None, None)), *self._append(TorchSave(value))))
             return
         dtype = dtype or view.dtype
         most = _CHUNK_BYTES // itemsize(dtype)
@@ -136,26 +161,19 @@ class DcpFiles:
             most = min(most, ceil_div(view.numel, 2))
         elif same_keys or view is not value:
             most = max(view.numel, 1)
-        boxes = list(flat_boxes(view.shape, 0, view.numel, most)) or [Box.whole(view.shape)]
+        is_whole = view.numel <= most
+        boxes = [Box.whole(view.shape)] if is_whole else list(flat_boxes(view.shape, 0, view.numel, most))
         for number, box in enumerate(boxes):
             if (id(view), dtype, number) not in self._written:
-                self._written[id(view), dtype, number] = (
-                    view,
-                    *self._append(TorchSave(NewTensor.of(view.crop(box), dtype))),
-                )
-            position = {"fqn": key, "index": number, "offset": Size(box.origin)}
-            self._places.append((position, *self._written[id(view), dtype, number][1:]))
-        strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-        contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
-        properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))
-        chunks = [
-            _object("metadata.ChunkStorageMetadata", {"offsets": Size(box.origin), "sizes": Size(box.shape)})
-            for box in boxes
-        ]
-        entry = {"properties": properties, "size": Size(view.shape), "chunks": chunks}
-        self._entries[key] = _object("metadata.TensorStorageMetadata", entry)
+                payload = Payload.of(view if is_whole else view.crop(box), dtype)
+                chunk = self._chunks.of(payload, (dtype, box.shape), partial(NewTensor, payload, box.shape))
+                self._written[id(view), dtype, number] = view, *self._append(chunk)
+            self._places.append(
+                (Later(_position, (key, number, box.origin)), *self._written[id(view), dtype, number][1:])
+            )
+        self._entries[key] = Later(_tensor_entry, (dtype, view.shape, boxes))
 
-    def _append(self, file: TorchSave) -> tuple[int, int]:
+    def _append(self, file: OutputFile) -> tuple[int, int]:
         if self._used and self._used + file.size > _FILE_BYTES:
             self._batches.append([])
             self._used = 0
@@ -167,14 +185,7 @@ class DcpFiles:
         joined = [Concatenated(batch) for batch in self._batches]
         names = [f"__0_{number}{DCP_SUFFIX}" for number in range(len(joined))]
         storage = {
-            _object("metadata.MetadataIndex", position): _object(
-                "filesystem._StorageInfo",
-                {
-                    "relative_path": names[batch],
-                    "offset": joined[batch].offsets[at],
-                    "length": self._batches[batch][at].size,
-                },
-            )
+            position: Later(_place, (names[batch], joined[batch].offsets[at], self._batches[batch][at].size))
             for position, batch, at in self._places
         }
         # The mark is a field of its own, which torch ignores.
