@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.sources import GPT_124M, start_124m
+from tools.benchmark.sources import GPT_124M, start_124m, start_tiny
 
 from tools import gpt  # isort: skip
 from tools.ranks import launch, torch  # isort: skip
@@ -33,6 +33,7 @@ def bytes_read() -> int:
 def measured(optimizer: Any, load: Callable[[], object]) -> tuple[float, float, int]:
     """Seconds, the peak memory beyond what the job had before plus the optimizer state that it has now, and reads."""
     assert "unickpt" not in sys.modules, "its import is a part of the first load"
+    gc.unfreeze()  # as in a process that was not forked
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the load would reuse what building the job has freed
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -61,6 +62,11 @@ def into_deepspeed(folder: str, is_stock: bool = False, tp: int = 1) -> tuple[fl
         engine.optimizer.optimizer,
         lambda: engine.load_checkpoint(folder) if is_stock else by_unickpt(engine, folder, rules=rules),
     )
+
+
+def into_tiny(folder: str) -> tuple[float, float, int]:
+    engine = start_tiny(int(Path(folder).name.partition("-")[0]))
+    return measured(engine.optimizer.optimizer, lambda: by_unickpt(engine, folder))
 
 
 def sharded_124m() -> tuple[Any, Any]:
@@ -97,11 +103,12 @@ LOADERS: dict[str, Callable[[str], tuple[float, float, int]]] = {
     "load_checkpoint": lambda folder: into_deepspeed(folder, is_stock=True),
     "engine": into_deepspeed,
     "engine-tp2": lambda folder: into_deepspeed(folder, tp=2),
+    "tiny": into_tiny,
     "dcp.load": lambda folder: into_fsdp(folder, is_stock=True),
     "fsdp": into_fsdp,
     "dcp.save": save_fsdp,
 }
 
 if __name__ == "__main__":
-    seconds, memory, reads = zip(*launch(2, lambda: LOADERS[sys.argv[1]](sys.argv[2])), strict=True)
+    seconds, memory, reads = zip(*launch(2, lambda: LOADERS[sys.argv[1]](sys.argv[2]), timeout=900), strict=True)
     print("\n" + json.dumps([max(seconds), max(memory), sum(reads)]))

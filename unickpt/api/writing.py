@@ -87,8 +87,13 @@ class Writing:
             pool = Pool(self.workers, self.progress, comm)
             index, notices = comm.on_rank0(lambda: self._usable(open_source(path)))
             planned = comm.on_all_ranks(lambda: plan(index))
-            recipe = repr((options, [(name, tensor.placement) for name, tensor in index.tensors.items()]))
-            request = WriteRequest(planned.path, index.origin, recipe, self.force, planned.is_earlier)
+            placed = [
+                (name, each.placement) for name, each in index.tensors.items() if each.placement.kind != "unknown"
+            ]
+            recipe = repr((options, placed))
+            request = WriteRequest(
+                planned.path, index.origin, recipe, self.force, planned.is_earlier, len(index.tensors)
+            )
             if self.dry_run:
                 comm.on_rank0(lambda: request.check(planned.plan))
             else:

@@ -115,7 +115,7 @@ _COMMANDS = {"convert": _convert, "reshape": _reshape, "inspect": _inspect, "ver
 
 
 @contextmanager
-def _as_command() -> Iterator[None]:
+def _as_command(is_the_program: bool) -> Iterator[None]:
     timers: list[threading.Timer] = []
 
     def stop(number: int, _: object) -> None:
@@ -129,7 +129,9 @@ def _as_command() -> Iterator[None]:
     numbers = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)]
     earlier = {number: signal.signal(number, stop) for number in numbers if is_main}
     log.addHandler(handler)
-    atexit.register(gc.freeze)  # an index is not worth freeing object by object
+    if is_the_program:  # an index has no garbage, and is not worth freeing object by object at the end
+        gc.set_threshold(1_000_000, 1000)
+        atexit.register(gc.freeze)
     try:
         yield
     finally:
@@ -172,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     comm = Communicator()
     try:
-        with _as_command(), forks.allowed(), communicator_for(getattr(args, "distributed", False)) as comm:
+        with _as_command(argv is None), forks.allowed(), communicator_for(getattr(args, "distributed", False)) as comm:
             return _run_in(comm, args)
     except unickpt.UnickptError as error:
         # Worker 0 may be the one that is lost, so the next one and each node's first report it too.

@@ -26,7 +26,7 @@ _REBUILD_V2, _REBUILD_V3 = (Global("torch._utils", f"_rebuild_tensor_v{version}"
 _STORAGES = {dtype: Global("torch", name) for dtype, name in STORAGE_CLASSES.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class NewTensor:
     """A contiguous tensor that starts `offset` elements into a payload. Several can share one."""
 

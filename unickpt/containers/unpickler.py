@@ -25,6 +25,7 @@ _EQUAL_HASHES = 64  # a dict takes quadratic time over keys that were chosen to 
 _ELEMENT_COST = 16
 _FREE_COST = 16 << 20
 _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+_TEXT = frozenset({str})
 _SETS = (Global("builtins", "set"), Global("builtins", "frozenset"))
 _ORDERED_DICT = Global("collections", "OrderedDict")
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -110,7 +111,8 @@ def check_nesting(path: str, root: Any) -> None:
         for value in stack[-1][1]:
             if (kind := type(value)) in _ATOMS:
                 continue
-            height = 1 if kind is StoredTensor or kind is Global else heights.get(id(value))
+            is_leaf = kind is StoredTensor or kind is Global or (kind is Size and _ATOMS.issuperset(map(type, value)))
+            height = 1 if is_leaf else heights.get(id(value))
             if len(stack) + (height or 1) - 1 > limits.NESTING:
                 limits.check(path, "the nesting of its pickle", limits.NESTING + 1, limits.NESTING)
             if height is None:
@@ -272,7 +274,10 @@ class Unpickler:
             target = stack[-1].entries if isinstance(stack[-1], Inert) else stack[-1]
             if not isinstance(target, dict):
                 raise ValueError("entries are added to what is no dict")
-            target.update(zip(self._keys(values[::2]), values[1::2], strict=True))
+            keys = values[::2]
+            target.update(
+                zip(keys if _TEXT.issuperset(map(type, keys)) else self._keys(keys), values[1::2], strict=True)
+            )
         elif code == b"\x90":
             set.update(stack[-1], self._keys(values))
         elif code == b"\x91":

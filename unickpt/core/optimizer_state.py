@@ -127,7 +127,7 @@ def differing_keys(one: dict[Any, Any], other: dict[Any, Any], with_step: bool =
 
 def merge_scalars(each: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[str]]:
     """The scalar states for one flat buffer of these parameters, and the keys on which they do not agree."""
-    each = [scalars for scalars in each if scalars]
+    each = list({id(scalars): scalars for scalars in each if scalars}.values())
     latest = max((number(scalars.get(STEP)) or 0 for scalars in each), default=0)
     current = [scalars for scalars in each if (number(scalars.get(STEP)) or 0) == latest]
     keys = (key for other in current[1:] if other is not current[0] for key in differing_keys(current[0], other))

@@ -52,6 +52,14 @@ class StripedBytes:
     def of(cls, span: Span) -> "StripedBytes":
         return cls((span,), span.size)
 
+    def single_run(self, start: int, size: int) -> Span | None:
+        """None if the bytes lie on several ranks."""
+        rank, within = divmod(self.first + start, self.width)
+        if within + size > self.width:
+            return None
+        record, offset, _ = self.spans[rank]
+        return Span(record, offset + self.skip + within, size)
+
     def runs(self, start: int, size: int) -> Iterator[Span]:
         position, stop = self.first + start, self.first + start + size
         while position < stop:

@@ -193,7 +193,7 @@ class View:
         if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or self.summed or self.divisor != 1:
             return None
         box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
-        if box != Box.whole(self.shape) or not is_contiguous(shard.shape, shard.strides):
+        if box.shape != self.shape or any(box.origin) or not is_contiguous(shard.shape, shard.strides):
             return None
         return shard if shard.strides == (1,) else Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
 

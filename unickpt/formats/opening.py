@@ -44,7 +44,7 @@ def _checked(located: Located, options: ReadOptions, workers: int | None) -> Ind
     report = run_checks(index.origin.checks.values(), workers)
     if report.damage:
         raise DamagedCheckpointError(*report.damage)
-    return index.with_issues(
+    return index.with_origin(checks={}).with_issues(
         each for each in report.issues if each.severity != "uncuttable" or not options.weights_only
     )
 

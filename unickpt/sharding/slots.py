@@ -11,7 +11,7 @@ from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling, View
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cut:
     """One TP or EP rank's shard of a tensor."""
 

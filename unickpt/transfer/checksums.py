@@ -62,28 +62,32 @@ class ChecksumTracker:
 
     def __init__(self) -> None:
         self._ranges: dict[tuple[str, int], _Ranges] = {}
+        self._sound: dict[tuple[str, int], Record] = {}  # read at once and found right, as most small ones are
 
-    def require(self, record: Record) -> _Ranges:
+    def require(self, record: Record) -> None:
         """Have the record checked, even if nothing of it is read."""
-        key = record.path, record.offset
-        if key not in self._ranges:
+        if (key := (record.path, record.offset)) not in self._ranges and key not in self._sound:
             self._ranges[key] = _Ranges(record)
-        return self._ranges[key]
 
     def add(self, entries: Iterable[Entry]) -> None:
         for record, start, stop, crc in entries:
-            self.require(record).add(start, stop, crc)
+            key = record.path, record.offset
+            if (start, stop, crc) == (0, record.size, record.crc) and key not in self._ranges:
+                self._sound[key] = record
+            else:
+                (self._ranges.get(key) or self._ranges.setdefault(key, _Ranges(record))).add(start, stop, crc)
 
     def merge(self, other: "ChecksumTracker") -> None:
+        self.add(other.entries())
         for ranges in other._ranges.values():
             self.require(ranges.record)
-        self.add(other.entries())
 
     def keep_only(self, records: Set[tuple[str, int]]) -> None:
         """Leaves the others to someone else. They go by file and offset."""
         self._ranges = {key: ranges for key, ranges in self._ranges.items() if key in records}
 
     def entries(self) -> Iterator[Entry]:
+        yield from (Entry(record, 0, record.size, record.crc or 0) for record in self._sound.values())
         for ranges in self._ranges.values():
             for start, (stop, crc) in ranges.by_start.items():
                 yield Entry(ranges.record, start, stop, crc)

@@ -42,22 +42,35 @@ class Copier(NamedTuple):
 
     def write(self, batch: Batch, reader: ViewReader) -> dict[Task, list[int]]:
         """Writes a batch, and returns the checksums of each task's parts."""
-        written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
         with _Sinks(self.staging, self.open_files, self.withheld) as sinks:
-            for parts in self._rounds(batch):
-                with reader.sharing(len(batch) > 1 and len(parts) > 1):
-                    for task, part in parts:
-                        crc = self._copy(part, reader, sinks.of(task))
-                        written[task].append((part.offset + part.start, part.number, crc, part.stop - part.start))
-            crcs = {task: _joined(stretches) for task, stretches in written.items()}
+            if batch[1:]:
+                crcs, copied = self._copy_in_step(batch, reader, sinks)
+            else:
+                out, crcs, copied = sinks.of(task := batch[0]), {task: []}, {task: 0}
+                for part in task.parts(self.files[task.path]):
+                    crcs[task].append(self._copy(part, reader, out))
+                    copied[task] += part.stop - part.start
             for task in batch:
                 file, out = self.files[task.path], sinks.of(task)
                 if task.is_whole_file:
                     write_frame(out, file.frame(source_crcs(file, {task: crcs[task]})))
                 elif task.path in self.frames:
                     write_frame(out, self.frames[task.path].within(task))
-                self.advance(task.size - sum(size for *_, size in written[task]))
+                self.advance(task.size - copied[task])
         return crcs
+
+    def _copy_in_step(
+        self, batch: Batch, reader: ViewReader, sinks: "_Sinks"
+    ) -> tuple[dict[Task, list[int]], dict[Task, int]]:
+        """The checksums of each task's parts, and their bytes."""
+        written: dict[Task, list[tuple[int, int, int, int]]] = {task: [] for task in batch}
+        for parts in self._rounds(batch):
+            with reader.sharing(len(parts) > 1):
+                for task, part in parts:
+                    crc = self._copy(part, reader, sinks.of(task))
+                    written[task].append((part.offset + part.start, part.number, crc, part.stop - part.start))
+        sizes = {task: sum(size for *_, size in stretches) for task, stretches in written.items()}
+        return {task: _joined(stretches) for task, stretches in written.items()}, sizes
 
     def _copy(self, part: Part, reader: ViewReader, out: Sink) -> int:
         crc, offset = 0, part.offset + part.start
@@ -71,9 +84,6 @@ class Copier(NamedTuple):
 
     def _rounds(self, batch: Batch) -> Iterator[_Round]:
         """The TP ranks' files hold one state of one tensor under one source number. A follower goes by its view."""
-        if len(batch) == 1:
-            yield [(batch[0], part) for part in batch[0].parts(self.files[batch[0].path])]
-            return
         alike: dict[tuple[int, str], list[_Piece]] = defaultdict(list)
         numbers: dict[int, int] = {}
         for task in batch:

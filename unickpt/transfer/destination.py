@@ -21,6 +21,7 @@ class WriteRequest:
     recipe: str  # whatever decides the output's bytes, beside the source
     force: bool
     is_earlier_output: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
+    tensors: int = 0
 
     def check(self, plan: Plan) -> bool:
         """Raises unless the output may be written. Returns whether it replaces an earlier one."""

@@ -19,7 +19,7 @@ class Done(NamedTuple):
     """A finished batch."""
 
     crcs: dict[Task, list[int]]  # of each task's parts
-    entries: list[Entry]  # the source is checked as a whole, so what was read of it has to be kept
+    entries: Iterable[Entry]  # the source is checked as a whole, so what was read of it has to be kept
     doubts: dict[str, str]
 
 
@@ -30,7 +30,7 @@ class Journal:
         self._staging = staging
         self._name = uuid.uuid4().hex
         self._size = 0
-        self._numbers: dict[tuple[str, int], int] = {}
+        self._numbers: dict[Record, int] = {}
         self._queue: queue.SimpleQueue[Done] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._is_abandoned = False
@@ -72,13 +72,13 @@ class Journal:
         for name in dict.fromkeys(task.path for task in done.crcs):
             self._staging.flush(name)
         tasks = [(task, self._staging.receipt(task), crcs) for task, crcs in done.crcs.items()]
-        records, ranges = [], []
-        for record, *rest in done.entries:
-            if (record.path, record.offset) not in self._numbers:
-                self._numbers[record.path, record.offset] = len(self._numbers)
-                records.append([record.path, record.name, record.offset, record.size, record.crc])
-            ranges.append([self._numbers[record.path, record.offset], *rest])
-        return json.dumps([tasks, records, ranges, done.doubts]) + "\n"
+        records, ranges = [], []  # as text, since a task can have a hundred thousand
+        for record, start, stop, crc in done.entries:
+            if (number := self._numbers.get(record)) is None:
+                number = self._numbers[record] = len(self._numbers)
+                records.append(json.dumps([record.path, record.name, record.offset, record.size, record.crc]))
+            ranges.append(f"[{number},{start},{stop},{crc}]")
+        return f"[{json.dumps(tasks)},[{','.join(records)}],[{','.join(ranges)}],{json.dumps(done.doubts)}]\n"
 
 
 def finished_batches(staging: Staging) -> list[Done]:

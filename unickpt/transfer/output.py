@@ -138,6 +138,7 @@ class Output:
         def write_share() -> None:
             mine = [batches[at] for at in share_of(sizes, comm.rank, comm.size, lambda at: self._samples(batches[at]))]
             light = sum(map(batch_size, mine)) < len(mine) * _LIGHT_BYTES
+            light |= self._plan.size < self._request.tensors * _LIGHT_BYTES // 16
             most = max(_HELD_BYTES // max([1, *map(batch_size, mine)]), 1) if self._part_bytes else None
             with self._as_owner(), Journal(self._staging) as journal:
                 pool.run(
@@ -152,7 +153,7 @@ class Output:
             written.update(crcs)
             if any(self._crcs.get(task, own) != own for task, own in crcs.items()):
                 raise changed_error(self._request.origin.path)
-            journal.add(Done(crcs, list(reader.tracker.entries()), dict(reader.doubts)))
+            journal.add(Done(crcs, reader.tracker.entries(), dict(reader.doubts)))
 
         comm.on_all_ranks(write_share)
         return {task: crcs for each in comm.gather(written) for task, crcs in each.items()}

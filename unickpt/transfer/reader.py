@@ -278,8 +278,7 @@ def _small_span(view: View, elements: range, dtype: str) -> Span | None:
     if len(elements) > _SMALL_ELEMENTS or (line := view.as_line()) is None or line.dtype != dtype:
         return None
     size = itemsize(dtype)
-    first, *others = line.stream.runs((line.offset + elements.start) * size, len(elements) * size)
-    return None if others else first
+    return line.stream.single_run((line.offset + elements.start) * size, len(elements) * size)
 
 
 def _follows(one: Span, other: Span) -> bool:

@@ -18,6 +18,7 @@ from unickpt.transfer import samples
 from unickpt.transfer.reader import ViewReader
 
 _UNKNOWN = Decision(Placement(), "")
+_FIRST_STAGE = (0,)
 _WORKING = "/working"  # joined like a state, under a name that none can have
 
 
@@ -42,7 +43,7 @@ class Assembler:
         except ValueError as error:
             self._unplaced[name] = str(error)
             placement, states = Placement(), {state: View.of(name, shard) for state, shard in by_rank[0].items()}
-        stages = tuple(copy.stage for copy in copies)
+        stages = _FIRST_STAGE if held.stage == 0 and len(copies) == 1 else tuple(copy.stage for copy in copies)
         working = states.pop(_WORKING, None)
         working = None if working is None or working.summed else working  # it would be rounded twice
         self._index.tensors[name] = Tensor(name, held.role, states, placement, dtype, held.scalars, stages, working)

@@ -57,8 +57,12 @@ class ModuleValues:
             for match in re.finditer(re.escape(CHECKPOINT_WRAPPER), name)
         }
 
+        if not modules:
+            self.values = dict(self.values)
+            return
+
         def parameter_name(key: str) -> str:
-            ends = [0, *(match.end() for match in re.finditer(r"\.", key))] if modules else []
+            ends = [0, *(match.end() for match in re.finditer(r"\.", key))]
             end = next((end for end in reversed(ends) if key[:end] in modules), None)
             return key if end is None or CHECKPOINT_WRAPPER in key else modules[key[:end]] + key[end:]
 

@@ -85,7 +85,8 @@ class _Builder:
         placer = Placer(self._options.rules, fields(save.engine_value(INFO_KEY)), index.ranks[0].client, index.path)
         assembler = Assembler(index, placer, self._reader)
         for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
-            assembler.add(name, copies[name], model_dtype(index, stored, name), comparable.get(name))
+            self._trained.pop(name, None)  # the tensor takes its memory
+            assembler.add(name, copies.pop(name), model_dtype(index, stored, name), comparable.get(name))
         assembler.finish()
         index.checks = checks.plan_checks(save, self._buffers, comparable)
 

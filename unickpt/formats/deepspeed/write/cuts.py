@@ -50,10 +50,11 @@ class Cuts:
         return self._tilings[name].shard_shapes[rank]
 
     def cut(self, name: str, rank: int) -> Cut:
-        if (name, rank) not in self._cuts:
-            tensor = self._index.tensors[name]
-            self._cuts[name, rank] = Cut(tensor, tensor.placement, self._tilings[name], rank)
-        return self._cuts[name, rank]
+        tensor, tiling = self._index.tensors[name], self._tilings[name]
+        cut = self._cuts.get((name, rank)) or Cut(tensor, tensor.placement, tiling, rank)
+        if self._tp > 1 or tensor.placement.kind != "unknown":  # else its views are the tensor's own
+            self._cuts[name, rank] = cut
+        return cut
 
     def weight(self, name: str, dtype: str, rank: int) -> View:
         """The model's own copy where the source has it in this type, which saves reading the master twice."""

@@ -52,7 +52,8 @@ class ModelFiles:
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
                     view = self._cuts.weight(name, dtype, tp_rank)
-                    is_master = tensor.role == "trained" and view is self._cuts.cut(name, tp_rank).view()
+                    is_master = tensor.role == "trained" and view is not tensor.working
+                    is_master = is_master and view is self._cuts.cut(name, tp_rank).view()
                     values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
             for name, saved in index.model.extra_state.items():
                 values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
