@@ -68,7 +68,11 @@ def surface(folder):
     found = {*names(), *attributes(folder), *flags()}
     for command, more in reports.items():
         found.update(keys(f"{command} --json ", json.loads(printed(main, command, SAVED, "--json", *more))))
-    return found
+    found.update(keys("inspect --all --json ", json.loads(printed(main, "inspect", SAVED, "--all", "--json"))))
+    other = unickpt.convert(SAVED, folder / "rounded", to="safetensors", dtype="bf16")
+    return found | set(
+        keys("diff --json ", json.loads(printed(main, "diff", SAVED, other.destination, "--json", "-q")))
+    )
 
 
 def test_nothing_is_lost_and_all_that_is_new_is_listed(tmp_path):

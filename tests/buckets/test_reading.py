@@ -1,5 +1,6 @@
 """Checkpoints in a real S3 server."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,15 @@ def test_small_reads_share_their_requests(bucket, cli, tmp_path):
     assert cli("inspect", url)[0] == 0 and len(bucket.proxy.requests) < files + 8
     bucket.proxy.reset()
     assert cli("convert", url, tmp_path / "out")[0] == 0 and len(bucket.proxy.requests) < 2 * files
+
+
+def test_a_runs_checkpoints_are_listed(bucket, cli):
+    for name in ("run/first", "run/second"):
+        bucket.upload(tag_of(ZERO2), name)
+    rows = json.loads(cli("inspect", bucket / "run", "--all", "--json")[1])["checkpoints"]
+    assert [(row["name"], row["complete"], row["time"][:2]) for row in rows] == [
+        (n, True, "20") for n in ("first", "second")
+    ]
 
 
 def test_a_listing_of_more_than_a_page_is_whole(bucket):

@@ -1,5 +1,6 @@
 """`unickpt.diff`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -37,6 +38,7 @@ class Difference:
     state: str | None
     detail: str
     max_abs: float | None = None
+    relative: float | None = None  # the norm of the difference, over the larger of the two tensors' norms
 
     def __str__(self) -> str:
         return f"{self.name}{f' [{self.state}]' if self.state else ''}: {self.detail}"
@@ -49,7 +51,7 @@ class Comparison:
     a: str
     b: str
     tensors: int
-    differences: list[Difference]
+    differences: list[Difference]  # those of the tensors' values come by their relative size, the largest first
     notes: list[str]  # differences that come with a change of layout or launch, and do not count
 
     @property
@@ -113,7 +115,8 @@ def _compared(
 
     jobs = pairs + padding
     pool.run(range(len(jobs)), compare, sum(view.numel * 4 for _, view, _ in jobs))
-    differences += [found[number] for number in sorted(found) if number < len(pairs)]
+    sized = [found[number] for number in sorted(found) if number < len(pairs)]
+    differences += sorted(sized, key=lambda each: -(each.relative or 0))
     notes = [f"Vocabulary padding differs: {found[number]}" for number in sorted(found) if number >= len(pairs)]
     notes += [
         f"Names: {each.source} as {each.target}" for index in (first, second) if (each := index.detail(Translated))
@@ -166,19 +169,41 @@ def _pair_states(
         padding.append((one.weight_state, one.weight.crop(box), other.weight.crop(box)))
 
 
-def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader, pool: Pool) -> Difference | None:
-    count, largest, start = 0, 0.0, 0
+def _chunks(one: View, other: View, reader: ViewReader) -> Iterator[tuple[Array, Array]]:
+    start = 0
     for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS * (8 if access().is_far else 1)):
         elements = range(start, start := start + box.numel)
-        left, right = reader.read(one, elements), reader.read(other, elements)
-        pool.advance(4 * box.numel)
+        yield reader.read(one, elements), reader.read(other, elements)
+
+
+def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader, pool: Pool) -> Difference | None:
+    """Equal bytes need no arithmetic, so a tensor is measured only once it is seen to differ."""
+    passed = 0
+    for left, right in _chunks(one, other, reader):
         if one.dtype != other.dtype or left.tobytes() != right.tobytes():
-            distances = _distances(numeric(left), numeric(right))
-            count += int((distances > atol).sum())
-            largest = max(largest, float(distances.max()))
+            break
+        passed += left.size
+        pool.advance(4 * left.size)
+    else:
+        return None
+    count, largest, norms = 0, 0.0, [0.0] * 3
+    for left, right in _chunks(one, other, reader):
+        distances = _distances(left := numeric(left), right := numeric(right))
+        count, largest = count + int((distances > atol).sum()), max(largest, float(distances.max()))
+        norms = [math.hypot(norm, _norm(values)) for norm, values in zip(norms, (distances, left, right), strict=True)]
+        pool.advance(4 * max(min(left.size, -(passed := passed - left.size)), 0))
     if not count:
         return None
-    return Difference(one.name, state, f"{count:,} of {one.numel:,} elements differ, by up to {largest:.3g}", largest)
+    relative = math.inf if largest == math.inf else norms[0] / (max(norms[1:]) or 1)
+    detail = f"{count:,} of {one.numel:,} elements differ, by up to {largest:.3g}; relative {relative:.2g}"
+    return Difference(one.name, state, detail, largest, relative)
+
+
+def _norm(values: Array) -> float:
+    """Of the finite ones. Scaling keeps the squares in range."""
+    sizes = np.abs(values[np.isfinite(values)].astype(np.complex128 if values.dtype.kind == "c" else np.float64))
+    largest = float(sizes.max(initial=0))
+    return largest and largest * float(np.linalg.norm(sizes / largest))
 
 
 def _distances(left: Array, right: Array) -> Array:

@@ -185,6 +185,7 @@ def _add_reshape(parser: argparse.ArgumentParser) -> None:
 def _add_inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help=_CHECKPOINT)
     _add_source(parser)
+    parser.add_argument("--all", action="store_true", help="list every checkpoint of a run, and whether it is complete")
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

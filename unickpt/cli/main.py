@@ -19,6 +19,7 @@ from typing import Any
 import unickpt
 from unickpt.api.cluster import communicator_for
 from unickpt.api.describe import describe
+from unickpt.api.overview import overview
 from unickpt.cli import arguments, reports
 from unickpt.formats.locate import locate
 from unickpt.formats.notices import log
@@ -77,7 +78,18 @@ def _reshape(args: argparse.Namespace) -> int:
     return 0
 
 
+def _inspect_all(args: argparse.Namespace) -> int:
+    if args.tag is not None or args.tensors:
+        raise unickpt.UsageError("--all lists a whole run, so it contradicts --tag and --tensors.")
+    with reaching(args.checkpoint, args.also) as folder:
+        found = overview(folder, options_for(args.rules, peek=False))
+    _print([json.dumps(found, indent=2)] if args.json else reports.listed_run(found))
+    return 0
+
+
 def _inspect(args: argparse.Namespace) -> int:
+    if args.all:
+        return _inspect_all(args)
     with reaching(args.checkpoint, args.also) as folder:
         found = describe(locate(folder, args.tag).read(options_for(args.rules, peek=False)), args.tensors)
     _print([json.dumps(found, indent=2)] if args.json else reports.inspected(found))
@@ -103,8 +115,9 @@ def _diff(args: argparse.Namespace) -> int:
     )
     if args.json:
         found: dict[str, Any] = {"same": result.same} | asdict(result)
-        for difference in found["differences"]:
-            difference["max_abs"] = None if difference["max_abs"] == math.inf else difference["max_abs"]
+        found["summary"] = reports.by_layer_and_state(result)
+        for entry in (*found["differences"], *found["summary"]):
+            entry |= {key: None for key, value in entry.items() if value == math.inf}
         _print([json.dumps(found, indent=2)])
     elif not args.quiet:
         _print(reports.compared(result))

@@ -1,6 +1,9 @@
 """The commands' reports, as lines of text."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import unickpt
@@ -9,7 +12,8 @@ from unickpt.core.layout import Layout
 from unickpt.errors import listed
 from unickpt.terminal import printable, printable_lines, size
 
-_SHOWN_DIFFERENCES = 40
+_SHOWN = 10
+_LAYER = re.compile(r"(.*?\.)??[0-9]+(?=\.)")
 
 
 def _count(number: int, noun: str) -> str:
@@ -50,15 +54,62 @@ def verified(result: "unickpt.Verification") -> Iterator[str]:
     yield f"{printable(result.path)}: {verdict} ({_count(result.files, 'file')}, {size(result.bytes_read)} read)"
 
 
+def by_layer_and_state(result: "unickpt.Comparison") -> list[dict[str, Any]]:
+    """How many tensors differ, and the largest relative difference. The largest comes first."""
+    sizes: dict[tuple[str, str | None], list[float]] = defaultdict(list)
+    for each in result.differences:
+        if each.relative is not None:
+            layer = match[0] if (match := _LAYER.match(each.name)) else each.name.rpartition(".")[0] or each.name
+            sizes[layer, each.state].append(each.relative)
+    return [
+        {"layer": layer, "state": state, "tensors": len(found), "relative": max(found)}
+        for (layer, state), found in sizes.items()
+    ]
+
+
+def _summary(entries: list[dict[str, Any]]) -> Iterator[str]:
+    cells = {(entry["layer"], entry["state"]): f"{entry['relative']:.2g} ({entry['tensors']})" for entry in entries}
+    layers, states = (list(dict.fromkeys(column)) for column in zip(*cells, strict=True))
+    yield "The largest relative difference, and how many tensors differ:"
+    rows = [[layer, *(cells.get((layer, state), "-") for state in states)] for layer in layers[:_SHOWN]]
+    yield from table([["Layer", *states], *rows], indent="  ")
+    yield from [f"  ... and {_count(len(layers) - _SHOWN, 'more layer')}"] * (len(layers) > _SHOWN)
+    yield ""
+
+
 def compared(result: "unickpt.Comparison") -> Iterator[str]:
     count = len(result.differences)
-    yield from (printable(str(difference)) for difference in result.differences[:_SHOWN_DIFFERENCES])
-    if count > _SHOWN_DIFFERENCES:
-        yield f"... and {count - _SHOWN_DIFFERENCES} more, which --json lists."
+    if summary := by_layer_and_state(result):
+        yield from _summary(summary)
+    sized = [each for each in result.differences if each.relative is not None][:_SHOWN]
+    shown = [*sized, *[each for each in result.differences if each.relative is None][: 2 * _SHOWN]]
+    yield from (printable(str(difference)) for difference in shown)
+    if count > len(shown):
+        yield f"... and {count - len(shown)} more, which --json lists."
     if result.notes:
         names = [note.partition(":")[0] for note in result.notes]
         yield printable(f"Not counted, since they come with the layout or the launch: {listed(names)}.")
     yield f"Different: {_count(count, 'difference')}." if count else f"Same: {_count(result.tensors, 'tensor')}."
+
+
+def listed_run(found: dict[str, Any]) -> Iterator[str]:
+    rows = [
+        [
+            each["name"] + " *" * each["is_default"],
+            "-" if each["step"] is None else str(each["step"]),
+            each["format"],
+            str(Layout(**each["layout"])) if each["layout"] else "-",
+            size(each["bytes"]),
+            f"{datetime.fromisoformat(each['time']).astimezone():%Y-%m-%d %H:%M}" if each["time"] else "-",
+            {True: "yes", False: "NO", None: "unknown"}[each["complete"]],
+        ]
+        for each in found["checkpoints"]
+    ]
+    yield from table([["Checkpoint", "Step", "Format", "Layout", "Size", "Saved", "Complete"], *rows])
+    yield from ["", "* is what the run's folder stands for."] * any(each["is_default"] for each in found["checkpoints"])
+    yield from (
+        f"\nproblem: {printable_lines(each['problems'][0])}" for each in found["checkpoints"] if each["problems"]
+    )
 
 
 def inspected(found: dict[str, Any]) -> Iterator[str]:

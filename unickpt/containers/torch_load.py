@@ -28,6 +28,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SMALL_RECORD = 8  # steps and other scalars are state, not tensor data, and are read at once
 _DEEPEST_NESTED_FILE = 4
 _BUFFER_BYTES = 4 << 20
+_END_BYTES = 22  # of a zip without a comment
 _EDGE_BYTES, _HEADER_BYTES, _HEADERS_AT_ONCE = 32 << 10, 256, 256  # what a far store is told to fetch ahead
 PICKLE_RECORD = "data.pkl"
 
@@ -81,6 +82,13 @@ def _leave_out_unsafe(file: TorchFile, needs: Callable[[Any], bool]) -> None:
     check(file.root)
     if not file.left_out:  # it is in no entry, as when a call's result was dropped
         load(file.path)
+
+
+def is_cut_short(path: str) -> bool:
+    """By its first and last bytes alone, which tell nothing of a file in the legacy format."""
+    with source.open_binary(path) as file:
+        head = file.read(2)
+    return not head.startswith(b"\x80") and b"PK\x05\x06" not in source.read_tail(path, _END_BYTES)
 
 
 def load_bytes(data: bytes, path: str, depth: int = 0) -> Any:

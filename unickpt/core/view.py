@@ -239,6 +239,17 @@ class View:
         return replace(self, shape=box.shape, pieces=pieces)
 
 
+class Repeat(View):
+    """A view that another rank reads too. That one checks it, and compares its copies."""
+
+    __slots__ = ()
+
+    @classmethod
+    def like(cls, view: View) -> "Repeat":
+        pieces = view.pieces if view.summed else tuple(Piece(box, copies[:1]) for box, copies in view.pieces)
+        return cls(view.name, view.shape, view.dtype, pieces, view.summed, view.divisor)
+
+
 def _cells(box: Box, edges: list[list[int]]) -> Iterator[Box]:
     intervals = [
         list(pairwise(marks[bisect_left(marks, start) : bisect_left(marks, start + size) + 1]))

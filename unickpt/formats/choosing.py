@@ -39,7 +39,10 @@ def single_file_in(load_dir: PathLike) -> str | None:
     folder = absolute(load_dir)
     files = source.list_folder(folder).files if source.is_folder(folder) else []
     if len(names := [name for name in files if name.endswith(TORCH_SUFFIXES) and not name.startswith(".")]) > 1:
-        raise AmbiguousCheckpointError(f"{folder}: holds several files: {listed(names, 50)}. Give the path of one.")
+        raise AmbiguousCheckpointError(
+            f"{folder}: holds several files: {listed(names, 50)}. Give the path of one. "
+            "`unickpt inspect --all` describes them."
+        )
     return os.path.join(folder, names[0]) if names else None
 
 

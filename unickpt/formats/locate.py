@@ -28,6 +28,8 @@ from unickpt.transforms.steps import settle_steps
 from unickpt.transforms.transform import transformed
 
 _ENGINE_TAG = re.compile(r"pytorch_model_[0-9]+|\D+")  # accelerate numbers them; other numbers count steps
+_SAVED_BY_HAND = (".pt", ".pth", ".ckpt")
+_BESIDE_A_MODEL = re.compile(r"\.|rng_state|random_states|scheduler|scaler|latest_train_state|.*optimizer\.")
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
 
 
@@ -122,7 +124,7 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
         names = [os.path.relpath(candidate.path, path) for candidate in candidates]
         raise AmbiguousCheckpointError(
             f"{path}: holds several checkpoints and no `latest` file: {listed(names, 50)}. Give the path of one, or "
-            "its tag."
+            "its tag. `unickpt inspect --all` describes them."
         )
     if tag is not None:
         raise CheckpointNotFoundError(
@@ -132,6 +134,21 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
         f"{path}: holds no checkpoint: no `latest` file, and no folder with files such as mp_rank_00_model_states.pt, "
         ".metadata or model.safetensors. For a file from torch.save, give the file itself."
     )
+
+
+def every_checkpoint(path: str, depth: int = _DEPTH) -> list[Located]:
+    """All that lie at or under a path, whatever its pointers say."""
+    found = _recognise_quietly(path) if source.is_folder(path) else recognise(path)
+    if (found and not found.is_last_resort) or not depth or not source.is_folder(path) or not source.may_list(path):
+        return [Located(path, found)] if found else []
+    inner = [each for child in _subfolders(path) for each in every_checkpoint(child, depth - 1)]
+    if found:  # the weights that a Trainer saves beside its tag folder are no checkpoint of their own
+        return inner if any(not each.format.is_last_resort for each in inner) else [Located(path, found), *inner]
+    files = (
+        source.list_folder(path).files if not source.exists(os.path.join(path, trainer_folder.TRAINER_STATE)) else []
+    )
+    names = [name for name in files if name.endswith(_SAVED_BY_HAND) and not _BESIDE_A_MODEL.match(name)]
+    return [*inner, *(Located(os.path.join(path, name), SINGLE_FILE) for name in names)]
 
 
 def other_engines(path: str) -> list[str]:

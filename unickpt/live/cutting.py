@@ -96,7 +96,7 @@ def _choose(
     may_be_whole = not (placement.vocab_size or live.is_declared_split)  # else a shard of the saved size is chance
     if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
         placement = Placement("replicated")
-    return Cut(tensor, placement, placement.tiling(shapes), rank)
+    return Cut(tensor, placement, placement.tiling(shapes), rank, is_repeat=rank > 0 and placement.kind != "split")
 
 
 def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Placement | None) -> Placement:

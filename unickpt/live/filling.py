@@ -1,21 +1,18 @@
 """Moves this rank's bytes into live tensors."""
 
-import ctypes
-import mmap
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from unickpt.core.dtypes import NUMPY, Array
-from unickpt.core.geometry import flat_boxes, round_up
+from unickpt.core.geometry import flat_boxes
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.records import Record
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader, spans_in_order
 
 _JOB_ELEMENTS = 1 << 22
-_WORTH_HUGE_PAGES = 8 << 20
 _STAGED_ELEMENTS = CHUNK_BYTES
 
 
@@ -56,18 +53,10 @@ def records_of(payload: Payload) -> Iterator[Record]:
     return (span.record for view, elements, _ in payload.fragments() for span in view.spans(elements))
 
 
-def _ask_for_huge_pages(tensor: Any) -> None:
-    """Faulting in fresh memory page by page costs as much as reading into it. It is only advice, and may fail."""
-    size = tensor.numel() * tensor.element_size()
-    if is_addressable(tensor) and size >= _WORTH_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
-
-
 def fill(targets: list[Destination], pool: Pool) -> None:
     jobs = []
     for target in targets:
-        _ask_for_huge_pages(tensor := target.tensor)
+        tensor = target.tensor
         for gap in target.gaps():
             # A strided tensor is one whole parameter, so a gap is all of it.
             (tensor.detach().view(-1)[gap] if tensor.is_contiguous() else tensor.detach()).zero_()

@@ -8,7 +8,7 @@ from unickpt.core.flat import Flat
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.placement import Placement
 from unickpt.core.tensor import Tensor
-from unickpt.core.view import Tiling, View
+from unickpt.core.view import Repeat, Tiling, View
 
 
 @dataclass(slots=True)
@@ -19,6 +19,7 @@ class Cut:
     placement: Placement
     tiling: Tiling
     rank: int
+    is_repeat: bool = False  # another rank loads the same
     _views: dict[str, View] = field(default_factory=dict)  # the copier knows repeated reads by a view's identity
 
     def view(self, state: str | None = None) -> View:
@@ -27,7 +28,7 @@ class Cut:
             whole = self.tensor.states[state]
             if (view := self.placement.cut(whole, state, self.tiling, self.rank)) is whole:
                 return whole
-            self._views[state] = view
+            self._views[state] = Repeat.like(view) if self.is_repeat else view
         return self._views[state]
 
 

@@ -182,6 +182,10 @@ class Gathering(Store):
             raise DamagedCheckpointError(stamp)
         return stamp
 
+    def modified(self, path: str) -> float | None:
+        disk, own_path = self.place_of(path)
+        return disk.store.modified(own_path) if isinstance(disk, OwnDisk) else super().modified(path)
+
     def exists(self, path: str) -> bool:
         return bool(self._versions_of(path)) or self.is_folder(path)
 

@@ -50,6 +50,10 @@ def stamp(path: str) -> Stamp:
     return store_for(path).stat(path)
 
 
+def modified(path: str) -> float | None:
+    return store_for(path).modified(path)
+
+
 def stamps_in(folder: str) -> dict[str, Stamp]:
     """The stamps of a folder's files, from before any is opened. What cannot be read is left for its reader to name."""
     stamps = {}

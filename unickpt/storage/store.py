@@ -142,6 +142,10 @@ class Store(ABC):
     @abstractmethod
     def is_folder(self, path: str) -> bool: ...
 
+    def modified(self, path: str) -> float | None:
+        """When a file was written, in seconds since 1970."""
+        return self.stat(path)[1] / 1e9
+
     def identity(self, path: str) -> object:
         """It differs between the folders that two disks have at one path."""
         return self.stat(path)

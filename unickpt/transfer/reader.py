@@ -15,7 +15,7 @@ from unickpt.core.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_byte
 from unickpt.core.geometry import Box, Shape, ceil_div, extent, flat_boxes, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
-from unickpt.core.view import Copy, Piece, Product, Shard, View
+from unickpt.core.view import Copy, Piece, Product, Repeat, Shard, View
 from unickpt.storage.source import OpenFiles
 from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
@@ -24,6 +24,7 @@ from unickpt.transfer.transposing import BLOCK_BYTES, is_transposed, read_transp
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 _SMALL_ELEMENTS = 1 << 14
+_WORTH_SKIPPING = 16 << 10  # bytes, which take as long to read as another call takes
 
 
 class ViewReader:
@@ -67,6 +68,19 @@ class ViewReader:
 
     def read_into(self, view: View, start: int, out: Array) -> None:
         """Fill the flat array `out` with the view's elements from `start` on, cast to its type."""
+        with self._repeating(isinstance(view, Repeat)):
+            self._read_into(view, start, out)
+
+    @contextmanager
+    def _repeating(self, is_so: bool) -> Iterator[None]:
+        """Meanwhile what is read is left for another read to check."""
+        before, self._is_repeating = self._is_repeating, self._is_repeating or is_so
+        try:
+            yield
+        finally:
+            self._is_repeating = before
+
+    def _read_into(self, view: View, start: int, out: Array) -> None:
         is_as_stored = out.size and same_type(out.dtype, NUMPY[view.dtype])
         if is_as_stored and (span := _small_span(view, range(start, start + out.size), view.dtype)):
             self._read_runs((span,), raw_bytes(out))
@@ -236,9 +250,16 @@ class ViewReader:
             assign(out, np.ndarray(shard.shape, dtype, lent, 0, strides))
         elif same_type(out.dtype, dtype) and out.flags.c_contiguous and is_contiguous(shard.shape, shard.strides):
             self._read_runs(shard.runs(), raw_bytes(out))
+        elif not (self._is_far or self._is_sharing) and _is_narrow(shard):
+            rows, width = np.empty(shard.shape, dtype), shard.shape[1] * dtype.itemsize
+            with self._repeating(True):  # the check reads the whole rows, once for all ranks
+                starts = (shard.offset * dtype.itemsize + row * strides[0] for row in range(shard.shape[0]))
+                self._read_runs((run for at in starts for run in shard.stream.runs(at, width)), raw_bytes(rows))
+            assign(out, rows)
         elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
-            # One read of the whole span beats a short read for each row.
-            self._read_runs(shard.runs(), self._scratch.data[:size])
+            # One read of the whole span beats a short read for each row. Whoever has the first columns checks them.
+            with self._repeating(not self._is_sharing and _lacks_first_columns(shard)):
+                self._read_runs(shard.runs(), self._scratch.data[:size])
             assign(out, np.ndarray(shard.shape, dtype, self._scratch, 0, strides))
         else:
             for part in _halves(shard.shape, shard.strides):
@@ -267,10 +288,21 @@ class ViewReader:
     def _read_file(self, record: Record, start: int, out: memoryview) -> None:
         self.files.read_into(record.path, record.offset + start, out)
         # Ranges that overlap cannot be combined, and would have to be read again.
-        if self._is_repeating or (self._checksums and record.crc is None):
+        if self._checksums and (self._is_repeating or record.crc is None):
             self.tracker.require(record)
         elif self._checksums:
             self.tracker.add([Entry(record, start, start + len(out), zlib_ng.crc32(out))])
+
+
+def _is_narrow(shard: Shard) -> bool:
+    """Whether it has so few of a wide matrix's columns that a read for each row pays."""
+    if len(shard.shape) != 2 or shard.strides[1] != 1 or shard.strides[0] < 3 * shard.shape[1]:
+        return False
+    return (shard.strides[0] - shard.shape[1]) * itemsize(shard.dtype) >= _WORTH_SKIPPING
+
+
+def _lacks_first_columns(shard: Shard) -> bool:
+    return len(shard.shape) == 2 and shard.strides[1] == 1 and shard.offset % max(shard.strides[0], 1) > 0
 
 
 def _small_span(view: View, elements: range, dtype: str) -> Span | None:

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
 
     size: int
     version: str
+    modified: float | None = None
 
 
 class Body(Protocol):

@@ -157,8 +157,11 @@ class ObjectStore(Store):
     def stat(self, path: str) -> Stamp:
         if self._folders.get(path) or (not self._file(path) and self.is_folder(path)):
             return 0, 0
-        size, version = self.entry(path)
+        size, version, _ = self.entry(path)
         return size, int.from_bytes(hashlib.sha256(version.encode()).digest()[:8], "big")
+
+    def modified(self, path: str) -> float | None:
+        return self.entry(path).modified
 
     def list(self, path: str) -> Listing:
         if not (folder := self._folder(path)) and self._is_given(path) and not self.is_folder(path):

@@ -14,7 +14,7 @@ def entries_under(folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]
     prefix = f"{split(folder)[1]}/".lstrip("/")
     for page in pages("list_objects_v2", folder, (), Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
         for item in page.get("Contents", ()):
-            yield item["Key"][len(prefix) :], Entry(item["Size"], version_of(item))
+            yield item["Key"][len(prefix) :], Entry(item["Size"], version_of(item), item["LastModified"].timestamp())
         for item in page.get("CommonPrefixes", ()):
             yield item["Prefix"][len(prefix) : -1], None
 

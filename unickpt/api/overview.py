@@ -1,0 +1,77 @@
+"""What `unickpt inspect --all` reports, as plain JSON data."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import datetime, timezone
+from typing import Any
+
+from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
+from unickpt.core.index import Index
+from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
+from unickpt.formats.locate import Located, every_checkpoint, locate
+from unickpt.formats.options import ReadOptions
+from unickpt.frameworks.megatron.args import iteration_of
+from unickpt.storage import source
+from unickpt.storage.ahead import map_ahead
+
+_DEEPEST = 4
+_LAST_NUMBER = re.compile(r"([0-9]{1,12})\D*$")
+
+
+def overview(path: str, options: ReadOptions) -> dict[str, Any]:
+    """A run's checkpoints, by step."""
+    if not (found := every_checkpoint(path)):
+        locate(path)  # it says why
+        raise CheckpointNotFoundError(f"{path}: holds no checkpoint.")
+    default = None
+    with suppress(UnickptError):
+        default = locate(path).path
+    rows = [_row(path, located, options) | {"is_default": located.path == default} for located in found]
+    return {"path": path, "checkpoints": sorted(rows, key=lambda row: (row["step"] or 0, row["name"]))}
+
+
+def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
+    name = located.path.removeprefix(f"{run}/") if located.path != run else os.path.basename(run)
+    row: dict[str, Any] = {"name": name, "path": located.path, "format": located.format.name, "layout": None}
+    row |= {"step": int(match[1]) if (match := _LAST_NUMBER.search(name)) else None}
+    try:
+        index = located.read(options)
+        row |= {"layout": asdict(index.saved_layout), "step": _step_of(index, row["step"])}
+        damage = [*index.messages("suspect"), *_cut_short(index)]
+        damage += [error.problems[0] for error in index.obstacles if isinstance(error, DamagedCheckpointError)]
+        row |= {"complete": not damage, "problems": damage}
+    except StorageFailure:
+        raise
+    except UnickptError as error:  # of one that is intact but cannot be read, nothing is known
+        row |= {"complete": False if isinstance(error, DamagedCheckpointError) else None, "problems": [*error.problems]}
+    files = dict(_files_under(located.path, _DEEPEST))
+    times = [time for path in files if (time := source.modified(path)) is not None]
+    saved = datetime.fromtimestamp(max(times), timezone.utc).isoformat(timespec="seconds") if times else None
+    return row | {"files": len(files), "bytes": sum(files.values()), "time": saved}
+
+
+def _step_of(index: Index, by_name: int | None) -> int | None:
+    iteration = iteration_of(index) if "args" in index.training.client_state else None
+    return next((step for step in (iteration, index.training.steps, index.optimizer_step) if step is not None), by_name)
+
+
+def _cut_short(index: Index) -> list[str]:
+    """The index opens only a few of the shards."""
+    paths = [path for path in index.origin.files if path.endswith(TORCH_SUFFIXES)]
+    return [
+        f"{path}: is empty or truncated, as after a save that was cut short."
+        for path, is_cut in zip(paths, map_ahead(is_cut_short, paths), strict=True)
+        if is_cut
+    ]
+
+
+def _files_under(path: str, depth: int) -> Iterator[tuple[str, int]]:
+    if not source.is_folder(path):
+        with suppress(DamagedCheckpointError):  # a dangling link
+            yield path, source.stamp(path)[0]
+    elif depth and source.may_list(path):
+        for name in (name for names in source.list_folder(path) for name in names):
+            yield from _files_under(os.path.join(path, name), depth - 1)
