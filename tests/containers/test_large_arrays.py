@@ -1,5 +1,7 @@
 """A large numpy array in the client state stays in its file until somebody asks for it."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -32,6 +34,19 @@ def test_only_arrays_are_left(saved):
     root = torch_load.load(str(tag_of(saved) / "mp_rank_00_model_states.pt")).root
     assert all(isinstance(root[key].state[4], LargeBytes) for key in ("order", "columns", "dates"))
     assert (root["text"], root["bytes"]) == (STATE["text"], STATE["bytes"])
+
+
+def test_it_is_left_in_an_output_too(saved):
+    root = torch_load.load(f"{unickpt.convert(saved).destination}/mp_rank_00_model_states.pt").root
+    assert isinstance(root["order"].state[4], LargeBytes)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_one_that_is_left_compares_with_one_that_is_read(saved, tmp_path, shift):
+    other = shutil.copytree(saved, tmp_path / "other")
+    state = torch.load(path := tag_of(other) / "mp_rank_00_model_states.pt", weights_only=False)
+    torch.save(state | STATE | {"order": STATE["order"] + shift}, path, pickle_protocol=4)
+    assert len(unickpt.diff(saved, other).differences) == shift
 
 
 def test_it_passes_through_every_output(saved, tmp_path):

@@ -66,6 +66,8 @@ _SIZED: dict[bytes, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 
 def _is_array_data(stack: list[Any], marks: list[int]) -> bool:
     """Whether the text that comes next is the last of the five items of a numpy array's state."""
+    if marks[-1:] == [len(stack)]:  # unickpt's pickler marks the start of a call's arguments
+        marks = marks[:-1]
     if not marks or not 0 < marks[-1] == len(stack) - 5 or stack[-1] != Global("_codecs", "encode"):
         return False
     array = stack[marks[-1] - 1]

@@ -8,12 +8,15 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from unickpt.core import limits
 from unickpt.core.dtypes import NUMPY, itemsize, name_of, numeric
 from unickpt.core.geometry import Shape, extent, row_major
 from unickpt.core.records import Record, Span, StripedBytes
 from unickpt.core.view import Shard
+
+_SHORT_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +187,15 @@ def _stored_identity(tensor: StoredTensor) -> object:
     return (record.crc if record.crc is not None else (record.path, record.offset)), start, tensor.strides
 
 
+def _size_and_crc_as_text(data: bytes) -> tuple[int, int]:
+    """What a `LargeBytes` of the same data records, since one file may leave on the disk what another holds."""
+    size = crc = 0
+    for at in range(0, len(data), 1 << 20):
+        text = data[at : at + (1 << 20)].decode("latin1").encode()
+        size, crc = size + len(text), zlib_ng.crc32(text, crc)
+    return size, crc
+
+
 def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_identity) -> bytes:
     """A digest that is equal for equal data.
 
@@ -196,6 +208,10 @@ def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_
             value = int(value)
         if isinstance(value, int):
             return hex(value).encode()
+        if type(value) is bytes and len(value) > _SHORT_BYTES:
+            return b"bytes %d %d" % _size_and_crc_as_text(value)
+        if isinstance(value, LargeBytes):
+            return b"bytes %d %d" % (value.record.size, value.record.crc or 0)
         if type(value) in _ATOMS or isinstance(value, (Global, bytearray)):
             return repr(value).encode("utf-8", "backslashreplace")
         if id(value) not in known:
@@ -205,8 +221,6 @@ def fingerprint(root: Any, contents: Callable[[StoredTensor], object] = _stored_
                 parts = [b"storage", repr(contents(StoredTensor(value.record, value.dtype, (count,), (1,)))).encode()]
             elif isinstance(value, StoredTensor):
                 parts = [b"tensor", repr((value.dtype, value.shape, contents(value))).encode()]
-            elif isinstance(value, LargeBytes):
-                parts = [b"bytes", repr((value.record.size, value.record.crc)).encode()]
             elif isinstance(value, dict):
                 parts = [b"dict", *sorted(digest(key) + b":" + digest(item) for key, item in value.items())]
             elif is_long_and_flat(value):
