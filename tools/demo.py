@@ -1,61 +1,131 @@
-"""`make demo`: trains a tiny GPT on CPU ranks, resumes it on another layout, and checks that the losses agree."""
+"""`make demo`: one run of a tiny Llama crosses layouts and trainers on CPU ranks, and ends as a Hugging Face folder."""
 
 import argparse
-import json
 import shutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import unickpt
-from tools import gpt
 from tools.ranks import deepspeed, launch, torch
 from unickpt.cli.main import main as unickpt_command
 
-CONFIGS = Path(__file__).parents[1] / "configs"
-RULES = CONFIGS / "tiny-gpt.toml"
-SAVED_AT, STEPS = 20, 40
-TOLERANCE = 0.01  # bf16 sums in another order give about a tenth of this
+import torch.distributed as dist  # isort: skip
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+CONFIG = transformers.LlamaConfig(
+    vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, use_cache=False
+)
+BATCH, CONTEXT, STEPS_PER_LEG = 12, 16, 10
+TOLERANCE = 1e-3  # other layouts add in another order
 Losses = dict[int, float]
 
 
-class Layout(NamedTuple):
-    tp: int
-    pp: int
-    dp: int
+@dataclass
+class Job:
+    model: Any
+    optimizer: Any
+    scheduler: Any
+    engine: Any = None
+    tp: int = 1
 
-    def __str__(self) -> str:
-        return f"TP{self.tp} x PP{self.pp} x DP{self.dp}"
+    def step(self, number: int) -> float:
+        """The batch is the same on every layout: sequences that count in strides, which are quickly learnt."""
+        generator = torch.Generator().manual_seed(number)
+        starts, strides = (torch.randint(1, high, (BATCH, 1), generator=generator) for high in (CONFIG.vocab_size, 4))
+        tokens = (starts + strides * torch.arange(CONTEXT)) % CONFIG.vocab_size
+        tokens = tokens.chunk(dist.get_world_size() // self.tp)[dist.get_rank() // self.tp]
+        loss = (self.engine or self.model)(tokens, labels=tokens).loss
+        if self.engine:
+            self.engine.backward(loss)
+            self.engine.step()
+        else:
+            loss.backward()
+            self.optimizer.step()
+            self.scheduler.step()
+            self.optimizer.zero_grad()
+        dist.all_reduce(total := loss.detach().clone())
+        return float(total) / dist.get_world_size()
+
+    def save(self, folder: Path, number: int) -> None:
+        if self.engine:
+            self.engine.save_checkpoint(str(folder))
+        else:
+            model, optimizer = get_state_dict(self.model, self.optimizer)
+            state = {"model": model, "optim": optimizer, "lr_scheduler": self.scheduler.state_dict()}
+            dcp.save(state, checkpoint_id=folder / f"step{number}")
 
 
-SOURCE, TARGET = Layout(2, 2, 1), Layout(1, 3, 2)
-TARGET_CUTS = "0,3,6,8"
+def plain(model: Any) -> Job:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    return Job(model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * STEPS_PER_LEG))
 
 
-def train(layout: Layout, seed: int, before_step: Callable[[Any], object], **config: Any) -> Losses:
-    def work() -> Losses:
-        model = gpt.build(gpt.Sizes(), layout.tp, layout.pp, seed)
-        engine = deepspeed.initialize(
-            model=model,
-            optimizer=torch.optim.AdamW(model.parameters(), lr=5e-3),
-            lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * STEPS),
-            config=json.loads((CONFIGS / "pipeline-bf16.json").read_text()) | config,
-        )[0]
-        losses = {}
-        while engine.global_steps < STEPS:
-            before_step(engine)
-            loss = engine.train_batch(gpt.micro_batches(engine, gpt.Sizes()))
-            losses[engine.global_steps] = float(loss)
-        return losses
-
-    return launch(layout.tp * layout.pp * layout.dp, work)[0]
+def fsdp(model: Any) -> Job:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return plain(model)
 
 
-def resume(route: str, load: Callable[[Any], object], **config: Any) -> Losses:
-    """From another seed, so that whatever is not restored shows."""
-    print(f"\n== Resuming on {TARGET}: {route}", flush=True)
-    return train(TARGET, 2, lambda engine: engine.global_steps or load(engine), **config)
+def zero(model: Any, stage: int, tp: int = 1) -> Job:
+    config = {
+        "train_batch_size": BATCH,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5},
+    } | ({"tensor_parallel": {"autotp_size": tp}} if tp > 1 else {})
+    engine, optimizer, _, scheduler = deepspeed.initialize(
+        model=model,
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-2),
+        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8 * STEPS_PER_LEG),
+        config=config,
+    )
+    return Job(model, optimizer, scheduler, engine, tp)
+
+
+def build(seed: int) -> Any:
+    torch.manual_seed(seed)
+    return transformers.LlamaForCausalLM(CONFIG)
+
+
+def probe(model: Any) -> Any:
+    with torch.no_grad():
+        return model(torch.arange(CONTEXT)[None]).logits.numpy()
+
+
+def uninterrupted(steps: int) -> tuple[Losses, Any]:
+    job = plain(build(seed=0))
+    return {number: job.step(number) for number in range(1, steps + 1)}, probe(job.model)
+
+
+class Run:
+    """Each leg starts from another seed, so that whatever is not restored shows."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.legs: dict[str, Losses] = {}
+
+    @property
+    def last_saved(self) -> Path:
+        return self.folder / f"leg{len(self.legs)}"
+
+    def leg(self, title: str, ranks: int, start: Callable[[Any], Job], load: Callable[[Job], object]) -> None:
+        done = len(self.legs) * STEPS_PER_LEG
+        print(f"\n== Steps {done + 1} to {done + STEPS_PER_LEG}: {title}", flush=True)
+
+        def work() -> Losses:
+            load(job := start(build(seed=len(self.legs))))
+            losses = {number: job.step(number) for number in range(done + 1, done + STEPS_PER_LEG + 1)}
+            job.save(self.folder / f"leg{len(self.legs) + 1}", max(losses))
+            return losses
+
+        self.legs[title] = launch(ranks, work)[0]
 
 
 def run_command(*words: str | Path) -> None:
@@ -64,64 +134,65 @@ def run_command(*words: str | Path) -> None:
         sys.exit(status)
 
 
-def plot(original: Losses, resumed: dict[str, Losses], path: Path) -> None:
+def travel(folder: Path) -> dict[str, Losses]:
+    run, reshaped = Run(folder), folder / "reshaped"
+    run.leg("DeepSpeed ZeRO-1, TP2 x DP2", 4, lambda model: zero(model, 1, tp=2), lambda job: None)
+    run_command("reshape", run.last_saved, reshaped / "step", "--tp", "1", "--dp", "3", "--zero-stage", "3")
+    run.leg(
+        "DeepSpeed ZeRO-3, DP3, by its own load",
+        3,
+        lambda model: zero(model, 3),
+        lambda job: job.engine.load_checkpoint(str(reshaped)),
+    )
+    run.leg(
+        "FSDP2 on 2 ranks, by unickpt.load",
+        2,
+        fsdp,
+        lambda job: unickpt.load(job.model, run.last_saved, optimizer=job.optimizer, lr_scheduler=job.scheduler),
+    )
+    run.leg(
+        "DeepSpeed ZeRO-2, DP4, by unickpt.load",
+        4,
+        lambda model: zero(model, 2),
+        lambda job: unickpt.load(job.engine, run.last_saved),
+    )
+    CONFIG.save_pretrained(folder / "base")
+    run_command("convert", run.last_saved, folder / "model", "--to", "hf", "--base", folder / "base")
+    return run.legs
+
+
+def plot(original: Losses, legs: dict[str, Losses], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.2), dpi=110, layout="constrained")
     axes = figure.subplots()
-    axes.plot(list(original), list(original.values()), color="0.3", label=f"uninterrupted, {SOURCE}")
-    for (route, losses), marker in zip(resumed.items(), "ox+", strict=False):
-        axes.plot(list(losses), list(losses.values()), marker, fillstyle="none", label=f"{route}, {TARGET}")
-    axes.axvline(SAVED_AT, color="0.6", linestyle=":", label="checkpoint")
+    axes.plot(list(original), list(original.values()), color="0.3", label="uninterrupted, one process")
+    for (title, losses), marker in zip(legs.items(), "os^D", strict=True):
+        axes.plot(list(losses), list(losses.values()), marker, fillstyle="none", label=title)
     axes.set(xlabel="step", ylabel="loss")
     axes.legend(frameon=False)
     figure.savefig(path)
 
 
-def report(original: Losses, resumed: dict[str, Losses]) -> bool:
-    """Prints the table, and says whether the curves stay together."""
-    print(f"\n{'step':>4}" + "".join(f"{route:>16}" for route in ("uninterrupted", *resumed)))
-    for step in range(SAVED_AT - 2, STEPS + 1):
-        cells = (f"{losses[step]:16.4f}" if step in losses else " " * 16 for losses in (original, *resumed.values()))
-        print(f"{step:4}{''.join(cells)}".rstrip())
-    gaps = [abs(loss - original[step]) for losses in resumed.values() for step, loss in losses.items()]
-    print(f"\nThe largest gap is {max(gaps):.4f}; the limit is {TOLERANCE}.")
-    return all(gap <= TOLERANCE for gap in gaps) and all(min(losses) == SAVED_AT + 1 for losses in resumed.values())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.demo", description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/demo"), help="for the checkpoints and loss.png")
+    parser.add_argument("--folder", type=Path, default=Path("build/demo"), help="for the run and loss.png")
     folder = parser.parse_args().folder.resolve()
-    saved = folder / "checkpoints"
-    shutil.rmtree(saved, ignore_errors=True)
+    shutil.rmtree(folder / "run", ignore_errors=True)
+    transformers.logging.disable_progress_bar()
 
-    print(f"== Training on {SOURCE}, with a checkpoint at step {SAVED_AT}", flush=True)
-    original = train(SOURCE, 1, lambda engine: engine.global_steps == SAVED_AT and engine.save_checkpoint(str(saved)))
-    resumed = {
-        "plugin": resume(
-            "unickpt.load reads the checkpoint as it is", lambda engine: unickpt.load(engine, saved, rules=RULES)
-        )
-    }
+    legs = travel(folder / "run")
+    ((original, logits),) = launch(1, lambda: uninterrupted(len(legs) * STEPS_PER_LEG))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(folder / "run" / "model")
+    gaps = {title: max(abs(loss - original[at]) for at, loss in losses.items()) for title, losses in legs.items()}
+    gaps["from_pretrained, in its logits"] = float(abs(probe(exported) - logits).max())
 
-    run_command("convert", saved, "--rules", RULES)
-    resumed["convert"] = resume(
-        "stock DeepSpeed loads the converted folder",
-        lambda engine: engine.load_checkpoint(str(saved)),
-        checkpoint={"load_universal": True},
-    )
-
-    reshaped = folder / "reshaped"
-    layout = [f"--{name}={degree}" for name, degree in TARGET._asdict().items()]
-    run_command("reshape", saved, reshaped / "step", *layout, "--pp-cuts", TARGET_CUTS, "--rules", RULES, "--force")
-    resumed["reshape"] = resume(
-        "stock DeepSpeed loads the reshaped checkpoint", lambda engine: engine.load_checkpoint(str(reshaped))
-    )
-
-    agree = report(original, resumed)
-    plot(original, resumed, folder / "loss.png")
-    print(f"The curves are in {folder / 'loss.png'}.")
-    sys.exit(0 if agree else "The curves part.")
+    print(f"\n== The largest gap to a run that was never interrupted; the limit is {TOLERANCE:g}")
+    for title, gap in gaps.items():
+        print(f"{title:<42}{gap:.1e}")
+    plot(original, legs, folder / "loss.png")
+    print(f"\nThe curves are in {folder / 'loss.png'}.")
+    sys.exit(0 if all(gap <= TOLERANCE for gap in gaps.values()) else "The runs part.")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ class Bench:
     folder: Path
     repeats: int
     cold: bool
+    against: Path | None
 
     @property
     def output(self) -> Path:
@@ -70,7 +71,7 @@ def _load(bench: Bench, title: str, runs: dict[str, tuple[str, str]]) -> None:
             measure.set_page_cache(source := bench.source(saved), bench.cold)
             command = python("-m", "tools.benchmark.resume", loader, source.parent)
             costs[name].append(measure.Cost(*measure.last_line(command)))
-    measure.report(f"{title}, 124M on two ranks (memory beyond the job's state)", costs, bench.cold)
+    measure.report(f"{title}, on two ranks (memory beyond the job's state)", costs, bench.cold)
 
 
 def load(bench: Bench) -> None:
@@ -161,6 +162,50 @@ def shards(bench: Bench) -> None:
     bench.compare("Converting 1,024 shards with at most 1,024 open files", source, commands)
 
 
+def _other_release(bench: Bench, commands: dict[str, Command]) -> dict[str, Command]:
+    """`python -m` takes the package in the working directory first."""
+    if bench.against is None:
+        return {}
+    return {f"{bench.against.name}'s": ["env", "-C", bench.against, *command] for command in commands.values()}
+
+
+def many(bench: Bench) -> None:
+    """Each command runs once, since it is bound by Python and not by the disk."""
+    small, large = (bench.source(f"{count}-tensors") for count in (10_001, 100_001))
+
+    def commands(source: Path) -> list[dict[str, Command]]:
+        return [
+            bench.convert(source, "--to", "safetensors"),
+            bench.reshape(source, "--dp", "3"),
+            bench.convert(source, "--to", "dcp"),
+            bench.convert(source),
+            *({f"unickpt {name}": python("-m", "unickpt", name, source)} for name in ("inspect", "verify")),
+            {"unickpt diff": python("-m", "unickpt", "diff", source, source)},
+        ]
+
+    def once(title: str, runs: dict[str, Command]) -> None:
+        costs = {}
+        for name, command in runs.items():
+            shutil.rmtree(bench.output, ignore_errors=True)
+            costs[name] = [measure.run(command)]
+        measure.report(title, costs, cold=False)
+
+    for number, (few, lots) in enumerate(zip(commands(small), commands(large), strict=True)):
+        (title,) = few
+        others = _other_release(bench, lots) if number < 2 else {}
+        once(title, {"10,001 tensors": few[title], "100,001 tensors": lots[title]} | others)
+    sources = {f"{count:,} groups": bench.source(f"{count}-groups") for count in (100, 1000)}
+    title = "unickpt reshape --dp 3"
+    once(title, {name: bench.reshape(source, "--dp", "3")[title] for name, source in sources.items()})
+    once("A numpy array of 400 MB in the client state", bench.convert(bench.source("400mb-array")))
+    shutil.rmtree(bench.output)
+
+
+def many_live(bench: Bench) -> None:
+    runs = {f"{count:,} tensors": ("tiny", f"{count}-tensors") for count in (10_001, 100_001)}
+    _load(bench, "The first load into DeepSpeed", runs)
+
+
 def zip64(bench: Bench) -> None:
     source = bench.source("4.3gib-tensor")
     bench.compare("Converting one tensor of 4.3 GiB", source, bench.copy(source) | bench.convert(source))
@@ -204,6 +249,8 @@ CASES: dict[str, Callable[[Bench], None]] = {
         large_names,
         large_core,
         shards,
+        many,
+        many_live,
         zip64,
         plan,
     )
@@ -216,13 +263,14 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each run")
+    parser.add_argument("--against", type=Path, help="a checkout of another release, which `many` times too")
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"unknown case {unknown.pop()}")
     compileall.compile_dir(Path(__file__).parents[2] / "unickpt", quiet=1)  # as pip does when it installs a package
     args.folder.mkdir(parents=True, exist_ok=True)
     for case in args.cases or ["convert"]:
-        CASES[case](Bench(args.folder.resolve(), args.repeats, args.cold))
+        CASES[case](Bench(args.folder.resolve(), args.repeats, args.cold, args.against))
 
 
 main()
