@@ -33,8 +33,8 @@ def environment(endpoint: str) -> dict[str, str]:
     return keys | files | endpoints | dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), "us-east-1")
 
 
-def client(endpoint: str) -> Any:
-    config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
+def client(endpoint: str, attempts: int = 5) -> Any:
+    config = Config(retries={"total_max_attempts": attempts}, request_checksum_calculation="when_required")
     return boto3.Session(KEY, SECRET, region_name="us-east-1").client("s3", endpoint_url=endpoint, config=config)
 
 
@@ -67,7 +67,7 @@ def running(folder: Path, bucket: str) -> Iterator[str]:
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env={"HOME": str(folder)})
     try:
-        while not _can_write(client(endpoint), bucket):
+        while not _can_write(client(endpoint, attempts=1), bucket):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"SeaweedFS did not start:\n{(folder / 'log').read_text()[-2000:]}")
             time.sleep(0.2)

@@ -113,6 +113,10 @@ def raise_all(errors: Sequence[UnickptError]) -> None:
         raise type(errors[0])(*dict.fromkeys(problem for error in errors for problem in error.problems))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def listed(items: Sequence[object], most: int = 5) -> str:
     """Join the first few items for a message."""
     shown = ", ".join(str(item) for item in items[:most])

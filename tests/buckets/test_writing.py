@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 
@@ -263,8 +264,11 @@ def test_a_signal_ends_a_command_whose_server_has_stalled(bucket, monkeypatch):
     from unickpt.cli import main
 
     monkeypatch.setattr(main, "_GRACE_SECONDS", 0.2)
-    argv, is_over = ["convert", str(ZERO2), bucket / "new/out", "-q"], threading.Event()
-    process = multiprocessing.get_context("fork").Process(target=lambda: main.main(argv))
+    monkeypatch.setattr(sys, "argv", ["unickpt", "convert", str(ZERO2), bucket / "new/out", "-q"])
+    process, is_over = (
+        multiprocessing.get_context("fork").Process(target=lambda: sys.exit(main.main())),
+        threading.Event(),
+    )
 
     def stall(request):
         if "partNumber" in request.path:

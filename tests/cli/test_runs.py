@@ -81,3 +81,48 @@ def test_diff_puts_the_largest_relative_difference_first(cli, tmp_path):
     summary = json.loads(cli("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--json")[1])["summary"]
     assert [(row["layer"], row["tensors"]) for row in summary] == [("head", 1), ("layers.1", 2), ("layers.0", 1)]
     assert cli("diff", tmp_path / "a.pt", tmp_path / "b.pt")[1].splitlines()[2].split() == ["head", "0.05", "(1)"]
+
+
+def weights_only(folder):
+    folder.mkdir(parents=True)
+    shutil.copy(DATA / "formats/safetensors-1/model.safetensors", folder)
+
+
+def dcp(folder):
+    shutil.copytree(DATA / "formats/dcp-1", folder)
+
+
+def zero(folder):
+    synthetic.write(folder, {"weight": (4,)}, synthetic.random_values({"weight": (4,)}), dp=2)
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(dcp, weights_only), (zero, weights_only), (dcp, zero)])
+def test_a_later_step_in_another_format_is_not_passed_over(earlier, later, tmp_path):
+    earlier(tmp_path / "checkpoint-500")
+    weights_only(tmp_path / "export-2000")
+    assert "checkpoint-500" in unickpt.open(tmp_path).path
+    later(tmp_path / "checkpoint-1000")
+    with pytest.raises(unickpt.AmbiguousCheckpointError, match="checkpoint-500.*checkpoint-1000"):
+        unickpt.open(tmp_path)
+
+
+def test_a_save_that_barely_began_and_its_pointer_are_shown(run, cli):
+    (run / "checkpoint-6").mkdir()
+    (run / "logs").mkdir()
+    (run / "latest").write_text("checkpoint-6")
+    assert [(name, row["complete"]) for name, row in listed(cli, run).items()] == [
+        ("checkpoint-5/global_step5", True),
+        ("checkpoint-6", False),
+    ]
+    assert "latest: names 'checkpoint-6'" in cli("inspect", run, "--all")[1]
+
+
+def test_diff_says_which_side_has_nan(tmp_path):
+    torch.save({"weight": torch.ones(3)}, tmp_path / "a.pt")
+    torch.save({"weight": torch.tensor([1, torch.nan, torch.inf])}, tmp_path / "b.pt")
+    (difference,) = unickpt.diff(tmp_path / "a.pt", tmp_path / "b.pt").differences
+    assert difference.detail.endswith("relative inf; 1 NaN in B")
+
+
+def test_names_that_need_no_translation_are_said_to(run, cli, tmp_path):
+    assert "not Megatron's" in cli("reshape", run, tmp_path / "new/step", "--names", "hf", "--dry-run")[2]

@@ -14,9 +14,14 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@each([page for page in PAGES if page != BUCKET_PAGE and blocks(page.read_text(), "console")])
-def test_the_examples_print_what_the_page_shows(page, tmp_path):
-    follow(page.read_text(), tmp_path)
+def test_the_examples_print_what_the_pages_show_and_leave_each_other_alone(tmp_path):
+    made = []
+    for number, page in enumerate(PAGES):
+        if page != BUCKET_PAGE and blocks(page.read_text(), "console"):
+            (folder := tmp_path / str(number)).mkdir()
+            follow(page.read_text(), folder)
+            made += [path.name for path in folder.iterdir() if path.name != "tests"]
+    assert made and sorted(made) == sorted(set(made))
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ def test_a_tensors_name_cannot_lead_out_of_the_output(name, tag, cli, tmp_path):
     add_buffer(tag, name.format(tmp_path))
     before = sorted(tmp_path.rglob("*"))
     status, _, err = cli("convert", tag, tmp_path / "a/b/output")
-    assert status == 2 and "cannot be a path" in err and sorted(tmp_path.rglob("*")) == before
+    cause = "has more than 255 bytes" if len(name) > 255 else "cannot be a path"
+    assert status == 2 and cause in err and sorted(tmp_path.rglob("*")) == before
 
 
 @pytest.mark.parametrize("text", ["../other/global_step3", "{}/other/global_step3"])

@@ -31,7 +31,7 @@ def read(path, options):
     for name, shape in json.loads(source.read_text(saved.files[0])).items():
         saved.files.append(file := os.path.join(path, name))
         record = Record(file, name, 0, source.stamp(file)[0])
-        saved.tree[name] = StoredTensor(record, "float32", tuple(shape), row_major(shape))
+        saved.tree[name] = StoredTensor(record, "float32", tuple(shape), row_major(tuple(shape)))
     return build_index(path, saved, options)
 
 

@@ -186,16 +186,18 @@ def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader
         pool.advance(4 * left.size)
     else:
         return None
-    count, largest, norms = 0, 0.0, [0.0] * 3
+    count, largest, norms, nans = 0, 0.0, [0.0] * 3, {"A": 0, "B": 0}
     for left, right in _chunks(one, other, reader):
         distances = _distances(left := numeric(left), right := numeric(right))
         count, largest = count + int((distances > atol).sum()), max(largest, float(distances.max()))
         norms = [math.hypot(norm, _norm(values)) for norm, values in zip(norms, (distances, left, right), strict=True)]
+        nans = {"A": nans["A"] + int(np.isnan(left).sum()), "B": nans["B"] + int(np.isnan(right).sum())}
         pool.advance(4 * max(min(left.size, -(passed := passed - left.size)), 0))
     if not count:
         return None
     relative = math.inf if largest == math.inf else norms[0] / (max(norms[1:]) or 1)
     detail = f"{count:,} of {one.numel:,} elements differ, by up to {largest:.3g}; relative {relative:.2g}"
+    detail += "".join(f"; {amount:,} NaN in {side}" for side, amount in nans.items() if amount)
     return Difference(one.name, state, detail, largest, relative)
 
 

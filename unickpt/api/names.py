@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import get_args
 
 from unickpt.core.index import Index
+from unickpt.core.issues import Issue
 from unickpt.errors import UsageError, listed
+from unickpt.formats.notices import Notices
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.megatron.schemes import CORE, Naming, naming_of
 from unickpt.storage.source import PathLike
@@ -64,5 +66,9 @@ class Names:
         if self.to == "hf":
             return export.as_hf(index, base, families, self.padded_vocab_size)
         target = Target(Naming(self._target), self.qkv, self.padded_vocab_size, tp or 1, base.config if base else None)
+        if self._target == HF and not translate.needs_translation(index, target):
+            warning = f"{index.path}: its names are not Megatron's, so --names hf takes them for transformers' own."
+            Notices(strict).warn([warning])
+            index = index.with_issues(Issue.each("warning", [warning]))
         index = translate.translated(with_files(index, [base.config.origin] if base else []), target, families)
         return huggingface.with_names_in_memory(index)

@@ -11,7 +11,7 @@ from typing import Any
 from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
-from unickpt.formats.locate import Located, every_checkpoint, locate
+from unickpt.formats.locate import Located, every_checkpoint, folders_between, locate, other_steps
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.megatron.args import iteration_of
 from unickpt.storage import source
@@ -26,17 +26,42 @@ def overview(path: str, options: ReadOptions) -> dict[str, Any]:
     if not (found := every_checkpoint(path)):
         locate(path)  # it says why
         raise CheckpointNotFoundError(f"{path}: holds no checkpoint.")
-    default = None
-    with suppress(UnickptError):
+    default, problems = None, []
+    try:
         default = locate(path).path
-    rows = [_row(path, located, options) | {"is_default": located.path == default} for located in found]
-    return {"path": path, "checkpoints": sorted(rows, key=lambda row: (row["step"] or 0, row["name"]))}
+    except DamagedCheckpointError as error:  # a pointer that names nothing
+        problems = [*error.problems]
+    except UnickptError:
+        pass
+    rows = [_row(path, located, options) for located in found]
+    rows += [
+        _folder_row(path, folder) | {"complete": False, "problems": [f"{folder}: holds no checkpoint's files."]}
+        for folder in _barely_begun(path, found)
+    ]
+    rows = [row | {"is_default": row["path"] == default} for row in rows]
+    rows.sort(key=lambda row: (row["step"] or 0, row["name"]))
+    return {"path": path, "checkpoints": rows, "problems": problems}
+
+
+def _barely_begun(run: str, found: list[Located]) -> set[str]:
+    """Folders that are named as the checkpoints are, and hold none."""
+    used = {folder for located in found for folder in folders_between(run, located.path)}
+    series = {(os.path.dirname(folder), re.sub(r"[0-9]+", "0", os.path.basename(folder))): folder for folder in used}
+    return {sibling for folder in series.values() for sibling in other_steps(folder)} - used
+
+
+def _folder_row(run: str, path: str) -> dict[str, Any]:
+    name = path.removeprefix(f"{run}/") if path != run else os.path.basename(run)
+    step = int(match[1]) if (match := _LAST_NUMBER.search(name)) else None
+    files = dict(_files_under(path, _DEEPEST))
+    times = [time for file in files if (time := source.modified(file)) is not None]
+    saved = datetime.fromtimestamp(max(times), timezone.utc).isoformat(timespec="seconds") if times else None
+    row = {"name": name, "path": path, "format": None, "layout": None, "step": step}
+    return row | {"files": len(files), "bytes": sum(files.values()), "time": saved}
 
 
 def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
-    name = located.path.removeprefix(f"{run}/") if located.path != run else os.path.basename(run)
-    row: dict[str, Any] = {"name": name, "path": located.path, "format": located.format.name, "layout": None}
-    row |= {"step": int(match[1]) if (match := _LAST_NUMBER.search(name)) else None}
+    row: dict[str, Any] = _folder_row(run, located.path) | {"format": located.format.name}
     try:
         index = located.read(options)
         row |= {"layout": asdict(index.saved_layout), "step": _step_of(index, row["step"])}
@@ -47,10 +72,7 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
         raise
     except UnickptError as error:  # of one that is intact but cannot be read, nothing is known
         row |= {"complete": False if isinstance(error, DamagedCheckpointError) else None, "problems": [*error.problems]}
-    files = dict(_files_under(located.path, _DEEPEST))
-    times = [time for path in files if (time := source.modified(path)) is not None]
-    saved = datetime.fromtimestamp(max(times), timezone.utc).isoformat(timespec="seconds") if times else None
-    return row | {"files": len(files), "bytes": sum(files.values()), "time": saved}
+    return row
 
 
 def _step_of(index: Index, by_name: int | None) -> int | None:

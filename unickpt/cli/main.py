@@ -151,7 +151,7 @@ def _as_command(is_the_program: bool) -> Iterator[None]:
         log.removeHandler(handler)
         for number, action in earlier.items():
             signal.signal(number, action or signal.SIG_DFL)
-        for timer in timers:
+        for timer in () if is_the_program else timers:  # the interpreter's exit waits for such threads too
             timer.cancel()
 
 

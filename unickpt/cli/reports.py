@@ -9,15 +9,11 @@ from typing import Any
 import unickpt
 from unickpt.api.writing import Result
 from unickpt.core.layout import Layout
-from unickpt.errors import listed
+from unickpt.errors import counted, listed
 from unickpt.terminal import printable, printable_lines, size
 
 _SHOWN = 10
 _LAYER = re.compile(r"(.*?\.)??[0-9]+(?=\.)")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
@@ -35,10 +31,10 @@ def written(result: Result) -> Iterator[str]:
     rows += [["Placement", "; ".join(result.rules_used)]] if result.rules_used else []
     rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
     rows += [["", str(result.new_layout)]] if result.new_layout else []
-    rows += [["", f"{_count(result.tensors, 'tensor')} in {_count(len(result.files), 'file')}, {size(total)}"]]
+    rows += [["", f"{counted(result.tensors, 'tensor')} in {counted(len(result.files), 'file')}, {size(total)}"]]
     if not result.dry_run:
         reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
-        files = _count(result.files_read, "file")
+        files = counted(result.files_read, "file")
         rows += [["Read", f"{size(result.bytes_read)} from {files} in {result.seconds:.1f} s{reused}"]]
     yield from table(rows)
     if result.dry_run and result.new_layout:
@@ -50,8 +46,8 @@ def written(result: Result) -> Iterator[str]:
 def verified(result: "unickpt.Verification") -> Iterator[str]:
     for problem in result.problems:
         yield f"problem: {printable_lines(problem)}"
-    verdict = "OK" if result.ok else _count(len(result.problems), "problem")
-    yield f"{printable(result.path)}: {verdict} ({_count(result.files, 'file')}, {size(result.bytes_read)} read)"
+    verdict = "OK" if result.ok else counted(len(result.problems), "problem")
+    yield f"{printable(result.path)}: {verdict} ({counted(result.files, 'file')}, {size(result.bytes_read)} read)"
 
 
 def by_layer_and_state(result: "unickpt.Comparison") -> list[dict[str, Any]]:
@@ -73,7 +69,7 @@ def _summary(entries: list[dict[str, Any]]) -> Iterator[str]:
     yield "The largest relative difference, and how many tensors differ:"
     rows = [[layer, *(cells.get((layer, state), "-") for state in states)] for layer in layers[:_SHOWN]]
     yield from table([["Layer", *states], *rows], indent="  ")
-    yield from [f"  ... and {_count(len(layers) - _SHOWN, 'more layer')}"] * (len(layers) > _SHOWN)
+    yield from [f"  ... and {counted(len(layers) - _SHOWN, 'more layer')}"] * (len(layers) > _SHOWN)
     yield ""
 
 
@@ -89,7 +85,7 @@ def compared(result: "unickpt.Comparison") -> Iterator[str]:
     if result.notes:
         names = [note.partition(":")[0] for note in result.notes]
         yield printable(f"Not counted, since they come with the layout or the launch: {listed(names)}.")
-    yield f"Different: {_count(count, 'difference')}." if count else f"Same: {_count(result.tensors, 'tensor')}."
+    yield f"Different: {counted(count, 'difference')}." if count else f"Same: {counted(result.tensors, 'tensor')}."
 
 
 def listed_run(found: dict[str, Any]) -> Iterator[str]:
@@ -97,7 +93,7 @@ def listed_run(found: dict[str, Any]) -> Iterator[str]:
         [
             each["name"] + " *" * each["is_default"],
             "-" if each["step"] is None else str(each["step"]),
-            each["format"],
+            each["format"] or "-",
             str(Layout(**each["layout"])) if each["layout"] else "-",
             size(each["bytes"]),
             f"{datetime.fromisoformat(each['time']).astimezone():%Y-%m-%d %H:%M}" if each["time"] else "-",
@@ -106,10 +102,10 @@ def listed_run(found: dict[str, Any]) -> Iterator[str]:
         for each in found["checkpoints"]
     ]
     yield from table([["Checkpoint", "Step", "Format", "Layout", "Size", "Saved", "Complete"], *rows])
-    yield from ["", "* is what the run's folder stands for."] * any(each["is_default"] for each in found["checkpoints"])
-    yield from (
-        f"\nproblem: {printable_lines(each['problems'][0])}" for each in found["checkpoints"] if each["problems"]
-    )
+    if any(each["is_default"] for each in found["checkpoints"]):
+        yield "\n* is read when you give the run's folder."
+    for each in (found, *found["checkpoints"]):
+        yield from (f"\nproblem: {printable_lines(problem)}" for problem in each["problems"][:1])
 
 
 def inspected(found: dict[str, Any]) -> Iterator[str]:
@@ -127,7 +123,7 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
         [
             "Size",
             f"{sizes['trained_parameters']:,} trained and {sizes['frozen_parameters']:,} frozen parameters; "
-            f"{_count(sizes['tensors'], 'tensor')}; {_count(sizes['files'], 'file')}, {size(sizes['bytes'])}",
+            f"{counted(sizes['tensors'], 'tensor')}; {counted(sizes['files'], 'file')}, {size(sizes['bytes'])}",
         ],
         [
             "Optimizer",
@@ -177,7 +173,7 @@ def _megatron_core(core: dict[str, Any] | None) -> Iterator[list[str]]:
 
 def _group(group: dict[str, Any]) -> str:
     shown = {key: value for key, value in group["options"].items() if value is not None and value is not False}
-    return f"{_count(group['tensors'], 'tensor')}; " + ", ".join(
+    return f"{counted(group['tensors'], 'tensor')}; " + ", ".join(
         f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in shown.items()
     )
 

@@ -149,7 +149,10 @@ class _Pickler:
             for at in range(0, len(contents.items), BATCH):
                 self.out += _appends(contents.items[at : at + BATCH])
         elif contents.items:
-            self._marked(contents.items, pickle.APPENDS)
+            self.out += pickle.MARK
+            for item in contents.items:  # not through `_marked`: each level of nesting costs frames
+                self.save(item)
+            self.out += pickle.APPENDS
         if contents.entries:
             self._marked(chain.from_iterable(contents.entries.items()), pickle.SETITEMS)
         if contents.state is not None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from unickpt.core.index import Index
@@ -30,6 +30,7 @@ from unickpt.transforms.transform import transformed
 _ENGINE_TAG = re.compile(r"pytorch_model_[0-9]+|\D+")  # accelerate numbers them; other numbers count steps
 _SAVED_BY_HAND = (".pt", ".pth", ".ckpt")
 _BESIDE_A_MODEL = re.compile(r"\.|rng_state|random_states|scheduler|scaler|latest_train_state|.*optimizer\.")
+_NUMBER = re.compile(r"([0-9]+)")
 _DEPTH = 3  # output_dir/checkpoint-N/global_stepN, with one to spare
 
 
@@ -78,7 +79,8 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
         cause = f"names {tag!r}, but there is no checkpoint in that folder"
     tags = [os.path.basename(path) for path in _subfolders(folder) if _recognise_quietly(path)]
     choice = (
-        f"Give the path of one of its checkpoints, or its tag: {listed(tags, 20)}."
+        f"Give the path of one of its checkpoints, or its tag: {listed(tags, 20)}. "
+        "`unickpt inspect --all` describes them."
         if tags
         else "Restore the folder that it should name."
     )
@@ -116,12 +118,14 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
         raise CheckpointNotFoundError(f"{path}: is a file, not a checkpoint. Give the folder that holds it.")
     candidates = _search(path, tag, last_resort=False)
     candidates = candidates or ([Located(path, found)] if found else _search(path, tag, last_resort=True))
+    if len(candidates) == 1 and tag is None:
+        candidates += _later_steps(path, candidates[0])
     if len(candidates) == 1:
         return candidates[0]._replace(
             others=() if tag or candidates[0].path == path else other_engines(candidates[0].path)
         )
     if candidates:
-        names = [os.path.relpath(candidate.path, path) for candidate in candidates]
+        names = sorted((os.path.relpath(candidate.path, path) for candidate in candidates), key=_by_number)
         raise AmbiguousCheckpointError(
             f"{path}: holds several checkpoints and no `latest` file: {listed(names, 50)}. Give the path of one, or "
             "its tag. `unickpt inspect --all` describes them."
@@ -149,6 +153,38 @@ def every_checkpoint(path: str, depth: int = _DEPTH) -> list[Located]:
     )
     names = [name for name in files if name.endswith(_SAVED_BY_HAND) and not _BESIDE_A_MODEL.match(name)]
     return [*inner, *(Located(os.path.join(path, name), SINGLE_FILE) for name in names)]
+
+
+def _by_number(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in _NUMBER.split(name)]
+
+
+def other_steps(folder: str) -> list[str]:
+    """The folders beside this one whose names differ from its own only in numbers."""
+    parent, name = os.path.split(folder)
+    if not _NUMBER.search(name):
+        return []
+    siblings = (each for each in _subfolders(parent) if each != folder)
+    return [each for each in siblings if _NUMBER.sub("0", os.path.basename(each)) == _NUMBER.sub("0", name)]
+
+
+def folders_between(path: str, inner: str) -> Iterator[str]:
+    """`inner` and its parents, as far as they lie below `path`."""
+    while len(inner) > len(path):
+        yield inner
+        inner = os.path.dirname(inner)
+
+
+def _later_steps(path: str, chosen: Located) -> list[Located]:
+    """The search prefers shallow and full formats, but a run may have changed its format, as with its back end."""
+    later = [
+        sibling
+        for folder in folders_between(path, chosen.path)
+        if not any(source.exists(os.path.join(os.path.dirname(folder), name)) for name in (LATEST, TRACKER))
+        for sibling in other_steps(folder)
+        if _by_number(sibling) > _by_number(folder)
+    ]
+    return [each for folder in later for each in every_checkpoint(folder) if not each.format.is_conversion]
 
 
 def other_engines(path: str) -> list[str]:

@@ -16,6 +16,7 @@ from unickpt.errors import (
     UnickptError,
     UnsupportedCheckpointError,
     UnsupportedEngineError,
+    counted,
     raise_all,
 )
 from unickpt.formats.notices import log, refuse_doubts, without_checksums
@@ -223,8 +224,8 @@ class _Load:
         summary = (
             f"loaded {what} {index.path} ({translation.layout}) into {self._adapter}{names}"
             f"{'' if has_optimizer or request.module_only else ', without the optimizer'}. "
-            f"Read {size(amount)}, from at most {files} files a rank, in {time.monotonic() - self._started:.1f} s"
-            f"{'' if request.verify else ', without checksums'}."
+            f"Read {size(amount)}, from at most {counted(files, 'file')} a rank, "
+            f"in {time.monotonic() - self._started:.1f} s{'' if request.verify else ', without checksums'}."
         )
         _log(self._comm, logging.WARNING if notes else logging.INFO, [summary, *notes])
 

@@ -70,7 +70,7 @@ class MatchReport:
             *_about("The model lacks", unexpected, "of the checkpoint's tensors"),
             *_about("The model ties", self.untied, "pairs that differ in the checkpoint"),
         ]
-        fatal = _about("The shapes differ for", [*self.misshapen, *self.longer], "tensors")
+        fatal = _about("The shapes differ for", [*self.misshapen, *self.longer], "of the tensors")
         trained = {tensor.name for tensor in index.model.with_role("trained")}
         matches_nothing = bool(trained) and trained <= set(unexpected) and request.custom_load_fn is None
         strictly = request.match_strictly or (request.needs_trained and self.missing_trained)

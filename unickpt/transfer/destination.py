@@ -41,7 +41,7 @@ class WriteRequest:
             )
         if source.is_folder(real) and UNFINISHED in source.list_folder(real).files:
             return True
-        if source.is_folder(real) and source.list_folder(real) == ([], []):
+        if source.is_folder(real) and _is_empty(real):
             return False
         if not self.is_earlier_output(real):
             raise OutputError(
@@ -51,6 +51,14 @@ class WriteRequest:
         if not self.force:
             raise OutputError(f"{destination}: already exists. Pass --force to replace it, or choose another output.")
         return True
+
+
+def _is_empty(folder: str) -> bool:
+    """Some object stores go on listing the folders of deleted objects."""
+    listing = source.list_folder(folder)
+    if listing.files or (listing.folders and "://" not in folder):
+        return False
+    return all(_is_empty(os.path.join(folder, name)) for name in listing.folders)
 
 
 def is_inside(path: str, folder: str) -> bool:

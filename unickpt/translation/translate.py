@@ -233,7 +233,8 @@ def _advice(settings: Settings, naming: Naming, order: QkvOrder, multiple: int) 
     return [
         f"The model's flags: {' '.join(flags)} --make-vocab-size-divisible-by {multiple}",
         f"Its QKV rows are for a Megatron-DeepSpeed from {side} commit 676a482c (December 2024), which added the flag "
-        f"--ds-sequence-parallel-fpdt. The other side would scramble them in silence: give it --qkv {other}.",
+        f"--ds-sequence-parallel-fpdt. One from the other side of it would scramble them in silence. For that, "
+        f"repeat this command with --qkv {other}.",
     ]
 
 

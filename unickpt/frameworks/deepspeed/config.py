@@ -5,6 +5,7 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import fields
+from unickpt.errors import counted
 from unickpt.frameworks.deepspeed.info import info_of
 
 PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}  # by the key that switches each on
@@ -46,6 +47,12 @@ def batch_note(before: int, micro: int, dp: int) -> str:
     """How a job on `dp` ranks keeps its global batch size."""
     steps, rest = divmod(before, micro * dp)
     if not rest:
-        return f"To keep the global batch size {before} at micro-batch {micro}, accumulate over {steps} steps."
-    remedy = "choose another DP, or let it change" if before % dp else "choose another micro-batch size"
+        return (
+            f"To keep the global batch size {before} at micro-batch {micro}, accumulate over {counted(steps, 'step')}."
+        )
+    remedy = (
+        "choose another DP, or let it change"
+        if before % dp
+        else f"choose a micro-batch size that divides {before // dp}"
+    )
     return f"The global batch size {before} no longer divides into DP{dp} x micro-batch {micro}: {remedy}."
