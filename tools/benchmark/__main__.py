@@ -186,7 +186,7 @@ def many(bench: Bench) -> None:
     def once(title: str, runs: dict[str, Command]) -> None:
         costs = {}
         for name, command in runs.items():
-            shutil.rmtree(bench.output, ignore_errors=True)
+            subprocess.run(["rm", "-rf", bench.output], check=True)  # this process has to stay small
             costs[name] = [measure.run(command)]
         measure.report(title, costs, cold=False)
 

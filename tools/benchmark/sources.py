@@ -128,6 +128,7 @@ def start_tiny(tensors: int, groups: int = 1) -> Any:
     optimizer = torch.optim.AdamW([{"params": parameters[at::groups], "lr": 0.1 / (1 + at)} for at in range(groups)])
     zero = {"stage": 1, "reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    deepspeed.DeepSpeedEngine._check_for_duplicates = lambda *_: None  # it takes quadratic time
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 

@@ -8,6 +8,7 @@ import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -17,7 +18,7 @@ from unickpt.core.objects import Global, Inert, LargeBytes, Size, fingerprint, i
 from unickpt.core.records import Span
 
 _NUMBERS = frozenset({int, float, bool})
-_INTEGERS = frozenset({int, bool})
+_INT, _INTEGERS = frozenset({int}), frozenset({int, bool})
 _SMALL_INTEGERS = [pickle.dumps(number, 2)[2:-1] for number in range(256)]
 _NUMBERED = struct.Struct("<cI").pack
 _ENCODE, _ORDERED_DICT, _SIZE = (
@@ -64,6 +65,11 @@ def _appends(numbers: list[Any]) -> bytes:
     return pickle.dumps(numbers, 2)[len(head) : -len(pickle.STOP)]
 
 
+@lru_cache(1024)
+def _shape(sizes: tuple[int, ...]) -> bytes:
+    return pickle.MARK + b"".join(pickle.dumps(size, 2)[2:-1] for size in sizes) + pickle.TUPLE
+
+
 class _Pickler:
     def __init__(self, substitute: Callable[[Any], Any]) -> None:
         self.earlier: list[bytes | Span] = []
@@ -78,7 +84,16 @@ class _Pickler:
         kind = type(value)
         if kind is int:
             self.out += _SMALL_INTEGERS[value] if 0 <= value < 256 else pickle.dumps(value, 2)[2:-1]
-        elif kind is str or kind is Global or kind is bytes or isinstance(value, (str, bytes)):
+        elif kind is str or kind is Global:
+            if (number := self._memo.get(value)) is None:
+                self._save_once(value, value)
+            else:
+                self.out += _NUMBERED(pickle.LONG_BINGET, number)
+        elif kind is Inert or kind is OrderedDict:
+            self._save_once(value, None if self._is_made else id(value))
+        elif kind is tuple and len(value) < 8 and _INT.issuperset(map(type, value)):
+            self.out += _shape(value)
+        elif isinstance(value, (str, bytes)):
             self._save_once(value, value)
         elif value is None or kind is bool:
             self.out += pickle.NONE if value is None else pickle.NEWTRUE if value else pickle.NEWFALSE

@@ -35,7 +35,7 @@ class RankSpans(Protocol):
     def __getitem__(self, rank: int, /) -> Span: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make, and there are millions
 class StripedBytes:
     """Bytes dealt out to ranks: `width` bytes from each span in turn, `skip` bytes into it, beginning at `first`.
 

@@ -14,7 +14,7 @@ from unickpt.core.geometry import Box, Shape, by_shape, extent, flat_boxes, is_c
 from unickpt.core.records import Span, StripedBytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make, and there are millions
 class Shard:
     """A strided array in a stream. `offset` and `strides` count elements."""
 
@@ -134,7 +134,7 @@ class Tiling:
         ]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # as `Shard`
 class View:
     """A tensor made of disjoint pieces. Elements outside them are zero.
 

@@ -54,6 +54,7 @@ class ModuleValues:
             for model in save.models
             for names in (*(model.flats or ()), model.frozen_shapes or (), model.buffer_names, model.shared)
             for name in names
+            if CHECKPOINT_WRAPPER in name
             for match in re.finditer(re.escape(CHECKPOINT_WRAPPER), name)
         }
 
