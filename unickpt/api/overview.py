@@ -11,7 +11,7 @@ from typing import Any
 from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
-from unickpt.formats.locate import Located, every_checkpoint, folders_between, locate, other_steps
+from unickpt.formats.locate import Located, every_checkpoint, folders_between, locate, other_steps, series_of
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.megatron.args import iteration_of
 from unickpt.storage import source
@@ -46,7 +46,7 @@ def overview(path: str, options: ReadOptions) -> dict[str, Any]:
 def _barely_begun(run: str, found: list[Located]) -> set[str]:
     """Folders that are named as the checkpoints are, and hold none."""
     used = {folder for located in found for folder in folders_between(run, located.path)}
-    series = {(os.path.dirname(folder), re.sub(r"[0-9]+", "0", os.path.basename(folder))): folder for folder in used}
+    series = {series_of(folder): folder for folder in used}
     return {sibling for folder in series.values() for sibling in other_steps(folder)} - used
 
 

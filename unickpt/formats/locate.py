@@ -159,13 +159,19 @@ def _by_number(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in _NUMBER.split(name)]
 
 
+def series_of(folder: str) -> str:
+    """It is the same for neighbouring folders whose names differ only in numbers."""
+    parent, name = os.path.split(folder)
+    return os.path.join(parent, _NUMBER.sub("0", name))
+
+
 def other_steps(folder: str) -> list[str]:
-    """The folders beside this one whose names differ from its own only in numbers."""
+    """The other folders of its series."""
     parent, name = os.path.split(folder)
     if not _NUMBER.search(name):
         return []
-    siblings = (each for each in _subfolders(parent) if each != folder)
-    return [each for each in siblings if _NUMBER.sub("0", os.path.basename(each)) == _NUMBER.sub("0", name)]
+    series = series_of(folder)
+    return [each for each in _subfolders(parent) if each != folder and series_of(each) == series]
 
 
 def folders_between(path: str, inner: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from unickpt.core.index import Origin
 from unickpt.errors import OutputError
 from unickpt.storage import source
 from unickpt.storage.store import UNFINISHED
-from unickpt.storage.stores import Access, access
+from unickpt.storage.stores import Access, access, own_store_for
 from unickpt.transfer.plan import Plan
 
 
@@ -56,7 +56,7 @@ class WriteRequest:
 def _is_empty(folder: str) -> bool:
     """Some object stores go on listing the folders of deleted objects."""
     listing = source.list_folder(folder)
-    if listing.files or (listing.folders and "://" not in folder):
+    if listing.files or (listing.folders and not own_store_for(folder).is_far):
         return False
     return all(_is_empty(os.path.join(folder, name)) for name in listing.folders)
 
