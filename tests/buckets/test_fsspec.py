@@ -17,6 +17,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import unickpt
 from tests.support.files import files_in
 from tests.support.paths import sample
+from unickpt.storage.objects.store import Denied
 
 SAVED = sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 FILES = files_in(SAVED)
@@ -57,6 +58,18 @@ def test_a_failure_is_no_damage_and_shows_no_token(url, monkeypatch):
     with pytest.raises(unickpt.StorageError, match="Forbidden") as raised:
         unickpt.verify(url)
     assert "dummy-token" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_denial"),
+    [("401 Client Error", True), ("No access, 403", True), ("run/step-401 timed out", False), ("byte 4030", False)],
+)
+def test_only_a_status_makes_a_failure_a_denial(text, is_denial, url, monkeypatch):
+    """What is denied beside a checkpoint counts as absent."""
+    monkeypatch.setattr(Cloud, "failure", OSError(text))
+    with pytest.raises(unickpt.StorageError) as raised:
+        unickpt.open(url)
+    assert isinstance(raised.value, Denied) == is_denial
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -117,6 +117,16 @@ def test_a_save_that_barely_began_and_its_pointer_are_shown(run, cli):
     assert "latest: names 'checkpoint-6'" in cli("inspect", run, "--all")[1]
 
 
+def test_a_pointer_that_cannot_be_fetched_is_an_error(run, cli, monkeypatch):
+    def fail(path):
+        raise unickpt.StorageError(f"{path}: cannot be reached.")
+
+    (run / "latest").write_text("checkpoint-5")
+    monkeypatch.setattr("unickpt.formats.locate.read_pointer", fail)
+    status, _, errors = cli("inspect", run, "--all")
+    assert status == 2 and "cannot be reached" in errors
+
+
 def test_diff_says_which_side_has_nan(tmp_path):
     torch.save({"weight": torch.ones(3)}, tmp_path / "a.pt")
     torch.save({"weight": torch.tensor([1, torch.nan, torch.inf])}, tmp_path / "b.pt")

@@ -29,9 +29,11 @@ def overview(path: str, options: ReadOptions) -> dict[str, Any]:
     default, problems = None, []
     try:
         default = locate(path).path
+    except StorageFailure:
+        raise
     except DamagedCheckpointError as error:  # a pointer that names nothing
         problems = [*error.problems]
-    except UnickptError:
+    except UnickptError:  # nothing chooses among them
         pass
     rows = [_row(path, located, options) for located in found]
     rows += [

@@ -13,6 +13,7 @@ from unickpt.storage.store import Staging
 
 _REQUEST_BYTES = 8 << 20  # an answer is held whole
 _VERSION_KEYS = ("generation", "etag", "blob_id", "mtime", "last_modified", "created")
+_DENIAL = re.compile(r"Forbidden|(?<![^ (])40[13]\b")  # a status, and no digits of a path
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S+")
 
 
@@ -40,9 +41,7 @@ class FsspecStore(ObjectStore):
             raise
         except Exception as error:  # each file system has classes of its own
             cause = _URL_SECRETS.sub("", f"{type(error).__name__}: {error}")[:300]
-            kind = (
-                Denied if isinstance(error, PermissionError) or re.search("Forbidden|40[13]", cause) else StorageError
-            )
+            kind = Denied if isinstance(error, PermissionError) or _DENIAL.search(cause) else StorageError
             raise kind(f"{path}: cannot be reached ({cause}). Check the credentials and the network.") from None
 
     def entries(self, folder: str, deep: bool) -> Iterable[tuple[str, Entry | None]]:
