@@ -4,7 +4,8 @@ import http.client
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 from typing import Any, NamedTuple
@@ -32,9 +33,10 @@ class Proxy(ThreadingHTTPServer):
         self.url, self.port = f"http://127.0.0.1:{self.server_port}", urlsplit(endpoint).port
         self.latency, self.bandwidth, self.fail, self.cut = latency, bandwidth, 0.0, 0.0
         self.intercept: Callable[[Request], Refusal | None] = lambda request: None
+        self._in_flight = 0
         self.requests: list[Request] = []
         self.counts: Counter[str] = Counter()  # bytes "down" and "up", and the faults
-        self.dice, self.lock = Random(1), threading.Lock()
+        self.dice, self.lock = Random(1), threading.Condition()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
@@ -47,6 +49,22 @@ class Proxy(ThreadingHTTPServer):
     def reset(self) -> None:
         self.requests.clear()
         self.counts.clear()
+
+    def settle(self) -> None:
+        """Waits until the server has answered all that was let through. It goes on with a killed client's requests."""
+        with self.lock:
+            self.lock.wait_for(lambda: not self._in_flight)
+
+    @contextmanager
+    def relaying(self) -> Iterator[None]:
+        with self.lock:
+            self._in_flight += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._in_flight -= 1
+                self.lock.notify_all()
 
     def count(self, what: str, amount: int = 1) -> None:
         with self.lock:
@@ -85,7 +103,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._upstream.request(self.command, self.path, body or None, headers)
             self._pass_on(self._upstream.getresponse(), is_cut=roll >= 1 - proxy.cut)
 
-    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = _relay
+    def do_GET(self) -> None:
+        with self.server.relaying():
+            self._relay()
+
+    do_PUT = do_POST = do_HEAD = do_DELETE = do_GET
 
     def _refuse(self, status: int, code: str) -> None:
         text = f"<Error><Code>{code}</Code></Error>".encode() * (self.command != "HEAD")

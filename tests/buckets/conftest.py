@@ -25,6 +25,7 @@ class Bucket:
 
     def __init__(self, endpoint, proxy):
         self.s3, self.proxy, self.prefix = s3_server.client(endpoint), proxy, uuid.uuid4().hex
+        self.endpoint = endpoint
 
     def __truediv__(self, name):
         return f"s3://{BUCKET}/{self.prefix}/{name}"

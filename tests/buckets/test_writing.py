@@ -13,12 +13,14 @@ import unickpt
 from tests.support.files import files_in, flip_data_bit
 from tests.support.paths import sample
 from tools import s3_server
+from tools.proxy import Proxy
 from tools.ranks import launch
 from unickpt import DamagedCheckpointError, OutputError, StorageError
 from unickpt.storage.s3 import lease
 from unickpt.storage.s3.store import S3Store
 
 ZERO2, ZERO3 = sample("ds0.20-zero2-bf16-dp3-frozen-tied"), sample("ds0.20-zero3-bf16-dp3-extrastate")
+FORK, PATIENCE = multiprocessing.get_context("fork"), 120
 
 
 def on_a_disk(tmp_path, command, source, **options):
@@ -76,20 +78,28 @@ def test_parts_grow_so_that_a_file_has_at_most_ten_thousand():
 
 
 def killed(bucket, is_fatal, work):
-    """Runs `work` in a process that is killed at a request, which the server never sees. False if none was fatal."""
-    process, is_dead = multiprocessing.get_context("fork").Process(target=work), threading.Event()
+    """Runs `work` in a process that is killed at a request, which the server never sees. False if none was fatal.
+
+    The process has a proxy of its own, so that none of its requests reaches the server after this has returned.
+    """
+
+    def through_own_proxy():
+        os.environ.update(s3_server.environment(proxy.url))
+        work()
+
+    process, is_dead = FORK.Process(target=through_own_proxy), threading.Event()
 
     def intercept(request):
         if is_dead.is_set() or is_fatal(request):
             is_dead.set()
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+            process.kill()
             return 500, "InternalError"
 
-    bucket.proxy.intercept = intercept
-    process.start()
-    process.join()
-    bucket.proxy.intercept = lambda request: None
+    with Proxy(bucket.endpoint) as proxy:
+        proxy.intercept = intercept
+        process.start()
+        process.join()
+        proxy.settle()
     assert process.exitcode == -signal.SIGKILL * is_dead.is_set()
     return is_dead.is_set()
 
@@ -186,7 +196,7 @@ def test_of_rival_writers_exactly_one_wins(sources, bucket, tmp_path, monkeypatc
 def test_a_writer_that_was_taken_for_dead_stops(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "SILENT_BEATS", 0)
     monkeypatch.setattr(lease, "BEAT_SECONDS", 60)
-    rival = multiprocessing.get_context("fork").Process(target=lambda: unickpt.reshape(ZERO3, bucket / "new/out", dp=2))
+    rival = FORK.Process(target=lambda: unickpt.reshape(ZERO3, bucket / "new/out", dp=2))
 
     def overtake(request):
         if request.path.endswith(".uploads"):
@@ -265,18 +275,22 @@ def test_a_signal_ends_a_command_whose_server_has_stalled(bucket, monkeypatch):
 
     monkeypatch.setattr(main, "_GRACE_SECONDS", 0.2)
     monkeypatch.setattr(sys, "argv", ["unickpt", "convert", str(ZERO2), bucket / "new/out", "-q"])
-    process, is_over = (
-        multiprocessing.get_context("fork").Process(target=lambda: sys.exit(main.main())),
-        threading.Event(),
-    )
+    process = FORK.Process(target=lambda: sys.exit(main.main()))
+    has_stalled, is_over = threading.Event(), threading.Event()
 
     def stall(request):
         if "partNumber" in request.path:
-            process.terminate()
+            has_stalled.set()
             is_over.wait()
+            return 500, "InternalError"
 
     bucket.proxy.intercept = stall
     process.start()
-    process.join(30)
-    is_over.set()
-    assert process.exitcode == 128 + signal.SIGTERM
+    try:
+        assert has_stalled.wait(PATIENCE)
+        process.terminate()
+        process.join(PATIENCE)
+        assert process.exitcode == 128 + signal.SIGTERM
+    finally:
+        process.kill()
+        is_over.set()

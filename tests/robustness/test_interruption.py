@@ -272,6 +272,25 @@ def test_a_signal_ends_a_command_that_would_go_on(command, number, expected, tmp
     assert digests(output) == expected["new"] and sorted(os.listdir(tmp_path)) == ["latest_universal", "output"]
 
 
+@pytest.mark.parametrize(("second", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)])
+def test_a_repeated_sigterm_lets_a_command_finish_ending_and_ctrl_c_does_not(second, status, tmp_path):
+    def work():
+        def interrupted(*_, **__):
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                signal.raise_signal(second)
+                (tmp_path / "tidied").touch()
+
+        unickpt.verify, sys.argv = interrupted, ["unickpt", "verify", str(NEW)]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        found = main()
+        signal.raise_signal(second)
+        sys.exit(found)
+
+    assert ended(in_child(work)) == status and (tmp_path / "tidied").exists() == (second == signal.SIGTERM)
+
+
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_two_conversions_into_one_output_do_not_mix(has_locks, expected, tmp_path, monkeypatch):
     def no_locks(*_):

@@ -136,6 +136,9 @@ def _as_command(is_the_program: bool) -> Iterator[None]:
         timers.append(timer := threading.Timer(_GRACE_SECONDS, os._exit, [128 + number]))
         timer.daemon = True
         timer.start()
+        # Launchers repeat SIGTERM, which must not cut the tidying short. A second Ctrl-C means "at once".
+        for each in numbers:
+            signal.signal(each, signal.SIG_DFL if each == signal.SIGINT and is_the_program else signal.SIG_IGN)
         raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     handler, is_main = _Warnings(logging.WARNING), threading.current_thread() is threading.main_thread()
@@ -149,10 +152,11 @@ def _as_command(is_the_program: bool) -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
-        for number, action in earlier.items():
-            signal.signal(number, action or signal.SIG_DFL)
-        for timer in () if is_the_program else timers:  # the interpreter's exit waits for such threads too
-            timer.cancel()
+        if not (is_the_program and timers):  # else it is still ending: the interpreter's exit waits for threads too
+            for number, action in earlier.items():
+                signal.signal(number, action or signal.SIG_DFL)
+            for timer in timers:
+                timer.cancel()
 
 
 def _run(args: argparse.Namespace) -> int:
