@@ -81,7 +81,8 @@ def _can_write(s3: Any, bucket: str) -> bool:
     with suppress(BotoCoreError, ClientError):
         with suppress(ClientError):
             s3.create_bucket(Bucket=bucket)
-        s3.put_object(Bucket=bucket, Key="ready", Body=bytes(1 << 16))
-        s3.delete_object(Bucket=bucket, Key="ready")
+        # A conditional write, since the first of these waits many seconds for the server's locks.
+        s3.put_object(Bucket=bucket, Key=(key := f"ready-{time.time_ns()}"), Body=bytes(1 << 16), IfNoneMatch="*")
+        s3.delete_object(Bucket=bucket, Key=key)
         return True
     return False
