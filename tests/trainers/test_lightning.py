@@ -2,60 +2,13 @@
 
 import lightning
 import pytest
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 import unickpt
+from tests.support.lightning_jobs import Model, fit
 from tools.ranks import launch, torch
 
 
-class OnCpu(DeepSpeedStrategy):
-    """The strategy refuses any accelerator but CUDA, and needs nothing else of it."""
-
-    setup_environment = DDPStrategy.setup_environment
-    root_device = torch.device("cpu", 0)
-
-
-class Model(lightning.LightningModule):
-    def __init__(self, width):
-        super().__init__()
-        self.save_hyperparameters()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(5, width), torch.nn.Tanh(), torch.nn.Linear(width, 5))
-        self.losses = {}
-
-    def training_step(self, batch):
-        """Every rank gets the same batch."""
-        x = torch.randn(4, 5, generator=torch.Generator().manual_seed(self.global_step))
-        loss = (self.layers(x) - x.flip(1)).square().mean()
-        self.losses[self.global_step] = loss.item()
-        return loss
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5), "interval": "step"}]
-
-
-def fit(world, stage, folder, resume=None, with_plugin=True):
-    def work():
-        torch.manual_seed(2 if resume else 1)
-        if with_plugin:
-            unickpt.install()
-        buckets = {"allgather_bucket_size": 10**5, "reduce_bucket_size": 10**5, "overlap_comm": False}
-        environment = TorchElasticEnvironment()
-        strategy = OnCpu(stage=stage, process_group_backend="gloo", cluster_environment=environment, **buckets)
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
-        trainer = lightning.Trainer(
-            accelerator="cpu", devices=world, strategy=strategy, max_epochs=2, callbacks=saver, logger=False
-        )
-        model = Model(width=7)
-        trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(3 * world)), ckpt_path=resume)
-        return model.losses
-
-    return launch(world, work, join=False)[0]
-
-
-def test_it_goes_on_as_the_uninterrupted_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning.pytorch.strategies.deepspeed._validate_device_index_selection", lambda devices: None)
+def test_it_goes_on_as_the_uninterrupted_run(tmp_path):
     original = fit(2, 2, tmp_path / "original")
     resumed = fit(3, 3, tmp_path / "resumed", tmp_path / "original" / "epoch=0.ckpt")
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
@@ -63,8 +16,7 @@ def test_it_goes_on_as_the_uninterrupted_run(tmp_path, monkeypatch):
     assert fit(3, 3, tmp_path / "reshaped", tmp_path / "new.ckpt", with_plugin=False) == resumed
 
 
-def test_one_file_loads_as_a_module_and_resumes_without_deepspeed(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning.pytorch.strategies.deepspeed._validate_device_index_selection", lambda devices: None)
+def test_one_file_loads_as_a_module_and_resumes_without_deepspeed(tmp_path):
     original = fit(2, 3, tmp_path / "original")
     single = unickpt.convert(
         tmp_path / "original" / "epoch=0.ckpt", tmp_path / "single.ckpt", to="lightning"

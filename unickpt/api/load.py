@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from unickpt.errors import UsageError
-from unickpt.live import patching
+from unickpt.live import lightning, patching
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.storage.source import PathLike
@@ -116,6 +116,8 @@ def install(
     patching.after_import("deepspeed", partial(hook, "deepspeed.hook", partial(load, **options)))
     patching.after_import("transformers.trainer", partial(hook, "huggingface.trainer", request_for))
     patching.after_import("accelerate", partial(hook, "huggingface.accelerator", request_for))
+    for module in lightning.MODULES:
+        patching.after_import(module, partial(lightning.install, module))
 
 
 def uninstall() -> None:

@@ -68,6 +68,10 @@ def own_store_for(path: str) -> Store:
     return _made.get(make) or _made.setdefault(make, make())
 
 
+def is_url(path: str) -> bool:
+    return own_store_for(path) is not _LOCAL
+
+
 def forget(everything: bool = False) -> None:
     """Has every store look anew."""
     for store in filter(None, (*_made.values(), access().gathering)):

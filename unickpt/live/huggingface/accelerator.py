@@ -13,9 +13,10 @@ from accelerate.accelerator import Accelerator
 from unickpt.errors import UnsupportedEngineError
 from unickpt.formats.notices import log
 from unickpt.live import patching
-from unickpt.live.huggingface.resuming import BackEnd, RequestFor, back_end_of, has_file, resume
+from unickpt.live.huggingface.resuming import BackEnd, RequestFor, back_end_of, has_file, needs_a_disk, resume, url_in
 from unickpt.live.patching import Function
 from unickpt.storage import source
+from unickpt.storage.local_copy import local_copy
 from unickpt.storage.source import absolute
 
 _BACK_ENDS: dict[str, BackEnd] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
@@ -28,14 +29,22 @@ def install(request_for: RequestFor) -> None:
 def _load_state(
     request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    folder, kind = _folder(self, input_dir), self.distributed_type.name
-    if folder is None or not self._models or kind in ("MEGATRON_LM", "XLA"):
+    url, kind = url_in(input_dir), self.distributed_type.name
+    folder, is_beyond_us = url or _folder(self, input_dir), not self._models or kind in ("MEGATRON_LM", "XLA")
+    if url and (cause := "Megatron-LM, XLA or no prepared model" if is_beyond_us else _beyond_one_model(self, url)):
+        raise needs_a_disk(url, cause)
+    if folder is None or is_beyond_us:
         own(self, input_dir, *args, **kwargs)
         return
     back_end, saved_by = _BACK_ENDS.get(kind, "ddp"), back_end_of(folder)
     _warn_of_schedule(self, folder)
     with ExitStack() as stack:
-        if back_end != saved_by or (back_end != "deepspeed" and not _beyond_one_model(self, folder)):
+        if url:
+            own_files = (
+                rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
+            )
+            copy = stack.enter_context(local_copy(url, own_files))
+        if url or back_end != saved_by or (back_end != "deepspeed" and not _beyond_one_model(self, folder)):
             if cause := _beyond_one_model(self, folder):
                 raise UnsupportedEngineError(
                     f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
@@ -45,7 +54,7 @@ def _load_state(
                 stack.enter_context(mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[]))
                 if not has_file(folder, "scaler.pt"):
                     stack.enter_context(mock.patch.object(self, "scaler", None))
-        own(self, folder, *args, **kwargs)
+        own(self, copy if url else folder, *args, **kwargs)
 
 
 def _resume(self: Any, request_for: RequestFor, folder: str, back_end: BackEnd, kwargs: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from unickpt.errors import (
 from unickpt.formats.notices import log
 from unickpt.live.loading import load_into
 from unickpt.live.request import Request
-from unickpt.storage import source
+from unickpt.storage import source, stores
 from unickpt.storage.source import absolute
 
 BackEnd = Literal["deepspeed", "fsdp", "ddp"]
@@ -35,6 +35,20 @@ def back_end_of(folder: str) -> BackEnd:
     return "fsdp" if any(name.startswith("pytorch_model_fsdp") for name in (*files, *folders)) else "ddp"
 
 
+def url_in(given: Any) -> str | None:
+    """The folder that a job is to resume from, if it lies where the framework cannot read."""
+    if not isinstance(given, (str, os.PathLike)) or not stores.is_url(os.fspath(given)):
+        return None
+    stores.forget(everything=True)
+    if not source.is_folder(url := absolute(given)):
+        raise CheckpointNotFoundError(f"{url}: does not exist, or is no folder. Give the folder of one step.")
+    return url
+
+
+def needs_a_disk(url: str, cause: str) -> UnsupportedEngineError:
+    return UnsupportedEngineError(f"{url}: cannot be resumed from a URL with {cause}. Copy the folder to a disk.")
+
+
 def has_file(folder: str, name: str) -> bool:
     return source.exists(os.path.join(absolute(folder), name))
 
@@ -48,9 +62,10 @@ def is_without_optimizer(folder: str) -> bool:
 
 
 def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool:
-    """Loads the folder. False if the framework is to load it itself, which it can for its own back end's."""
+    """Loads the folder. False if the framework is to load it itself, which it can for its own back end's on a disk."""
     folder = os.fspath(request.load_dir)
     is_own = back_end_of(folder) == back_end
+    is_lenient = is_own and back_end != "deepspeed"  # as the framework's own load is
     request = replace(request, needs_trained=True, read_by_caller=_THEIR_OWN)
     if request.optimizer and is_without_optimizer(folder):
         request = replace(request, optimizer=False)
@@ -58,7 +73,7 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
     try:
         if back_end_of(folder) == "ddp":
             _refuse_named_adapters(folder)
-        if load_into(job, replace(request, match_strictly=request.match_strictly and not is_own))[0] is None:
+        if load_into(job, replace(request, match_strictly=request.match_strictly and not is_lenient))[0] is None:
             raise CheckpointNotFoundError(f"{folder}: holds no checkpoint. Give the folder of one step.")
     except (
         CheckpointNotFoundError,
@@ -66,7 +81,7 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
         UnsupportedEngineError,
         UnsafeCheckpointError,
     ) as error:
-        if not is_own or request.grow or request.rename:
+        if not is_own or request.grow or request.rename or stores.is_url(folder):
             raise
         _hand_over(error, is_main)
         return False

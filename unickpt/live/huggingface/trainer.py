@@ -1,11 +1,13 @@
 """`Trainer.train(resume_from_checkpoint=...)`. The Trainer still reads its own state, random state and scaler."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import transformers.trainer as module
 
+from unickpt.errors import CheckpointNotFoundError
 from unickpt.live import patching
 from unickpt.live.huggingface.resuming import (
     BackEnd,
@@ -13,10 +15,14 @@ from unickpt.live.huggingface.resuming import (
     back_end_of,
     has_file,
     is_without_optimizer,
+    needs_a_disk,
     resume,
+    url_in,
     warn_of_restart,
 )
 from unickpt.live.patching import Function
+from unickpt.storage import source
+from unickpt.storage.local_copy import local_copy
 
 _LOAD_MODEL, _LOAD_REST = "_load_from_checkpoint", "_load_optimizer_and_scheduler"
 
@@ -35,6 +41,7 @@ class _Run:
     """One call of `train`."""
 
     trainer: Any
+    url: str | None = None  # it resumes from there, and the Trainer gets a local copy of its own small files
     is_model_due: bool = False  # its load waits for the optimizer
     has_optimizer: bool = False  # it came with the model
 
@@ -54,12 +61,25 @@ class _Hooks:
         is_torch = not module.is_sagemaker_mp_enabled() and not module.is_torch_xla_available()
         return next((run for run in reversed(self._runs) if run.trainer is trainer and is_torch), None)
 
-    def train(self, own: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        self._runs.append(_Run(trainer))
-        try:
-            return own(trainer, *args, **kwargs)
-        finally:
-            self._runs.pop()
+    def train(self, own: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            self._runs.append(run := _Run(trainer, url_in(resume_from_checkpoint)))
+            stack.callback(self._runs.pop)
+            if run.url:
+                self._require_loadable(trainer, run.url)
+                own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
+                resume_from_checkpoint = stack.enter_context(local_copy(run.url, own_files))
+            return own(trainer, resume_from_checkpoint, *args, **kwargs)
+
+    def _require_loadable(self, trainer: Any, url: str) -> None:
+        if self._run_of(trainer) is None:
+            raise needs_a_disk(url, "XLA or SageMaker's model parallelism")
+        if name := next((name for name in (_LOAD_MODEL, _LOAD_REST) if _is_overridden(trainer, name)), None):
+            raise needs_a_disk(url, f"{type(trainer).__name__}, which has a {name} of its own")
+        if not has_file(url, module.TRAINER_STATE_NAME):
+            raise CheckpointNotFoundError(
+                f"{url}: has no {module.TRAINER_STATE_NAME}. Give the folder of one step, such as checkpoint-500."
+            )
 
     def _resume(self, run: _Run, folder: str, with_optimizer: bool) -> bool:
         trainer, request = run.trainer, self._request_for(folder)
@@ -84,7 +104,7 @@ class _Hooks:
         elif run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
             run.is_model_due = True
         else:  # under FSDP the optimizer exists by now
-            if self._resume(run, folder, with_optimizer=run.back_end == "fsdp"):
+            if self._resume(run, run.url or folder, with_optimizer=run.back_end == "fsdp"):
                 run.has_optimizer = run.back_end == "fsdp"
             else:
                 own(trainer, resume_from_checkpoint, model)
@@ -92,7 +112,9 @@ class _Hooks:
     def load_engine(self, own: Function, engine: Any, folder: str, *args: Any, **kwargs: Any) -> None:
         """A folder of DeepSpeed's goes its usual way, which ends in the engine's `load_checkpoint`."""
         run = next((run for run in reversed(self._runs) if run.trainer.model_wrapped is engine), None)
-        if run is None or back_end_of(folder) == "deepspeed":
+        if run and run.url and not run.has_optimizer:
+            run.has_optimizer = self._resume(run, run.url, with_optimizer=True)
+        elif run is None or not _is_from_another(folder, "deepspeed"):
             own(engine, folder, *args, **kwargs)
         else:
             run.has_optimizer = self._resume(run, os.fspath(folder), with_optimizer=True)
@@ -104,7 +126,7 @@ class _Hooks:
         if run and checkpoint and run.back_end != "deepspeed":
             # Where a subclass has loaded the model, it may have changed the weights since.
             is_ours = run.is_model_due or back_end_of(checkpoint) != run.back_end
-            if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
+            if is_ours and self._resume(run, run.url or os.fspath(checkpoint), with_optimizer=True):
                 return
             if run.is_model_due:
                 patching.original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
@@ -115,10 +137,15 @@ class _Hooks:
     def load_best(self, own: Function, trainer: Any) -> None:
         """The best step may lie before the move to this back end."""
         run, folder = _Run(trainer), trainer.state.best_model_checkpoint
-        if back_end_of(folder) == run.back_end:
-            own(trainer)
-        else:
+        if _is_from_another(folder, run.back_end):
             self._resume(run, folder, with_optimizer=False)
+        else:
+            own(trainer)
+
+
+def _is_from_another(folder: str, back_end: BackEnd) -> bool:
+    """Of a folder that is gone, the Trainer has its own words."""
+    return source.is_folder(source.absolute(folder)) and back_end_of(folder) != back_end
 
 
 def _is_overridden(trainer: Any, name: str) -> bool:

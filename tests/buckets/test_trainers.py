@@ -1,0 +1,61 @@
+"""The real Trainer, accelerate and Lightning resume straight from a real S3 server."""
+
+import os
+import tempfile
+
+import pytest
+from transformers import Trainer
+
+from tests.support.back_ends import accelerated, train
+from tests.support.lightning_jobs import fit
+from tools.ranks import RankError, torch
+
+
+class Noisy(Trainer):
+    """Its losses depend on the random state, which the Trainer reads by itself."""
+
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) * (1 + torch.rand(()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "world"), [("zero2", "zero3", 3), ("zero2", "ddp", 1), ("ddp", "ddp", 2), ("sharded", "sharded", 3)]
+)
+def test_the_trainer_goes_on_as_the_uninterrupted_run(old, new, world, bucket, tmp_path, monkeypatch):
+    kind = Noisy if world == 2 else Trainer
+    expected = train(old, 2, tmp_path / "old", trainer_class=kind)[0]
+    url = bucket.upload(tmp_path / "old/checkpoint-3")
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    bucket.proxy.fail = bucket.proxy.cut = 0.05
+    assert train(new, world, tmp_path / "new", resume=url, trainer_class=kind)[0] == pytest.approx(expected, abs=1e-5)
+    assert not [name for name in os.listdir(tmp_path / "temporary") if name.startswith("unickpt")]
+
+
+def test_what_the_trainer_cannot_take_from_a_url_is_named(bucket, tmp_path):
+    class Own(Trainer):
+        def _load_from_checkpoint(self, *args):
+            pass
+
+    train("ddp", 1, tmp_path / "old")
+    run = bucket.upload(tmp_path / "old")
+    for url, kind, cause in [
+        (f"{run}/checkpoint-4", Trainer, "checkpoint-4: does not exist"),
+        (run, Trainer, "has no trainer_state.json"),
+        (f"{run}/checkpoint-3", Own, "Own, which has a _load_from_checkpoint of its own"),
+    ]:
+        with pytest.raises(RankError, match=cause):
+            train("ddp", 1, tmp_path / "new", resume=url, trainer_class=kind)
+
+
+@pytest.mark.parametrize(("old", "new"), [("zero", "zero"), ("fsdp", "ddp")])
+def test_accelerate_goes_on_as_the_uninterrupted_run(old, new, bucket, tmp_path):
+    expected = accelerated(old, 2, tmp_path / "old", resumes=False)
+    url = bucket.upload(tmp_path / "old")
+    assert accelerated(new, 3, url, resumes=True) == pytest.approx(expected[3:], abs=1e-5)
+
+
+def test_lightning_goes_on_as_the_uninterrupted_run(bucket, tmp_path):
+    original = fit(2, 2, tmp_path / "original")
+    resumed = fit(3, 3, tmp_path / "resumed", bucket.upload(tmp_path / "original/epoch=0.ckpt"))
+    assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
