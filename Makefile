@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
 MEGATRON_CORE := $(VENV)/megatron-core
+OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
 S3_SERVER := $(VENV)/s3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -14,7 +15,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
-test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(S3_SERVER)/.installed
+test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
+		$(S3_SERVER)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 
@@ -45,6 +47,10 @@ $(OLD_DEEPSPEED)/.installed: $(VENV)/.test
 # It lies apart, since Megatron-DeepSpeed's package has the same name. It asks for Python 3.12, but runs on 3.11.
 $(MEGATRON_CORE)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --python-version 3.12 --ignore-requires-python --upgrade --target $(MEGATRON_CORE) megatron-core==0.21.0
+	touch $@
+
+$(OLD_MEGATRON_CORE)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --upgrade --target $(OLD_MEGATRON_CORE) megatron-core==0.16.1
 	touch $@
 
 $(S3_SERVER)/.installed: | $(VENV)/.torch

@@ -205,6 +205,32 @@ def test_another_kind_of_scheduler_goes_on_from_the_same_step(saved, live, tmp_p
     assert alone(lambda: rates(True)) == pytest.approx(alone(lambda: rates(False)))
 
 
+class Halving:
+    """Its state has none of the keys of torch's schedulers."""
+
+    def __init__(self, optimizer):
+        self.groups, self.taken = optimizer.param_groups, 0
+
+    def step(self):
+        self.taken += 1
+        for group in self.groups:
+            group["lr"] = 0.05 / 2**self.taken
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.taken = state["taken"]
+
+
+@pytest.mark.parametrize("how", ["file", "dcp"])
+def test_a_scheduler_of_the_jobs_own_class_goes_on(how, tmp_path, monkeypatch):
+    monkeypatch.setitem(cases.SCHEDULERS, "halving", Halving)
+    case = replace(PLAIN, scheduler="halving")
+    expected = uninterrupted(case, "plain", tmp_path, how)
+    assert_goes_on(resumed(case, "plain", tmp_path), expected)
+
+
 def test_milestones_survive_dcp(tmp_path, monkeypatch):
     monkeypatch.setitem(cases.SCHEDULERS, "milestones", lambda optimizer: cases.schedulers.MultiStepLR(optimizer, [4]))
     case = replace(PLAIN, scheduler="milestones")

@@ -11,8 +11,6 @@ import pytest
 
 from tests.support.paths import ROOT
 
-INSTALLED = Path(sys.prefix) / "megatron-core"
-
 
 def _whole(reports):
     state = {}
@@ -27,11 +25,20 @@ def _whole(reports):
 
 @pytest.fixture(scope="session")
 def core(tmp_path_factory):
+    yield from _jobs_of(Path(sys.prefix) / "megatron-core", tmp_path_factory)
+
+
+@pytest.fixture
+def old_core(tmp_path_factory):
+    yield from _jobs_of(Path(sys.prefix) / "megatron-core-0.16", tmp_path_factory)
+
+
+def _jobs_of(installed, tmp_path_factory):
     """Runs a real job: it loads, takes `steps`, saves, reports its state, and takes further steps."""
-    if not INSTALLED.exists():
+    if not installed.exists():
         pytest.skip("`make test` installs Megatron-Core")
     answer = tmp_path_factory.mktemp("core") / "answer"
-    command = [sys.executable, "-m", "tests.megatron_core.server", INSTALLED]
+    command = [sys.executable, "-m", "tests.megatron_core.server", installed]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
 
         def run(flags, ranks=1, steps=0, save=None, tokens=None):

@@ -7,6 +7,7 @@ import types
 import typing
 import warnings
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from unittest.mock import MagicMock
 
 import torch
@@ -69,6 +70,10 @@ def _patch_torch():
     )
 
 
+def has_training_loop():
+    return find_spec("megatron.training") is not None
+
+
 def import_megatron():
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     warnings.warn = lambda *_, **__: None  # it passes an argument that Python 3.12 added
@@ -80,10 +85,12 @@ def import_megatron():
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
-    from megatron.training import arguments, training
 
+    if has_training_loop():
+        from megatron.training import arguments, training
+
+        arguments.get_device_arch_version, training.report_memory = lambda: 9, MagicMock()
     _patch_torch()
     random._get_cuda_rng_state, random._set_cuda_rng_state = torch.cuda.get_rng_state, torch.cuda.set_rng_state
     rotary_pos_embedding.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: CPU})
     moe_utils.te_general_gemm = None
-    arguments.get_device_arch_version, training.report_memory = lambda: 9, MagicMock()

@@ -9,7 +9,7 @@ import pickle
 import sys
 from functools import partial
 
-from tests.megatron_core import on_cpu
+from tests.megatron_core import library_job, on_cpu
 from tools.ranks import RankError, launch, torch
 
 ANSWER = "answered"
@@ -107,12 +107,13 @@ def live_state(model, optimizer):
 
 
 def work(job):
-    from megatron.training.checkpointing import save_checkpoint
-
-    args, model, optimizer, scheduler, progress = parts = set_up(job["flags"])
+    start = set_up if on_cpu.has_training_loop() else library_job.set_up
+    args, model, optimizer, scheduler, progress = parts = start(job["flags"])
     for _ in range(job["steps"]):
         train(*parts)
     if args.save:
+        from megatron.training.checkpointing import save_checkpoint
+
         save_checkpoint(progress.iteration, model, optimizer, scheduler, 0)
     report = {"state": live_state(model, optimizer) if progress.iteration else []}
     report["progress"] = progress.iteration, progress.consumed_train_samples, optimizer.param_groups[0]["lr"]

@@ -73,6 +73,15 @@ def test_a_run_goes_on_as_if_it_had_never_stopped(model, saved_on, ranks, loaded
     np.testing.assert_allclose(resumed.losses, original.losses, atol=5e-3 if "bf16" in model else 1e-5)
 
 
+def test_the_library_of_release_0_16_goes_on_from_a_save_of_0_21(core, old_core, tmp_path):
+    original = core(f"{LLAMA} {RATES} {PP} {BUCKETS}", 2, steps=3, save=tmp_path / "run")
+    unickpt.convert(tmp_path / "run", tmp_path / "new", to="megatron-core")
+    resumed = old_core(f"--load {tmp_path / 'new'} {TP}", 2)
+    assert_same_state(resumed.state, original.state)
+    assert resumed.progress == original.progress
+    np.testing.assert_allclose(resumed.losses, original.losses, atol=1e-5)
+
+
 def test_masters_stay_fp32_whichever_way_they_came_and_what_is_lost_shows(core, tmp_path, copy):
     model = f"{LLAMA} --bf16"
     original = core(f"{model} {RATES}", steps=3, save=tmp_path / "run")

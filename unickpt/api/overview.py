@@ -66,6 +66,7 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
     row: dict[str, Any] = _folder_row(run, located.path) | {"format": located.format.name}
     try:
         index = located.read(options)
+        row["format"] = index.origin.format
         row |= {"layout": asdict(index.saved_layout), "step": _step_of(index, row["step"])}
         damage = [*index.messages("suspect"), *_cut_short(index)]
         damage += [error.problems[0] for error in index.obstacles if isinstance(error, DamagedCheckpointError)]

@@ -19,11 +19,19 @@ def is_scheduler_state(value: Any) -> bool:
     return isinstance(value, dict) and not value.keys().isdisjoint(("last_epoch", "last_batch_iteration", _NESTED))
 
 
-def schedulers_in(client: dict[Any, Any]) -> list[Any]:
-    """The schedulers' states that a job saved under a key of its own. verl has one in its `extra_state`."""
+def schedulers_in(client: dict[Any, Any], live: Any = None) -> list[Any]:
+    """The schedulers' states that a job saved under a key of its own. verl has one in its `extra_state`.
+
+    One of the job's own class is known by having just the keys of `live`, the state of the job's scheduler.
+    """
+
+    def is_meant(state: Any) -> bool:
+        return is_scheduler_state(state) or (bool(own_keys) and fields(state).keys() == own_keys)
+
+    own_keys = fields(live).keys()
     entries = [*client.items(), *fields(client.get("extra_state")).items()]
     found = [value if isinstance(value, list) else [value] for key, value in entries if "sched" in str(key).lower()]
-    return [state for states in found if len(states) <= _DEEPEST for state in states if is_scheduler_state(state)]
+    return [state for states in found if len(states) <= _DEEPEST for state in states if is_meant(state)]
 
 
 class NewGroup:

@@ -101,7 +101,8 @@ def _with_scheduler(index: Index, adapter: Adapter, request: Request) -> Index:
     """A scheduler that the saving engine did not hold lies in its client state, or beside its folder."""
     if adapter.scheduler is None or not request.scheduler or index.training.scheduler is not None:
         return index
-    if found := schedulers_in(index.training.client_state):
+    live = adapter.scheduler.state_dict() if hasattr(adapter.scheduler, "state_dict") else None
+    if found := schedulers_in(index.training.client_state, live):
         state = found[0] if len(found) == 1 else found
     elif index.origin.framework is Framework.DEEPSPEED and (path := scheduler_beside(index.path)):
         state = torch_load.load(path).root
