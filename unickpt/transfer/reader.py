@@ -20,7 +20,7 @@ from unickpt.storage.source import OpenFiles
 from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
 from unickpt.transfer.read_cache import ReadCache
-from unickpt.transfer.transposing import BLOCK_BYTES, is_transposed, read_transposed
+from unickpt.transfer.transposing import BLOCK_BYTES, SPACING, block_in, copy_rows, is_transposed, read_transposed
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 _SMALL_ELEMENTS = 1 << 14
@@ -88,8 +88,8 @@ class ViewReader:
         position = 0
         self._expect(view, range(start, start + out.size))
         if out.nbytes > CHUNK_BYTES and is_transposed(view):
-            for chunk in self._transposed_chunks(view, range(start, start + out.size), out.dtype):
-                out[position : (position := position + chunk.size)] = chunk
+            for rows in self._transposed_rows(view, range(start, start + out.size), out.dtype):
+                position += copy_rows(out[position:], rows).size
             return
         for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
             self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
@@ -104,7 +104,7 @@ class ViewReader:
             yield from self._line_chunks(line, elements, buffer)
             return
         if elements and is_transposed(view):
-            yield from self._transposed_chunks(view, elements, buffer.dtype)
+            yield from (copy_rows(buffer, rows) for rows in self._transposed_rows(view, elements, buffer.dtype))
             return
         for box in flat_boxes(view.shape, elements.start, elements.stop, buffer.size):
             out = buffer[: box.numel]
@@ -123,19 +123,20 @@ class ViewReader:
 
     @cached_property
     def _block(self) -> Array:
-        return np.empty(self._block_bytes, np.uint8)
+        return np.empty(int(self._block_bytes * SPACING), np.uint8)
 
-    def _transposed_chunks(self, view: View, elements: range, dtype: np.dtype[Any]) -> Iterator[Array]:
+    def _transposed_rows(self, view: View, elements: range, dtype: np.dtype[Any]) -> Iterator[Array]:
+        """Boxes of at most a chunk. They are transposed only as they leave, so that the result is in the cache."""
         width = view.shape[1]
         rows = range(elements.start // width, ceil_div(elements.stop, width))
-        memory = self._block if width * dtype.itemsize <= self._block_bytes else np.empty(width, dtype).view(np.uint8)
-        step, chunk = memory.size // (width * dtype.itemsize), CHUNK_BYTES // dtype.itemsize
-        for start in rows[::step]:
-            box = Box((start, 0), (min(step, rows.stop - start), width))
-            block = memory[: box.numel * dtype.itemsize].view(dtype)
-            read_transposed(view, box, block.reshape(box.shape), self._scratch, self._read_runs)
-            wanted = block[max(elements.start - start * width, 0) : elements.stop - start * width]
-            yield from (wanted[at : at + chunk] for at in range(0, wanted.size, chunk))
+        step = self._block_bytes // (width * dtype.itemsize)
+        memory = self._block if step else np.empty(width * dtype.itemsize, np.uint8)
+        for start in rows[:: step or 1]:
+            box = Box((start, 0), (min(step or 1, rows.stop - start), width))
+            read_transposed(view, box, block := block_in(memory, box.shape, dtype), self._scratch, self._read_runs)
+            first, stop = max(elements.start - start * width, 0), min(elements.stop - start * width, box.numel)
+            for part in flat_boxes(box.shape, first, stop, CHUNK_BYTES // dtype.itemsize):
+                yield block[part.slices]
 
     def _line_chunks(self, line: Shard, elements: range, buffer: Array) -> Iterator[Array]:
         """Unlike `_read_shard`, it can hand out shared bytes without copying them."""

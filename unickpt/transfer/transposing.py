@@ -2,21 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unickpt.core.dtypes import NUMPY, Array, assign
-from unickpt.core.geometry import Box
+from unickpt.core.geometry import Box, Shape, ceil_div
 from unickpt.core.records import Span
 from unickpt.core.view import Shard, View
 
 # Each block of rows takes a pass over the whole stored matrix, so blocks are as large as memory allows.
 BLOCK_BYTES = 128 << 20  # for all threads together
 _WORTH_SKIPPING = 32 << 10  # bytes between the wanted parts of two stored rows
-_TILE_ROWS, _TILE_COLUMNS = 128, 2048
+_TILE_COLUMNS = 512
 _CACHE_LINE = 64  # bytes
+_SPACED_BYTES = 8 * _CACHE_LINE
+SPACING = 1 + 2 * _CACHE_LINE / _SPACED_BYTES
 
 ReadRuns = Callable[[Iterable[Span], memoryview], None]
 
@@ -34,6 +35,16 @@ class _Strip(NamedTuple):
 
     shard: Shard
     out: Array
+
+
+def block_in(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """An array that lies column by column, as the files do. It takes up to `SPACING` times its size.
+
+    Columns a power of two apart would evict each other from the CPU's cache.
+    """
+    size = shape[0] * dtype.itemsize
+    pitch = (ceil_div(size, _CACHE_LINE) | 1) * _CACHE_LINE if size >= _SPACED_BYTES else size
+    return np.ndarray(shape, dtype, memory, 0, (dtype.itemsize, pitch))
 
 
 def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: ReadRuns) -> None:
@@ -69,16 +80,12 @@ def _read_strips(strips: list[_Strip], scratch: Array, read: ReadRuns) -> None:
         stored = memory[: count * pitch * size].view(NUMPY[dtype]).reshape(count, pitch)
         for shard, out in strips:
             low = shard.offset - first
-            _copy_transposed(out[:, start : start + count], stored[:, low : low + shard.shape[0]])
+            assign(out.T[start : start + count], stored[:, low : low + shard.shape[0]])
 
 
-def _copy_transposed(out: Array, stored: Array) -> None:
-    """Rows a power of two apart evict each other from the CPU's cache. Respacing them first is three times as fast."""
-    rows, columns = stored.shape
-    tile = np.empty((min(rows, _TILE_ROWS), min(columns, _TILE_COLUMNS) + _CACHE_LINE // stored.itemsize), stored.dtype)
-    for row, column in product(range(0, rows, _TILE_ROWS), range(0, columns, _TILE_COLUMNS)):
-        down, across = slice(row, row + _TILE_ROWS), slice(column, column + _TILE_COLUMNS)
-        part = stored[down, across]
-        spaced = tile[: part.shape[0], : part.shape[1]]
-        spaced[...] = part
-        assign(out[across, down], spaced.T)
+def copy_rows(out: Array, rows: Array) -> Array:
+    """Copies a few rows of a block to the start of the flat array `out`, in tiles that fit the CPU's cache."""
+    target = out[: rows.size].reshape(rows.shape)
+    for start in range(0, rows.shape[1], _TILE_COLUMNS):
+        target[:, start : start + _TILE_COLUMNS] = rows[:, start : start + _TILE_COLUMNS]
+    return out[: rows.size]
