@@ -1,4 +1,6 @@
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,12 @@ from tests.support.paths import sample
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every forked rank would otherwise spend a fifth of its time on these imports."""
+    for name in ("deepspeed.engine", "deepspeed.hook", "loading") if "tools.ranks" in sys.modules else ():
+        import_module(f"unickpt.live.{name}")
 
 
 @pytest.fixture(scope="session")
