@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,35 +29,52 @@ def install(request_for: RequestFor) -> None:
 def _load_state(
     request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    url, kind = url_in(input_dir), self.distributed_type.name
-    folder, is_beyond_us = url or _folder(self, input_dir), not self._models or kind in ("MEGATRON_LM", "XLA")
-    if url and (cause := "Megatron-LM, XLA or no prepared model" if is_beyond_us else _beyond_one_model(self, url)):
-        raise needs_a_disk(url, cause)
-    if folder is None or is_beyond_us:
+    if url := url_in(input_dir):
+        _load_from_url(self, request_for, url, lambda copy: own(self, copy, *args, **kwargs), kwargs)
+        return
+    if (folder := _folder(self, input_dir)) is None or _is_beyond_us(self):
         own(self, input_dir, *args, **kwargs)
         return
-    back_end, saved_by = _BACK_ENDS.get(kind, "ddp"), back_end_of(folder)
+    back_end, saved_by, cause = _back_end(self), back_end_of(folder), _beyond_one_model(self, folder)
     _warn_of_schedule(self, folder)
-    with ExitStack() as stack:
-        if url:
-            own_files = (
-                rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
-            )
-            copy = stack.enter_context(local_copy(url, own_files))
-        if url or back_end != saved_by or (back_end != "deepspeed" and not _beyond_one_model(self, folder)):
-            if cause := _beyond_one_model(self, folder):
-                raise UnsupportedEngineError(
-                    f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
-                    "was loaded. Call unickpt.load for each model, with its optimizer and the path of its files."
-                )
-            if _resume(self, request_for, folder, back_end, kwargs):
-                stack.enter_context(mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[]))
-                if not has_file(folder, "scaler.pt"):
-                    stack.enter_context(mock.patch.object(self, "scaler", None))
-        own(self, copy if url else folder, *args, **kwargs)
+    if cause and back_end != saved_by:
+        raise UnsupportedEngineError(
+            f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
+            "was loaded. Call unickpt.load for each model, with its optimizer and the path of its files."
+        )
+    is_ours = not cause and not back_end == saved_by == "deepspeed"  # that goes on to the engine's `load_checkpoint`
+    is_loaded = is_ours and _resume(self, request_for, folder, kwargs)
+    with _only_the_rest(self, folder) if is_loaded else nullcontext():
+        own(self, folder, *args, **kwargs)
 
 
-def _resume(self: Any, request_for: RequestFor, folder: str, back_end: BackEnd, kwargs: dict[str, Any]) -> bool:
+def _load_from_url(self: Any, request_for: RequestFor, url: str, load_rest: Function, kwargs: dict[str, Any]) -> None:
+    if cause := "Megatron-LM, XLA or no prepared model" if _is_beyond_us(self) else _beyond_one_model(self, url):
+        raise needs_a_disk(url, cause)
+    _warn_of_schedule(self, url)
+    own_files = rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
+    with local_copy(url, own_files) as copy:
+        _resume(self, request_for, url, kwargs)
+        with _only_the_rest(self, copy):
+            load_rest(copy)
+
+
+def _back_end(self: Any) -> BackEnd:
+    return _BACK_ENDS.get(self.distributed_type.name, "ddp")
+
+
+def _is_beyond_us(self: Any) -> bool:
+    return not self._models or self.distributed_type.name in ("MEGATRON_LM", "XLA")
+
+
+def _only_the_rest(self: Any, folder: str) -> AbstractContextManager[object]:
+    """Hides from accelerate's own load what is loaded already."""
+    scaler = self.scaler if has_file(folder, "scaler.pt") else None
+    return mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[], scaler=scaler)
+
+
+def _resume(self: Any, request_for: RequestFor, folder: str, kwargs: dict[str, Any]) -> bool:
+    back_end = _back_end(self)
     schedulers = [each for each in self._schedulers if type(each).__name__ != "DeepSpeedSchedulerWrapper"]
     request = replace(
         request_for(folder),

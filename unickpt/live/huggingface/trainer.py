@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import transformers.trainer as module
@@ -41,7 +41,7 @@ class _Run:
     """One call of `train`."""
 
     trainer: Any
-    url: str | None = None  # it resumes from there, and the Trainer gets a local copy of its own small files
+    urls: dict[str, str] = field(default_factory=dict)  # by the local copy of its own files that the Trainer gets
     is_model_due: bool = False  # its load waits for the optimizer
     has_optimizer: bool = False  # it came with the model
 
@@ -63,12 +63,13 @@ class _Hooks:
 
     def train(self, own: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            self._runs.append(run := _Run(trainer, url_in(resume_from_checkpoint)))
+            self._runs.append(run := _Run(trainer))
             stack.callback(self._runs.pop)
-            if run.url:
-                self._require_loadable(trainer, run.url)
+            if url := url_in(resume_from_checkpoint):
+                self._require_loadable(trainer, url)
                 own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
-                resume_from_checkpoint = stack.enter_context(local_copy(run.url, own_files))
+                resume_from_checkpoint = stack.enter_context(local_copy(url, own_files))
+                run.urls[resume_from_checkpoint] = url
             return own(trainer, resume_from_checkpoint, *args, **kwargs)
 
     def _require_loadable(self, trainer: Any, url: str) -> None:
@@ -82,7 +83,7 @@ class _Hooks:
             )
 
     def _resume(self, run: _Run, folder: str, with_optimizer: bool) -> bool:
-        trainer, request = run.trainer, self._request_for(folder)
+        trainer, request = run.trainer, self._request_for(run.urls.get(folder, folder))
         is_engine = run.back_end == "deepspeed"
         request = replace(
             request,
@@ -104,20 +105,18 @@ class _Hooks:
         elif run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
             run.is_model_due = True
         else:  # under FSDP the optimizer exists by now
-            if self._resume(run, run.url or folder, with_optimizer=run.back_end == "fsdp"):
+            if self._resume(run, folder, with_optimizer=run.back_end == "fsdp"):
                 run.has_optimizer = run.back_end == "fsdp"
             else:
                 own(trainer, resume_from_checkpoint, model)
 
     def load_engine(self, own: Function, engine: Any, folder: str, *args: Any, **kwargs: Any) -> None:
-        """A folder of DeepSpeed's goes its usual way, which ends in the engine's `load_checkpoint`."""
+        """A folder of DeepSpeed's on a disk goes its usual way, which ends in the engine's `load_checkpoint`."""
         run = next((run for run in reversed(self._runs) if run.trainer.model_wrapped is engine), None)
-        if run and run.url and not run.has_optimizer:
-            run.has_optimizer = self._resume(run, run.url, with_optimizer=True)
-        elif run is None or not _is_from_another(folder, "deepspeed"):
-            own(engine, folder, *args, **kwargs)
-        else:
+        if run and (folder in run.urls or _is_from_another(folder, "deepspeed")):
             run.has_optimizer = self._resume(run, os.fspath(folder), with_optimizer=True)
+        else:
+            own(engine, folder, *args, **kwargs)
 
     def load_rest(self, own: Function, trainer: Any, checkpoint: str | None) -> None:
         run = self._run_of(trainer)
@@ -126,7 +125,7 @@ class _Hooks:
         if run and checkpoint and run.back_end != "deepspeed":
             # Where a subclass has loaded the model, it may have changed the weights since.
             is_ours = run.is_model_due or back_end_of(checkpoint) != run.back_end
-            if is_ours and self._resume(run, run.url or os.fspath(checkpoint), with_optimizer=True):
+            if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
                 return
             if run.is_model_due:
                 patching.original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
