@@ -4,6 +4,7 @@ import argparse
 import sys
 import types
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,6 +110,31 @@ def test_positions_in_a_process_wide_buffer_do_not_move_to_other_stages(with_te_
     jobs.uninterrupted(TP1, tmp_path)
     assert jobs.resumed(TP1.but(dp=2), load).results == [(1, [position])] * 2
     assert jobs.resumed(TP1.but(pp=2), load).results == [(0, [])] * 2
+    for layout, length in [({"dp": 2}, 1), ({"pp": 2, "pp_cuts": [4]}, 0)]:
+        output = unickpt.reshape(tmp_path, tmp_path / f"{length}/step", **layout)
+        layers = [torch.load(path) for path in Path(output).glob("layer_*")]
+        states = [state for layer in layers for name, state in layer.items() if name.endswith("_extra_state")]
+        assert {len(state[key]) for state in states for key in ("global_fp8_buffer", "extra_fp8_variables")} == {length}
+        assert any("global_fp8_buffer is emptied" in note for note in output.notes) == (length == 0)
+
+
+def test_a_state_that_needs_its_positions_starts_anew_on_other_stages(with_te_state, tmp_path):
+    def load(engine):
+        unickpt.load(engine, tmp_path)
+        state = next(module.fp8 for module in engine.module.modules() if hasattr(module, "fp8"))
+        return state and list(state[4])
+
+    state = fp8.encode(fp8.state(0), "list")
+    state[4]["FWD_AMAX_1"] = [torch.ones(3)]
+    with_te_state(state)
+    jobs.uninterrupted(TP1, tmp_path)
+    assert attempt(TP1.but(dp=2), load)[0].result == ["FWD_AMAX_1"]
+    first, second = attempt(TP1.but(pp=2), load)
+    assert (first.error, first.result, second.result) == (None, None, None) and "scales start anew" in first.log
+    notes = unickpt.reshape(tmp_path, tmp_path / "new/step", pp=2, pp_cuts=[4]).notes
+    assert sum("scales start anew" in note for note in notes) == 1
+    with pytest.raises(unickpt.UsageError, match="cannot do without its global_fp8_buffer"):
+        unickpt.convert(tmp_path, extra_state="compact")
 
 
 def megatron_args(**more):

@@ -35,7 +35,7 @@ class ModuleState:
         notes: list[str],
     ) -> None:
         self._index, self._adapter, self._builder = index, adapter, builder
-        self._hooks = hooks
+        self._hooks, self._notes = hooks, notes
         self._load = request.custom_load_fn
         self._views = {cut.tensor.name: cut.view() for live, cut in cuts.items() if self._load and not live.window}
         self._unmergeable: list[str] = []
@@ -67,8 +67,8 @@ class ModuleState:
         value, is_whole = for_rank(index.model.extra_state[name], self._adapter.rank.tp, layout.tp, index.path)
         if not is_whole:
             self._unmergeable.append(name)
-        if layout.pp != index.layout.pp:  # its positions in the old releases' buffer hold for one process
-            value = growth.compacted(value, index.path)
+        if layout.pp != index.layout.pp:
+            value = growth.for_other_stages(value, index.path, self._notes)
         # The module is going to unpickle what is nested in it, with no allow-list.
         decoded = decode(value, index.path)
         if is_unpickled:

@@ -11,6 +11,7 @@ from unickpt.frameworks.transformer_engine.encodings import decode
 Treatment = Literal["keep", "compact", "drop"]
 
 _POINT_INTO_BUFFER = ("global_fp8_buffer_pos_fwd", "global_fp8_buffer_pos_bwd", "autocast_id_fwd", "autocast_id_bwd")
+_NEEDS_ITS_BUFFER = f"the state of Transformer Engine 0.1 and 0.2 cannot do without its {layout.GLOBAL_BUFFER}"
 
 
 def check_treatment(treatment: str) -> None:
@@ -23,10 +24,26 @@ def compacted(value: Any, path: str) -> Any:
     decoded = decode(value, path)
     if not layout.longest_buffer(decoded.state):
         return value
+    if isinstance(decoded.state, list):
+        raise UsageError(f"{path}: {_NEEDS_ITS_BUFFER}. Use --extra-state keep, or drop to start the scales anew.")
     changes: dict[str, Any] = {layout.GLOBAL_BUFFER: {}}
-    if isinstance(variables := layout.by_name(decoded.state).get(layout.VARIABLES), dict):
+    if isinstance(variables := decoded.state.get(layout.VARIABLES), dict):
         changes[layout.VARIABLES] = {key: item for key, item in variables.items() if key not in _POINT_INTO_BUFFER}
     return decoded.encode(layout.with_changes(decoded.state, changes))
+
+
+def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
+    """The state for another PP. Its positions in the buffer hold only for the modules that shared a process."""
+    state = decode(value, path).state
+    if not layout.longest_buffer(state):
+        return value
+    if isinstance(state, list):
+        change, note = emptied, f"The FP8 scales start anew: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP."
+    else:
+        change, note = compacted, f"The {layout.GLOBAL_BUFFER} is emptied, since PP changes. Scales and histories stay."
+    if note not in notes:
+        notes.append(note)
+    return change(value, path)
 
 
 def emptied(value: Any, path: str) -> Any:

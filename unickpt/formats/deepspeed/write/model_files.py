@@ -23,6 +23,7 @@ from unickpt.frameworks.deepspeed.names import layer_of
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.frameworks.megatron.layers import nested_module
+from unickpt.frameworks.transformer_engine.growth import for_other_stages
 from unickpt.frameworks.transformer_engine.merging import for_rank
 
 
@@ -58,6 +59,8 @@ class ModelFiles:
             for name, saved in index.model.extra_state.items():
                 values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
                 unjoined += [] if is_whole else [name]
+                if target.layout.pp != index.layout.pp:
+                    values[name] = for_other_stages(values[name], index.path, target.notes)
             if unjoined:
                 target.notes.append(f"The TP ranks' extra state differs, and cannot be joined ({listed(unjoined, 3)}).")
             self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.model.aliases.items()}
