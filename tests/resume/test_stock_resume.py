@@ -8,6 +8,7 @@ import pytest
 import unickpt
 from tests.support import jobs
 from tests.support.jobs import DEEPSPEED, Job, assert_goes_on, assert_reads_as, resumed_by_stock
+from tests.support.paths import sample
 
 # The stock ZeRO-3 loader is right for one group only.
 ONE = Job(features=("one group",))
@@ -87,3 +88,21 @@ def test_a_folder_from_ds_to_universal_is_read(job, original, tmp_path):
     subprocess.run([*command, *folders], check=True, capture_output=True)
     assert_reads_as(unickpt.open(tmp_path / "theirs"), run.before)
     assert unickpt.diff(run.folder, tmp_path).differences == []
+
+
+def test_the_summary_warns_where_the_stock_loader_reports_success_and_loads_nothing(original, tmp_path):
+    def load(engine):
+        before = [parameter.detach().clone() for parameter in engine.module.parameters()]
+        path, _ = engine.load_checkpoint(str(tmp_path), load_module_only=True)
+        return bool(path) and all(map(jobs.torch.equal, before, engine.module.parameters()))
+
+    for job in (Job(dp=1, stage=0), Job(dp=1)):
+        notes = unickpt.convert(original(job).folder, tmp_path / "universal", force=True, weights_only=True).notes
+        (loads_nothing,) = jobs.resumed(job, load, checkpoint={"load_universal": True}).results
+        assert loads_nothing == any("reads no weights" in note for note in notes) == (job.stage == 0)
+
+
+def test_the_summary_gives_the_only_vocabulary_that_the_stock_zero3_loader_takes(tmp_path):
+    result = unickpt.convert(sample("megatron-gpt-bf16-tp2pp2dp2"), tmp_path / "universal")
+    (path,) = tmp_path.glob("universal/zero/*word_embeddings.weight/fp32.pt")
+    assert f"exactly {len(jobs.torch.load(path)['param'])} rows in {path.parent.name}" in " ".join(result.notes)

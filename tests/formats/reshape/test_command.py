@@ -24,7 +24,7 @@ def test_a_dry_run_prints_the_layouts_the_files_and_the_batch_size(cli, tmp_path
     for text in ("TP2 x PP2 x DP2", "TP4 x PP1 x DP3", "bf16_zero_pp_rank_2_mp_rank_03_optim_states.pt", "KiB"):
         assert text in output
     assert "global batch size 8 no longer divides" in output and "Assumed" in output
-    assert "from 112 to 128 rows" in output and "--padded-vocab-size 112" in output
+    assert "from 112 to 128 rows, and the new rows are zeros" in output and "--padded-vocab-size 112" in output
 
 
 @pytest.mark.parametrize("cuts", [["0,2,5"], ["2", "5"], ["[0, 2, 5, 8]"]])
@@ -130,3 +130,10 @@ def test_no_byte_of_the_source_is_read_twice(tmp_path):
     arrays = [(source.info(name).role, source.read(name)) for name in source]
     needed = sum(array.size * (2 + 3 * 4) if role == "trained" else array.nbytes for role, array in arrays)
     assert needed <= result.bytes_read < 1.05 * needed
+
+
+def test_a_checkpoint_without_an_optimizer_is_pointed_to_the_flag_that_works(tmp_path):
+    weights = unickpt.reshape(MEGATRON, tmp_path / "weights/step", weights_only=True)
+    with pytest.raises(UnsupportedCheckpointError, match="has no optimizer.*--weights-only"):
+        unickpt.reshape(weights, tmp_path / "tp4/step", tp=4)
+    assert unickpt.diff(weights, unickpt.reshape(weights, tmp_path / "tp4/step", tp=4, weights_only=True)).same

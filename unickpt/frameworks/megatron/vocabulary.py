@@ -15,11 +15,14 @@ def padded_rows(index: Index, tensor: Tensor) -> int:
 
 
 def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
-    lost = ", and the trained rows past that are left out" if rows < before else ""
-    return (
-        f"The padded vocabulary of {name} changes from {before} to {rows} rows{lost}. Where padding takes part in the "
-        f"softmax, the loss shifts. {remedy}"
-    ).rstrip()
+    if rows < before:
+        effect = "the trained rows past that are left out. Where padding takes part in the softmax, the loss shifts"
+    else:
+        effect = (
+            "the new rows are zeros. Where padding takes part in the softmax, the loss shifts, and for a model that "
+            "was trained elsewhere it can rise many times over"
+        )
+    return f"The padded vocabulary of {name} changes from {before} to {rows} rows, and {effect}. {remedy}".rstrip()
 
 
 def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.tensor import Tensor
 from unickpt.errors import listed
 from unickpt.frameworks.deepspeed.config import zero_options
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
@@ -15,6 +16,14 @@ from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 STAGE3_READS_DICTS = (0, 19, 3)
 _STAGE3_READS_ALL_GROUPS = (0, 18)
 _RESTORES_BUFFERS = (0, 20)
+
+
+def rows_at_tp1(index: Index, tensor: Tensor) -> int:
+    """The rows of a vocabulary that the stock loaders get. They add rows or take them as they are, but drop none."""
+    placement = tensor.placement
+    if placement.vocab_multiple:
+        return placement.padded_vocab(1)
+    return tensor.weight.shape[0] if index.layout.tp == 1 else tensor.shape[0]
 
 
 def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
@@ -43,6 +52,11 @@ def loader_limits(index: Index, version: Version | None) -> list[str]:
 
 def _release_limits(index: Index, version: Version | None) -> Iterator[str]:
     producer = info_of(index).release
+    if index.layout.zero_stage == 0:
+        yield (
+            "Resume with a ZeRO stage of 1 or more. At this run's stage 0, DeepSpeed 0.20 reads no weights from this "
+            "folder, and with load_module_only or load_optimizer_states=False it still reports success."
+        )
     if version is None and producer and producer < STAGE3_READS_DICTS:
         yield (
             f"The source is from DeepSpeed {info_of(index).version}. To resume under ZeRO-3 on a release before "
@@ -66,6 +80,13 @@ def _stage3_limits(index: Index) -> Iterator[str]:
             "Under ZeRO-3 with several groups or sub-groups, it gives them one step counter, which torch's optimizers "
             "then advance several times a step."
         )
+    for tensor in index.model.with_role("trained"):
+        if tensor.placement.vocab_size:
+            yield (
+                f"Under ZeRO-3 the job must have TP1 and exactly {rows_at_tp1(index, tensor)} rows in {tensor.name}. "
+                "Otherwise it can load wrong values into that and every later parameter, with no error."
+            )
+            break
     if index.state_names and set(index.state_names) != {"exp_avg", "exp_avg_sq"}:
         yield f"Under ZeRO-3 it loads exactly exp_avg and exp_avg_sq; this optimizer has {listed(index.state_names)}."
 
@@ -101,6 +122,8 @@ def _tp_limits(index: Index) -> Iterator[str]:
     trained = index.model.with_role("trained")
     if summed := [tensor.name for tensor in trained if tensor.placement.kind == "sum"]:
         yield f"At TP above 1 it gives every rank the whole of a summed tensor ({listed(summed, 3)})."
+    if any(tensor.placement.kind == "split" for tensor in trained):
+        yield "Under ZeRO-3 it cuts for no TP but AutoTP."
     if any(tensor.placement.kind == "unknown" and len(tensor.shape) > 1 for tensor in trained):
         yield "Nothing says how TP cuts this model. For TP above 1 (other than AutoTP), convert with --rules."
     for tensor in trained:
@@ -109,4 +132,4 @@ def _tp_limits(index: Index) -> Iterator[str]:
             yield "At TP above 1 it takes so small a vocabulary for replicated. Lower --make-vocab-size-divisible-by."
             break
     if megatron_of(index) and any(tensor.placement.vocab_multiple for tensor in trained):
-        yield "It keeps the trained vocabulary padding of a TP1 run, and fills any further rows with zeros."
+        yield "It keeps the trained vocabulary padding of a TP1 run. Below ZeRO-3 it fills further rows with zeros."

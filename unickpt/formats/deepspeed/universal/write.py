@@ -96,16 +96,11 @@ def _check_name(index: Index, tensor: Tensor) -> None:
             )
 
 
-def _rows_at_tp1(index: Index, tensor: Tensor) -> int:
-    placement = tensor.placement
-    if placement.vocab_multiple:
-        return placement.padded_vocab(1)
-    return tensor.weight.shape[0] if index.layout.tp == 1 else tensor.shape[0]
-
-
 def _stored_shape(index: Index, tensor: Tensor) -> Shape:
     shape = tensor.weight.shape
-    return with_dim(shape, 0, max(shape[0], _rows_at_tp1(index, tensor))) if tensor.placement.vocab_size else shape
+    if not tensor.placement.vocab_size:
+        return shape
+    return with_dim(shape, 0, max(shape[0], stock_loader.rows_at_tp1(index, tensor)))
 
 
 def _stored_dtype(tensor: Tensor, state: str) -> str:
@@ -117,8 +112,7 @@ def _tensor_entry(index: Index, tensor: Tensor, payload: Payload, bare: bool) ->
     shape = _stored_shape(index, tensor)
     entry: dict[str, Any] = {"param": NewTensor(payload, shape)}
     if tensor.placement.vocab_size:
-        # The stock loaders add rows or take them as they are, but never drop any.
-        rows = _rows_at_tp1(index, tensor)
+        rows = stock_loader.rows_at_tp1(index, tensor)
         entry = {"param": NewTensor(payload, with_dim(shape, 0, rows)), "vocab_tensor": True}
         if rows < shape[0]:
             entry[PADDING_KEY] = NewTensor(payload, with_dim(shape, 0, shape[0] - rows), rows * row_major(shape)[0])

@@ -8,7 +8,7 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.core.objects import fields
-from unickpt.errors import UsageError, cannot_reshape
+from unickpt.errors import UnsupportedCheckpointError, UsageError, cannot_reshape
 from unickpt.frameworks.deepspeed.config import (
     PRECISIONS,
     batch_note,
@@ -184,6 +184,11 @@ def _stages_in(cuts: Sequence[int] | None) -> int | None:
 
 def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_config: bool) -> None:
     if not any(group.names for group in index.training.groups):
+        if not index.state_names:
+            raise UnsupportedCheckpointError(
+                f"{index.path}: has no optimizer to cut into ZeRO shards. --weights-only reshapes the model alone; the "
+                "plugin (`python -m unickpt.run SCRIPT`) loads it as it is."
+            )
         raise cannot_reshape(index.path, "it does not say which group each parameter is in")
     if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
         raise UsageError(f"{index.path}: give --zero-stage 1, 2 or 3. Without ZeRO there are no shards to write.")

@@ -110,7 +110,7 @@ class CommonState:
         return args | {"ckpt_format": "torch_dist", "no_save_optim": not self.has_optimizer, "no_save_rng": not has_rng}
 
     def train_state(self, is_release: bool) -> dict[str, Any]:
-        """Without this file, 0.21 would start its data at sample 0."""
+        """Without this file, 0.21 takes the counts from `args`, where its own saves have none."""
         saved = fields(self._client.get("train_state"))
         counts = {"step": iteration_in(self._index)} | {key: self._args.get(key) or 0 for key in core.COUNTERS}
         if None in map(as_count, counts.values()):
