@@ -1,6 +1,7 @@
 """The real Trainer, accelerate and Lightning resume straight from a real S3 server."""
 
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -53,6 +54,65 @@ def test_accelerate_goes_on_as_the_uninterrupted_run(old, new, bucket, tmp_path)
     expected = accelerated(old, 2, tmp_path / "old", resumes=False)
     url = bucket.upload(tmp_path / "old")
     assert accelerated(new, 3, url, resumes=True) == pytest.approx(expected[3:], abs=1e-5)
+
+
+def test_accelerate_takes_an_engines_options_as_from_a_disk(bucket, tmp_path):
+    accelerated("zero", 2, tmp_path / "old", resumes=False)
+    url = bucket.upload(tmp_path / "old")
+    whole, *parts = (
+        accelerated("zero", 1, folder, True, load_module_only=only)
+        for folder, only in [(url, False), (url, True), (shutil.copytree(tmp_path / "old", tmp_path / "new"), True)]
+    )
+    assert parts[0] == parts[1] != pytest.approx(whole, abs=1e-5)
+
+
+def test_accelerate_finds_the_last_save_of_a_project(bucket, tmp_path):
+    expected = accelerated("ddp", 1, tmp_path / "old", resumes=False, is_project=True)
+    url = bucket.upload(tmp_path / "old")
+    assert accelerated("ddp", 1, url, resumes=True, is_project=True) == pytest.approx(expected[3:], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("back_end", "lost", "cause"),
+    [
+        ("zero", "scheduler.bin", "s3://.*holds no learning rate scheduler"),
+        ("ddp", "model.safetensors", "s3://.*not its weights"),
+        ("ddp", "custom_checkpoint_0.pkl", "custom checkpoints in folder .*copy-of-s3_checkpoints_"),
+    ],
+)
+def test_accelerate_refuses_half_an_upload(back_end, lost, cause, bucket, tmp_path):
+    accelerated(back_end, 1, tmp_path / "old", resumes=False)
+    (tmp_path / "old" / lost).unlink()
+    with pytest.raises(RankError, match=cause):
+        accelerated(back_end, 1, bucket.upload(tmp_path / "old"), resumes=True)
+
+
+def test_the_trainer_under_zero_refuses_an_upload_without_its_scheduler(bucket, tmp_path):
+    train("zero2", 1, tmp_path / "old")
+    (tmp_path / "old/checkpoint-3/scheduler.pt").unlink()
+    with pytest.raises(RankError, match="holds no learning rate scheduler"):
+        train("zero2", 1, tmp_path / "new", resume=bucket.upload(tmp_path / "old/checkpoint-3"))
+
+
+def test_what_only_the_trainer_reads_is_sent_to_a_disk(bucket, tmp_path):
+    train("ddp", 1, tmp_path / "old", "named lora")
+    with pytest.raises(RankError, match="does not read.\n.*copy on a disk"):
+        train("ddp", 1, tmp_path / "new", "named lora", bucket.upload(tmp_path / "old/checkpoint-3"))
+
+
+@pytest.mark.parametrize("back_end", ["ddp", "zero", "trainer"])
+def test_a_save_to_a_url_does_not_pass_for_an_upload(back_end, tmp_path, monkeypatch, caplog):
+    def save(accelerator):
+        accelerator.save_state("s3://runs/next")
+        return caplog.text
+
+    monkeypatch.chdir(tmp_path)
+    if back_end == "trainer":
+        log = train("ddp", 1, "s3://runs/next", log=caplog)[1]
+    else:
+        log = accelerated(back_end, 1, None, resumes=False, after=save)
+    assert log.count(f"NOTHING IS SAVED TO s3://runs/next. The framework takes it for the local folder {tmp_path}") == 1
+    assert os.listdir("s3:/runs/next")
 
 
 def test_lightning_goes_on_as_the_uninterrupted_run(bucket, tmp_path):

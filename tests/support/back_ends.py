@@ -4,6 +4,7 @@ import os
 
 import peft
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from accelerate.utils import ProjectConfiguration
 from transformers import Trainer, TrainingArguments
 
 import unickpt
@@ -54,7 +55,9 @@ def train(back_end, world, output, kind="llama", resume=None, log=None, trainer_
     return launch(world, work, join=False)[0]
 
 
-def accelerated(back_end, world, folder, resumes):
+def accelerated(back_end, world, folder, resumes, is_project=False, after=None, **options):
+    """The losses, or what `after` makes of the accelerator once it has loaded with `options`."""
+
     def work():
         os.environ.update(ACCELERATE_USE_DEEPSPEED=str(back_end == "zero").lower())
         unickpt.install()
@@ -71,6 +74,8 @@ def accelerated(back_end, world, folder, resumes):
             plugins["fsdp_plugin"] = FullyShardedDataParallelPlugin(
                 fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
             )
+        if is_project:
+            plugins["project_config"] = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)
         accelerator = Accelerator(step_scheduler_with_optimizer=False, **plugins)
         torch.manual_seed(1 + resumes)
         model = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Tanh(), torch.nn.Linear(5, 5))
@@ -79,7 +84,9 @@ def accelerated(back_end, world, folder, resumes):
         model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
         accelerator.register_for_checkpointing(counter := torch.nn.BatchNorm1d(1))
         if resumes:
-            accelerator.load_state(folder)
+            accelerator.load_state(None if is_project else folder, **options)
+        if after:
+            return after(accelerator)
         losses = []
         while (step := int(counter.num_batches_tracked)) < 7:
             x = torch.randn(4, 5, generator=torch.Generator().manual_seed(step))

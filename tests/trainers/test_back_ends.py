@@ -117,3 +117,29 @@ def test_an_adapter_with_a_name_goes_to_the_trainers_own_load(trained, tmp_path)
 def test_accelerate_goes_on_as_the_uninterrupted_run(old, new, tmp_path):
     expected = accelerated(old, 2, tmp_path, resumes=False)
     assert accelerated(new, 3, tmp_path, resumes=True) == pytest.approx(expected[3:], abs=1e-5)
+
+
+@pytest.mark.parametrize(("lost", "cause"), [("optimizer.bin", "no optimizer"), ("scheduler.bin", "no learning rate")])
+def test_accelerate_refuses_a_partial_folder_as_it_does_alone(lost, cause, tmp_path):
+    accelerated("ddp", 1, tmp_path, resumes=False)
+    (tmp_path / lost).unlink()
+    with pytest.raises(RankError, match=f"holds {cause}"):
+        accelerated("ddp", 1, tmp_path, resumes=True)
+
+
+def test_lost_weights_are_named(tmp_path):
+    accelerated("fsdp", 1, tmp_path, resumes=False)
+    for folder in ("pytorch_model_fsdp_0", "optimizer_0"):
+        shutil.rmtree(tmp_path / folder)
+    with pytest.raises(RankError, match="not its weights"):
+        accelerated("zero", 1, tmp_path, resumes=True)
+
+
+def test_accelerate_passes_on_the_options_of_an_engine(tmp_path):
+    def state(accelerator):
+        return accelerator._models[0].global_steps, accelerator._schedulers[0].state_dict()["last_epoch"]
+
+    accelerated("ddp", 1, tmp_path, resumes=False)
+    assert accelerated("zero", 1, tmp_path, True, after=state) == (3, 3)
+    assert accelerated("zero", 1, tmp_path, True, after=state, load_lr_scheduler_states=False) == (3, 0)
+    assert accelerated("zero", 1, tmp_path, True, after=state, load_module_only=True) == (0, 0)

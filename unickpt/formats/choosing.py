@@ -5,10 +5,11 @@ import os
 from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
-from unickpt.errors import AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, listed
+from unickpt.errors import RESTORE, AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, listed
 from unickpt.formats.locate import follow_pointer, locate
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.recognising import OPTIMIZER_FILES
+from unickpt.formats.trainer_folder import has_lost_weights
 from unickpt.frameworks.deepspeed.info import Wrapper, info_of
 from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, step_in_tag
 from unickpt.frameworks.megatron.args import iteration_of
@@ -27,6 +28,10 @@ def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index |
     except CheckpointNotFoundError:
         if tag is not None or (source.exists(folder) and not source.is_folder(folder)):
             raise
+        if has_lost_weights(folder):
+            raise CheckpointNotFoundError(
+                f"{folder}: has the random state of a step, but not its weights, such as model.safetensors. {RESTORE}"
+            ) from None
         return None
     if tag is None and located.format.is_last_resort and located.path != folder:
         if set(OPTIMIZER_FILES).isdisjoint(source.list_folder(located.path).files):  # such as the base model

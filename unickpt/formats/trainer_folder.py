@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from unickpt.containers import safetensors
+from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.index import Index
 from unickpt.errors import DamagedCheckpointError, parsing
 from unickpt.storage import source
@@ -14,6 +16,8 @@ from unickpt.storage import source
 TRAINER_STATE = "trainer_state.json"
 SCHEDULERS = ("scheduler.pt", "scheduler.bin")  # the Trainer's, and accelerate's
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
+_RANDOM_STATE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl")
+_NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|training_args)(_[0-9]+)?\.")
 
 
 def step_in(path: str) -> Any:
@@ -32,6 +36,13 @@ def scheduler_beside(tag: str) -> str | None:
     """The file of a scheduler that the engine did not hold."""
     paths = (os.path.join(os.path.dirname(tag), name) for name in SCHEDULERS)
     return next(filter(source.exists, paths), None)
+
+
+def has_lost_weights(folder: str) -> bool:
+    """Whether it has the small files of one step, and nothing that could be its model."""
+    names = source.list_folder(folder).files if source.is_folder(folder) else []
+    torch_files = [name for name in names if name.endswith(TORCH_SUFFIXES) and not name.startswith(".")]
+    return any(map(_RANDOM_STATE.fullmatch, names)) and all(map(_NOT_WEIGHTS.match, torch_files))
 
 
 def problems_beside(tag: str) -> Iterator[str]:

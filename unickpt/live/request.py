@@ -29,6 +29,7 @@ class Request:
     job_scheduler: Any = None  # likewise
     grow: bool = False
     needs_trained: bool = False  # even if not `match_strictly`, every trained parameter has to be there
+    needs_schedule: bool = False  # a scheduler that has no saved state is an error, as in the calling framework
     read_by_caller: str = ""  # a pattern for the files in the folder that the calling framework reads itself
     without_shards: bool = False  # they have proved damaged
 

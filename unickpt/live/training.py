@@ -12,10 +12,18 @@ from unickpt.live.adapter import Adapter
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.request import Request
 from unickpt.live.scheduler import apply_last_rates, fitted, load_scheduler, paired, position_of
+from unickpt.storage.source import PathLike
 
 
 def steps_taken(index: Index, saved: RankState) -> int:
     return (index.optimizer_step or 0) if (steps := saved.counter("global_steps")) is None else steps
+
+
+def lost_state_error(folder: PathLike, what: str) -> ModelMismatchError:
+    return ModelMismatchError(
+        f"{folder}: holds no {what}, and the job has one. Nothing was loaded. If the folder is a copy, see that it is "
+        "whole. To go on without, load it with unickpt.load."
+    )
 
 
 def build_schedule(state: Any, what: str, builder: ObjectBuilder, notes: list[str]) -> Any:
@@ -51,7 +59,7 @@ class TrainingState:
             for group, members in zip(groups, adapter.group_members, strict=True)
         )
         wants_schedule = request.scheduler and not request.module_only and adapter.scheduler is not None
-        self._schedules = self._plan_schedules(groups, builder) if wants_schedule else []
+        self._schedules = self._plan_schedules(groups, builder, request) if wants_schedule else []
         # An engine is left as DeepSpeed's own load leaves it.
         self._sets_rates = adapter.layout.zero_stage is None and not (request.optimizer and adapter.optimizer.groups)
         named = [each for each in index.detail(OptimizerInfo) or () if not each.is_unnamed]
@@ -59,7 +67,7 @@ class TrainingState:
         self.foreign_state = builder.build(named[0].foreign, "optimizer state") if is_only else {}
         self._apply_trainers_own = adapter.plan_training(index, self._saved, request, builder, notes)
 
-    def _plan_schedules(self, groups: list[Group], builder: ObjectBuilder) -> list[tuple[Any, Any]]:
+    def _plan_schedules(self, groups: list[Group], builder: ObjectBuilder, request: Request) -> list[tuple[Any, Any]]:
         """Each of the job's schedulers, with its state. Several go by their rates, or else by their order."""
         live, index = self._adapter.scheduler, self._index
         schedulers = list(live) if isinstance(live, (list, tuple)) else [live]
@@ -69,6 +77,8 @@ class TrainingState:
         saved = (
             for_groups(index, groups, self.mp, schedulers[0].state_dict()) if is_single else index.training.scheduler
         )
+        if saved is None and request.needs_schedule:
+            raise lost_state_error(request.load_dir, "learning rate scheduler")
         saved = build_schedule(saved, "learning rate scheduler", builder, self._notes)
         if saved is None or builder.untrusted:
             return []

@@ -1,4 +1,4 @@
-"""Replaces `DeepSpeedEngine.load_checkpoint`, which the pipeline and hybrid engines inherit."""
+"""Replaces `DeepSpeedEngine.load_checkpoint`, which the pipeline and hybrid engines inherit, and watches its saves."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 from unickpt.live import patching
 from unickpt.live.patching import Function
+from unickpt.live.saving import warn_if_url
 
 
 def install(load: Function) -> None:
@@ -13,6 +14,12 @@ def install(load: Function) -> None:
         return load(engine, *args, **kwargs)
 
     patching.patch(DeepSpeedEngine, "load_checkpoint", load_checkpoint)
+    patching.patch(DeepSpeedEngine, "save_checkpoint", _save_checkpoint)
+
+
+def _save_checkpoint(own: Function, engine: Any, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    warn_if_url(save_dir, engine.global_rank == 0)
+    return own(engine, save_dir, *args, **kwargs)
 
 
 def own_load_checkpoint() -> Function:

@@ -13,8 +13,19 @@ from accelerate.accelerator import Accelerator
 from unickpt.errors import UnsupportedEngineError
 from unickpt.formats.notices import log
 from unickpt.live import patching
-from unickpt.live.huggingface.resuming import BackEnd, RequestFor, back_end_of, has_file, needs_a_disk, resume, url_in
+from unickpt.live.huggingface.resuming import (
+    BackEnd,
+    RequestFor,
+    back_end_of,
+    has_file,
+    is_without_optimizer,
+    needs_a_disk,
+    resume,
+    url_in,
+)
 from unickpt.live.patching import Function
+from unickpt.live.saving import warn_if_url
+from unickpt.live.training import lost_state_error
 from unickpt.storage import source
 from unickpt.storage.local_copy import local_copy
 from unickpt.storage.source import absolute
@@ -24,12 +35,20 @@ _BACK_ENDS: dict[str, BackEnd] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
 
 def install(request_for: RequestFor) -> None:
     patching.patch(Accelerator, "load_state", partial(_load_state, request_for))
+    patching.patch(Accelerator, "save_state", _save_state)
+
+
+def _save_state(own: Function, self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if _back_end(self) != "deepspeed":  # the engine warns
+        is_automatic = self.project_configuration.automatic_checkpoint_naming
+        warn_if_url(self.project_dir if is_automatic else output_dir, self.is_main_process)
+    return own(self, output_dir, *args, **kwargs)
 
 
 def _load_state(
     request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if url := url_in(input_dir):
+    if url := url_in(_latest(self) if input_dir is None else input_dir):
         _load_from_url(self, request_for, url, lambda copy: own(self, copy, *args, **kwargs), kwargs)
         return
     if (folder := _folder(self, input_dir)) is None or _is_beyond_us(self):
@@ -53,6 +72,14 @@ def _load_from_url(self: Any, request_for: RequestFor, url: str, load_rest: Func
         raise needs_a_disk(url, cause)
     _warn_of_schedule(self, url)
     own_files = rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
+    if _back_end(self) == back_end_of(url) == "deepspeed":  # as from a disk, accelerate calls the engine
+        load = self._models[0].load_checkpoint
+        from_url = mock.patch.object(self._models[0], "load_checkpoint", lambda _, *args, **kw: load(url, *args, **kw))
+        if _own_schedulers(self) and not has_file(url, "scheduler.bin"):
+            raise lost_state_error(url, "learning rate scheduler")
+        with local_copy(url, rf"{own_files}|scheduler\.bin") as copy, from_url:
+            load_rest(copy)
+        return
     with local_copy(url, own_files) as copy:
         _resume(self, request_for, url, kwargs)
         with _only_the_rest(self, copy):
@@ -73,28 +100,44 @@ def _only_the_rest(self: Any, folder: str) -> AbstractContextManager[object]:
     return mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[], scaler=scaler)
 
 
+def _own_schedulers(self: Any) -> list[Any]:
+    return [each for each in self._schedulers if type(each).__name__ != "DeepSpeedSchedulerWrapper"]
+
+
 def _resume(self: Any, request_for: RequestFor, folder: str, kwargs: dict[str, Any]) -> bool:
     back_end = _back_end(self)
-    schedulers = [each for each in self._schedulers if type(each).__name__ != "DeepSpeedSchedulerWrapper"]
+    module_only = kwargs.get("load_module_only", False)
+    with_optimizer = kwargs.get("load_optimizer_states", True) and not module_only
+    if with_optimizer and self._optimizers and is_without_optimizer(folder):
+        raise lost_state_error(folder, "optimizer")
     request = replace(
         request_for(folder),
         match_strictly=kwargs.get(
             "strict", kwargs.get("load_module_strict", not hasattr(self.unwrap_model(self._models[0]), "peft_config"))
         ),
-        optimizer=kwargs.get("load_optimizer_states", True),
+        optimizer=with_optimizer,
+        scheduler=kwargs.get("load_lr_scheduler_states", True),
+        module_only=module_only,
+        custom_load_fn=kwargs.get("custom_load_fn"),
+        needs_schedule=True,
         job_optimizer=None if back_end == "deepspeed" else self._optimizers or None,
-        job_scheduler=schedulers or None,
+        job_scheduler=_own_schedulers(self) or None,
     )
     return resume(self._models[0], request, back_end, self.is_main_process)
 
 
 def _folder(self: Any, input_dir: Any) -> str | None:
     """None where accelerate has an error of its own to raise."""
-    if input_dir is not None:
-        return folder if source.is_folder(folder := absolute(os.path.expanduser(input_dir))) else None
+    if input_dir is None:
+        return _latest(self)
+    return folder if source.is_folder(folder := absolute(os.path.expanduser(input_dir))) else None
+
+
+def _latest(self: Any) -> str | None:
     if not self.project_configuration.automatic_checkpoint_naming:
         return None
-    parent = absolute(os.path.join(self.project_dir, "checkpoints"))
+    parent = os.path.join(self.project_dir, "checkpoints")
+    parent = url_in(parent) or absolute(parent)
     names = source.list_folder(parent).folders if source.is_folder(parent) else []
     numbered = {int(match[0]): name for name in names if (match := re.search("[0-9]+", name))}
     return os.path.join(parent, numbered[max(numbered)]) if numbered else None

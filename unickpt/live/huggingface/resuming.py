@@ -26,6 +26,7 @@ _THEIR_OWN = (
     r"(rng_state|random_states|scaler|sampler|dl_state_dict|custom_checkpoint|scheduler)[\w.]*"
     r"|(adapter_)?model[\w.-]*\.safetensors|pytorch_model[\w.-]*\.bin"
 )
+_ON_A_DISK = "This back end saved the folder, so its own load can take it from a copy on a disk."
 
 
 def back_end_of(folder: str) -> BackEnd:
@@ -41,7 +42,9 @@ def url_in(given: Any) -> str | None:
         return None
     stores.forget(everything=True)
     if not source.is_folder(url := absolute(given)):
-        raise CheckpointNotFoundError(f"{url}: does not exist, or is no folder. Give the folder of one step.")
+        raise CheckpointNotFoundError(
+            f"{url}: does not exist, or is no folder. `unickpt inspect --all` lists a run's steps."
+        )
     return url
 
 
@@ -68,11 +71,11 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
     is_lenient = is_own and back_end != "deepspeed"  # as the framework's own load is
     request = replace(request, needs_trained=True, read_by_caller=_THEIR_OWN)
     if request.optimizer and is_without_optimizer(folder):
-        request = replace(request, optimizer=False)
+        request = replace(request, optimizer=False, needs_schedule=False)
         warn_of_restart(folder, "holds no optimizer", is_main)
     try:
         if back_end_of(folder) == "ddp":
-            _refuse_named_adapters(folder)
+            _refuse_named_adapters(folder, is_own)
         if load_into(job, replace(request, match_strictly=request.match_strictly and not is_lenient))[0] is None:
             raise CheckpointNotFoundError(f"{folder}: holds no checkpoint. Give the folder of one step.")
     except (
@@ -81,21 +84,25 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
         UnsupportedEngineError,
         UnsafeCheckpointError,
     ) as error:
-        if not is_own or request.grow or request.rename or stores.is_url(folder):
+        if not is_own or request.grow or request.rename:
             raise
+        if stores.is_url(folder):
+            if isinstance(error, CheckpointNotFoundError) or back_end == "deepspeed":
+                raise
+            raise type(error)(*error.problems, _ON_A_DISK) from error
         _hand_over(error, is_main)
         return False
     return True
 
 
-def _refuse_named_adapters(folder: str) -> None:
+def _refuse_named_adapters(folder: str, is_own: bool) -> None:
     """PEFT saves every adapter but the default one in a folder of its own, under keys that lack its name."""
     if names := [
         name for name in source.list_folder(absolute(folder)).folders if has_file(folder, f"{name}/adapter_config.json")
     ]:
+        remedy = "" if is_own else " Resume under the back end that saved it."
         raise UnsupportedCheckpointError(
-            f"{folder}: has the adapter {listed(names)} in a folder of its own, which unickpt does not read. Resume "
-            "under the back end that saved it."
+            f"{folder}: has the adapter {listed(names)} in a folder of its own, which unickpt does not read.{remedy}"
         )
 
 

@@ -21,6 +21,7 @@ from unickpt.live.huggingface.resuming import (
     warn_of_restart,
 )
 from unickpt.live.patching import Function
+from unickpt.live.saving import warn_if_url
 from unickpt.storage import source
 from unickpt.storage.local_copy import local_copy
 
@@ -65,6 +66,7 @@ class _Hooks:
         with ExitStack() as stack:
             self._runs.append(run := _Run(trainer))
             stack.callback(self._runs.pop)
+            warn_if_url(trainer.args.output_dir, trainer.is_world_process_zero())
             if url := url_in(resume_from_checkpoint):
                 self._require_loadable(trainer, url)
                 own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
@@ -90,6 +92,7 @@ class _Hooks:
             match_strictly=not module._is_peft_model(trainer.model),
             optimizer=with_optimizer,
             module_only=not with_optimizer,
+            needs_schedule=is_engine,
             job_optimizer=trainer.optimizer if with_optimizer and not is_engine else None,
             job_scheduler=trainer.lr_scheduler
             if with_optimizer and not _is_the_engines(trainer.lr_scheduler)
