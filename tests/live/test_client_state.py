@@ -208,3 +208,10 @@ def test_each_zero3_rank_gets_its_own_while_dp_stays(tmp_path):
     jobs.uninterrupted(Job(stage=3), tmp_path, client_state=lambda: {"seed": torch.distributed.get_rank()})
     assert [client["seed"] for _, client in jobs.resumed_by_plugin(Job(), tmp_path).results] == [0, 1]
     assert "Per-rank client state (seed)" in loaded(Job(dp=3), tmp_path).log
+
+
+def test_a_reshape_names_what_the_stages_saved_differently(tmp_path):
+    job, saved = Job("gpt", dp=1, pp=2), tmp_path / "saved"
+    jobs.uninterrupted(job, saved, client_state=lambda: {"seed": torch.distributed.get_rank(), "epoch": 1})
+    assert "Per-rank client state (seed)" in str(unickpt.reshape(saved, tmp_path / "a/step", pp=1).notes)
+    assert "Per-rank" not in str(unickpt.reshape(saved, tmp_path / "b/step", dp=2).notes)

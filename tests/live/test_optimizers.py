@@ -4,6 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import unickpt
 from tests.differential import cases
@@ -11,7 +14,8 @@ from tests.support import jobs
 from tests.support.files import edit, flip_data_bit, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
-from tools.ranks import launch, torch
+from tests.support.optimizers import ELEMENT_WISE, StrictGroupCountingAdam
+from tools.ranks import deepspeed, launch, torch
 from unickpt import ModelMismatchError, UnsupportedCheckpointError
 
 PLAIN = cases.Case((), "adamw", 2, "none", "fp32", 2, 2, (), 3, (), 2, 2)
@@ -140,6 +144,72 @@ def test_a_step_that_lives_in_the_group_survives_two_resumes(optimizer, stage, t
     leg(replace(case, dp=1), tmp_path, 7)
     assert unickpt.open(tmp_path).optimizer_step == 10
     np.testing.assert_allclose(leg(case, tmp_path, 2), leg(case, tmp_path / "whole", 12, load=None), atol=1e-6)
+
+
+@pytest.mark.parametrize("dp", [2, 1])
+@pytest.mark.parametrize("change", ["subclass", "hook"])
+def test_a_changed_fused_adam_gets_the_step_of_torchs(change, dp, tmp_path, monkeypatch):
+    def changed(groups):
+        if change == "subclass":
+            return type("Own", (StrictGroupCountingAdam,), {})(groups)
+        (optimizer := StrictGroupCountingAdam(groups)).register_load_state_dict_post_hook(lambda _: None)
+        return optimizer
+
+    leg(PLAIN, tmp_path, 3, load=None)
+    monkeypatch.setitem(ELEMENT_WISE, "te", changed)
+    leg(replace(PLAIN, optimizer="te", dp=dp), tmp_path, 2)
+    assert [group["step"] for group in unickpt.open(tmp_path).param_groups] == [5, 5]
+
+
+def test_exports_keep_a_step_that_lives_in_the_group(tmp_path):
+    leg(replace(PLAIN, optimizer="apex"), tmp_path / "saved", 3, load=None)
+    unickpt.convert(tmp_path / "saved", tmp_path / "model.pt", to="torch", with_optimizer=True)
+    unickpt.convert(tmp_path / "saved", tmp_path / "model.ckpt", to="lightning")
+    unickpt.convert(tmp_path / "saved", tmp_path / "dcp", to="dcp")
+    dcp_to_torch_save(tmp_path / "dcp", tmp_path / "dcp.pt")
+    for state in (
+        torch.load(tmp_path / "model_optimizer.pt"),
+        torch.load(tmp_path / "model.ckpt")["optimizer_states"][0],
+        torch.load(tmp_path / "dcp.pt", weights_only=False)["optim"],
+    ):
+        assert [group["step"] for group in state["param_groups"]] == [3, 3]
+
+
+@pytest.mark.parametrize(("scheduler", "is_named"), [("warmup", True), ("step", False)])
+def test_an_export_names_a_schedule_that_torch_would_restart(scheduler, is_named, tmp_path, caplog):
+    leg(replace(PLAIN, scheduler=scheduler), tmp_path / "saved", 3, load=None)
+    for to in ("dcp", "lightning"):
+        assert ("STAY AT STEP 0" in str(unickpt.convert(tmp_path / "saved", tmp_path / to, to=to).notes)) == is_named
+    checkpoint.load({"lr_scheduler": None}, storage_reader=unickpt.storage_reader(tmp_path / "saved"))
+    assert ("STAY AT STEP 0" in caplog.text) == is_named
+
+
+def test_a_reshaped_dcp_reaches_its_milestones_and_names_a_shared_counter(tmp_path):
+    def build():
+        model = torch.nn.Linear(3, 3)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.5)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [3], 0.5)
+
+    def resumed():
+        model, optimizer, scheduler = build()
+        config = {"train_batch_size": 1, "zero_optimization": {"stage": 1, "reduce_bucket_size": 1000}}
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+        engine.load_checkpoint(str(tmp_path / "new"))
+        engine.backward(engine(torch.ones(3)).sum())
+        engine.step()
+        return engine.get_lr()
+
+    model, optimizer, scheduler = build()
+    for trained in ([model.weight], model.parameters()):
+        sum(parameter.sum() for parameter in trained).backward()
+        optimizer.step()
+        scheduler.step()
+    weights, state = get_state_dict(model, optimizer)
+    checkpoint.save(
+        {"model": weights, "optim": state, "scheduler": scheduler.state_dict()}, checkpoint_id=tmp_path / "old"
+    )
+    notes = unickpt.reshape(tmp_path / "old", tmp_path / "new/step2", dp=1, zero_stage=1).notes
+    assert launch(1, resumed) == [[0.25]] and "had taken 1 to 2 steps" in str(notes)
 
 
 def test_a_stale_step_in_the_state_gives_way_to_the_groups(tmp_path):

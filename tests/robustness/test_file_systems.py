@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ from tests.robustness.test_interruption import (
 )
 from tests.support.files import digests
 from unickpt.cli.main import main
+from unickpt.storage.local.staging import LocalStaging
 from unickpt.transfer import journal, output
 
 
@@ -87,7 +89,7 @@ def test_a_file_system_without_locks_is_written(code, clean, tmp_path, monkeypat
     assert digests(Path(unickpt.convert(NEW, tmp_path / "output"))) == clean
 
 
-@pytest.mark.parametrize("lacking", ["renaming folders", "writing backwards"])
+@pytest.mark.parametrize("lacking", ["renaming folders", "moving folders", "writing backwards"])
 def test_a_mounted_object_store_is_refused_before_any_work(lacking, tmp_path, monkeypatch):
     written = []
 
@@ -96,6 +98,8 @@ def test_a_mounted_object_store_is_refused_before_any_work(lacking, tmp_path, mo
             written.append(len(args[1]))
         if name == "rename" and lacking == "renaming folders" and os.path.isdir(args[0]):
             raise failure(errno.ENOTSUP)
+        if name == "rename" and lacking == "moving folders" and len(set(map(os.path.dirname, args))) > 1:
+            raise failure(errno.EXDEV)
         if name == "pwrite" and lacking == "writing backwards" and args[2] != os.fstat(args[0]).st_size:
             raise failure(errno.EINVAL)
 
@@ -126,6 +130,26 @@ def test_two_nodes_that_both_get_the_lock_do_not_mix(first_ends_first, tmp_path,
     may_go_on.set()
     assert ended(child) == 2 and digests(destination) == expected
     assert sorted(os.listdir(tmp_path)) == ["latest_universal", "output"]
+
+
+def test_a_stalled_run_does_not_empty_the_files_of_the_one_that_took_over(clean, tmp_path, monkeypatch):
+    def stalled(*args):
+        is_waiting.set()
+        may_go_on.wait(PATIENCE)
+        with suppress(unickpt.OutputError):
+            part(*args)
+        os._exit(0)
+
+    def work():
+        monkeypatch.setattr(LocalStaging, "part", stalled)
+        unickpt.convert(NEW, tmp_path / "output", workers=1)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    is_waiting, may_go_on, part, commit = FORK.Event(), FORK.Event(), LocalStaging.part, output.Output._commit
+    child = in_child(work)
+    assert is_waiting.wait(PATIENCE)
+    monkeypatch.setattr(output.Output, "_commit", lambda job: (may_go_on.set(), child.join(PATIENCE), commit(job)))
+    assert digests(Path(unickpt.convert(NEW, tmp_path / "output"))) == clean
 
 
 PAIR = {"to": "torch", "with_optimizer": True}

@@ -9,7 +9,8 @@ class GroupCountingAdam(torch.optim.Optimizer):
     __module__ = "apex.optimizers.fused_adam"
 
     def __init__(self, params):
-        super().__init__(params, {"lr": 0.01, "bias_correction": True, "betas": (0.9, 0.99), "weight_decay": 0.0})
+        settings = {"lr": 0.01, "bias_correction": True, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.0}
+        super().__init__(params, settings)
 
     def count(self, group):
         group["step"] = group.get("step", 0) + 1

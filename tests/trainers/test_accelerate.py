@@ -9,7 +9,7 @@ import unickpt
 from tools.ranks import launch, torch
 
 
-def train(world, stage, folder, resumes):
+def train(world, stage, folder, resumes, pace=1):
     def work():
         os.environ.update(ACCELERATE_USE_DEEPSPEED="true")
         unickpt.install()
@@ -28,7 +28,8 @@ def train(world, stage, folder, resumes):
             x = torch.randn(4, 5, generator=torch.Generator().manual_seed(step))
             losses.append(loss := (model(x) - x.flip(1)).square().mean())
             accelerator.backward(loss)
-            scheduler.step()
+            for _ in range(pace):
+                scheduler.step()
             if step == 2:
                 accelerator.save_state(folder)
         return [loss.item() for loss in losses]
@@ -39,3 +40,11 @@ def train(world, stage, folder, resumes):
 def test_it_goes_on_as_the_uninterrupted_run(tmp_path):
     original = train(2, 2, tmp_path, resumes=False)
     assert train(3, 3, tmp_path, resumes=True) == pytest.approx(original[3:], abs=1e-5)
+
+
+@pytest.mark.parametrize(("pace", "dp", "warns"), [(2, 3, True), (2, 2, False), (1, 3, False)])
+def test_a_reshape_warns_if_the_schedule_changes_its_pace(pace, dp, warns, tmp_path):
+    train(2, 2, tmp_path / "old", resumes=False, pace=pace)
+    (tmp_path / "old/random_states_1.pkl").write_bytes((tmp_path / "old/random_states_0.pkl").read_bytes())
+    notes = unickpt.reshape(tmp_path / "old", tmp_path / "new", dp=dp, keep_layout=True).notes
+    assert ("step it 2 times" in str(notes)) == warns

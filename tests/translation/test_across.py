@@ -11,6 +11,7 @@ import unickpt
 from tests.support import hub, snapshot
 from tests.support.hub import CORE, DEEPSPEED_CASES, GPT_PLAIN, LLAMA
 from tests.support.jobs import Job
+from tests.support.optimizers import ELEMENT_WISE as OPTIMIZERS
 from tools.ranks import deepspeed, launch, torch
 
 STOCK = deepspeed.DeepSpeedEngine.load_checkpoint
@@ -86,6 +87,46 @@ def test_a_run_that_was_there_and_back_is_the_uninterrupted_one(kind, zero, sche
     assert unickpt.diff(tmp_path / "run", back).differences == []
     for load in (partial(STOCK, load_dir=tmp_path / "back"), partial(unickpt.load, load_dir=tmp_path / "there")):
         assert launch(2, partial(resumed, load))[0] == expected
+
+
+@pytest.mark.parametrize("saved_by", ["adamw", "apex"])
+def test_a_stock_job_of_the_other_trainer_finds_the_step(saved_by, tmp_path):
+    """Megatron's optimizer on a GPU is apex's, which counts in its groups, and transformers' is torch's."""
+
+    def engine(kind, seed):
+        model, settings = hub.build("llama", seed=seed), {"zero_allow_untested_optimizer": True}
+        return hub.engine(model, 1, kind=lambda groups, lr: OPTIMIZERS[kind](groups), settings=settings)
+
+    def first():
+        hub.train(saving := engine(saved_by, 1))
+        saving.save_checkpoint(tmp_path / "run")
+
+    def resumed():
+        STOCK(going_on := engine("adamw", 2), tmp_path / "back")
+        hub.train(going_on, 1)
+        return [int(state["step"]) for state in going_on.optimizer.state.values()]
+
+    base = hub.saved(tmp_path / "base", "llama")
+    launch(1, first)
+    there = unickpt.reshape(tmp_path / "run", tmp_path / "there/step", names="megatron", base=base, tp=1)
+    (shard,) = (tmp_path / "there/step").glob("*optim_states.pt")
+    groups = torch.load(shard, weights_only=False)["optimizer_state_dict"]["base_optimizer_state"]["param_groups"]
+    assert [(group["step"], group["bias_correction"]) for group in groups] == [(2, True)] * 2
+    back = unickpt.reshape(there, tmp_path / "back/step", names="hf")
+    assert unickpt.open(back).param_groups == unickpt.open(tmp_path / "run").param_groups
+    assert launch(1, resumed) == [[3, 3]]
+
+
+def test_megatron_core_is_given_the_peak_of_the_schedule(tmp_path):
+    def first():
+        hub.train(engine := hub.engine(hub.build("llama"), 1))
+        engine.save_checkpoint(tmp_path / "run")
+        return engine.get_lr()[0]
+
+    base = hub.saved(tmp_path / "base", "llama")
+    assert launch(1, first)[0] < 0.003
+    result = unickpt.convert(tmp_path / "run", tmp_path / "new", to="megatron-core", base=base)
+    assert "--lr 0.003 --min-lr 0.0 " in result.advice[-1] and "warm-up and decay" in str(result.notes)
 
 
 def outcome(build, folder, stage=1, **options):

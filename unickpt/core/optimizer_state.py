@@ -1,6 +1,6 @@
 """Which optimizer state can be cut for another layout, and the rest as one rank saved it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -157,3 +157,10 @@ def element_wise_options(options: Mapping[str, Any], numels: Collection[int]) ->
         key: {prod(t.shape) for t, _ in walk(value) if isinstance(t, StoredTensor)} for key, value in options.items()
     }
     return [str(key) for key, found in sizes.items() if any(size > 2 and size in numels for size in found)]
+
+
+def shared_counter(steps: Iterable[int | None]) -> list[str]:
+    """A note, if the parameters of one flat buffer have taken different numbers of steps."""
+    if len(taken := {step for step in steps if step is not None}) < 2:
+        return []
+    return [f"Parameters that had taken {min(taken)} to {max(taken)} steps now share one counter, the largest."]

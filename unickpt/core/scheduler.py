@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from unickpt.core.index import Index
-from unickpt.core.objects import fields
+from unickpt.core.objects import Global, Inert, fields
 from unickpt.core.training import Group
 
 # Of torch's and DeepSpeed's schedulers. Going by length alone would also catch lists such as `milestones`.
@@ -32,6 +32,19 @@ def schedulers_in(client: dict[Any, Any], live: Any = None) -> list[Any]:
     entries = [*client.items(), *fields(client.get("extra_state")).items()]
     found = [value if isinstance(value, list) else [value] for key, value in entries if "sched" in str(key).lower()]
     return [state for states in found if len(states) <= _DEEPEST for state in states if is_meant(state)]
+
+
+def as_before_dcp(state: Any, depth: int = 0) -> Any:
+    """DCP turns every key into a string, and MultiStepLR would never reach a milestone such as '30'."""
+    if not isinstance(state, dict) or depth > _DEEPEST:
+        return state
+    milestones, repaired = state.get("milestones"), dict[str, Any]()
+    if type(milestones) is dict and all(str(step).isdecimal() for step in milestones):
+        counts = {int(step): count for step, count in milestones.items()}
+        repaired["milestones"] = Inert(Global("collections", "Counter"), (counts,))
+    if isinstance(state.get(_NESTED), list):
+        repaired[_NESTED] = [as_before_dcp(link, depth + 1) for link in state[_NESTED]]
+    return state | repaired if repaired else state
 
 
 class NewGroup:

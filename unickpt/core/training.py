@@ -6,6 +6,7 @@ from typing import Any
 
 from unickpt.core.objects import fields, fingerprint, number
 from unickpt.core.optimizer_state import RankOptimizer
+from unickpt.errors import listed
 
 KEPT = "unickpt_translation"  # in the client state: a translation's configuration, and what the way back restores
 
@@ -82,3 +83,14 @@ class Training:
                     merged.insert(position, Group(group.options, list(group.names)))
                 position += 1
         return merged
+
+
+def per_rank_client_state(client: dict[Any, Any], others: Sequence[dict[Any, Any]]) -> list[str]:
+    """A note for another layout, if the other ranks saved other values."""
+    own = {key: fingerprint(value) for key, value in client.items() if others}
+    if not (keys := [key for key in own if any(fingerprint(other.get(key)) != own[key] for other in others)]):
+        return []
+    return [
+        f"Per-rank client state ({listed(keys)}), such as random state, does not carry over to another layout: each "
+        "rank gets the nearest old rank's."
+    ]

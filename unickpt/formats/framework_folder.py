@@ -10,6 +10,7 @@ from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.locate import other_engines
 from unickpt.formats.registry import recognise
+from unickpt.formats.trainer_folder import changed_pace
 from unickpt.frameworks.deepspeed.info import Wrapper, info_of
 from unickpt.frameworks.deepspeed.names import LATEST, POINTERS, UNIVERSAL_SUFFIX, is_shard_file
 from unickpt.storage import source
@@ -63,6 +64,7 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
         f"{tag}/{name}": (tag, *family) for tag, each in plans.items() for name, family in each.families.items()
     }
     notes = [f"{tag}: {note}" if len(plans) > 1 else note for tag, each in plans.items() for note in each.notes]
+    notes += changed_pace(index, ranks)
     if others := [name for name in left_out if name.removesuffix(UNIVERSAL_SUFFIX) not in plans]:
         notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
     return Plan(files, notes=notes, families=families)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from unickpt.containers import safetensors
-from unickpt.containers.torch_load import TORCH_SUFFIXES
+from unickpt.containers import safetensors, torch_load
 from unickpt.core.index import Index
+from unickpt.core.objects import as_count, fields
 from unickpt.errors import DamagedCheckpointError, parsing
 from unickpt.storage import source
 
@@ -38,10 +38,32 @@ def scheduler_beside(tag: str) -> str | None:
     return next(filter(source.exists, paths), None)
 
 
+def accelerate_processes(folder: str) -> int:
+    """How many saved the folder; 0 if accelerate did not."""
+    return sum(name.startswith("random_states_") for name in source.list_folder(folder).files)
+
+
+def pace_note(saved: int, now: int) -> str:
+    return (
+        f"accelerate steps a scheduler once for each process. It goes on from where {saved} left it, at {now} a step. "
+        f"To keep the old pace, pass step_scheduler_with_optimizer=False and step it {saved} times."
+    )
+
+
+def changed_pace(index: Index, ranks: int) -> list[str]:
+    """Unless the saved position shows that the job steps its scheduler once, whatever the number of processes."""
+    saved, path = accelerate_processes(os.path.dirname(index.path)), scheduler_beside(index.path)
+    if not path or saved in (0, ranks):
+        return []
+    position = as_count(fields(torch_load.load(path).root).get("last_epoch"))
+    is_unscaled = saved > 1 and position is not None and position <= (index.training.steps or 0)
+    return [] if is_unscaled else [pace_note(saved, ranks)]
+
+
 def has_lost_weights(folder: str) -> bool:
     """Whether it has the small files of one step, and nothing that could be its model."""
     names = source.list_folder(folder).files if source.is_folder(folder) else []
-    torch_files = [name for name in names if name.endswith(TORCH_SUFFIXES) and not name.startswith(".")]
+    torch_files = [name for name in names if name.endswith(torch_load.TORCH_SUFFIXES) and not name.startswith(".")]
     return any(map(_RANDOM_STATE.fullmatch, names)) and all(map(_NOT_WEIGHTS.match, torch_files))
 
 

@@ -17,7 +17,7 @@ from unickpt.live.module import LiveTensor
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optimizer import StatePlanner, other_optimizer, settings_of
 from unickpt.live.partitions import Partition
-from unickpt.live.probing import lacking_state
+from unickpt.live.probing import counts_in_group, lacking_state
 
 
 def find_own_optimizer(index: Index, adapter: Adapter, saved: dict[LiveTensor, Tensor]) -> RankOptimizer | None:
@@ -87,6 +87,8 @@ def can_step_from(state_dict: Any, adapter: Adapter) -> bool:
     for group, saved in groups:
         partition = next((each for each in adapter.optimizer.partitions if each.group is group), None)
         if partition and (state := state_dict["state"].get(saved["params"][0])):
+            if counts_in_group(partition.optimizer) and STEP in state and STEP not in saved:
+                return False
             names = [key for key, value in state.items() if getattr(value, "shape", None) == partition.values.shape]
             scalars = {key: value for key, value in state.items() if key not in names}
             if set(lacking_state(partition.optimizer, group | saved, partition.values, names, scalars)) - state.keys():

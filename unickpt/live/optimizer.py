@@ -7,7 +7,7 @@ import torch
 
 from unickpt.core.index import Index
 from unickpt.core.objects import fingerprint, number
-from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars
+from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars, shared_counter
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
@@ -107,6 +107,7 @@ class StatePlanner:
         self._notes = notes
         self._saved_names = index.state_names
         self._steps = index.steps
+        self._has_group_steps = any(STEP in group.options for group in index.training.groups)
         self._expected: dict[tuple[int, int, int], Expected | None] = {}
         self._tried: set[tuple[object, ...]] = set()
         steps, skipped = (number(index.training.value(key)) for key in ("global_steps", "skipped_steps"))
@@ -165,6 +166,10 @@ class StatePlanner:
     ) -> dict[str, Any]:
         """The scalars with which an optimizer that we do not know can step. It may want the step in its state."""
         optimizer, like, settings = partition.optimizer, partition.values, partition.group | options
+        if (
+            probing.counts_in_group(optimizer) and not self._has_group_steps
+        ):  # another optimizer's, which would go stale
+            scalars = {name: value for name, value in scalars.items() if name != STEP}
         key = id(partition.group), like.dim(), *names, *scalars
         if key in self._tried or not (lacking := probing.lacking_state(optimizer, settings, like, names, scalars)):
             self._tried.add(key)
@@ -175,11 +180,7 @@ class StatePlanner:
         raise other_optimizer(self._index, partition, names, lacking)
 
     def _scalars(self, tensors: list[Tensor]) -> dict[str, Any]:
-        steps = {self._steps[tensor.name] for tensor in tensors if tensor.name in self._steps}
-        if len(steps) > 1:
-            self._notes.append(
-                f"Parameters that had taken {min(steps)} to {max(steps)} steps now share one counter, the largest."
-            )
+        self._notes += shared_counter(self._steps.get(tensor.name) for tensor in tensors)
         saved, disputed = merge_scalars([tensor.scalars for tensor in tensors])
         if disputed:
             raise self._index.refusal_of(differs_by_parameter(self._index.path, disputed))

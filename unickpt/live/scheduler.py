@@ -59,7 +59,9 @@ def fitted(scheduler: Any, state: Any, notes: list[str]) -> Any:
 
 def position_of(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     steps = state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state)
-    notes.append(f"The saved scheduler is not of the job's kind, so the job's own goes on from step {steps}.")
+    notes.append(
+        f"The saved scheduler is not of the job's kind, so the job's own goes on from step {steps} and the saved rate."
+    )
     return position_state(steps, 0)
 
 

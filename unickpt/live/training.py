@@ -3,9 +3,9 @@
 from typing import Any
 
 from unickpt.core.index import Index
-from unickpt.core.objects import fingerprint, number
+from unickpt.core.objects import number
 from unickpt.core.scheduler import for_groups, is_scheduler_state
-from unickpt.core.training import Group, RankState
+from unickpt.core.training import Group, RankState, per_rank_client_state
 from unickpt.errors import ModelMismatchError, UsageError, listed
 from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.live.adapter import Adapter
@@ -115,13 +115,8 @@ class TrainingState:
             client = read()
         elif source.dp != target.dp and is_leader and index.training.dp_clients:
             others.append(next(iter(index.training.dp_clients.values()))())
-        if is_leader and others:
-            own = {key: fingerprint(value) for key, value in client.items()}
-            if keys := [key for key in own if any(fingerprint(other.get(key)) != own[key] for other in others)]:
-                self._notes.append(
-                    f"Per-rank client state ({listed(keys)}), such as random state, does not carry over to another "
-                    "layout: each rank gets the nearest old rank's."
-                )
+        if is_leader:
+            self._notes += per_rank_client_state(client, others)
         return client
 
     def apply(self) -> None:

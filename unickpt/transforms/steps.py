@@ -24,6 +24,14 @@ def settle_steps(index: Index) -> Index:
     return index.with_model(tensors={**index.tensors, **changed}) if changed else index
 
 
+def counted_in_states(index: Index) -> Index:
+    """For torch's and DeepSpeed's Adam, after one that counted in its groups."""
+    steps = index.steps
+    uncounted = [t for t in index.model.with_role("trained") if t.name in steps and STEP not in t.scalars]
+    changed = {t.name: replace(t, scalars=t.scalars | {STEP: steps[t.name]}) for t in uncounted if len(t.states) > 1}
+    return index.with_model(tensors={**index.tensors, **changed})
+
+
 def without_step(tensor: Tensor) -> Tensor:
     return replace(tensor, scalars={key: value for key, value in tensor.scalars.items() if key != STEP})
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, as_count, fields, fingerprint
+from unickpt.core.optimizer_state import STEP
 from unickpt.core.scheduler import position_state
 from unickpt.core.training import KEPT, Group, RankState
 from unickpt.errors import SALVAGE, listed
@@ -12,6 +13,8 @@ from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.megatron import training as megatron
 from unickpt.frameworks.megatron.args import iteration_of, megatron_of
+from unickpt.frameworks.megatron.schemes import CORE
+from unickpt.transforms.steps import counted_in_states
 from unickpt.translation.common import Target, untranslatable
 
 
@@ -60,8 +63,14 @@ def _with_state(index: Index, engine: dict[str, Any], client: dict[Any, Any], gr
 def out_of_megatron(index: Index, config: Config | None, target: Target, notes: list[str]) -> Index:
     """The job's own scheduler gets only the step. Offline, Megatron's is kept for the way back."""
     saved, steps, args = index.training.rank(), _steps(index), kept_args(index)
-    groups = [Group(megatron.without_own_options(group.options), group.names) for group in index.training.groups]
     back = _unchanged(index)
+    groups = [
+        Group(megatron.without_own_options(group.options, back.get("for_apex", ())), group.names)
+        for group in index.training.groups
+    ]
+    counts_in_groups = any(STEP in group.options for group in groups)
+    if counts_in_groups and not target.is_live:
+        index = counted_in_states(index)
     engine = {key: value for key, value in saved.engine.items() if key != INFO_KEY} | {"global_steps": steps}
     engine |= {"lr_scheduler": back["scheduler"] if "scheduler" in back else position_state(steps, len(groups))}
     if (samples := args.get("consumed_train_samples")) is not None:
@@ -70,6 +79,7 @@ def out_of_megatron(index: Index, config: Config | None, target: Target, notes: 
     client = {key: value for key, value in saved.client.items() if key not in own and key != KEPT}
     if not target.is_live:
         client[KEPT] = {"config": config, "step": steps, "args": _plain(args), "client": _plain(own)}
+        client[KEPT] |= {"counts_in_groups": counts_in_groups}
         client[KEPT] |= {"vocab_size": fields(saved.engine.get(INFO_KEY)).get("original_vocab_size")}
         client[KEPT] |= {"scheduler": megatron.scheduler_of_core(saved.client) or index.training.scheduler}
     if index.state_names and "scheduler" not in back:
@@ -90,19 +100,42 @@ def into_megatron(index: Index, args: dict[str, Any], config: Config | None, tar
     args |= {"consumed_train_samples": samples or 0}
     groups = index.training.groups
     groups = groups if target.is_live else _as_megatron_groups(index, groups, notes)
-    scheduler = back.get("scheduler") or megatron.scheduler_state(target.scheduler, groups, args)
+    for_apex = [key for key in (STEP, "bias_correction") if not any(key in group.options for group in groups)]
+    if not target.is_live and back.get("counts_in_groups", True):
+        groups = _for_apex(groups, index.steps)
+    peak = _peak_rate(index) if target.naming.scheme == CORE else None
+    scheduler = back.get("scheduler") or megatron.scheduler_state(target.scheduler, groups, args, peak)
     engine = saved.engine | {"global_steps": steps, "lr_scheduler": scheduler}
     client = {key: value for key, value in saved.client.items() if key != KEPT}
     client |= megatron.counters(steps, args) | fields(back.get("client"))
     client |= {"args": Inert(Global("argparse", "Namespace"), new=True, state=args)}
     if not target.is_live:
-        client[KEPT] = {"config": config, "step": steps, "scheduler": index.training.scheduler}
+        client[KEPT] = {"config": config, "step": steps, "scheduler": index.training.scheduler, "for_apex": for_apex}
     if index.state_names and not back.get("scheduler"):
         notes.append(
             f"The source's schedule does not carry over. The job's goes on from sample {samples or 0}, with the "
             "job's random state."
         )
     return _with_state(index, engine, client, groups)
+
+
+def _for_apex(groups: list[Group], steps: dict[str, int]) -> list[Group]:
+    """On a GPU Megatron uses apex's Adam, which would count from 0 whatever the states say. torch's ignores these."""
+    counts = [max((steps.get(name, 0) for name in group.names), default=0) for group in groups]
+    return [
+        Group({"bias_correction": True} | group.options | {STEP: count}, group.names) if count else group
+        for group, count in zip(groups, counts, strict=True)
+    ]
+
+
+def _peak_rate(index: Index) -> float | None:
+    """Of the source's schedule, if it has one."""
+    if index.training.scheduler is None:
+        return None
+    configured = fields(fields(fields(index.training.value("ds_config")).get("scheduler")).get("params"))
+    rates = [group.options.get(key) for group in index.training.groups for key in ("initial_lr", "max_lr", "lr")]
+    rates += [configured.get(key) for key in ("warmup_max_lr", "cycle_max_lr")]
+    return max((rate for rate in rates if isinstance(rate, float)), default=None)
 
 
 def _as_megatron_groups(index: Index, groups: list[Group], notes: list[str]) -> list[Group]:

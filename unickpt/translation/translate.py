@@ -118,7 +118,11 @@ def _check_against_args(common: Common) -> None:
     index = common.index
     rows = index.tensors[EMBEDDING].weight.shape[0]
     shapes = {name: index.tensors[name].weight.shape for name in tables.matching(COMMON_NAMES, index.tensors)}
-    if problems := shape_problems(shapes, expected_shapes(common.settings | {"vocab_size": rows})):
+    try:
+        expected = expected_shapes(common.settings | {"vocab_size": rows})
+    except KeyError as setting:
+        raise untranslatable(index, f"its `args` do not tell {setting}. Give one that Megatron-LM saved") from None
+    if problems := shape_problems(shapes, expected):
         unusual = [f"{key}={common.settings[key]!r}" for key in only_in_core(common.settings)]
         cause = f"It has {listed(unusual)}" if unusual else "It is not a stock GPT, or was saved without some weights"
         raise untranslatable(index, f"for the model that its `args` describe, {'; '.join(problems)}. {cause}")

@@ -34,8 +34,8 @@ def group_of(shape: Shape) -> dict[str, Any]:
     return NOT_DECAYED if len(shape) == 1 else DECAYED
 
 
-def without_own_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key not in (*DECAYED, *OWN_OPTIONS)}
+def without_own_options(options: dict[str, Any], added: Sequence[str] = ()) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in (*DECAYED, *OWN_OPTIONS, *added)}
 
 
 def _tokens(args: dict[str, Any]) -> int:
@@ -46,10 +46,16 @@ def counters(steps: int, args: dict[str, Any]) -> dict[str, Any]:
     return {"checkpoint_version": _VERSION, "iteration": steps, "tokens": _tokens(args)}
 
 
-def scheduler_state(own: dict[str, Any] | None, groups: Sequence[Group], args: dict[str, Any]) -> dict[str, Any]:
-    """A running job's `own`, moved on. Otherwise one that holds the last rate, for the job's flags to override."""
+def scheduler_state(
+    own: dict[str, Any] | None, groups: Sequence[Group], args: dict[str, Any], peak: float | None
+) -> dict[str, Any]:
+    """A running job's `own`, moved on. Otherwise one that holds the last rate, for the job's flags to override.
+
+    Megatron-Core finds its groups by --lr and --min-lr, so a schedule needs the `peak` and Megatron's default floor.
+    """
     rate = max((rate for group in groups if isinstance(rate := group.options.get("lr"), float)), default=0.0)
     constant = {"max_lr": rate, "min_lr": rate, "lr_decay_style": "constant", "lr_warmup_steps": 0, "lr_decay_steps": 1}
+    constant |= {} if peak is None else {"max_lr": peak, "min_lr": 0.0}
     return (own or constant | _NO_TOKENS) | {"num_steps": args["consumed_train_samples"], "num_tokens": _tokens(args)}
 
 

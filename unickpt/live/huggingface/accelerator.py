@@ -12,6 +12,7 @@ from accelerate.accelerator import Accelerator
 
 from unickpt.errors import UnsupportedEngineError
 from unickpt.formats.notices import log
+from unickpt.formats.trainer_folder import accelerate_processes, pace_note
 from unickpt.live import patching
 from unickpt.live.huggingface.resuming import (
     BackEnd,
@@ -155,15 +156,11 @@ def _beyond_one_model(self: Any, folder: str) -> str:
 
 
 def _warn_of_schedule(self: Any, folder: str) -> None:
-    saved = sum(name.startswith("random_states_") for name in source.list_folder(folder).files)
+    saved = accelerate_processes(folder)
     is_scaled = any(
         getattr(each, "step_with_optimizer", False) and not each.split_batches
         for each in self._schedulers
         if type(each).__name__ == "AcceleratedScheduler"
     )
     if is_scaled and saved not in (0, self.num_processes) and self.is_main_process:
-        log.warning(
-            f"unickpt: accelerate steps a scheduler once for each process. It goes on from where {saved} left it, at "
-            f"{self.num_processes} a step. To keep the old pace, pass "
-            f"step_scheduler_with_optimizer=False and step it {saved} times."
-        )
+        log.warning(f"unickpt: {pace_note(saved, self.num_processes)}")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from unickpt.storage.local.staging_folder import StagingFolder, await_token
 from unickpt.storage.store import PartName, Sink, Staging, Stamp
 
 _JOURNAL = "journal."
+_OWNERSHIP_SECONDS = 0.02  # a rival takes longer than this to write a file of its own
 
 
 class LocalStaging(Staging):
@@ -24,6 +26,7 @@ class LocalStaging(Staging):
         self._area = StagingFolder(destination, single_file, beside)
         self._has_begun = False
         self._must_stay = False
+        self._next_look = 0.0
 
     def path_of(self, name: str) -> str:
         return os.path.join(self._area.new, name)
@@ -58,6 +61,9 @@ class LocalStaging(Staging):
         self._area.require_ownership()
 
     def part(self, name: str, start: int, stop: int, is_whole_file: bool) -> Sink:
+        if time.monotonic() >= self._next_look:  # after a stall, the file may be a rival's
+            self.require_ownership()
+            self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
         return FileSink(self.path_of(name), truncate=is_whole_file)
 
     def flush(self, name: str) -> None:

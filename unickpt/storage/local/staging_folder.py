@@ -25,7 +25,7 @@ from unickpt.storage.local.reading import read_small, refresh, scan, stamp_of
 
 _LONGEST_NAME = 200
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)  # the last is the kernel's own ENOTSUPP, from Cray DVS
-_UNSUPPORTED = (*_NO_LOCKS, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.ESPIPE)
+_UNSUPPORTED = (*_NO_LOCKS, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.ESPIPE, errno.EMFILE)  # gcsfuse: the last
 _NAME_CACHE_SECONDS = 65.0  # by default an NFS client remembers an absent name for up to 60 s
 
 
@@ -186,7 +186,8 @@ class StagingFolder:
                 file.write(0, b"0")
             if not self._inner:
                 with sink.writing(self.destination):
-                    os.rename(first, second)
+                    os.mkdir(second)
+                    os.rename(first, os.path.join(second, "moved"))
         except OutputError as error:
             cause = error.__cause__
             if not isinstance(cause, OSError) or cause.errno not in _UNSUPPORTED:

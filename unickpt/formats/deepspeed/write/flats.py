@@ -11,7 +11,7 @@ from unickpt.core.flat import Flat, alignment_paddings, sub_groups
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.objects import fields
-from unickpt.core.optimizer_state import differs_by_parameter, merge_scalars
+from unickpt.core.optimizer_state import differs_by_parameter, merge_scalars, shared_counter
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
@@ -96,6 +96,7 @@ class FlatPlanner:
 
     def __init__(self, index: Index, target: ZeroTarget, cuts: Cuts) -> None:
         self._index, self._target, self._cuts = index, target, cuts
+        self._steps = index.steps
         self._experts = count_experts(list(index.tensors))
 
     def buffers(self, groups: list[Group], tp_rank: int) -> list[Buffer]:
@@ -116,6 +117,7 @@ class FlatPlanner:
             buffer.keeps_whole_matrices = is_whole_matrix_group(groups[buffer.group].options) and not is_sliced
             if disputed := merge_scalars([tensor.scalars for tensor in buffer.members[0]])[1]:
                 raise self._index.refusal_of(differs_by_parameter(self._index.path, disputed))
+            target.notes += shared_counter(self._steps.get(tensor.name) for tensor in buffer.members[0])
         return buffers
 
     def _shapes(self, names: list[str], tp_rank: int) -> tuple[dict[str, Shape], list[int]]:

@@ -7,7 +7,7 @@ from typing import Any
 from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.index import Index
-from unickpt.core.training import KEPT, Group
+from unickpt.core.training import KEPT, Group, per_rank_client_state
 from unickpt.formats.deepspeed.write import stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
@@ -18,6 +18,7 @@ from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
 from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 from unickpt.frameworks.megatron.relayout import Relayout
+from unickpt.frameworks.megatron.training import is_own_entry
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.tasks import Family
@@ -41,6 +42,9 @@ def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
         target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
     if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
+    if (index.layout.tp, index.layout.pp) != (target.layout.tp, target.layout.pp):
+        own = {k: v for k, v in index.training.client_state.items() if not (megatron_of(index) and is_own_entry(k))}
+        target.notes += per_rank_client_state(own, [rank.client for rank in index.training.ranks[1:]])
     families = {name: family for name, _, family in planned}
     return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
 

@@ -78,6 +78,11 @@ class CommonState:
         if self._scheduler:
             self.common["opt_param_scheduler"] = self._scheduler
             self.flags += ["--override-opt-param-scheduler"] * (not self._scheduler_is_own)
+        if rates and not self._scheduler_is_own:
+            self.notes.append(
+                "Megatron finds its groups by --lr and --min-lr, so keep those below, and add the flags of your "
+                "warm-up and decay."
+            )
         if self._has_experts:
             own = "above 1, or an expert TP other than TP" if chained else "of 1, and an expert TP equal to TP"
             self.notes.append(

@@ -11,7 +11,7 @@ from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Framework, Index
 from unickpt.core.layout import Layout
 from unickpt.core.objects import StoredTensor, number
-from unickpt.core.scheduler import schedulers_in
+from unickpt.core.scheduler import as_before_dcp, schedulers_in
 from unickpt.core.training import RankState
 from unickpt.core.view import View
 from unickpt.errors import SALVAGE, Malformed, UnsupportedCheckpointError, interpreting, listed, parsing
@@ -178,6 +178,8 @@ def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: St
         engine.setdefault("global_steps", count)
     if len(schedulers := schedulers_in(client)) == 1:
         engine.setdefault("lr_scheduler", schedulers[0])
+    if "lr_scheduler" in engine:
+        engine["lr_scheduler"] = as_before_dcp(engine["lr_scheduler"])
     own = without_views(own)
     index.ranks = [RankState(engine | dict(own.get("engine", {})), client | dict(own.get("client", {})))]
     index.optimizer_state = dict(own.get("optimizer_state", {}))

@@ -41,6 +41,7 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
     notes, own = state_dicts.omissions(index), None if dtype or exclude_frozen else index.detail(DcpInfo)
     items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, notes)
+    notes += [] if own else state_dicts.unusable_schedule(index)
     layout = DcpFiles()
     for key, item in items.items():
         layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)

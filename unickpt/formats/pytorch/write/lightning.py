@@ -41,6 +41,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         root["optimizer_states"] = _optimizers(index)
         scheduler = for_groups(index, index.training.groups)
         root.setdefault("lr_schedulers", [] if scheduler is None else [scheduler])
+        notes += state_dicts.unusable_schedule(index)
         if "loops" not in client:
             notes.append("Lightning did not save the source, so a Trainer that resumes from this counts steps from 0.")
     if len(index.training.ranks) > 1 or index.training.dp_clients:

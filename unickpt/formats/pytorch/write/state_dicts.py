@@ -8,7 +8,7 @@ import numpy as np
 
 from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.index import Framework, Index
-from unickpt.core.objects import StoredTensor, own_copy
+from unickpt.core.objects import StoredTensor, fields, own_copy
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
@@ -20,7 +20,6 @@ from unickpt.frameworks.transformer_engine.merging import for_rank
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SCALE = re.compile(r"(?i)scal(e|ing)|(^|_)(absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
-_DEEPSPEEDS_OWN = ("moe", STEP)
 
 
 @dataclass(frozen=True)
@@ -109,10 +108,22 @@ def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
 
 
 def param_groups(index: Index) -> list[dict[str, Any]]:
-    """The groups, with the parameters' names under "params"."""
+    """The groups, with the parameters' names under "params". apex and Transformer Engine count their step here."""
     return [
-        {key: value for key, value in group.options.items() if key not in _DEEPSPEEDS_OWN} | {"params": group.names}
+        {key: value for key, value in group.options.items() if key != "moe"} | {"params": group.names}
         for group in groups_in_job_order(index)
+    ]
+
+
+def unusable_schedule(index: Index) -> list[str]:
+    """torch's schedulers load any dict, and stay at step 0 if it lacks their keys."""
+    if fields(index.training.scheduler).keys().isdisjoint(("last_batch_iteration", "lr_decay_style")) or (
+        "last_epoch" in index.training.scheduler
+    ):
+        return []
+    return [
+        "The scheduler's state is DeepSpeed's or Megatron's. One of torch's would load it and STAY AT STEP 0: "
+        "unickpt.load moves that to the saved step."
     ]
 
 
