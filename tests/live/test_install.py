@@ -1,5 +1,6 @@
 """`unickpt.install`, and which checkpoint it takes."""
 
+import inspect
 import shutil
 
 import pytest
@@ -20,14 +21,17 @@ def installed():
     unickpt.uninstall()
 
 
-def test_it_can_be_called_twice_and_undone():
+@pytest.mark.parametrize("method", ["load_checkpoint", "save_checkpoint"])
+def test_it_can_be_called_twice_and_undone(method):
     engines = (deepspeed.DeepSpeedEngine, deepspeed.PipelineEngine)
-    stock, save = deepspeed.DeepSpeedEngine.load_checkpoint, deepspeed.DeepSpeedEngine.save_checkpoint
+    stock = getattr(deepspeed.DeepSpeedEngine, method)
     unickpt.install()
     unickpt.install(verify=False)
-    assert all(engine.load_checkpoint is not stock and engine.save_checkpoint is save for engine in engines)
+    for engine in engines:
+        assert getattr(engine, method).__wrapped__ is stock
+        assert inspect.signature(getattr(engine, method)) == inspect.signature(stock)  # the Trainer reads it
     unickpt.uninstall()
-    assert all(engine.load_checkpoint is stock for engine in engines)
+    assert all(getattr(engine, method) is stock for engine in engines)
     unickpt.uninstall()
 
 
