@@ -14,7 +14,8 @@ from tests.differential import cases
 from tests.support.optimizers import ELEMENT_WISE
 from tools.ranks import RankError, launch
 
-ONCE_FAILED = (277, 309)  # a wrapped frozen block into ZeRO-3; NAdam before its first step
+# A wrapped frozen block into ZeRO-3; NAdam before its first step; a count of zero; factors with a bias's shape.
+ONCE_FAILED = (277, 309, 1182, 1268)
 SEEDS = sorted({*range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":"))), *ONCE_FAILED})
 LEG = 2
 

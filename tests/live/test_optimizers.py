@@ -14,7 +14,7 @@ from tests.support import jobs
 from tests.support.files import edit, flip_data_bit, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
-from tests.support.optimizers import ELEMENT_WISE, StrictGroupCountingAdam
+from tests.support.optimizers import ELEMENT_WISE, StrictGroupCountingAdam, WithBlankEntry
 from tools.ranks import deepspeed, launch, torch
 from unickpt import ModelMismatchError, UnsupportedCheckpointError
 
@@ -68,10 +68,36 @@ def test_any_state_resumes_where_it_was_saved_and_nowhere_else(optimizer, stage,
     assert not (tmp_path / "new").exists() and unickpt.verify(tmp_path).ok
 
 
-def test_without_zero_factored_state_resumes_on_another_dp(tmp_path):
-    case = replace(PLAIN, optimizer="adafactor", stage=0)
+def test_an_optimizers_own_entry_of_zero_is_state_too(tmp_path):
+    case = replace(PLAIN, optimizer="own key")
+    leg(case, tmp_path, 0, load=None)
+    np.testing.assert_array_equal(leg(case, tmp_path, 2, save=False), leg(case, tmp_path / "whole", 2, load=None))
+    error = refusal(replace(case, dp=1), tmp_path)
+    assert type(error) is UnsupportedCheckpointError and "calls" in str(error)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_optimizers_blank_entry_is_no_obstacle_to_another_layout(stage, tmp_path, monkeypatch):
+    monkeypatch.setitem(ELEMENT_WISE, "blank", WithBlankEntry)
+    case = replace(PLAIN, optimizer="blank")
+    leg(case, tmp_path, 3, load=None)
+    found = leg(replace(case, dp=1, stage=stage), tmp_path, 2)
+    np.testing.assert_allclose(found, leg(case, tmp_path / "whole", 5, load=None), atol=1e-6)
+
+
+@pytest.mark.parametrize(("optimizer", "features"), [("adafactor", ()), ("hf adafactor", ("tied",))], ids=str)
+def test_without_zero_factored_state_resumes_on_another_dp(optimizer, features, tmp_path):
+    """With the tie, each factor of rows has the shape of some bias."""
+    case = replace(PLAIN, optimizer=optimizer, features=features, stage=0)
     leg(case, tmp_path, 3, load=None)
     np.testing.assert_array_equal(leg(replace(case, dp=1), tmp_path, 2), leg(case, tmp_path / "whole", 5, load=None))
+
+
+def test_without_zero_parameters_in_another_order_are_refused(tmp_path, monkeypatch):
+    case, groups = replace(PLAIN, stage=0, dp=1), cases._groups
+    leg(case, tmp_path, 3, load=None)
+    monkeypatch.setattr(cases, "_groups", lambda *args: [g | {"params": g["params"][::-1]} for g in groups(*args)])
+    assert "the state at the position of" in str(refusal(case, tmp_path))
 
 
 def test_state_that_is_loaded_as_saved_is_checked_too(tmp_path):

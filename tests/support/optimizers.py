@@ -88,6 +88,17 @@ class SelfCounting(torch.optim.SGD):
         super().load_state_dict(state_dict)
 
 
+class WithBlankEntry(torch.optim.Adam):
+    """Its loader looks up a key under which it saves nothing."""
+
+    def state_dict(self):
+        return super().state_dict() | {"averages": None}
+
+    def load_state_dict(self, state_dict):
+        self.averages = state_dict["averages"]
+        super().load_state_dict(state_dict)
+
+
 class SignMomentum(torch.optim.Optimizer):
     """Element-wise, but from no package that unickpt knows."""
 

@@ -148,7 +148,17 @@ def foreign_entries(base: Any) -> list[str]:
         return [str(key) for key in base]
     listed_ids = {member for group in base["param_groups"] for member in group["params"]}
     loose = [key for key in base["state"] if key not in listed_ids and isinstance(key, str)]
-    return [*loose, *(str(key) for key, value in base.items() if key not in ("state", "param_groups") and value)]
+    blank = blank_entries(base)
+    return [*loose, *(str(key) for key in base if key not in ("state", "param_groups") and key not in blank)]
+
+
+def blank_entries(state_dict: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Those that hold nothing to carry over. A zero or a False is a value."""
+    return {
+        key: value
+        for key, value in state_dict.items()
+        if value is None or (isinstance(value, (dict, list, tuple, set)) and not value)
+    }
 
 
 def element_wise_options(options: Mapping[str, Any], numels: Collection[int]) -> list[str]:

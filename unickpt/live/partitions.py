@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from unickpt.core.flat import Flat
+from unickpt.core.optimizer_state import blank_entries
 from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.live.probing import has_own_loader
 from unickpt.live.sharded import local
@@ -75,7 +76,7 @@ class OptimizerAdapter:
         """Lets an optimizer with a loader of its own load the state that was put in place, with `foreign` entries."""
         if has_own_loader(self.base):
             members = [[each.values for each in self.partitions if each.group is group] for group in self.groups]
-            self.load_state(taken_out(self.partitions, self.groups, members, foreign))
+            self.load_state(taken_out(self.base, self.partitions, members, foreign))
 
     def load_state(self, state_dict: Any) -> None:
         load_by_own_code(self.base, state_dict)
@@ -88,16 +89,18 @@ class OptimizerAdapter:
 
 
 def taken_out(
-    partitions: list[Partition], groups: list[dict[str, Any]], members: list[list[Any]], foreign: dict[Any, Any]
+    optimizer: Any, partitions: list[Partition], members: list[list[Any]], foreign: dict[Any, Any]
 ) -> dict[str, Any]:
     """Takes the installed state out again, as a state dict. `members` are each group's tensors."""
     numbers = {id(values): at for at, values in enumerate(values for group in members for values in group)}
     installed = {numbers[id(each.values)]: each.optimizer.state.pop(each.values, None) for each in partitions}
     numbered = [
-        group | {"params": [numbers[id(values)] for values in own]} for group, own in zip(groups, members, strict=True)
+        group | {"params": [numbers[id(values)] for values in own]}
+        for group, own in zip(optimizer.param_groups, members, strict=True)
     ]
     states = foreign.get("state", {}) | {at: state for at, state in installed.items() if state}
-    return foreign | {"state": states, "param_groups": numbered}
+    # Blank entries are not carried over, but the optimizer's loader may look them up.
+    return blank_entries(optimizer.state_dict()) | foreign | {"state": states, "param_groups": numbered}
 
 
 def load_by_own_code(optimizer: Any, state_dict: Any) -> None:

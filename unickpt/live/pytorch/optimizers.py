@@ -55,7 +55,7 @@ class TorchOptimizers(OptimizerAdapter):
             hooks = (getattr(inner, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
             if has_own_loader(inner) or any(hooks) or foreign:
                 own, groups = [each for each in self.partitions if each.optimizer is inner], inner.param_groups
-                load_by_own_code(inner, taken_out(own, groups, [group["params"] for group in groups], foreign))
+                load_by_own_code(inner, taken_out(inner, own, [group["params"] for group in groups], foreign))
 
 
 def _each(given: Any) -> list[Any]:

@@ -23,6 +23,7 @@ from unickpt.core.optimizer_state import (
     without_params,
 )
 from unickpt.core.placement import MASTER
+from unickpt.core.positions import fits, shapes_in
 from unickpt.core.training import Group
 from unickpt.core.view import Shard
 from unickpt.errors import UnsupportedCheckpointError, interpreting
@@ -185,8 +186,11 @@ def _check_positions(optimizer: PositionalOptimizer, named: _Named, values: dict
         for key, value in (state | {MASTER: master}).items():
             if isinstance(value, StoredTensor) and (value.shape or key == MASTER):
                 shapes[key][name] = value.shape
+    # A factor or a table of quantiles can have a bias's shape by chance.
+    in_place = {name for name, (_, state) in named.items() if fits(shapes_in(state), values[name].shape)}
     for key, by_name in shapes.items():
-        moved = [name for name, shape in by_name.items() if shape != values[name].shape]
+        differing = [name for name, shape in by_name.items() if shape != values[name].shape]
+        moved = [name for name in differing if key == MASTER or name not in in_place]
         if moved and (key == MASTER or Counter(by_name.values()) <= available):
             raise _misfit(optimizer, f"the state at the position of {moved[0]} has shape {by_name[moved[0]]}")
 
