@@ -14,8 +14,15 @@ from tests.differential import cases
 from tests.support.optimizers import ELEMENT_WISE
 from tools.ranks import RankError, launch
 
-# A wrapped frozen block into ZeRO-3; NAdam before its first step; a count of zero; factors with a bias's shape.
-ONCE_FAILED = (277, 309, 1182, 1268)
+ONCE_FAILED = (
+    277,  # a wrapped frozen block into ZeRO-3
+    309,  # NAdam before its first step
+    1182,  # an optimizer's own count of zero
+    1268,  # factors with a bias's shape
+    1360,  # Adagrad through DeepSpeed's own load
+    1440,  # NAdam's product for a 0-dim parameter
+    1679,  # an export with a group that has no state yet
+)
 SEEDS = sorted({*range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":"))), *ONCE_FAILED})
 LEG = 2
 
@@ -117,6 +124,10 @@ def check_chain(case, folder, expected):
     if isinstance(found := on_ranks(target, resumed_once, path, load), Exception):
         assert case.optimizer not in ELEMENT_WISE, found
         return "refused"
+    if load is by_deepspeed and case.optimizer == "adagrad" and target.stage < 3:
+        # ZeRO-1 and 2 rebuild Adagrad, and their own load then cuts it off from the scheduler, from any save.
+        np.testing.assert_array_equal(found[0], expected[0])
+        found = on_ranks(target, resumed_once, path, unickpt.load)
     assert_goes_on(case, found, expected)
     return "resumed"
 

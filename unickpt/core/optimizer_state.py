@@ -64,16 +64,29 @@ class SortedState(NamedTuple):
     uncuttable: list[str]
 
 
-def classify(state: Mapping[Any, Any], parameter: Shape, is_partition: bool = False) -> SortedState:
+def scalar_keys(states: Iterable[tuple[Mapping[Any, Any], Shape]]) -> set[Any]:
+    """For a parameter of one element, only the states of larger ones show which keys are not element-wise."""
+    return {
+        key
+        for state, parameter in states
+        for key, value in state.items()
+        if isinstance(value, (StoredTensor, View)) and prod(value.shape) == 1 < prod(parameter)
+    }
+
+
+def classify(
+    state: Mapping[Any, Any], parameter: Shape, is_partition: bool = False, scalars: Collection[Any] = ()
+) -> SortedState:
     """Sorts a tensor's optimizer state, for every reader.
 
-    A partition's states may have padding that the partition lacks.
+    A partition's states may have padding that the partition lacks. `scalars` are the optimizer's `scalar_keys`.
     """
     result = SortedState({}, {}, [])
     for name, value in opened(state).items():
         is_float = isinstance(value, (StoredTensor, View)) and value.dtype in FLOATS
         fits = is_float and (_is_line(value) if is_partition else value.shape == parameter)
-        if name == STEP or (not (fits and value.shape == parameter) and _is_scalar(value, parameter)):
+        is_known_scalar = name == STEP or (name in scalars and fits and prod(parameter) == 1)
+        if is_known_scalar or (not (fits and value.shape == parameter) and _is_scalar(value, parameter)):
             result.scalars[name] = value
         elif fits and isinstance(name, str) and name != MASTER:
             result.element_wise[name] = value

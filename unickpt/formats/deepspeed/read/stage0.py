@@ -20,6 +20,7 @@ from unickpt.core.optimizer_state import (
     element_wise_options,
     foreign_entries,
     not_element_wise,
+    scalar_keys,
     without_params,
 )
 from unickpt.core.placement import MASTER
@@ -101,8 +102,9 @@ class Namer:
             kept = [name for name, (_, state) in named.items() if name in trainable or (state and not is_flat)]
             groups.append(Group(without_params(saved_group), kept))
         _check_positions(optimizer, everything, values)
+        scalar_states = scalar_keys((state, master.shape) for master, state in everything.values())
         for name in (name for group in groups for name in group.names):
-            shards, scalars = self._split(optimizer, name, *everything[name])
+            shards, scalars = self._split(optimizer, name, *everything[name], scalar_states)
             copy = held.setdefault(
                 name, StageShards("trained", stage, scalars=scalars, is_whole=name in self._whole_experts)
             )
@@ -113,9 +115,9 @@ class Namer:
         return groups
 
     def _split(
-        self, optimizer: PositionalOptimizer, name: str, master: StoredTensor, state: dict[str, Any]
+        self, optimizer: PositionalOptimizer, name: str, master: StoredTensor, state: dict[str, Any], keys: set[Any]
     ) -> tuple[dict[str, Shard], dict[str, Any]]:
-        tensors, scalars, uncuttable = classify(state, master.shape)
+        tensors, scalars, uncuttable = classify(state, master.shape, scalars=keys)
         if uncuttable and self._index.layout.tp == 1 and "fp32_groups_flat" not in optimizer.saved:
             self._index.add_whole_state(name, state, not_element_wise(optimizer.path, uncuttable))
         elif uncuttable:

@@ -73,7 +73,7 @@ def _sort_entries(
     stepped = {key: [entry for entry in each if entry.section == "state"] for key, each in found.items()}
     index.lost = adapters.unsaved(optimizers.candidate_names(stepped), values, index.job_names)
     _report(index, model, optimizer, bare)
-    add_model(index, values, optimizer, own.get("roles", {}), bare)
+    add_model(index, values, optimizer, own.get("roles"), bare)
     if not index.tensors and not index.extra_state and not index.obstacles:
         raise UnsupportedCheckpointError(f"{index.path}: holds no model's tensors. Give the checkpoint of a model.")
     aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}

@@ -1,7 +1,6 @@
 """The model's entries and their optimizer state, as tensors of the index."""
 
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from unickpt.containers.rebuild import quantised_error, tensor_class
@@ -10,7 +9,7 @@ from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Index
 from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.objects import Inert, StoredTensor
-from unickpt.core.optimizer_state import STEP, WholeStates, classify, not_element_wise
+from unickpt.core.optimizer_state import WholeStates, classify, not_element_wise, scalar_keys
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group
@@ -26,18 +25,14 @@ def _view(name: str, value: View | StoredTensor) -> View:
 
 
 def add_model(
-    index: IndexBuilder, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any], bare: bool
+    index: IndexBuilder, model: dict[str, Any], optimizer: Optimizer, roles: dict[str, Any] | None, bare: bool
 ) -> None:
-    """`roles` are those that an export recorded."""
+    """`roles` are those of an export's untrained tensors. Elsewhere only having state shows that one is trained."""
     in_optimizer = optimizer.names
-    trained = set(optimizer.states) or in_optimizer or {name for name in model if name not in roles}
-    # For a parameter of one element, only the other parameters show which states are not element-wise.
-    scalar_states = {STEP} | {
-        state
-        for name, states in optimizer.states.items()
-        for state, value in states.items()
-        if is_tensor(value) and prod(value.shape) == 1 < prod(model[name].shape)
-    }
+    known = set(optimizer.states) if roles is None else set(optimizer.states) | (in_optimizer - roles.keys())
+    roles = roles or {}
+    trained = known or in_optimizer or {name for name in model if name not in roles}
+    scalar_states = scalar_keys((states, model[name].shape) for name, states in optimizer.states.items() if states)
     for name, value in model.items():
         if is_extra_state(name) or not is_tensor(value):
             if not is_extra_state(name) and (kind := tensor_class(value)):
@@ -61,13 +56,13 @@ def _add_trained(
     index: IndexBuilder, name: str, weight: Any, states: dict[str, Any], scalar_states: set[str], bare: bool
 ) -> None:
     views, scalars = {MASTER: _view(name, weight)}, {}
-    element_wise, _, uncuttable = classify(states, weight.shape)
+    element_wise, _, uncuttable = classify(states, weight.shape, scalars=scalar_states)
     for state, value in states.items():
         if state in element_wise and state in MASTERS:
             views[MASTER] = _view(name, value)
         elif bare:
             continue
-        elif state in element_wise and (state not in scalar_states or prod(weight.shape) > 1):
+        elif state in element_wise:
             views[state] = _view(name, value)
         elif not isinstance(value, Inert) and not (state in uncuttable and (is_tensor(value) or type(value) is dict)):
             scalars[state] = without_views(value)  # a list stays whole
@@ -89,7 +84,7 @@ def with_optimizer(index: Index, optimizer: Optimizer) -> Index:
     known = {name for group in index.training.groups for name in group.names}
     added = IndexBuilder(index.path, index.origin.format, index.origin.framework)
     add_model(
-        added, {name: each.weight for name, each in index.tensors.items() if name not in known}, optimizer, {}, False
+        added, {name: each.weight for name, each in index.tensors.items() if name not in known}, optimizer, None, False
     )
     add_groups(added, optimizer)
     built, whole = added.freeze(), index.detail(WholeStates) or WholeStates({}, ())
