@@ -4,6 +4,7 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
+NEW_DEEPSPEED := $(VENV)/deepspeed-0.20.4
 MEGATRON_CORE := $(VENV)/megatron-core
 OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
 S3_SERVER := $(VENV)/s3
@@ -16,9 +17,10 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
-		$(S3_SERVER)/.installed
+		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
+	PYTHONPATH=$(abspath $(NEW_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m new_deepspeed tests/resume
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -42,6 +44,10 @@ $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 $(OLD_DEEPSPEED)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --no-build-isolation --upgrade --target $(OLD_DEEPSPEED) deepspeed==0.16.9
+	touch $@
+
+$(NEW_DEEPSPEED)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --no-build-isolation --upgrade --target $(NEW_DEEPSPEED) deepspeed==0.20.4
 	touch $@
 
 # It lies apart, since Megatron-DeepSpeed's package has the same name. It asks for Python 3.12, but runs on 3.11.

@@ -57,7 +57,7 @@ def test_an_fsdp2_run_goes_on_under_deepspeed(save, mesh, stage, tmp_path):
 def test_stock_deepspeed_resumes_from_a_converted_fsdp2_run(tmp_path, monkeypatch):
     monkeypatch.setattr(fsdp, "JOB", fsdp.JOB.but(features=("no 0-dim",)))  # it restores no frozen parameters
     run = fsdp.uninterrupted(3, None, as_dcp(tmp_path / "dcp"))
-    unickpt.convert(tmp_path / "dcp")
+    unickpt.convert(tmp_path / "dcp", for_deepspeed=jobs.deepspeed.__version__)
     resumed = jobs.resumed(
         fsdp.JOB, lambda engine: engine.load_checkpoint(str(tmp_path))[0], checkpoint={"load_universal": True}
     )

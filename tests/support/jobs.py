@@ -17,7 +17,7 @@ SAVED_AT = 3
 FURTHER_STEPS = 2
 CLIENT_STATE = {"epoch": 7, "sampler": {"seen": [3, 1, 2]}}
 OPTIMIZERS = optimizers.ELEMENT_WISE | optimizers.BOUND_TO_LAYOUT
-DEEPSPEED = tuple(int(part) for part in deepspeed.__version__.split(".")[:2])
+DEEPSPEED = tuple(int(part) for part in deepspeed.__version__.split("+")[0].split(".")[:3])
 
 
 @dataclass(frozen=True)

@@ -112,9 +112,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--to", choices=list(writers()), help="the output's format (default: universal)")
     _add_writing(parser)
-    parser.add_argument(
-        "--for-deepspeed", metavar="VERSION", help="write for that release's ZeRO-3 loader (needed before 0.19.3)"
-    )
+    parser.add_argument("--for-deepspeed", metavar="VERSION", help="write for that release's own universal loader")
     parser.add_argument(
         "--ep",
         type=int,

@@ -93,6 +93,11 @@ def for_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = N
     )
 
 
+def for_some_groups(state: Any, positions: range, groups: int) -> Any:
+    """The part of a state over `groups` groups that belongs to those at `positions`."""
+    return _regroup(state, [state], [groups], [(0, at) for at in positions], _BY_GROUP)
+
+
 def _own_keys(saved: Any, live: Any, groups: int) -> set[str]:
     """A scheduler of the job's own shows its lists by group in that they follow the job's groups."""
     numbers = {

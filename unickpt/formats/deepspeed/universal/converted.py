@@ -13,6 +13,7 @@ from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.optimizer_state import STEP, without_params
 from unickpt.core.placement import MASTER, Placement
+from unickpt.core.scheduler import for_some_groups
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import Shard, View
@@ -72,8 +73,7 @@ def _read_trained(index: IndexBuilder, save: RankFiles, placer: Placer, weights_
     index.files.append(os.path.join(zero, "optimizer_state.pt"))
     saved = torch_load.load(index.files[-1]).root
     index.optimizer_state = {key: saved[key] for key in OPTIMIZER_KEYS if key in saved}
-    stage3_step = saved.get("optimizer_state_dict", {}).get("state", {}).get(0, {}).get(STEP)
-    common = {} if stage3_step is None else {STEP: stage3_step}
+    stage3_states = saved.get("optimizer_state_dict", {}).get("state", {})
     folders = source.list_folder(zero).folders
     tensors: dict[str, Tensor] = {}
     for stage in range(save.layout.pp):
@@ -82,14 +82,16 @@ def _read_trained(index: IndexBuilder, save: RankFiles, placer: Placer, weights_
         shapes = [ChainMap(*model.flats or ()) for model in models]
         if missing := sorted({name for flat in flats for name in flat} - set(folders)):
             raise DamagedCheckpointError(f"{zero}: has no folder for the parameters {listed(missing)}. {_AGAIN}")
-        index.stage_groups.append(_groups(index, saved["param_groups"], flats, bool(save.rank_models)))
-        for name in (name for flat in flats for name in flat):
+        index.stage_groups.append(_groups(index, _of_stage(index, save, saved, stage), flats, bool(save.rank_models)))
+        for at, name in ((at, name) for at, flat in enumerate(flats) for name in flat):
             if name in tensors:
                 tensors[name] = replace(tensors[name], stages=(*tensors[name].stages, stage))
             else:
                 shard_shapes = [known[name] for known in shapes if name in known]
                 tensor = _read_tensor(index, os.path.join(zero, name), name, shard_shapes, placer)
-                tensors[name] = replace(tensor, scalars=common | tensor.scalars, stages=(stage,))
+                step = stage3_states.get(at, {}).get(STEP)
+                scalars = ({} if step is None else {STEP: step}) | tensor.scalars
+                tensors[name] = replace(tensor, scalars=scalars, stages=(stage,))
     return _without_states(tensors) if weights_only else _with_all_states(tensors, zero)
 
 
@@ -105,10 +107,24 @@ def _with_all_states(tensors: dict[str, Tensor], zero: str) -> dict[str, Tensor]
     return tensors
 
 
+def _of_stage(index: IndexBuilder, save: RankFiles, saved: dict[str, Any], stage: int) -> list[dict[str, Any]]:
+    """A stage's groups. Since 0.20.4 the converter lists all stages' in a row, in the scheduler's state too."""
+    groups: list[dict[str, Any]] = saved["param_groups"]
+    counts = [len(save.models[save.mp_ranks(each)[0]].flats or ()) for each in range(save.layout.pp)]
+    if save.layout.pp == 1 or "param_group_param_names" not in saved or sum(counts) != len(groups):
+        return groups
+    own = range(sum(counts[:stage]), sum(counts[: stage + 1]))
+    for mp in save.mp_ranks(stage):
+        if schedule := (rank := index.ranks[mp]).engine.get("lr_scheduler"):
+            engine = rank.engine | {"lr_scheduler": for_some_groups(schedule, own, len(groups))}
+            index.ranks[mp] = replace(rank, engine=engine)
+    return groups[own.start : own.stop]
+
+
 def _groups(
     index: IndexBuilder, saved: list[dict[str, Any]], flats: list[dict[str, Shape]], is_stage3: bool
 ) -> list[Group]:
-    """The converter keeps the first stage's groups only."""
+    """Before 0.20.4 the converter keeps the first stage's groups only."""
     members = [list(group["params"]) for group in saved] if is_stage3 else [[at] for at in range(len(saved))]
     if sum(map(len, members)) != len(flats):
         index.warnings.append("ds_to_universal did not keep every stage's groups, so some hyperparameters are unknown.")

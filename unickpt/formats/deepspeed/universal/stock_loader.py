@@ -16,6 +16,12 @@ from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 STAGE3_READS_DICTS = (0, 19, 3)
 _STAGE3_READS_ALL_GROUPS = (0, 18)
 _RESTORES_BUFFERS = (0, 20)
+_TAKES_ONE_FORM = (0, 20, 4)
+
+
+def takes_one_form(index: Index, version: Version | None) -> bool:
+    """Earlier releases need a form of the files for each stage. Later ones load either, and refuse both together."""
+    return (version or info_of(index).release) >= _TAKES_ONE_FORM
 
 
 def rows_at_tp1(index: Index, tensor: Tensor) -> int:
@@ -26,7 +32,7 @@ def rows_at_tp1(index: Index, tensor: Tensor) -> int:
     return tensor.weight.shape[0] if index.layout.tp == 1 else tensor.shape[0]
 
 
-def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
+def advice(index: Index, version: Version | None, folder: str, has_limits: bool) -> list[str]:
     way = launch_advice(index, folder, "--universal-checkpoint") or (
         'put "checkpoint": {"load_universal": true} in the DeepSpeed config, and call '
         f"engine.load_checkpoint({folder!r})"
@@ -35,6 +41,10 @@ def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
         f"To resume, {way}.",
         "Take that out again after the job's first save, or a restart goes back to this step.",
     ]
+    if not version and takes_one_form(index, version):
+        lines.append("For ZeRO-3 on DeepSpeed before 0.20.4, convert with --for-deepspeed and that version.")
+    elif not version:
+        lines.append("DeepSpeed 0.20.4 and later refuse this folder. For them, convert with --for-deepspeed 0.20.4.")
     heading = "Mind these limits of DeepSpeed's own universal loader, which `python -m unickpt.run` does not have:"
     return [*lines, "", heading] if has_limits else lines
 
@@ -43,6 +53,7 @@ def loader_limits(index: Index, version: Version | None) -> list[str]:
     """The limits that bear on this checkpoint."""
     return [
         *_release_limits(index, version),
+        *(_later_limits(index) if takes_one_form(index, version) else _earlier_limits(index)),
         *_stage3_limits(index),
         *_lost_state(index),
         *_layout_limits(index),
@@ -70,8 +81,24 @@ def _release_limits(index: Index, version: Version | None) -> Iterator[str]:
         yield "Before 0.20, it does not restore buffers."
 
 
-def _stage3_limits(index: Index) -> Iterator[str]:
+def _lacks_groups(index: Index) -> bool:
+    """Whether a pipeline stage has fewer groups than the model."""
+    return any(len(groups) < len(index.training.groups) for groups in index.training.stage_groups)
+
+
+def _later_limits(index: Index) -> Iterator[str]:
+    moments = {"exp_avg", "exp_avg_sq"}.intersection(index.state_names)
+    has_steps = any(STEP in tensor.scalars for tensor in index.tensors.values())
+    if len(moments) == 1 or (has_steps and index.state_names and not moments):
+        yield f"It refuses an optimizer that lacks exp_avg or exp_avg_sq; this one has {listed(index.state_names)}."
+    if _lacks_groups(index):
+        yield "It can refuse the scheduler's state, since a pipeline stage lacks one of the groups."
+
+
+def _earlier_limits(index: Index) -> Iterator[str]:
     groups = index.training.groups
+    if _lacks_groups(index) or (index.layout.pp > 1 and len(groups) > 1):
+        yield "It matches groups by position, so it is wrong on a pipeline stage that lacks one of them."
     if len({fingerprint(group.options) for group in groups}) > 1:
         yield "Under ZeRO-3 it restores only the settings on which all parameter groups agree, and these groups differ."
     has_tensor_step = any(isinstance(tensor.scalars.get(STEP), StoredTensor) for tensor in index.tensors.values())
@@ -87,6 +114,9 @@ def _stage3_limits(index: Index) -> Iterator[str]:
                 "Otherwise it can load wrong values into that and every later parameter, with no error."
             )
             break
+
+
+def _stage3_limits(index: Index) -> Iterator[str]:
     if index.state_names and set(index.state_names) != {"exp_avg", "exp_avg_sq"}:
         yield f"Under ZeRO-3 it loads exactly exp_avg and exp_avg_sq; this optimizer has {listed(index.state_names)}."
 
@@ -112,10 +142,6 @@ def _layout_limits(index: Index) -> Iterator[str]:
         yield "Under ZeRO-1 and 2 it cuts Muon's momentum like the weights, where Muon wants whole matrices."
     if zero_options(index).get("round_robin_gradients"):
         yield "It is wrong for a job with round_robin_gradients. Turn that off when you resume."
-    if any(len(groups) < len(index.training.groups) for groups in index.training.stage_groups) or (
-        index.layout.pp > 1 and len(index.training.groups) > 1
-    ):
-        yield "It matches groups by position, so it is wrong on a pipeline stage that lacks one of them."
 
 
 def _tp_limits(index: Index) -> Iterator[str]:
@@ -132,4 +158,4 @@ def _tp_limits(index: Index) -> Iterator[str]:
             yield "At TP above 1 it takes so small a vocabulary for replicated. Lower --make-vocab-size-divisible-by."
             break
     if megatron_of(index) and any(tensor.placement.vocab_multiple for tensor in trained):
-        yield "It keeps the trained vocabulary padding of a TP1 run. Below ZeRO-3 it fills further rows with zeros."
+        yield "It keeps the trained vocabulary padding of a TP1 run. Where it adds rows, it fills them with zeros."

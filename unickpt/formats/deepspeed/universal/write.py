@@ -45,6 +45,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     check_tag_name(path)
     index, version = with_job_names(index), release_of(options.for_deepspeed or "") or None
     bare = version is not None and version < stock_loader.STAGE3_READS_DICTS
+    is_one_form = stock_loader.takes_one_form(index, version)
     files: dict[str, TorchSave | TensorFile] = {}
     tensor_files, step_files = TensorFiles(), dict[int, TorchSave]()
     for tensor in index.tensors.values():
@@ -61,9 +62,11 @@ def plan(index: Index, options: Options, path: str) -> Plan:
             if id(step := tensor.scalars[STEP]) not in step_files:
                 step_files[id(step)] = TorchSave(step)
             files[manifest.tensor_file(tensor.name, STEP)] = step_files[id(step)]
-    files[manifest.OPTIMIZER_FILE] = TorchSave(_optimizer_file(index))
+    files[manifest.OPTIMIZER_FILE] = TorchSave(_optimizer_file(index, is_one_form))
     for mp in range(len(index.training.ranks)):
-        files[manifest.model_file(mp)] = files[manifest.model_file(mp, True)] = TorchSave(_model_file(index, mp))
+        files[manifest.model_file(mp)] = TorchSave(_model_file(index, mp))
+        if not is_one_form:
+            files[manifest.model_file(mp, True)] = files[manifest.model_file(mp)]
     own_clients = []
     for (mp, dp), read_client in index.training.dp_clients.items():
         if fingerprint(client := read_client()) != fingerprint(index.training.ranks[mp].client):
@@ -77,7 +80,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
 
     outputs: dict[str, OutputFile] = dict(files)
     notes = stock_loader.loader_limits(index, version)
-    advice = stock_loader.advice(index, os.path.dirname(path), bool(notes))
+    advice = stock_loader.advice(index, version, os.path.dirname(path), bool(notes))
     return Plan(outputs, last_files, pointers={LATEST_UNIVERSAL: os.path.basename(path)}, advice=advice, notes=notes)
 
 
@@ -147,8 +150,19 @@ def _portable_options(group: Group) -> dict[str, Any]:
     }
 
 
-def _optimizer_file(index: Index) -> dict[str, Any]:
+def _optimizer_file(index: Index, is_one_form: bool) -> dict[str, Any]:
     groups = [_portable_options(group) for group in index.training.groups] or [{}]
+    common = dict(index.training.optimizer_state) | {
+        "ds_version": info_of(index).version or FALLBACK_VERSION,
+        "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
+    }
+    if not is_one_form:
+        return common | {"optimizer_state_dict": _for_stage3(index, groups)}
+    names = [group.names for group in index.training.groups]
+    return common | ({"param_group_param_names": names} if any(names) else {})
+
+
+def _for_stage3(index: Index, groups: list[dict[str, Any]]) -> dict[str, Any]:
     # The stage-3 loader applies one group's settings to all, so it gets only those on which all agree.
     agreed = {
         key: value
@@ -157,14 +171,7 @@ def _optimizer_file(index: Index) -> dict[str, Any]:
     }
     steps = [tensor.scalars[STEP] for tensor in index.tensors.values() if STEP in tensor.scalars]
     step = max(steps, key=lambda step: as_count(step) or 0) if steps else index.optimizer_step
-    return dict(index.training.optimizer_state) | {
-        "ds_version": info_of(index).version or FALLBACK_VERSION,
-        "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
-        "optimizer_state_dict": {
-            "state": {0: {} if step is None else {STEP: step}},
-            "param_groups": [agreed | {"params": [0]}],
-        },
-    }
+    return {"state": {0: {} if step is None else {STEP: step}}, "param_groups": [agreed | {"params": [0]}]}
 
 
 def _model_file(index: Index, mp: int) -> dict[str, Any]:
