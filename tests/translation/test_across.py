@@ -40,7 +40,7 @@ def test_a_megatron_run_goes_on(case, route, stage, tmp_path):
     if route == "reshape":
         unickpt.reshape(case.checkpoint, tmp_path / "step", names="hf", dp=3, zero_stage=stage, ds_config=FP32)
     elif route == "convert":
-        unickpt.convert(case.checkpoint, tmp_path / "step", names="hf")
+        unickpt.convert(case.checkpoint, tmp_path / "step", names="hf", for_deepspeed=deepspeed.__version__)
 
     def work():
         engine = hub.engine(case.model(), stage)
