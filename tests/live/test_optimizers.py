@@ -14,7 +14,7 @@ from tests.support import jobs
 from tests.support.files import edit, flip_data_bit, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import loaded, refused
-from tests.support.optimizers import ELEMENT_WISE, StrictGroupCountingAdam, WithBlankEntry
+from tests.support.optimizers import ELEMENT_WISE, SavedOnlyWithState, StrictGroupCountingAdam, WithBlankEntry
 from tools.ranks import deepspeed, launch, torch
 from unickpt import ModelMismatchError, UnsupportedCheckpointError
 
@@ -77,9 +77,10 @@ def test_an_optimizers_own_entry_of_zero_is_state_too(tmp_path):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_an_optimizers_blank_entry_is_no_obstacle_to_another_layout(stage, tmp_path, monkeypatch):
-    monkeypatch.setitem(ELEMENT_WISE, "blank", WithBlankEntry)
-    case = replace(PLAIN, optimizer="blank")
+@pytest.mark.parametrize("kind", [WithBlankEntry, SavedOnlyWithState])
+def test_an_optimizers_own_saving_is_no_obstacle_to_another_layout(kind, stage, tmp_path, monkeypatch):
+    monkeypatch.setitem(ELEMENT_WISE, "own saving", kind)
+    case = replace(PLAIN, optimizer="own saving")
     leg(case, tmp_path, 3, load=None)
     found = leg(replace(case, dp=1, stage=stage), tmp_path, 2)
     np.testing.assert_allclose(found, leg(case, tmp_path / "whole", 5, load=None), atol=1e-6)

@@ -99,6 +99,18 @@ class WithBlankEntry(torch.optim.Adam):
         super().load_state_dict(state_dict)
 
 
+class SavedOnlyWithState(torch.optim.Adam):
+    """It has a loader of its own, and cannot be saved before its first step."""
+
+    def state_dict(self):
+        for parameter in (each for group in self.param_groups for each in group["params"]):
+            self.state[parameter]["exp_avg"] = self.state[parameter]["exp_avg"].contiguous()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+
+
 class SignMomentum(torch.optim.Optimizer):
     """Element-wise, but from no package that unickpt knows."""
 

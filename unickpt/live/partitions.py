@@ -99,8 +99,16 @@ def taken_out(
         for group, own in zip(optimizer.param_groups, members, strict=True)
     ]
     states = foreign.get("state", {}) | {at: state for at, state in installed.items() if state}
-    # Blank entries are not carried over, but the optimizer's loader may look them up.
-    return blank_entries(optimizer.state_dict()) | foreign | {"state": states, "param_groups": numbered}
+    return _own_blank_entries(optimizer) | foreign | {"state": states, "param_groups": numbered}
+
+
+def _own_blank_entries(optimizer: Any) -> dict[Any, Any]:
+    """Blank entries are not carried over, but the optimizer's loader may look them up."""
+    try:
+        return blank_entries(optimizer.state_dict())
+    except Exception:
+        # Some cannot be saved while they have no state. A loader that then misses an entry says so itself.
+        return {}
 
 
 def load_by_own_code(optimizer: Any, state_dict: Any) -> None:
