@@ -1,8 +1,5 @@
 """DeepSpeed 0.20.4 changed its universal loader and its converter."""
 
-import subprocess
-import sys
-
 import pytest
 
 import unickpt
@@ -64,9 +61,7 @@ def test_the_summary_says_how_to_convert_an_earlier_releases_run_for_it(cli, tmp
 @needs_it
 def test_each_stage_gets_its_own_groups_and_schedule_from_ds_to_universal(original, tmp_path):
     run = original(Job("gpt", pp=2, dp=1))
-    folders = ["--input_folder", run.folder / "global_step3", "--output_folder", tmp_path / "theirs"]
-    options = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
-    subprocess.run([sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options, *folders], check=True)
+    jobs.ds_to_universal(run.folder / "global_step3", tmp_path / "theirs", "--inject_missing_state")
 
     def load(engine):
         unickpt.load(engine, tmp_path)

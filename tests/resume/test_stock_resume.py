@@ -1,8 +1,5 @@
 """Stock DeepSpeed resumes from what `convert` writes."""
 
-import subprocess
-import sys
-
 import pytest
 
 import unickpt
@@ -76,17 +73,7 @@ def test_the_installed_release_reads_what_is_written_for_it(stage, original, tmp
 )
 def test_a_folder_from_ds_to_universal_is_read(job, original, tmp_path):
     run = original(job)
-    command = [
-        sys.executable,
-        "-m",
-        "deepspeed.checkpoint.ds_to_universal",
-        "--num_extract_workers",
-        "1",
-        "--num_merge_workers",
-        "1",
-    ]
-    folders = ["--input_folder", run.folder / "global_step3", "--output_folder", tmp_path / "theirs"]
-    subprocess.run([*command, *folders], check=True, capture_output=True)
+    jobs.ds_to_universal(run.folder / "global_step3", tmp_path / "theirs")
     assert_reads_as(unickpt.open(tmp_path / "theirs"), run.before)
     assert unickpt.diff(run.folder, tmp_path).differences == []
 

@@ -1,6 +1,8 @@
 """Trains, saves and resumes on real ranks. The oracle is the run that was never interrupted."""
 
 import fcntl
+import subprocess
+import sys
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -205,6 +207,12 @@ def resumed_by_stock(job, folder, universal=True):
         return engine.load_checkpoint(str(folder))[1]["epoch"]
 
     return resumed(job, load, checkpoint={"load_universal": universal})
+
+
+def ds_to_universal(source, output, *flags):
+    folders = ["--input_folder", source, "--output_folder", output]
+    options = ["--num_extract_workers=1", "--num_merge_workers=1", *flags]
+    subprocess.run([sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options, *folders], check=True)
 
 
 def resumed_by_plugin(job, folder, save_to=None, seed=2, **options):

@@ -1,8 +1,6 @@
 """Stock DeepSpeed resumes from what `reshape` writes, and a live engine of that layout saves the same shards."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -164,7 +162,5 @@ def test_deepspeeds_own_tools_read_it(stage, original, tmp_path):
     weights = get_fp32_state_dict_from_zero_checkpoint(str(tmp_path))
     for name, expected in run.before.working.items():
         np.testing.assert_array_equal(weights[name], expected, err_msg=name)
-    folders = ["--input_folder", output.destination, "--output_folder", tmp_path / "theirs"]
-    workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
-    subprocess.run([sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *workers, *folders], check=True)
+    jobs.ds_to_universal(output.destination, tmp_path / "theirs")
     jobs.assert_reads_as(unickpt.open(tmp_path / "theirs"), run.before)
