@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from unickpt.api.reshape import reshape
     from unickpt.api.verify import verify
     from unickpt.api.writing import Result
+    from unickpt.core.account import AccountEntry
     from unickpt.core.layout import Layout
     from unickpt.formats.verification import Verification
 
 __version__ = "0.1.0"
 __all__ = [
+    "AccountEntry",
     "AmbiguousCheckpointError",
     "Checkpoint",
     "CheckpointNotFoundError",
@@ -74,6 +76,7 @@ _MODULES = {
     "api.reshape": "reshape",
     "api.verify": "verify",
     "api.writing": "Result",
+    "core.account": "AccountEntry",
     "core.layout": "Layout",
     "formats.verification": "Verification",
 }

@@ -40,7 +40,9 @@ def test_every_command_takes_it(cli, tmp_path, monkeypatch):
     row = registry.Format("raw", lambda listing: "shapes" in listing.files, read, writer)
     monkeypatch.setattr(registry, "FORMATS", [row, *registry.FORMATS])
     saved = unickpt.open(sample("ds0.20-zero1-bf16-dp11"))
-    assert cli("convert", saved.path, tmp_path / "raw", "--to", "raw")[0] == 0
+    status, _, error = cli("convert", saved.path, tmp_path / "raw", "--to", "raw")
+    assert status == 2 and "would lack its optimizer state (" in error and ", step, " in error
+    assert cli("convert", saved.path, tmp_path / "raw", "--to", "raw", "--weights-only")[0] == 0
     assert all(cli(command, tmp_path / "raw")[0] == 0 for command in ("inspect", "verify"))
     assert cli("diff", saved.path, tmp_path / "raw", "--weights-only")[0] == 0
     again = unickpt.open(unickpt.convert(tmp_path / "raw", to="safetensors"))

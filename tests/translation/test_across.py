@@ -78,9 +78,9 @@ def test_a_run_that_was_there_and_back_is_the_uninterrupted_one(kind, zero, sche
     with pytest.raises(unickpt.UsageError, match="no config.json.*--base"):
         unickpt.convert(tmp_path / "run", tmp_path / "there/step", names=scheme)
     if scheme == "megatron-core":
-        there = unickpt.convert(tmp_path / "run", tmp_path / "there/step", names=scheme, base=base)
+        there = unickpt.convert(tmp_path / "run", tmp_path / "there/step", to="universal", names=scheme, base=base)
     else:
-        layout = {"tp": 2, "pp": 2 if "pipeline" in scheme else 1, "dp": 3, "zero_stage": 1}
+        layout = {"tp": 2, "pp": 2 if "pipeline" in scheme else 1, "dp": 3, "zero_stage": 1, "qkv": "interleaved"}
         there = unickpt.reshape(tmp_path / "run", tmp_path / "there/step", names=scheme, base=base, **layout)
     assert unickpt.verify(there).problems == [] and unickpt.diff(tmp_path / "run", there).differences == []
     back = unickpt.reshape(there, tmp_path / "back/step", names="hf", dp=2, zero_stage=2)
@@ -108,7 +108,9 @@ def test_a_stock_job_of_the_other_trainer_finds_the_step(saved_by, tmp_path):
 
     base = hub.saved(tmp_path / "base", "llama")
     launch(1, first)
-    there = unickpt.reshape(tmp_path / "run", tmp_path / "there/step", names="megatron", base=base, tp=1)
+    there = unickpt.reshape(
+        tmp_path / "run", tmp_path / "there/step", names="megatron", qkv="interleaved", base=base, tp=1
+    )
     (shard,) = (tmp_path / "there/step").glob("*optim_states.pt")
     groups = torch.load(shard, weights_only=False)["optimizer_state_dict"]["base_optimizer_state"]["param_groups"]
     assert [(group["step"], group["bias_correction"]) for group in groups] == [(2, True)] * 2
@@ -185,7 +187,7 @@ def test_parts_that_were_not_trained_alike_are_not_fused(tmp_path):
         engine.save_checkpoint(tmp_path / "run")
         return hub.logits(engine).numpy()
 
-    options = {"names": "megatron", "base": hub.saved(tmp_path / "base", "llama")}
+    options = {"names": "megatron", "qkv": "interleaved", "base": hub.saved(tmp_path / "base", "llama")}
     expected = torch.from_numpy(launch(2, work)[0])
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="not trained alike"):
         unickpt.reshape(tmp_path / "run", tmp_path / "there/step", **options)

@@ -269,8 +269,8 @@ def test_an_adapter_keeps_the_resized_embeddings_that_were_saved_with_it(tmp_pat
 
     torch.save({n: p for n, p in model.named_parameters() if p.requires_grad}, run / "model.pt")
     (run / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": 103}], "normalizer": None}))
-    notes = unickpt.convert(run, tmp_path / "hf", to="hf", base=base).notes
-    assert "The tokenizer has 104 tokens, but the saved embedding only 101 rows." in notes
+    with pytest.raises(unickpt.ModelMismatchError, match="104 tokens.*101 rows.*--no-strict"):
+        unickpt.convert(run, tmp_path / "hf", to="hf", base=base)
 
 
 def test_a_second_adapter_is_named_and_never_lends_its_configuration(tmp_path):

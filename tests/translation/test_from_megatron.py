@@ -65,7 +65,8 @@ def test_an_epsilon_and_a_rotary_base_are_never_guessed(tmp_path):
         (LLAMA, {"vocab_size": 113}, "vocab_size of 113"),
         (LLAMA, {"model_type": "gpt2"}, "normalization"),
         (LLAMA, {"model_type": "gemma"}, "gemma"),
-        (LLAMA, {"model_type": "mistral", "sliding_window": 8}, "sliding_window is 8"),
+        (LLAMA, {"architectures": ["LlamaForSequenceClassification"]}, "names the class LlamaForSequence"),
+        (LLAMA, {"model_type": "mistral", "architectures": None, "sliding_window": 8}, "sliding_window is 8"),
         (GPT_PLAIN, {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         (GPT_PLAIN, {"activation_function": "gelu_new"}, "activation_function"),
         (CORE, {"vocab_size": 46}, "vocab_size of 46"),
@@ -121,7 +122,8 @@ def test_transformer_engines_layers(tmp_path):
     edit_args(tmp_path / "local", ds_sequence_parallel_fpdt=False, bias_gelu_fusion=False)
     result = unickpt.convert(tmp_path / "local", tmp_path / "hf", to="hf")
     hub.assert_computes(tmp_path / "hf", hub.logits(hub.load(source)), 0)
-    assert "Transformer Engine" in result.names[0] and any("Extra state" in note for note in result.notes)
+    assert "Transformer Engine" in result.names[0]
+    assert [each.fate for each in result.account if each.item == "extra state"] == ["left out"]
 
 
 def test_names_without_args_do_not_tell_the_qkv_order(tmp_path):

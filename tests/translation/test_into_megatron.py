@@ -49,7 +49,9 @@ def test_the_files_are_those_that_megatron_wrote(case, tmp_path):
 @pytest.mark.parametrize(("kind", "changes"), MODELS, ids=str)
 def test_there_and_back(kind, changes, scheme, pp, tmp_path):
     source = hub.saved(tmp_path / "source", kind, **changes)
-    there = unickpt.reshape(source, tmp_path / "there/step", names=scheme, tp=4, pp=pp, padded_vocab_size=112)
+    there = unickpt.reshape(
+        source, tmp_path / "there/step", names=scheme, qkv="interleaved", tp=4, pp=pp, padded_vocab_size=112
+    )
     assert unickpt.verify(there).problems == [] and unickpt.diff(source, there, weights_only=True).differences == []
     unickpt.convert(there, tmp_path / "back", to="hf")
     expected, found = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "back"))
@@ -59,7 +61,9 @@ def test_there_and_back(kind, changes, scheme, pp, tmp_path):
 
 def test_padding_is_the_mean_row_and_the_flags_are_printed(tmp_path, cli):
     source = hub.saved(tmp_path / "source", "llama", rope_parameters={"rope_theta": 500.0, "rope_type": "default"})
-    status, out, _ = cli("reshape", source, tmp_path / "new/step", "--names", "megatron", "--tp", "2")
+    status, out, _ = cli(
+        "reshape", source, tmp_path / "new/step", "--names", "megatron", "--tp", "2", "--qkv", "interleaved"
+    )
     flags = "--num-key-value-heads 4,--layernorm-epsilon 1e-06,--swiglu,--rotary-position-embeddings-theta 500 "
     flags += (
         ",--disable-bias-linear,--untie-embeddings,--no-pipeline-parallel,--make-vocab-size-divisible-by 128,--finetune"
@@ -76,8 +80,10 @@ def test_the_hubs_own_gpt2_has_no_prefix_and_saves_its_masks(tmp_path):
     tensors = {name.removeprefix("transformer."): t for name, t in load_file(source / "model.safetensors").items()}
     save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 16, 16)}, source / "model.safetensors")
     hub.edit_config(source, tie_word_embeddings=None, n_inner=None)
-    there = unickpt.reshape(source, tmp_path / "there/step", names="megatron-pipeline", tp=2)
-    assert any("attn.bias" in note for note in there.notes)
+    there = unickpt.reshape(source, tmp_path / "there/step", names="megatron-pipeline", qkv="blocks", tp=2)
+    assert [(each.reason, each.names) for each in there.account if each.names] == [
+        ("redundant", ["transformer.h.0.attn.bias"])
+    ]
     hub.assert_computes(unickpt.convert(there, tmp_path / "back", to="hf").destination, expected, 0)
 
 
@@ -106,7 +112,7 @@ def test_the_hubs_own_gpt2_has_no_prefix_and_saves_its_masks(tmp_path):
 def test_what_megatron_cannot_compute_is_refused(kind, config, options, cause, tmp_path):
     hub.edit_config(source := hub.saved(tmp_path / "source", kind), **config)
     with pytest.raises(unickpt.UnickptError, match=cause):
-        unickpt.reshape(source, tmp_path / "new/step", names="megatron", **options)
+        unickpt.reshape(source, tmp_path / "new/step", names="megatron", **{"qkv": "interleaved"} | options)
     assert not (tmp_path / "new").exists()
 
 
@@ -125,7 +131,7 @@ def test_a_family_of_ones_own(tmp_path):
     family = CONFIGS / "gpt-neox-family.toml"
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="--family"):
         unickpt.reshape(source, tmp_path / "there/step", names="megatron")
-    there = unickpt.reshape(source, tmp_path / "there/step", names="megatron", tp=2, family=family)
+    there = unickpt.reshape(source, tmp_path / "there/step", names="megatron", qkv="interleaved", tp=2, family=family)
     assert "--rotary-percent 0.5" in there.advice[0]
     unickpt.convert(there, tmp_path / "back", to="hf", family=family)
     hub.assert_computes(tmp_path / "back", hub.logits(hub.load(source)), 0)

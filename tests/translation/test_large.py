@@ -19,7 +19,7 @@ def test_a_transposed_matrix_in_many_blocks(worth_skipping, tmp_path, monkeypatc
     model = hub.build("gpt2", n_embd=400, n_layer=1)
     model.config.save_pretrained(source := tmp_path / "source")
     torch.save(model.state_dict(), source / "pytorch_model.bin")
-    unickpt.reshape(source, tmp_path / "there/step", names="megatron", tp=4, padded_vocab_size=112)
+    unickpt.reshape(source, tmp_path / "there/step", names="megatron", qkv="blocks", tp=4, padded_vocab_size=112)
 
     ranks = [megatron_files.load(path)["module"] for path in sorted((tmp_path / "there/step").glob("mp_rank_*"))]
     mlp = model.transformer.h[0].mlp
@@ -33,13 +33,13 @@ def test_a_transposed_matrix_in_many_blocks(worth_skipping, tmp_path, monkeypatc
     data[data.index(mlp.c_fc.weight[200].detach().numpy().tobytes()) + 4000] ^= 1
     (source / "pytorch_model.bin").write_bytes(data)
     with pytest.raises(unickpt.DamagedCheckpointError, match="CRC-32"):
-        unickpt.reshape(source, tmp_path / "again/step", names="megatron", tp=4, padded_vocab_size=112)
+        unickpt.reshape(source, tmp_path / "again/step", names="megatron", qkv="blocks", tp=4, padded_vocab_size=112)
 
 
 def test_a_pretrained_model_there_and_back(tmp_path):
     wanted = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
     source = snapshot_download("distilbert/distilgpt2", allow_patterns=wanted)
-    unickpt.reshape(source, tmp_path / "there/step", names="megatron-pipeline", tp=4, pp=2)
+    unickpt.reshape(source, tmp_path / "there/step", names="megatron-pipeline", qkv="blocks", tp=4, pp=2)
     unickpt.convert(tmp_path / "there", tmp_path / "back", to="hf", base=source)
 
     def loss(folder):

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from unickpt.api.names import Names
-from unickpt.api.writing import Planned, Result, Writing
+from unickpt.api.writing import Planned, Result, Writing, omit_training_state
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
+from unickpt.formats.deepspeed.universal import stock_loader
 from unickpt.formats.locate import locate
 from unickpt.formats.opening import around_damaged_shards, open_index, options_for
 from unickpt.formats.options import WriteOptions
@@ -24,7 +25,7 @@ def convert(
     src: PathLike,
     dst: PathLike | None = None,
     *,
-    to: str = "universal",
+    to: str | None = None,
     tag: str | None = None,
     rules: PathLike | None = None,
     force: bool = False,
@@ -41,6 +42,7 @@ def convert(
     base: PathLike | None = None,
     family: PathLike | None = None,
     padded_vocab_size: int | None = None,
+    global_batch_size: int | None = None,
     ep: int | None = None,
     workers: int | None = None,
     progress: bool = False,
@@ -52,6 +54,7 @@ def convert(
 
     The arguments are the command's flags; see docs/commands.md.
     """
+    is_default, to = to is None, "universal" if to is None else to
     flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
     options = _options_for(
         to, flags | {"with_optimizer": with_optimizer or None, "exclude_frozen": exclude_frozen or None}
@@ -59,7 +62,7 @@ def convert(
     growth.check_treatment(extra_state)
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
-    writer, naming = writers()[to], Names(to, names, qkv, base, family, padded_vocab_size)
+    writer, naming = writers()[to], Names(to, names, qkv, base, family, padded_vocab_size, global_batch_size)
     if padded_vocab_size is not None and not naming.are_given:
         raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")
 
@@ -68,12 +71,20 @@ def convert(
         reading = replace(
             reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
         )
-        return naming.apply(open_index(locate(path, tag), reading, strict, workers), strict)
+        index = open_index(locate(path, tag), reading, strict, workers).with_origin(given_path=absolute(path))
+        index = options.prepare(naming.apply(index, strict))
+        if is_default:
+            stock_loader.refuse_wrong_resume(index)
+        return index
+
+    omissions = omit_training_state("asked", "--weights-only") if weights_only else []
+    if not options.needs_optimizer:
+        omissions = omit_training_state("no place", f"--to {to} holds only the weights")
 
     def plan(index: Index) -> Planned:
         stem = index.path if source.is_folder(index.path) else os.path.splitext(index.path)[0]
         path = options.destination(f"{stem}_{to}{writer.suffix}" if dst is None else absolute(dst), index)
-        return Planned(path, writer.plan(index, options, path), writer.is_output)
+        return Planned(path, writer.plan(index, options, path), writer.is_output, omissions=omissions)
 
     writing = Writing(
         force, strict, dry_run, workers, "Converting" if progress else None, distributed, src, also, [dst, base]

@@ -1,18 +1,26 @@
 """The flags with which `convert` and `reshape` write under another implementation's names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
+from unickpt.core.account import check_transform
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
+from unickpt.core.tensor import Tensor
 from unickpt.errors import UsageError, listed
-from unickpt.formats.notices import Notices
+from unickpt.formats.pytorch.write.hub_folder import HubFolder
+from unickpt.frameworks.huggingface.config import is_vocabulary
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.megatron.schemes import CORE, Naming, naming_of
 from unickpt.storage.source import PathLike
 from unickpt.transforms.attention import QkvOrder
-from unickpt.translation.common import HF, MEGATRON_DEEPSPEED, SCHEMES, Target
+from unickpt.transforms.transform import transformed
+from unickpt.translation.common import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
 from unickpt.translation.megatron import repadded
+
+if TYPE_CHECKING:
+    from unickpt.translation.base import Base
+    from unickpt.translation.family import Family
 
 
 @dataclass(frozen=True)
@@ -20,11 +28,12 @@ class Names:
     """What the user gave. The translations take long to import, so that waits until one is asked for."""
 
     to: str  # the output's format
-    scheme: str | None
-    qkv: QkvOrder | None
-    base: PathLike | None
-    family: PathLike | None
-    padded_vocab_size: int | None
+    scheme: str | None = None
+    qkv: QkvOrder | None = None
+    base: PathLike | None = None
+    family: PathLike | None = None
+    padded_vocab_size: int | None = None
+    global_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.scheme not in (None, *SCHEMES):
@@ -40,8 +49,12 @@ class Names:
         if not self.are_given and (self.base or self.family):
             flag = "--base" if self.base else "--family"
             raise UsageError(f"{flag} applies only with --names, or with --to hf, peft or {CORE}.")
-        if (rows := self.padded_vocab_size) is not None and not (type(rows) is int and 1 <= rows <= 2**31):
-            raise UsageError(f"--padded-vocab-size must be a whole number from 1 up, not {rows!r}.")
+        if self.global_batch_size is not None and self._target == HF:
+            raise UsageError(f"--global-batch-size applies only with --to {CORE}, or with Megatron's --names.")
+        counts = {"padded-vocab-size": self.padded_vocab_size, "global-batch-size": self.global_batch_size}
+        for flag, count in counts.items():
+            if count is not None and not (type(count) is int and 1 <= count <= 2**31):
+                raise UsageError(f"--{flag} must be a whole number from 1 up, not {count!r}.")
 
     @property
     def are_given(self) -> bool:
@@ -52,23 +65,71 @@ class Names:
         return self.scheme or (CORE if self.to == CORE else HF)
 
     def apply(self, index: Index, strict: bool, tp: int | None = None) -> Index:
+        """The index under the wanted names. Raises if that loses an item, or if a flag has had no effect."""
         if not self.are_given:
             return index
+        model_type = None
         if self._target == CORE and (CoreInfo in index.details or naming_of(index.tensors) == Naming(CORE)):
-            return repadded(index, self.padded_vocab_size)
-        from unickpt.translation import adapter, export, huggingface, translate
-        from unickpt.translation.base import Base, with_files
-        from unickpt.translation.family_files import load_families
+            result = repadded(index, self.padded_vocab_size)
+        else:
+            from unickpt.translation.base import Base
+            from unickpt.translation.family_files import load_families
 
-        base, families = None if self.base is None else Base.at(self.base, strict), load_families(self.family)
+            base, families = None if self.base is None else Base.at(self.base, strict), load_families(self.family)
+            result = self._translate(index, base, families, strict, tp)
+            model_type = families[0].model_type
+        check_transform(index, result)
+        self._check_effects(result, model_type)
+        return result
+
+    def _translate(
+        self, index: Index, base: "Base | None", families: Sequence["Family"], strict: bool, tp: int | None
+    ) -> Index:
+        from unickpt.translation import export, huggingface, peft_export, translate
+        from unickpt.translation.base import with_files
+
         if self.to == "peft":
-            return adapter.as_peft(index, base)
+            return peft_export.as_peft(index, base, strict)
         if self.to == "hf":
-            return export.as_hf(index, base, families, self.padded_vocab_size)
-        target = Target(Naming(self._target), self.qkv, self.padded_vocab_size, tp or 1, base.config if base else None)
+            return export.as_hf(index, base, families, self.padded_vocab_size, strict)
+        target = Target(
+            Naming(self._target),
+            self.qkv,
+            self.padded_vocab_size,
+            tp or 1,
+            config=base.config if base else None,
+            strict=strict,
+            batch_size=self.global_batch_size,
+        )
         if self._target == HF and not translate.needs_translation(index, target):
-            warning = f"{index.path}: its names are not Megatron's, so --names hf takes them for transformers' own."
-            Notices(strict).warn([warning])
-            index = index.with_issues(Issue.each("warning", [warning]))
+            folder = export.as_hf(index, base, families, None, strict).detail(HubFolder)  # it proves the names
+            assert folder
+            config = folder.config
+            index = index.with_detail(Translated("", "", index.saved_layout, [], family=config["model_type"]))
+            return transformed(index, [lambda index: huggingface.with_names_in_memory(index, config)])
         index = translate.translated(with_files(index, [base.config.origin] if base else []), target, families)
-        return huggingface.with_names_in_memory(index)
+        translation = index.detail(Translated)
+        if translation and translation.config:
+            return huggingface.with_names_in_memory(index, translation.config)
+        return index
+
+    def _check_effects(self, index: Index, model_type: str | None) -> None:
+        """`model_type` is that of the family that goes first."""
+        translation, folder = index.detail(Translated), index.detail(HubFolder)
+        used = folder.config.get("model_type") if folder else translation and translation.family
+        rows = {tensor.weight.shape[0] for name, tensor in index.tensors.items() if _has_vocabulary(name, tensor)}
+        if self.base and not (folder or used):
+            flag, cause = "--base", "neither side is a transformers model"
+        elif self.family and (not used or used != model_type):
+            flag, cause = "--family", f"the result is made without the table of {model_type or 'any family'}"
+        elif self.global_batch_size and not (translation and translation.changes_trainer):
+            flag, cause = "--global-batch-size", "the run stays with its trainer"
+        elif self.padded_vocab_size and self.to != "deepspeed" and rows != {self.padded_vocab_size}:
+            flag, cause = "--padded-vocab-size", "only `reshape` and the way into or out of Megatron change the rows"
+        else:
+            return
+        raise UsageError(f"{index.path}: {flag} would have no effect, since {cause}. Leave it out.")
+
+
+def _has_vocabulary(name: str, tensor: Tensor) -> bool:
+    return bool(tensor.shape) and bool(is_vocabulary(name) or tensor.placement.vocab_size)

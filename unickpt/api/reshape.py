@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from unickpt.api.names import Names
-from unickpt.api.writing import Planned, Result, Writing
+from unickpt.api.writing import Planned, Result, Writing, omit_training_state
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
+from unickpt.core.report import SMALL_ITEMS
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
 from unickpt.formats import framework_folder, verl_folder
 from unickpt.formats.deepspeed.write import tag_folder
@@ -49,6 +50,7 @@ def reshape(
     qkv: QkvOrder | None = None,
     base: PathLike | None = None,
     family: PathLike | None = None,
+    global_batch_size: int | None = None,
     weights_only: bool = False,
     tag: str | None = None,
     rules: PathLike | None = None,
@@ -68,7 +70,7 @@ def reshape(
     """
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
-    naming = Names("deepspeed", names, qkv, base, family, padded_vocab_size)
+    naming = Names("deepspeed", names, qkv, base, family, padded_vocab_size, global_batch_size)
     if names == CORE:
         raise UsageError(
             f"reshape writes DeepSpeed's files, which {CORE} does not load. Use `unickpt convert --to {CORE}`."
@@ -84,7 +86,7 @@ def reshape(
         reading = options_for(
             rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)]
         )
-        index = open_index(locate(path, tag), reading, strict, workers)
+        index = open_index(locate(path, tag), reading, strict, workers).with_origin(given_path=absolute(path))
         return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if megatron_of(index) else 1)))
 
     def open_source(folder: str) -> Index:
@@ -99,6 +101,12 @@ def reshape(
         return index.with_detail(others).with_origin(stamps=stamps)
 
     def plan(index: Index) -> Planned:
+        omissions = omit_training_state("asked", "--weights-only") if weights_only else []
+        planned = plan_files(index)
+        planned.plan.holds = SMALL_ITEMS
+        return planned._replace(omissions=omissions)
+
+    def plan_files(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):
             if is_as_saved and verl_folder.is_verls(index):
                 return _verl_folder(index, index.layout.dp if dp is None else dp, weights_only, absolute(dst))

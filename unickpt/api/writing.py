@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unickpt.api.cluster import communicator_for
+from unickpt.core.account import AccountEntry, Delivery, close_account
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
+from unickpt.core.report import ITEMS, Omission, Reason
 from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.reaching import Also, reaching
@@ -45,6 +47,7 @@ class Result:
     new_layout: Layout | None = None  # of a reshaped checkpoint
     advice: Sequence[str] = ()  # how to load it
     names: tuple[str, str] | None = None  # the source's scheme and the output's, if it was translated
+    account: Sequence[AccountEntry] = ()  # what became of each kind of item in the source
 
     @property
     def bytes_written(self) -> int:
@@ -62,6 +65,16 @@ class Planned(NamedTuple):
     is_earlier: Callable[[str], bool]  # whether a path holds an output of this kind, which --force may replace
     layout: Layout | None = None
     format: str | None = None  # if it depends on the source
+    omissions: Sequence[Omission] = ()  # what a flag, or the kind of output, allows the plan to leave out
+
+    def close_account(self, index: Index) -> list[AccountEntry]:
+        plan = self.plan
+        return close_account(index, Delivery(plan.list_anchors(), plan.holds, [*self.omissions, *plan.omissions]))
+
+
+def omit_training_state(reason: Reason, cause: str) -> list[Omission]:
+    """For an output that has to hold only the weights."""
+    return [Omission(item, reason, cause) for item in ITEMS if item != "weights"]
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,7 @@ class Writing:
             pool = Pool(self.workers, self.progress, comm)
             index, notices = comm.on_rank0(lambda: self._usable(open_source(path)))
             planned = comm.on_all_ranks(lambda: plan(index))
+            account = comm.on_rank0(lambda: planned.close_account(index))
             placed = [
                 (name, each.placement) for name, each in index.tensors.items() if each.placement.kind != "unknown"
             ]
@@ -123,6 +137,7 @@ class Writing:
             planned.layout,
             [*translation.advice, *planned.plan.advice, *[_IN_A_BUCKET] * own_store_for(planned.path).is_far],
             (translation.source, translation.target) if translation.source else None,
+            account,
         )
 
     def _usable(self, index: Index) -> tuple[Index, Notices]:

@@ -14,6 +14,9 @@ from unickpt.translation.common import SCHEMES
 _CHECKPOINT = "a checkpoint's folder, file or URL, or a folder above one, such as a save directory or checkpoint-N"
 _FAMILY = "a table for a model of none of the built-in families"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
+_OF_DS_TO_UNIVERSAL = (
+    "input_folder output_folder num_extract_workers num_merge_workers keep_temp_folder inject_missing_state".split()
+)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -87,6 +90,7 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
         default="keep",
         help="compact removes the buffer that grows in old FP8 state, and keeps scales and histories (default: keep)",
     )
+    parser.add_argument("--json", action="store_true", help="print JSON, with the account of every item")
     parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
     parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
     names = parser.add_argument_group("for another implementation of the model")
@@ -94,7 +98,7 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
     names.add_argument(
         "--qkv",
         choices=get_args(QkvOrder),
-        help="the order of Megatron's QKV rows (default: the source's, or interleaved)",
+        help="the order of Megatron's QKV rows (default: that of the run's own Megatron-DeepSpeed)",
     )
     names.add_argument("--padded-vocab-size", type=int, metavar="N", help="rows (default: by Megatron's rule)")
     names.add_argument(
@@ -103,6 +107,9 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
         help="a Hugging Face folder with what the source lacks: config.json, tokenizer, weights",
     )
     names.add_argument("--family", metavar="FILE.toml", help=_FAMILY)
+    names.add_argument(
+        "--global-batch-size", type=int, metavar="N", help="the run's, for Megatron, if the source counts no samples"
+    )
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
@@ -110,9 +117,17 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dst", nargs="?", metavar="DST", help="the new folder or file (default: <tag>_<format> beside the source)"
     )
-    parser.add_argument("--to", choices=list(writers()), help="the output's format (default: universal)")
+    parser.add_argument(
+        "--to",
+        choices=list(writers()),
+        help="the output's format (default: universal, if DeepSpeed's own loader resumes from it rightly)",
+    )
     _add_writing(parser)
-    parser.add_argument("--for-deepspeed", metavar="VERSION", help="write for that release's own universal loader")
+    parser.add_argument(
+        "--for-deepspeed",
+        metavar="VERSION",
+        help="write for that release's own universal loader (default: the installed one, or else the newest)",
+    )
     parser.add_argument(
         "--ep",
         type=int,
@@ -145,7 +160,8 @@ def _resolve_stock_flags(parser: argparse.ArgumentParser, args: argparse.Namespa
     if not args.src:
         parser.error("the following arguments are required: SRC")
     is_like_zero_to_fp32 = args.safe_serialization or args.exclude_frozen_parameters or args.stock_shard_size
-    args.to = args.to or ("safetensors" if is_like_zero_to_fp32 else "universal")
+    is_like_ds_to_universal = any(getattr(args, key) for key in _OF_DS_TO_UNIVERSAL)
+    args.to = args.to or ("safetensors" if is_like_zero_to_fp32 else "universal" if is_like_ds_to_universal else None)
     args.max_shard_size = args.max_shard_size or args.stock_shard_size
     args.exclude_frozen |= args.exclude_frozen_parameters
     if args.workers is None:

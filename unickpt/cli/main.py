@@ -58,14 +58,22 @@ def _reading(args: argparse.Namespace) -> dict[str, Any]:
 
 def _writing(args: argparse.Namespace) -> dict[str, Any]:
     own = "tag force dry_run extra_state distributed weights_only names qkv base family padded_vocab_size".split()
+    own.append("global_batch_size")
     return _reading(args) | {key: getattr(args, key) for key in own}
+
+
+def _report_written(result: "unickpt.Result", args: argparse.Namespace) -> int:
+    if args.json:
+        _print([json.dumps(asdict(result) | {"bytes_written": result.bytes_written}, indent=2)])
+    elif not args.quiet:
+        _print(reports.written(result))
+    return 0
 
 
 def _convert(args: argparse.Namespace) -> int:
     own = ("to", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer", "ep")
     result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
-    _print(() if args.quiet else reports.written(result))
-    return 0
+    return _report_written(result, args)
 
 
 def _reshape(args: argparse.Namespace) -> int:
@@ -74,8 +82,7 @@ def _reshape(args: argparse.Namespace) -> int:
     result = unickpt.reshape(
         args.src, args.dst, pp_cuts=cuts, **{key: getattr(args, key) for key in own}, **_writing(args)
     )
-    _print(() if args.quiet else reports.written(result))
-    return 0
+    return _report_written(result, args)
 
 
 def _inspect_all(args: argparse.Namespace) -> int:

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 import unickpt
 from unickpt.api.writing import Result
+from unickpt.core.account import AccountEntry, describe_omissions
 from unickpt.core.layout import Layout
 from unickpt.errors import counted, listed
 from unickpt.terminal import printable, printable_lines, size
@@ -32,6 +33,7 @@ def written(result: Result) -> Iterator[str]:
     rows += [["Would write" if result.dry_run else "Wrote", result.destination]]
     rows += [["", str(result.new_layout)]] if result.new_layout else []
     rows += [["", f"{counted(result.tensors, 'tensor')} in {counted(len(result.files), 'file')}, {size(total)}"]]
+    rows += _list_account(result.account)
     if not result.dry_run:
         reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
         files = counted(result.files_read, "file")
@@ -41,6 +43,12 @@ def written(result: Result) -> Iterator[str]:
         yield ""
         yield from table([[name, size(amount)] for name, amount in result.files.items()], indent="  ")
     yield from map(printable, ["", *result.advice, *(f"  - {note}" for note in result.notes)])
+
+
+def _list_account(account: Sequence[AccountEntry]) -> Iterator[list[str]]:
+    yield ["Carried", ", ".join(entry.item for entry in account if entry.fate == "carried")]
+    for at, line in enumerate(describe_omissions(account)):
+        yield ["" if at else "Left out", line]
 
 
 def verified(result: "unickpt.Verification") -> Iterator[str]:

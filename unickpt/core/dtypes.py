@@ -33,7 +33,9 @@ NUMPY: dict[str, np.dtype[Any]] = {
     name: np.dtype(_CARRIERS[name], metadata={"name": name}) if name in _CARRIERS else np.dtype(name)
     for name in (*STORAGE_CLASSES, *_CARRIERS, "uint16", "uint32", "uint64")
 }
-FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
+_BY_RANGE = ("float16", "bfloat16", "float32", "float64")
+FLOATS = frozenset(_BY_RANGE)
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def itemsize(dtype: str) -> int:
@@ -75,6 +77,18 @@ def numeric(array: Array) -> Array:
         bits <<= 16
         return bits.view(np.float32)
     return for_users(array).astype(np.float32) if array.dtype.metadata else array
+
+
+def may_overflow(stored: str, wanted: str) -> bool:
+    return stored != wanted and {stored, wanted} <= FLOATS and _BY_RANGE.index(wanted) < _BY_RANGE.index(stored)
+
+
+def is_all_finite(array: Array) -> bool:
+    """Two maxima over the bits, one for each sign, are far quicker than arithmetic in a 16-bit type."""
+    if (infinity := _INFINITY_BITS.get(name_of(array))) is None:
+        return bool(np.isfinite(array).all())
+    positive, negative = array.view(np.int16).max(initial=0), array.view(np.uint16).max(initial=0)
+    return bool(positive < infinity and negative < 0x8000 | infinity)
 
 
 def assign(out: Array, values: Array) -> None:

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from unickpt.core.checks import FileCheck
 from unickpt.core.issues import Issue, Severity
 from unickpt.core.layout import Layout
-from unickpt.core.objects import as_count
+from unickpt.core.objects import as_count, fields, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.placement import MASTER
+from unickpt.core.progress import Progress
+from unickpt.core.report import Omission
 from unickpt.core.tensor import Role, Tensor
-from unickpt.core.training import Training
+from unickpt.core.training import KEPT, SHARDING_INFO, Training
 from unickpt.core.view import View
 from unickpt.errors import SALVAGE, UnickptError, UnsupportedCheckpointError
 
@@ -41,6 +44,7 @@ class Origin:
     checks: Mapping[str, FileCheck] = field(default_factory=dict)  # by file
     spare_copies: Sequence[View] = ()  # of tied tensors; only `verify` reads them
     rules_used: Sequence[str] = ()
+    given_path: str = ""  # as the user named it, which may be a folder above
     job_layout: Layout | None = None  # where `layout` is not the job's, since its ranks saved one state together
 
 
@@ -77,6 +81,7 @@ class Index:
     training: Training
     details: Mapping[type, object] = field(default_factory=dict)  # what only one framework or format knows, by type
     issues: tuple[Issue, ...] = ()
+    omissions: tuple[Omission, ...] = ()  # what the source had, and this index leaves out on purpose
 
     @property
     def path(self) -> str:
@@ -112,6 +117,9 @@ class Index:
 
     def with_issues(self, issues: Iterable[Issue]) -> "Index":
         return replace(self, issues=(*self.issues, *issues))
+
+    def with_omissions(self, omissions: Iterable[Omission]) -> "Index":
+        return replace(self, omissions=(*self.omissions, *omissions))
 
     def messages(self, severity: Severity) -> list[str]:
         return [problem for issue in self.issues if issue.severity == severity for problem in issue.problems]
@@ -159,6 +167,33 @@ class Index:
         counts = {key: as_count(step) for key, step in {id(step): step for step in found.values()}.items()}
         return {name: count for name, step in found.items() if (count := counts[id(step)]) is not None}
 
-    @property
+    @cached_property
     def optimizer_step(self) -> int | None:
         return max(self.steps.values(), default=None)
+
+    @property
+    def progress(self) -> Progress:
+        rank, scale = self.training.rank(), number(self.training.loss_scaler.get("cur_scale"))
+        args = fields(rank.client.get("args"))  # Megatron counts for itself
+        samples = as_count(args.get("consumed_train_samples"))
+        return Progress(
+            steps=self.training.steps,
+            iteration=as_count(rank.client.get("iteration")) if args else None,
+            optimizer_step=self.optimizer_step,
+            samples=rank.counter("global_samples") if samples is None else samples,
+            skipped=rank.counter("skipped_steps"),
+            scheduler=self.training.scheduler,
+            loss_scale=scale if isinstance(scale, (int, float)) else None,
+        )
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        """What an earlier translation kept for the way back, unless the run has continued since."""
+        kept = fields(self.training.client_state.get(KEPT))
+        return kept if kept and kept.get("step") == self.progress.step else {}
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The size of the vocabulary without its padding, where the run recorded it."""
+        recorded = fields(self.training.value(SHARDING_INFO)).get("original_vocab_size")
+        return as_count(recorded or self.kept.get("vocab_size")) or None

@@ -12,6 +12,7 @@ RECORDS = 4_000_000
 NESTING = 200
 TENSORS = 500_000
 RANKS = 131_072
+LAYERS = 16_384  # or experts in a layer, by a configuration
 DIMENSIONS = 32
 NAME_LENGTH = 1024
 BLOCKS = 4096

@@ -1,5 +1,6 @@
 """Views made from views. They only move elements, so they serve a weight and its optimizer states alike."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -54,10 +55,24 @@ def _picked(values: Shape, axes: _Axes, new: int) -> Shape:
     return tuple(new if axis is None else values[axis] for axis in axes)
 
 
+class Derived(ABC):
+    """A chunk that is another copy's elements in a new arrangement."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def starting_at(self, origin: Shape) -> Copy:
+        """The element of the other copy that is at `origin` here."""
+
+
 @dataclass(frozen=True, slots=True)
-class _Reordered:
+class _Reordered(Derived):
     copy: Copy
     axes: _Axes
+
+    def starting_at(self, origin: Shape) -> Copy:
+        starts, dims = dict(zip(self.axes, origin, strict=True)), range(len(self.copy.shape))
+        return self.copy.narrow(Box(tuple(starts.get(dim, 0) for dim in dims), (1,) * len(dims)))
 
     @property
     def shard(self) -> Shard:
@@ -79,10 +94,14 @@ def _with_axes(view: View, axes: _Axes) -> View:
 
 
 @dataclass(frozen=True, slots=True)
-class _Folded:
+class _Folded(Derived):
     flat: Copy
     start: int
     shape: Shape
+
+    def starting_at(self, origin: Shape) -> Copy:
+        offset = sum(start * stride for start, stride in zip(origin, row_major(self.shape), strict=True))
+        return self.flat.narrow(Box((self.start + offset,), (1,)))
 
     @property
     def shard(self) -> Shard:

@@ -9,6 +9,7 @@ from unickpt.core.optimizer_state import RankOptimizer
 from unickpt.errors import listed
 
 KEPT = "unickpt_translation"  # in the client state: a translation's configuration, and what the way back restores
+SHARDING_INFO = "universal_checkpoint_info"  # in the trainer's own state
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ class Training:
     @property
     def loss_scaler(self) -> dict[str, Any]:
         return fields(self.optimizer_state.get("loss_scaler"))
+
+    @property
+    def steps_since_rescaling(self) -> int:
+        """What torch's and Megatron's scalers count. DeepSpeed's notes the step of its last overflow."""
+        saved = self.loss_scaler
+        return int((saved.get("cur_iter", 0) - saved.get("last_overflow_iter", -1) - 1) % saved.get("scale_window", 1))
 
     @property
     def groups(self) -> list[Group]:

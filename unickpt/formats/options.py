@@ -46,7 +46,12 @@ class WriteOptions:
 
     @property
     def needs_optimizer(self) -> bool:
+        """False for a kind of output that has a place for nothing but weights."""
         return True
+
+    def prepare(self, index: Index) -> Index:
+        """Adds what the plan depends on and only one worker should look up."""
+        return index
 
     def destination(self, path: str, index: Index) -> str:
         """The output's path, for the one that the user gave."""

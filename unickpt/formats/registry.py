@@ -100,6 +100,9 @@ DEEPSPEED = Format(
     "deepspeed", lambda has: any(map(is_checkpoint_file, has.files)), native.read, None, _deepspeed_files
 )
 SINGLE_FILE = Format("torch", lambda listing: False, _pytorch_reader("read_file"), _TORCH)
+MODEL_FOLDER = Format(
+    "safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True
+)
 FORMATS = [
     Format("unfinished", lambda has: UNFINISHED in has.files, refuse_unfinished, is_conversion=True),
     Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
@@ -111,7 +114,7 @@ FORMATS = [
     Format("dcp inside", has_dcp_inside, _pytorch_reader("read_dcp_inside")),
     Format("flat parameters", has_flat_parameters, _pytorch_reader("read_flat_parameters")),
     Format("rank files", has_rank_files, _pytorch_reader("read_rank_files")),
-    Format("safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True),
+    MODEL_FOLDER,
     SINGLE_FILE,
     Format("lightning", lambda listing: False, _pytorch_reader("read_file"), _LIGHTNING),
     Format("hf", lambda listing: False, _pytorch_reader("read_model_file"), _HF),  # both are read as safetensors

@@ -1,7 +1,9 @@
 """Sees whether the job has another implementation of the model than the checkpoint, and translates."""
 
+from unickpt.core.account import check_transform
 from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
+from unickpt.core.report import Report
 from unickpt.errors import UnsupportedCheckpointError
 from unickpt.frameworks.huggingface import hub_names
 from unickpt.frameworks.megatron.job import running
@@ -15,7 +17,7 @@ from unickpt.translation.common import HF, StatedConfig, Target, Translated, wit
 from unickpt.translation.family_files import load_families
 from unickpt.translation.translate import saved_naming, translated
 
-_HUB = "the hub's"
+_HUB, _JOBS = "the hub's", "the job's configuration"
 
 
 def for_job(index: Index, adapter: Adapter, request: Request) -> Index:
@@ -26,9 +28,10 @@ def for_job(index: Index, adapter: Adapter, request: Request) -> Index:
     if naming := naming_of(names):
         result = _for_megatron(index, naming, adapter, request)
     elif (config := getattr(adapter.live.root, "config", None)) and hasattr(config, "to_dict"):
-        result = _for_transformers(index, names, StatedConfig(config.to_dict(), "the job's configuration"), request)
+        result = _for_transformers(index, names, StatedConfig(config.to_dict(), _JOBS, is_file=False), request)
     else:
         return index
+    check_transform(index, result)
     has_optimizer = request.optimizer and adapter.optimizer.partitions
     if result is not index and index.training.is_by_position and has_optimizer:
         raise UnsupportedCheckpointError(
@@ -59,7 +62,7 @@ def _for_transformers(index: Index, names: set[str], config: StatedConfig, reque
     if saved_naming(index).scheme == HF and names <= set(without_wrappers(index).model.names):
         return index
     families = load_families(request.family)
-    target, notes = Target(Naming(HF), config=config, is_live=True, strict=request.strict), list[str]()
+    target, report = Target(Naming(HF), config=config, is_live=True, strict=request.strict), Report()
     result = translated(index, target, families)
     family, rows = (
         huggingface.family_of(families, config.values),
@@ -68,9 +71,10 @@ def _for_transformers(index: Index, names: set[str], config: StatedConfig, reque
 
     def as_in_memory(index: Index) -> Index:
         if family and family.embedding in names and family.embedding.removeprefix(family.prefix) in index.tensors:
-            index = without_constants(huggingface.with_prefix(index, family), family.ignored, notes)
+            index = without_constants(huggingface.with_prefix(index, family), family.ignored, report)
         return huggingface.with_names_of(index, names, rows)
 
-    if (moved := transformed(result, [as_in_memory])) is result or result is not index:
+    if (moved := transformed(result, [as_in_memory])) is result:
         return moved
-    return moved.with_detail(Translated(_HUB, "this model's", index.layout, notes))
+    moved = moved.with_omissions(report.omissions)
+    return moved.with_detail(Translated(_HUB, "this model's", index.layout, [])) if result is index else moved

@@ -11,11 +11,23 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.containers.torch_load import checksum_error
-from unickpt.core.dtypes import FLOATS, NUMPY, Array, assign, itemsize, raw_bytes, same_type
+from unickpt.core.dtypes import (
+    FLOATS,
+    NUMPY,
+    Array,
+    assign,
+    is_all_finite,
+    itemsize,
+    may_overflow,
+    numeric,
+    raw_bytes,
+    same_type,
+)
 from unickpt.core.geometry import Box, Shape, ceil_div, extent, flat_boxes, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
 from unickpt.core.view import Copy, Piece, Product, Repeat, Shard, View
+from unickpt.errors import UsageError
 from unickpt.storage.source import OpenFiles
 from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
@@ -176,12 +188,28 @@ class ViewReader:
                     continue
                 if view is None:
                     yield from self._zeros(len(elements) * itemsize(source.dtype))
+                elif may_overflow(view.dtype, source.dtype):
+                    yield from map(raw_bytes, self._chunks_in_range(view, elements, source.dtype))
                 else:
                     yield from map(raw_bytes, self.chunks(view, elements, source.dtype))
             if waiting:
                 yield self._read_span(waiting)
         finally:
             self._is_repeating = False
+
+    def _chunks_in_range(self, view: View, elements: range, dtype: str) -> Iterator[Array]:
+        """`chunks`, which raises where the cast turns a finite value into infinity."""
+        for chunk in self.chunks(view, elements, dtype):
+            own, elements = elements[: chunk.size], elements[chunk.size :]
+            if not is_all_finite(chunk):
+                with ViewReader(checksums=False) as reader:
+                    saved = numeric(reader.read(view, own))
+                if (lost := saved[np.isfinite(saved) & np.isinf(numeric(chunk).reshape(-1))]).size:
+                    raise UsageError(
+                        f"{next(view.spans(own)).record.path}: {view.name} holds {lost[0]:g}, which would be infinite "
+                        f"in {dtype}. Nothing was written. Choose a wider type, as with --dtype fp32."
+                    )
+            yield chunk
 
     def _read_span(self, span: Span) -> memoryview:
         self._read_runs((span,), out := self._chunk.data[: span.size])

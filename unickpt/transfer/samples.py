@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from unickpt.core.dtypes import FLOATS, Array, numeric
+from unickpt.core.dtypes import FLOATS, Array, numeric, same_type
 from unickpt.core.geometry import is_contiguous
 from unickpt.core.view import Shard, View
 from unickpt.transfer.reader import ViewReader
@@ -69,11 +69,15 @@ def are_alike(one: View, other: View, reader: ViewReader) -> bool:
     return np.array_equal(first, second, equal_nan=True)
 
 
-def are_equal(one: View, other: View) -> bool:
-    """Whether two tensors are equal throughout. It stops at the first block that differs."""
+def are_equal(one: View, other: View, dtype: str | None = None) -> bool:
+    """Whether two tensors are equal throughout, or are once cast to `dtype`. It stops at the first difference."""
     if one.shape != other.shape:
         return False
     blocks = (range(one.numel)[start : start + _BLOCK] for start in range(0, one.numel, _BLOCK))
     with ViewReader(checksums=False) as reader:
-        pairs = ((reader.read(one, block, "float32"), reader.read(other, block, "float32")) for block in blocks)
-        return all(np.array_equal(first, second, equal_nan=True) for first, second in pairs)
+        for block in blocks:
+            first, second = (reader.read(view, block, dtype) for view in (one, other))
+            is_same = same_type(first.dtype, second.dtype) and first.tobytes() == second.tobytes()
+            if not is_same and not np.array_equal(numeric(first), numeric(second), equal_nan=True):
+                return False
+    return True

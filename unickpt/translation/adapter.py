@@ -10,11 +10,11 @@ from unickpt.core.index import Index, Model
 from unickpt.core.names import first_holders
 from unickpt.core.objects import fields
 from unickpt.core.placement import VALUE, Placement
+from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError, ModelMismatchError, UnsupportedCheckpointError, UsageError, listed
-from unickpt.formats.pytorch.write import hub_files
-from unickpt.formats.pytorch.write.hub_folder import HubFolder
+from unickpt.formats.pytorch.write import state_dicts
 from unickpt.frameworks.huggingface import peft
 from unickpt.frameworks.huggingface.config import is_vocabulary, read_json
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -35,15 +35,16 @@ class Adapter:
     learned: dict[str, Tensor]  # all that differs from the base
     frozen: dict[str, Tensor]  # the base's, as far as the run saved them
     copies: set[str]  # the base's names of the `modules_to_save`, which end any tie
-    notes: list[str]
+    others: list[str]  # the names of frozen adapters
+    report: Report
 
 
 def has_adapter(index: Index) -> bool:
     return any(map(peft.is_adapters_own, index.tensors))
 
 
-def adapter_of(index: Index, base: Base | None) -> Adapter:
-    index, notes = without_wrappers(index), list[str]()
+def adapter_of(index: Index, base: Base | None, report: Report) -> Adapter:
+    index = without_wrappers(index)
     if not has_adapter(index):
         raise UsageError(f"{index.path}: has no LoRA tensors. For a whole model, use --to hf.")
     if index.model.lost:
@@ -53,19 +54,21 @@ def adapter_of(index: Index, base: Base | None) -> Adapter:
         )
     name, others = _trained_adapter(index)
     path = _find_config(index, name, others, base)
-    if others := sorted({*others, *_adapters_beside(path, name)}):
-        notes.append(f"The frozen adapter {listed(others)} is left out. If it was active, the run computed with both.")
-    adapter = Adapter(with_files(index, [path]), read_json(path), path, {}, {}, set(), notes)
+    others = sorted({*others, *_adapters_beside(path, name)})
+    adapter = Adapter(with_files(index, [path]), read_json(path), path, {}, {}, set(), others, report)
     _check_kind(adapter)
-    notes.append(f"The adapter has r={adapter.config['r']} and lora_alpha={adapter.config['lora_alpha']}, by {path}.")
-    is_trained = _tells_trained(index, adapter.config)
-    for own in (*index.tensors, *index.model.aliases):
-        key, tensor = peft.key_of(_from_prefix(own)), index.model.find(own)
-        if tensor and key.adapter in (None, name) and not peft.is_replaced(own):
-            is_learned = key.adapter is not None or peft.is_adapters_own(own) or is_trained(own, tensor)
-            (adapter.learned if is_learned else adapter.frozen)[key.saved] = tensor
-            if is_learned and peft.is_module_to_save(adapter.config, key.saved):
-                adapter.copies.add(peft.base_name(key.saved))
+    report.note(f"The adapter has r={adapter.config['r']} and lora_alpha={adapter.config['lora_alpha']}, by {path}.")
+    is_trained, unused = _tells_trained(index, adapter.config), list[Tensor]()
+    for own, tensor in state_dicts.weights(index).items():
+        key = peft.key_of(_from_prefix(own))
+        if key.adapter not in (None, name) or peft.is_replaced(own):
+            unused.append(tensor)
+            continue
+        is_learned = key.adapter is not None or peft.is_adapters_own(own) or is_trained(own, tensor)
+        (adapter.learned if is_learned else adapter.frozen)[key.saved] = tensor
+        if is_learned and peft.is_module_to_save(adapter.config, key.saved):
+            adapter.copies.add(peft.base_name(key.saved))
+    report.omit_tensors(unused, "no place", "they are another adapter's, or replaced by this one's modules_to_save")
     _add_saved_embeddings(adapter)
     _check_factors(adapter)
     return adapter
@@ -146,7 +149,8 @@ def _add_saved_embeddings(adapter: Adapter) -> None:
     try:
         stored = safetensors.load(path).tensors
     except DamagedCheckpointError as error:
-        adapter.notes.append(f"Resized embeddings, if the run had any, are lacking. {error.problems[0]}")
+        problem = f"{error.problems[0]} Only this file would hold embeddings that the run resized and froze."
+        adapter.report.refuse_if_strict(DamagedCheckpointError, problem, "it resized none")
         return
     for key, saved in stored.items():
         is_embedding = is_vocabulary(peft.base_name(key))
@@ -180,31 +184,5 @@ def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
     """An index of just these weights. A tensor under several names keeps the first, and the others are its aliases."""
     aliases = dict(first_holders({name: id(tensor) for name, tensor in tensors.items()}))
     own = {name: replace(tensor, name=name) for name, tensor in tensors.items() if name not in aliases}
-    model = Model(own, aliases)
+    model = Model(own, aliases, extra_state=index.model.extra_state)
     return replace(index, model=model).with_training(stage_groups=[])
-
-
-def _keep_what_differs(adapter: Adapter, base: Base | None) -> None:
-    """PEFT saves frozen embeddings with an adapter once they are resized. So does a run that saves only its adapter."""
-    embeddings = [key for key in adapter.frozen if is_vocabulary(peft.base_name(key))]
-    rest = [key for key in adapter.frozen if key not in embeddings and adapter.frozen[key].role != "buffer"]
-    rows = base.config.values.get("vocab_size") if base and base.has_config else None
-    for key in embeddings:
-        if not rest or rows not in (None, adapter.frozen[key].shape[0]):
-            adapter.learned[key] = adapter.frozen[key]
-    if any(adapter.frozen[key].role == "trained" for key in rest):
-        adapter.notes.append(
-            "It has no optimizer to tell what else the run trained, so all of the base's own weights are left out. "
-            "If the run changed some, use --to hf."
-        )
-
-
-def as_peft(index: Index, base: Base | None) -> Index:
-    """What `--to peft` writes."""
-    adapter = adapter_of(index, base)
-    _keep_what_differs(adapter, base)
-    companions = {name: path for name, path in hub_files.find(index).items() if not hub_files.is_of_the_model(name)}
-    if index.model.extra_state:
-        adapter.notes.append(f"An adapter has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
-    folder = HubFolder(adapter.config | {"inference_mode": True}, companions, adapter.notes)
-    return with_only(with_files(adapter.index, companions.values()), adapter.learned).with_detail(folder)

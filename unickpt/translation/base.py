@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, UsageError
-from unickpt.formats.locate import locate
+from unickpt.formats.locate import Located
 from unickpt.formats.opening import open_index, options_for
 from unickpt.formats.pytorch.recognising import has_model_file
 from unickpt.formats.pytorch.write import hub_files
-from unickpt.frameworks.huggingface.config import CONFIG, read_json
+from unickpt.formats.registry import MODEL_FOLDER
+from unickpt.frameworks.huggingface.config import CONFIG, check_counts, read_json
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
@@ -22,7 +23,7 @@ class Base:
     """What --base names."""
 
     folder: str
-    strict: bool = True
+    strict: bool = field(default=True, compare=False)
 
     @classmethod
     def at(cls, path: PathLike, strict: bool = True) -> "Base":
@@ -45,6 +46,7 @@ class Base:
             raise UsageError(f"{self.folder}: has no {CONFIG}. --base is the folder of a transformers model.")
         if "model_type" not in (values := read_json(path)):
             raise UsageError(f"{path}: has no model_type, so it is no configuration of a transformers model.")
+        check_counts(values, path)
         return StatedConfig(values, path)
 
     @property
@@ -56,7 +58,7 @@ class Base:
         listing = source.list_folder(self.folder)
         if not has_model_file(listing._replace(files=[name for name in listing.files if name != ADAPTER_WEIGHTS])):
             return None
-        return open_index(locate(self.folder), options_for(None, weights_only=True), self.strict)
+        return open_index(Located(self.folder, MODEL_FOLDER), options_for(None, weights_only=True), self.strict)
 
 
 def with_files(index: Index, paths: Iterable[str], other: Index | None = None) -> Index:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
+from unickpt.core.report import Report
 from unickpt.errors import UnsupportedCheckpointError, listed
 from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
@@ -20,6 +21,7 @@ HF = "hf"
 SCHEMES = (HF, PIPELINE, PLAIN, CORE)
 MEGATRON_DEEPSPEED = (PIPELINE, PLAIN)
 _MAY_BE_MEANT = ("layernorm_epsilon", "rope_theta", "rope_scaling", "window")  # as when a context is extended
+_GELUS = {"gelu", "gelu_new"}
 
 
 class StatedConfig(NamedTuple):
@@ -27,6 +29,7 @@ class StatedConfig(NamedTuple):
 
     values: Config
     origin: str
+    is_file: bool = True  # else `origin` only describes it
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Target:
     job: MegatronInfo | None = None  # a running Megatron job's arguments
     scheduler: dict[str, Any] | None = None  # and its scheduler's state
     strict: bool = True
+    batch_size: int | None = None  # the run's global one, for a source that counts no samples
 
 
 @dataclass
@@ -54,7 +58,8 @@ class Common:
     qkv: QkvOrder | None  # None if nothing says
     vocabulary: range  # the sizes that it may have without its padding
     config: StatedConfig | None = None  # that it came with
-    notes: list[str] = field(default_factory=list)
+    report: Report = field(default_factory=Report)
+    family: str | None = None
 
     @property
     def length(self) -> int | None:
@@ -74,17 +79,18 @@ class Translated:
     advice: list[str] = field(default_factory=list)
     config: Config | None = None  # of a transformers model
     changes_trainer: bool = False
+    family: str | None = None  # the model type whose table it took
 
 
 def untranslatable(index: Index, cause: str) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(f"{index.path}: cannot be translated: {cause}.")
 
 
-def without_constants(index: Index, templates: Iterable[str], notes: list[str]) -> Index:
+def without_constants(index: Index, templates: Iterable[str], report: Report) -> Index:
     """Without the masks and tables that a model makes from its settings, and without tensors that have no elements."""
     constants = matching(list(templates), [*index.tensors, *index.model.absent])
-    if saved := [name for name in constants if name in index.tensors]:
-        notes.append(f"Left out, since the model makes them itself: {listed(saved, 3)}.")
+    saved = [index.tensors[name] for name in constants if name in index.tensors]
+    report.omit_tensors(saved, "redundant", "the model makes them itself")
     return without(index, [*constants, *(name for name, tensor in index.tensors.items() if not tensor.weight.numel)])
 
 
@@ -103,15 +109,17 @@ def shape_problems(found: Mapping[str, Shape], expected: Mapping[str, Shape], fu
     return [f"it {verb} {listed(names, 3)}" for verb, names in kinds.items() if names]
 
 
+def _list_overrulable(found: Mapping[str, tuple[Any, Any]], target: Target) -> list[str]:
+    keys = [*_MAY_BE_MEANT, "activation"] if set(found.get("activation", ())) == _GELUS else _MAY_BE_MEANT
+    return [key for key in keys if key in found and target.is_live]
+
+
 def tolerable(found: Mapping[str, tuple[Any, Any]], target: Target) -> list[str]:
-    """Which of the differences between a run and a running job are only worth a note."""
-    if not target.is_live:
-        return []
-    is_flavour = set(found.get("activation", ())) == {"gelu", "gelu_new"}  # logits differ by less than bf16 rounds
-    return ["activation"] * is_flavour + [key for key in _MAY_BE_MEANT if key in found and not target.strict]
+    """The differences between a run and a running job that the user has allowed."""
+    return [] if target.strict else _list_overrulable(found, target)
 
 
 def overruling(found: Mapping[str, tuple[Any, Any]], target: Target) -> str:
     """A sentence for the error, if the job can choose to go on."""
-    keys = [key for key in _MAY_BE_MEANT if key in found and target.is_live and target.strict]
+    keys = _list_overrulable(found, target) if target.strict else []
     return f" If you mean to change {listed(keys)}, --no-strict (strict=False) goes on." if keys else ""

@@ -7,128 +7,134 @@ from dataclasses import replace
 from unickpt.core.index import Index
 from unickpt.core.names import is_parameter_name
 from unickpt.core.placement import VALUE
+from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError, interpreting, listed
 from unickpt.formats.pytorch.write import hub_files, state_dicts
+from unickpt.formats.pytorch.write.hub_config import correct_config
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface import hub_names
 from unickpt.frameworks.huggingface.config import (
+    CAUSAL_ENDINGS,
     CONFIG,
     EMBEDDING,
     HEAD,
     Config,
-    contradictions,
+    architecture_of,
     is_vocabulary,
 )
 from unickpt.frameworks.megatron.schemes import Naming
 from unickpt.storage import source
-from unickpt.transfer.samples import are_equal
 from unickpt.transforms import tables
 from unickpt.transforms.renaming import without_wrappers
 from unickpt.translation import huggingface, merging
 from unickpt.translation.adapter import adapter_of, has_adapter, with_only
 from unickpt.translation.base import Base, with_files
+from unickpt.translation.class_check import check_class
 from unickpt.translation.common import HF, StatedConfig, Target, Translated, without_constants
 from unickpt.translation.family import Family
-from unickpt.translation.translate import saved_config, saved_naming, translated
+from unickpt.translation.translate import require_known_names, saved_config, saved_naming, translated
 
 TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
 
 
-def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int | None) -> Index:
-    companions = _companions(index, base)
+def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int | None, strict: bool) -> Index:
+    companions, report = _companions(index, base), Report(strict)
+    require_known_names(index)
     with interpreting(index.path, "a transformers model"):
         if saved_naming(index).scheme == HF:
-            index, config, notes = _Export(index, base, families).run()
+            index, config = _Export(index, base, families, report).run()
         else:
-            index = translated(index, Target(Naming(HF), rows=rows, config=base.config if base else None), families)
+            target = Target(Naming(HF), rows=rows, config=base.config if base else None, strict=strict)
+            index = translated(index, target, families)
             translation = index.detail(Translated)
             assert translation and translation.config
-            config, notes = translation.config, []
+            config = translation.config
     if not any(map(hub_files.is_of_a_tokenizer, companions)):
-        notes.append("There is no tokenizer beside the source, nor in a --base. Add the model's.")
-    elif TOKENIZER in companions:
-        notes += _tokens_without_rows(companions[TOKENIZER], config)
-    if "quantization_config" in config and not any(map(state_dicts.is_quantised, index.tensors.values())):
-        config = {key: value for key, value in config.items() if key != "quantization_config"}
-        notes.append(f"{CONFIG} no longer has a quantization_config, since no tensor is quantised.")
-    return with_files(index, companions.values()).with_detail(HubFolder(config, companions, notes))
+        report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
+    index = with_files(index, companions.values()).with_omissions(report.omissions)
+    return index.with_detail(HubFolder(config, companions, report.notes))
 
 
-def _tokens_without_rows(path: str, config: Config) -> list[str]:
-    """Under ZeRO-3, nothing saves an embedding that was resized and then frozen."""
-    with source.open_binary(path) as file:  # the added tokens come first, before megabytes of vocabulary
+def _count_tokens(paths: dict[str, str]) -> int:
+    """Up to the last added one; 0 if nothing tells."""
+    if TOKENIZER not in paths:
+        return 0
+    with source.open_binary(paths[TOKENIZER]) as file:  # the added tokens come first, before megabytes of vocabulary
         head = file.read(1 << 20).partition(b'"normalizer"')[0]
-    tokens, rows = max(map(int, _TOKEN_ID.findall(head)), default=-1) + 1, config.get("vocab_size")
-    return [f"The tokenizer has {tokens} tokens, but the saved embedding only {rows} rows."] * (
-        tokens > (rows or tokens)
-    )
+    return max(map(int, _TOKEN_ID.findall(head)), default=-1) + 1
 
 
 def _companions(index: Index, base: Base | None) -> dict[str, str]:
-    """The run's own win. A tokenizer comes whole from one side, since the files of two do not go together."""
-    own, others = hub_files.find(index), base.companions if base else {}
-    if any(map(hub_files.is_of_a_tokenizer, own)):
-        others = {name: path for name, path in others.items() if not hub_files.is_of_a_tokenizer(name)}
-    return others | own
+    """The run's own win over the base's, and those over any found near it.
+
+    A tokenizer comes whole from one side, since the files of two do not go together.
+    """
+    found, given = hub_files.find(index), base.companions if base else {}
+    first, second = (found.paths, given) if found.are_own else (given, found.paths)
+    if any(map(hub_files.is_of_a_tokenizer, first)):
+        second = {name: path for name, path in second.items() if not hub_files.is_of_a_tokenizer(name)}
+    return second | first
 
 
 class _Export:
     """The steps for a source that is a transformers model already."""
 
-    def __init__(self, index: Index, base: Base | None, families: Sequence[Family]) -> None:
-        self._index, self._base, self._notes = without_wrappers(index), base, list[str]()
-        own = saved_config(index)
-        if not (stated := own or (base and base.config)):
+    def __init__(self, index: Index, base: Base | None, families: Sequence[Family], report: Report) -> None:
+        self._index, self._base, self._report = without_wrappers(index), base, report
+        given = base.config if base and (base.has_config or not saved_config(index)) else None
+        if not (stated := saved_config(index, given)):
             lacking = "the frozen weights and config.json" if has_adapter(index) else "a config.json"
             raise UsageError(
                 f"{index.path}: lacks {lacking} that from_pretrained needs. Give --base, the folder of the model that "
                 "the run began with."
             )
         self._stated: StatedConfig = stated
-        self._may_resize = own is not None or has_adapter(index)
+        self._may_resize = stated is not given or has_adapter(index)
         self._config: Config = dict(stated.values)
         self._family = huggingface.family_of(families, self._config)
-        if base and own and base.config.values["model_type"] != own.values["model_type"]:
-            raise self._mismatch(base.config.origin, [f"its model_type is {base.config.values['model_type']!r}"])
+        if given and given.values["model_type"] != stated.values["model_type"]:
+            raise self._mismatch(given.origin, [f"its model_type is {given.values['model_type']!r}"])
 
-    def run(self) -> tuple[Index, Config, list[str]]:
+    def run(self) -> tuple[Index, Config]:
         index = self._index
         if has_adapter(index):
             index = self._merged()
         elif index.model.frozen_excluded or any(map(is_parameter_name, index.model.absent)):
             index = self._completed()
         else:
-            index = self._as_on_the_hub(index)
-        index = self._with_ties_settled(index)
-        self._fit_vocabulary(index)
-        self._check(index)
-        return index, self._config, self._notes
+            index = self._as_on_the_hub(index, self._report)
+        tensors = state_dicts.weights(index)
+        self._check_vocabulary(tensors)
+        config = correct_config(self._config, tensors, self._report)
+        if "quantization_config" in config and not any(map(state_dicts.is_quantised, index.tensors.values())):
+            del config["quantization_config"]
+            self._report.note(f"{CONFIG} no longer has a quantization_config, since no tensor is quantised.")
+        architecture = check_class(index, self._stated._replace(values=config), self._family, self._base)
+        return index, config | {"architectures": [architecture]}
 
-    def _as_on_the_hub(self, index: Index) -> Index:
+    def _as_on_the_hub(self, index: Index, report: Report) -> Index:
         if self._family and self._is_language_model:
-            index = without_constants(huggingface.with_prefix(index, self._family), self._family.ignored, self._notes)
+            index = without_constants(huggingface.with_prefix(index, self._family), self._family.ignored, report)
         return huggingface.with_hub_names(index, self._config)
 
     @property
     def _is_language_model(self) -> bool:
-        classes = self._config.get("architectures") or ["CausalLM"]
-        return any(str(name).endswith(("CausalLM", "LMHeadModel")) for name in classes)
+        return (architecture_of(self._config) or "CausalLM").endswith(CAUSAL_ENDINGS)
 
     @property
     def _has_other_head(self) -> bool:
-        classes = map(str, self._config.get("architectures") or ())
-        return not any(name.endswith(("Classification", "QuestionAnswering")) for name in classes)
+        return not (architecture_of(self._config) or "").endswith(("Classification", "QuestionAnswering"))
 
     def _on_base(self, run: Index) -> dict[str, Tensor]:
         """The run's tensors, and the base's for the rest. The run's have to be the base's kind."""
-        own = state_dicts.weights(self._as_on_the_hub(run), exclude_frozen=False)
+        own = state_dicts.weights(self._as_on_the_hub(run, self._report))
         if not self._base or not (base := self._base.weights()):
             return own
         self._index = with_files(self._index, (), base)
         if "quantization_config" in self._base.config.values:
             raise UnsupportedCheckpointError(f"{base.path}: is quantised. Give --base the model's full weights.")
-        theirs = state_dicts.weights(self._with_frozen_head(self._as_on_the_hub(base)), exclude_frozen=False)
+        theirs = state_dicts.weights(self._with_frozen_head(self._as_on_the_hub(base, Report())))
         own = {hub_names.name_among(theirs, name): tensor for name, tensor in own.items()}
         shared = {id(own[name]) for name in own if name in theirs}  # files have a tied tensor under one name
         own = {name: tensor for name, tensor in own.items() if name in theirs or id(tensor) not in shared}
@@ -140,7 +146,19 @@ class _Export:
         ]
         if problems:
             raise self._mismatch(base.path, problems)
+        if not any(map(EMBEDDING.fullmatch, own)):
+            self._check_added_tokens(self._base)
         return theirs | own
+
+    def _check_added_tokens(self, base: Base) -> None:
+        """Under ZeRO-3, nothing saves an embedding that was resized and then frozen."""
+        tokens, rows = _count_tokens(hub_files.find(self._index).paths), self._config.get("vocab_size")
+        if type(rows) is int and tokens > max(rows, _count_tokens(base.companions)):
+            problem = (
+                f"{self._index.path}: its tokenizer has {tokens} tokens, but it did not save its embedding, and the "
+                f"base's has {rows} rows."
+            )
+            self._report.refuse_if_strict(ModelMismatchError, problem, "the run did not resize it")
 
     def _with_frozen_head(self, base: Index) -> Index:
         """A tied head has no tensor of its own in the files, but an adapter can give it one."""
@@ -151,7 +169,7 @@ class _Export:
         return base.with_model(tensors=tensors, aliases=aliases)
 
     def _completed(self) -> Index:
-        tensors, absent = self._on_base(self._index), self._as_on_the_hub(self._index).model.absent
+        tensors, absent = self._on_base(self._index), self._as_on_the_hub(self._index, Report()).model.absent
         if lacking := [name for name in absent if is_parameter_name(name) and name not in tensors]:
             raise UsageError(
                 f"{self._index.path}: was saved without its frozen parameters ({listed(lacking, 3)}). Give --base, the "
@@ -165,9 +183,13 @@ class _Export:
         return tensors | {name: tensors.get(tensors[name].name, tensors[name]) for name in heads}
 
     def _merged(self) -> Index:
-        adapter = adapter_of(self._index, self._base)
+        adapter = adapter_of(self._index, self._base, self._report)
         self._index = adapter.index
-        self._notes += adapter.notes
+        if adapter.others:
+            problem = (
+                f"{adapter.index.path}: also has the frozen adapter {listed(adapter.others)}, which is not merged."
+            )
+            self._report.refuse_if_strict(UnsupportedCheckpointError, problem, "it was not active in the run")
         if (task := adapter.config.get("task_type")) in (
             "SEQ_CLS",
             "TOKEN_CLS",
@@ -189,50 +211,17 @@ class _Export:
         rows = self._family.tensors if self._family else ()
         return next((row.transposed for row in rows if tables.first_match(row.parts, name)), None)
 
-    def _with_ties_settled(self, index: Index) -> Index:
-        """`from_pretrained` ties by the configuration, whatever the files hold."""
-        names = [*index.tensors, *index.model.aliases]
-        embeddings, heads = (list(filter(kind.fullmatch, names)) for kind in (EMBEDDING, HEAD))
-        if len(embeddings) != 1 or len(heads) != 1:
-            return index
-        was_tied = self._config.get(
-            "tie_word_embeddings", self._family and self._family.defaults.get("tie_word_embeddings")
-        )
-        index = huggingface.without_tied_head(index, embeddings[0], heads[0], bool(was_tied))
-        is_tied = heads[0] not in index.tensors
-        if was_tied and not is_tied:
-            self._notes.append(f"{CONFIG} no longer ties the word embeddings, since the head has weights of its own.")
-        if is_tied != was_tied and (
-            is_tied or not are_equal(*(index.tensors[n].weight for n in (*embeddings, *heads)))
-        ):
-            self._config["tie_word_embeddings"] = is_tied
-        return index.with_model(aliases={**index.model.aliases, heads[0]: embeddings[0]}) if is_tied else index
-
-    def _fit_vocabulary(self, index: Index) -> None:
+    def _check_vocabulary(self, tensors: dict[str, Tensor]) -> None:
         """A run can add tokens, which its own configuration, or a LoRA run's base, does not know of."""
-        rows = {tensor.shape[0] for name, tensor in index.tensors.items() if is_vocabulary(name) and tensor.shape}
+        rows = {tensor.shape[0] for name, tensor in tensors.items() if is_vocabulary(name) and tensor.shape}
         stated = self._config.get("vocab_size")
-        if stated is None or rows in (set(), {stated}) or self._config.get("is_encoder_decoder"):
-            return
-        if len(rows) > 1 or not self._may_resize:
-            raise self._mismatch(self._stated.origin, [f"vocab_size is {stated}, not {listed(sorted(rows))}"])
-        self._config["vocab_size"] = rows.pop()
-        self._notes.append(f"{CONFIG} now has the embedding's vocab_size {self._config['vocab_size']}, not {stated}.")
-
-    def _check(self, index: Index) -> None:
-        shapes, family = {name: tensor.shape for name, tensor in index.tensors.items()}, self._family
-        if not any(map(EMBEDDING.fullmatch, shapes)) and has_adapter(self._index) and not self._base:
-            raise UsageError(f"{index.path}: lacks the frozen weights. Give --base, the model that the run began with.")
-        if family and self._is_language_model and not any(family.unlike_megatron(self._config)):
-            stated = StatedConfig(self._config, self._stated.origin)
-            huggingface.check_tensors(index, family, huggingface.settings_in(family, stated), stated.origin)
-        elif problems := list(contradictions(self._config, shapes)):
-            raise self._mismatch(self._stated.origin, problems)
-        if stacked := tables.matching(hub_names.STACKED_EXPERTS, shapes):
-            self._notes.append(
-                f"No table has the hub's names for a {self._config['model_type']}, so its experts "
-                f"stay stacked as they are in memory ({listed(stacked, 2)}). Only transformers 5 may read them so."
+        if not any(map(EMBEDDING.fullmatch, tensors)) and has_adapter(self._index) and not self._base:
+            raise UsageError(
+                f"{self._index.path}: lacks the frozen weights. Give --base, the model that the run began with."
             )
+        is_fixed = stated is not None and not self._may_resize and not self._config.get("is_encoder_decoder")
+        if is_fixed and rows and stated not in rows:
+            raise self._mismatch(self._stated.origin, [f"vocab_size is {stated}, not {listed(sorted(rows))}"])
 
     def _mismatch(self, origin: str, problems: list[str]) -> ModelMismatchError:
         return ModelMismatchError(

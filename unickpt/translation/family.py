@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from unickpt.core.geometry import Shape
+from unickpt.core.objects import fields
+from unickpt.errors import listed
 from unickpt.frameworks.huggingface.config import Config, flattened
 from unickpt.frameworks.megatron.schemes import EMBEDDING, HEAD
 from unickpt.frameworks.megatron.settings import ACTIVATIONS, PLAIN_VALUES, Settings, differences, expected_shapes
@@ -69,6 +71,7 @@ class Family:
         """The keys by which the class computes what no Megatron does."""
         flat = flattened(self.defaults | config)
         yield from (f"{key} is {flat[key]!r}" for key, value in self.fixed.items() if flat.get(key, value) != value)
+        yield from self._list_foreign_keys(flat)
         stated = self.stated_in(flat)
         for key, setting in self.config.items():
             if setting == "activation" and stated.get(setting) not in ACTIVATIONS:
@@ -76,6 +79,17 @@ class Family:
             elif setting != "activation" and flat.get(key) is not None:
                 if differences({setting: flat[key]}, stated):
                     yield f"{' and '.join(key for key in self.config if self.config[key] == setting)} differ"
+
+    def _list_foreign_keys(self, config: Config) -> Iterator[str]:
+        """Keys that any class reads, or that put another class in this one's place."""
+        has_window = bool(self.stated_in(config).get("window"))
+        kinds = sorted(set(map(str, config.get("layer_types") or ())))
+        if kinds not in ([], ["sliding_attention" if has_window else "full_attention"]):
+            yield f"layer_types has {listed(kinds)}"
+        if config.get("is_causal") is False:
+            yield "is_causal is False"
+        if "AutoModelForCausalLM" in fields(config.get("auto_map")):
+            yield "auto_map names a class of the model's own"
 
     def config_for(self, settings: Settings) -> Config:
         own = {key: settings[setting] for key, setting in self.config.items() if setting in settings}

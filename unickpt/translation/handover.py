@@ -1,19 +1,20 @@
 """The training state, when a run goes from Megatron to another trainer, or from another to Megatron."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from unickpt.core.index import Index
-from unickpt.core.objects import Global, Inert, as_count, fields, fingerprint
+from unickpt.core.objects import Global, Inert, fields, fingerprint
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.report import Report
 from unickpt.core.scheduler import position_state
-from unickpt.core.training import KEPT, Group, RankState
-from unickpt.errors import SALVAGE, listed
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY
+from unickpt.core.training import KEPT, SHARDING_INFO, Group, RankState
+from unickpt.errors import SALVAGE, UnsupportedCheckpointError, UsageError, listed
 from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.megatron import training as megatron
-from unickpt.frameworks.megatron.args import iteration_of, megatron_of
+from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.frameworks.megatron.schemes import CORE
+from unickpt.transforms.attention import QkvOrder
 from unickpt.transforms.steps import counted_in_states
 from unickpt.translation.common import Target, untranslatable
 
@@ -24,22 +25,13 @@ def kept_in(index: Index) -> dict[str, Any]:
 
 def kept_args(index: Index) -> dict[str, Any]:
     """The arguments of the Megatron run that the checkpoint is, or was translated from."""
-    return info.args if (info := megatron_of(index)) else fields(_unchanged(index).get("args"))
+    return info.args if (info := megatron_of(index)) else fields(index.kept.get("args"))
 
 
-def kept_vocab_size(index: Index) -> int | None:
-    """The size without padding, if Megatron's padding came along."""
-    return as_count(_unchanged(index).get("vocab_size"))
-
-
-def _steps(index: Index) -> int:
-    counts = (index.training.steps, iteration_of(index) if megatron_of(index) else None, index.optimizer_step)
-    return next((count for count in counts if count is not None), 0)
-
-
-def _unchanged(index: Index) -> dict[str, Any]:
-    """What an earlier translation kept, unless the run has gone on since."""
-    return kept if (kept := kept_in(index)).get("step") == _steps(index) else {}
+def kept_order(index: Index) -> QkvOrder | None:
+    """The QKV order of the Megatron-DeepSpeed job that the run came from."""
+    order: QkvOrder | None = index.kept.get("qkv")
+    return order if order in get_args(QkvOrder) else None
 
 
 def _is_plain(value: Any, depth: int = 3) -> bool:
@@ -60,46 +52,47 @@ def _with_state(index: Index, engine: dict[str, Any], client: dict[Any, Any], gr
     )
 
 
-def out_of_megatron(index: Index, config: Config | None, target: Target, notes: list[str]) -> Index:
-    """The job's own scheduler gets only the step. Offline, Megatron's is kept for the way back."""
-    saved, steps, args = index.training.rank(), _steps(index), kept_args(index)
-    back = _unchanged(index)
+def out_of_megatron(index: Index, config: Config | None, target: Target, order: QkvOrder | None) -> Index:
+    """The job's own scheduler gets only the step. Offline, Megatron's is kept for the way back, with its `order`."""
+    saved, progress, args, back = index.training.rank(), index.progress, kept_args(index), index.kept
+    _require_groups(index, target)
     groups = [
         Group(megatron.without_own_options(group.options, back.get("for_apex", ())), group.names)
         for group in index.training.groups
     ]
     counts_in_groups = any(STEP in group.options for group in groups)
-    if counts_in_groups and not target.is_live:
+    if not (counts_in_groups and target.is_live):
         index = counted_in_states(index)
-    engine = {key: value for key, value in saved.engine.items() if key != INFO_KEY} | {"global_steps": steps}
-    engine |= {"lr_scheduler": back["scheduler"] if "scheduler" in back else position_state(steps, len(groups))}
-    if (samples := args.get("consumed_train_samples")) is not None:
-        engine.setdefault("global_samples", samples)
+    engine = {key: value for key, value in saved.engine.items() if key != SHARDING_INFO}
+    engine |= {"global_steps": progress.step}
+    engine |= {"lr_scheduler": back.get("scheduler", position_state(progress.step, len(groups)))}
+    if progress.samples is not None:
+        engine["global_samples"] = progress.samples
     own = {key: value for key, value in saved.client.items() if megatron.is_own_entry(key)}
     client = {key: value for key, value in saved.client.items() if key not in own and key != KEPT}
     if not target.is_live:
-        client[KEPT] = {"config": config, "step": steps, "args": _plain(args), "client": _plain(own)}
-        client[KEPT] |= {"counts_in_groups": counts_in_groups}
-        client[KEPT] |= {"vocab_size": fields(saved.engine.get(INFO_KEY)).get("original_vocab_size")}
-        client[KEPT] |= {"scheduler": megatron.scheduler_of_core(saved.client) or index.training.scheduler}
-    if index.state_names and "scheduler" not in back:
-        notes.append(
-            f"Megatron's schedule and random state do not carry over. The job's scheduler goes on from step {steps}."
-        )
+        client[KEPT] = {"config": config, "step": progress.step, "args": _plain(args), "client": _plain(own)}
+        client[KEPT] |= {"counts_in_groups": counts_in_groups, "vocab_size": index.vocab_size, "qkv": order}
+        client[KEPT] |= {"scheduler": megatron.scheduler_of_core(saved.client) or progress.scheduler}
     return _with_state(index, engine, client, groups)
 
 
-def into_megatron(index: Index, args: dict[str, Any], config: Config | None, target: Target, notes: list[str]) -> Index:
+def _require_groups(index: Index, target: Target) -> None:
+    if index.state_names and not target.is_live and not any(group.names for group in index.training.groups):
+        raise untranslatable(
+            index,
+            "it does not say which group each parameter is in, so their learning rates and weight decay would be lost. "
+            f"{SALVAGE} takes the weights",
+        )
+
+
+def into_megatron(index: Index, args: dict[str, Any], config: Config | None, target: Target, report: Report) -> Index:
     """`args` describe the model. The counters follow from the source's, and a running job keeps its own schedule."""
-    saved, steps, back = index.training.rank(), _steps(index), _unchanged(index)
+    saved, steps, back = index.training.rank(), index.progress.step, index.kept
     args = megatron.UNKNOWN_ARGS | fields(back.get("args")) | (_plain(target.job.args) if target.job else {}) | args
-    samples = as_count(fields(back.get("args")).get("consumed_train_samples", saved.engine.get("global_samples")))
-    if samples is None and steps:
-        samples = steps * args.get("global_batch_size", 0)
-        notes.append(f"The source does not count samples, so Megatron's data and schedule go on from sample {samples}.")
-    args |= {"consumed_train_samples": samples or 0}
+    args |= {"consumed_train_samples": _count_samples(index, target, report)}
     groups = index.training.groups
-    groups = groups if target.is_live else _as_megatron_groups(index, groups, notes)
+    groups = groups if target.is_live else _as_megatron_groups(index, groups, report)
     for_apex = [key for key in (STEP, "bias_correction") if not any(key in group.options for group in groups)]
     if not target.is_live and back.get("counts_in_groups", True):
         groups = _for_apex(groups, index.steps)
@@ -107,16 +100,46 @@ def into_megatron(index: Index, args: dict[str, Any], config: Config | None, tar
     scheduler = back.get("scheduler") or megatron.scheduler_state(target.scheduler, groups, args, peak)
     engine = saved.engine | {"global_steps": steps, "lr_scheduler": scheduler}
     client = {key: value for key, value in saved.client.items() if key != KEPT}
-    client |= megatron.counters(steps, args) | fields(back.get("client"))
-    client |= {"args": Inert(Global("argparse", "Namespace"), new=True, state=args)}
+    own = megatron.counters(steps, args) | fields(back.get("client"))
+    own |= {"args": Inert(Global("argparse", "Namespace"), new=True, state=args)}
+    report.omit("client state", "no place", "Megatron uses these keys itself", [key for key in own if key in client])
+    client |= own
     if not target.is_live:
         client[KEPT] = {"config": config, "step": steps, "scheduler": index.training.scheduler, "for_apex": for_apex}
-    if index.state_names and not back.get("scheduler"):
-        notes.append(
-            f"The source's schedule does not carry over. The job's goes on from sample {samples or 0}, with the "
-            "job's random state."
-        )
+        client[KEPT] |= {"qkv": back.get("qkv")}
     return _with_state(index, engine, client, groups)
+
+
+def _count_samples(index: Index, target: Target, report: Report) -> int:
+    """Megatron's schedule and its place in the data go by samples, which most trainers do not count."""
+    progress = index.progress
+    if progress.samples is not None or not progress.step:
+        if target.batch_size and (progress.samples or 0) != progress.step * target.batch_size:
+            raise UsageError(
+                f"{index.path}: has counted {progress.samples or 0} samples in {progress.step} steps, which "
+                "contradicts --global-batch-size. Leave that out."
+            )
+        return progress.samples or 0
+    size = target.job.args.get("global_batch_size") if target.job else target.batch_size
+    if not size and index.state_names:
+        raise UsageError(
+            f"{index.path}: is at step {progress.step}, but does not count samples, so Megatron would begin its "
+            "schedule and its data again. Give --global-batch-size, the samples in one of the run's steps."
+        )
+    if samples := progress.step * int(size or 0):
+        report.note(f"Megatron continues from sample {samples}, after {progress.step} steps of {size}.")
+    return samples
+
+
+def report_handover(source: Index, result: Index, report: Report) -> None:
+    """What only one of the two trainers has a place for."""
+    own = [str(key) for key in source.training.client_state if key not in result.training.client_state]
+    report.omit("client state", "no place", "it is Megatron's own", list(filter(megatron.is_own_entry, own)))
+    before, after = (fields(each.training.scheduler) for each in (source, result))
+    if source.training.scheduler is not None and not (before and fingerprint(after | before) == fingerprint(after)):
+        report.omit("schedule", "no place", f"the job's own scheduler continues from step {result.progress.step}")
+    if source.vocab_size and not result.vocab_size:
+        report.omit("vocabulary size", "no place", "the job's configuration has its own")
 
 
 def _for_apex(groups: list[Group], steps: dict[str, int]) -> list[Group]:
@@ -138,7 +161,7 @@ def _peak_rate(index: Index) -> float | None:
     return max((rate for rate in rates if isinstance(rate, float)), default=None)
 
 
-def _as_megatron_groups(index: Index, groups: list[Group], notes: list[str]) -> list[Group]:
+def _as_megatron_groups(index: Index, groups: list[Group], report: Report) -> list[Group]:
     """Megatron builds two, and DeepSpeed's own loaders go by their position."""
     saved = {name: group.options for group in groups for name in group.names}
     result = []
@@ -152,6 +175,7 @@ def _as_megatron_groups(index: Index, groups: list[Group], notes: list[str]) -> 
                 f"settings. The plugin resumes it with the job's own; {SALVAGE} takes the weights",
             )
         if names and index.state_names and saved[names[0]].get("weight_decay") and not own["wd_mult"]:
-            notes.append("The source decays biases and norms, which Megatron does not.")
+            problem = f"{index.path}: its run decays the weights of biases and norms, which Megatron does not."
+            report.refuse_if_strict(UnsupportedCheckpointError, problem, "you accept that")
         result += [Group(saved[names[0]] | own, names)] if names else []
     return result

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from unickpt.core.index import Index
 from unickpt.core.placement import Placement
+from unickpt.core.report import Report
 from unickpt.errors import ModelMismatchError, UsageError, listed
 from unickpt.frameworks.huggingface import hub_names, peft
-from unickpt.frameworks.huggingface.config import Config, flattened
+from unickpt.frameworks.huggingface.config import Config, architecture_of, flattened
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, EMBEDDING, Naming
-from unickpt.frameworks.megatron.settings import ROUTING, SIZES, Settings, differences, expected_shapes
+from unickpt.frameworks.megatron.settings import ROUTING, Settings, check_settings, differences, expected_shapes
 from unickpt.transfer.samples import are_equal
 from unickpt.transforms import tables
 from unickpt.transforms.padding import with_rows
@@ -21,7 +22,6 @@ from unickpt.translation.common import (
     Common,
     StatedConfig,
     Target,
-    Translated,
     overruling,
     shape_problems,
     tolerable,
@@ -69,15 +69,17 @@ def with_prefix(index: Index, family: Family) -> Index:
     return renamed(index, lambda name: name.removeprefix(wrapper))
 
 
-def without_tied_head(index: Index, embedding: str, head: str, is_tied: bool) -> Index:
+def without_tied_head(index: Index, embedding: str, head: str, is_tied: bool, report: Report) -> Index:
     """With the embedding under its own name, and no head unless it has weights of its own."""
     if index.model.aliases.get(embedding) == head:
         index = renamed(index, lambda name: {embedding: head, head: embedding}.get(name, name))
     own, other = index.tensors.get(head), index.tensors.get(embedding)
-    is_copy = is_tied and own and other and are_equal(own.weight, other.weight)
-    if is_copy and own and other and len(own.states) > len(other.states):
+    if not (is_tied and own and other and are_equal(own.weight, other.weight)):
+        return without(index, [head]) if index.model.aliases.get(head) == embedding else index
+    if len(own.states) > len(other.states):
         index = renamed(index, lambda name: {embedding: head, head: embedding}.get(name, name))
-    return without(index, [head]) if is_copy or index.model.aliases.get(head) == embedding else index
+    report.omit_tensors([index.tensors[head]], "redundant", "it is tied to the embedding")
+    return without(index, [head])
 
 
 def check_tensors(index: Index, family: Family, settings: Settings, origin: str) -> None:
@@ -95,10 +97,8 @@ def check_tensors(index: Index, family: Family, settings: Settings, origin: str)
 def settings_in(family: Family, config: StatedConfig) -> Settings:
     try:
         settings = family.settings_in(config.values)
+        check_settings(settings)
         expected_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})
-        sizes = [key for key in (*SIZES, "num_experts") if settings.get(key) is not None]
-        if not all(type(settings[key]) is int and 0 < settings[key] < 2**31 for key in sizes):
-            raise ValueError("a size is no positive whole number")
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         keys = {setting: key for key, setting in family.config.items()}
         cause = f"it lacks {keys.get(error.args[0], error)}" if isinstance(error, KeyError) else error
@@ -108,9 +108,10 @@ def settings_in(family: Family, config: StatedConfig) -> Settings:
     return settings
 
 
-def from_hf(index: Index, families: Sequence[Family], config: StatedConfig | None, job: Settings | None) -> Common:
+def from_hf(
+    index: Index, families: Sequence[Family], config: StatedConfig | None, job: Settings | None, report: Report
+) -> Common:
     """Without a configuration, a running `job` says what the model is."""
-    notes: list[str] = []
     if any(map(peft.is_adapters_own, index.tensors)):
         raise untranslatable(index, "it is a LoRA run. Merge it first, with `unickpt convert --to hf --base DIR`")
     if config:
@@ -120,12 +121,12 @@ def from_hf(index: Index, families: Sequence[Family], config: StatedConfig | Non
             raise untranslatable(index, f"in {config.origin}, {listed(causes)}, which Megatron has no setting for")
     elif job:
         family, settings = fitting_family(index, [each for each in families if is_a_model(index, [each])], job), job
-        notes.append("It has no config.json, so nothing could show that the job's heads and epsilon are the model's.")
+        report.note("It has no config.json, so the model is taken to have the job's heads and epsilon.")
     else:
         raise UsageError(f"{index.path}: has no config.json beside it, to tell its heads and its epsilon. {GIVE_BASE}.")
-    index = without_constants(with_prefix(index, family), family.ignored, notes)
+    index = without_constants(with_prefix(index, family), family.ignored, report)
     index = with_hub_names(index, {"model_type": family.model_type})
-    index = without_tied_head(index, family.embedding, family.head, settings["tied"])
+    index = without_tied_head(index, family.embedding, family.head, settings["tied"], report)
     was_tied, embedding = family.head not in index.tensors, index.tensors.get(family.embedding)
     rows = embedding.shape[0] if embedding and embedding.shape else 1
     settings = settings | {"vocab_size": rows, "tied": was_tied and settings["tied"]}
@@ -133,7 +134,7 @@ def from_hf(index: Index, families: Sequence[Family], config: StatedConfig | Non
     if index.model.aliases:
         raise untranslatable(index, f"it ties {listed(list(index.model.aliases), 3)}, which Megatron cannot")
     index = tables.fuse(_unplaced(index), family.rows(settings))
-    return Common(index, Naming(HF), settings, family.qkv, range(rows, rows + 1), config, notes)
+    return Common(index, Naming(HF), settings, family.qkv, range(rows, rows + 1), config, report, family.model_type)
 
 
 def _unplaced(index: Index) -> Index:
@@ -161,15 +162,16 @@ def to_hf(common: Common, families: Sequence[Family], target: Target) -> tuple[I
     choices = [_required_family(index, families, given)] if given else families
     settings = (choices[0].stated_in(given.values) if given else {}) | common.settings
     family = fitting_family(index, choices, settings, common.length)
-    config = _merged(family.config_for(settings), given, common.notes)
+    config, common.family = _merged(family.config_for(settings), given, common.report), family.model_type
     if lacking := [
         key for key, setting in family.config.items() if setting in _NEVER_GUESSED and setting not in settings
     ]:
         raise UsageError(f"{index.path}: does not record the model's {listed(lacking)}. {GIVE_BASE}, which states it.")
     if given:
+        _check_architecture(index, family, given)
         _check_config(common, family, StatedConfig(config, given.origin), settings, target)
     config["vocab_size"] = rows = _rows(common, target, config["vocab_size"], given)
-    index = with_vocabulary(with_order(common, family.qkv), rows, common.notes)
+    index = with_vocabulary(with_order(common, family.qkv), rows, common.report)
     rows_of_table = family.rows(settings)
     if strays := [name for name in index.tensors if not tables.first_match([row.whole for row in rows_of_table], name)]:
         raise untranslatable(index, f"a {family.architecture} has no place for {listed(strays, 3)}")
@@ -179,12 +181,22 @@ def to_hf(common: Common, families: Sequence[Family], target: Target) -> tuple[I
     return index.with_model(tensors={name: index.tensors[name] for name in names}, aliases=aliases), config
 
 
-def _merged(derived: Config, given: StatedConfig | None, notes: list[str]) -> Config:
+def _check_architecture(index: Index, family: Family, config: StatedConfig) -> None:
+    """A running job's configuration may still name the class that it was published as."""
+    if config.is_file and (stated := architecture_of(config.values)) not in (None, family.architecture):
+        raise ModelMismatchError(
+            f"{config.origin}: names the class {stated}, but {index.path} becomes a {family.architecture}. Give the "
+            "configuration of that class."
+        )
+
+
+def _merged(derived: Config, given: StatedConfig | None, report: Report) -> Config:
     if not given:
-        notes.append("Megatron records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
+        report.note("Megatron records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
         return derived | _NO_TOKEN_IDS
     stated = flattened(given.values)
-    return given.values | {key: value for key, value in derived.items() if key not in stated}
+    merged = given.values | {key: value for key, value in derived.items() if key not in stated}
+    return merged | {"architectures": derived["architectures"]}
 
 
 def _check_config(common: Common, family: Family, config: StatedConfig, settings: Settings, target: Target) -> None:
@@ -192,7 +204,7 @@ def _check_config(common: Common, family: Family, config: StatedConfig, settings
     found = differences(settings_in(family, config), settings, common.length)
     tolerated = tolerable(found, target)
     causes = {key: f"{keys.get(key, key)} is {own!r}, and the run's {run!r}" for key, (own, run) in found.items()}
-    common.notes += [f"In {config.origin}, {causes.pop(key)}." for key in tolerated]
+    common.report.notes += [f"In {config.origin}, {causes.pop(key)}." for key in tolerated]
     if problems := [*dict.fromkeys(family.unlike_megatron(config.values)), *causes.values()]:
         raise ModelMismatchError(
             f"{common.index.path}: is not the model that {config.origin} describes: {listed(problems, 8)}. Give it the "
@@ -221,10 +233,9 @@ def with_hub_names(index: Index, config: Config) -> Index:
     return tables.split(index.with_model(aliases=aliases), rows)
 
 
-def with_names_in_memory(index: Index) -> Index:
-    """A translation's result under the names that a transformers 5 job has, with its experts stacked."""
-    config = translation.config if (translation := index.detail(Translated)) else None
-    rows = hub_names.TABLES.get(config["model_type"]) if config else None
+def with_names_in_memory(index: Index, config: Config) -> Index:
+    """Under the names that a transformers 5 job has, with its experts stacked."""
+    rows = hub_names.TABLES.get(config["model_type"])
     return tables.fuse(index, rows) if rows else index
 
 

@@ -4,22 +4,29 @@ from dataclasses import replace
 
 from unickpt.core.geometry import round_up
 from unickpt.core.index import Index
-from unickpt.core.objects import as_count, fields
 from unickpt.core.placement import Placement
+from unickpt.core.rearranging import narrow
+from unickpt.core.report import Omission, Report
 from unickpt.errors import UsageError, listed
 from unickpt.frameworks.deepspeed.info import info_of
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.megatron import schemes
 from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
 from unickpt.frameworks.megatron.preset import preset_rules
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, CORE, EMBEDDING, HEAD, PIPELINE, QKV, Naming
-from unickpt.frameworks.megatron.settings import BROKEN_ROTARY, PLAIN_VALUES, settings_of, with_what_shapes_tell
+from unickpt.frameworks.megatron.settings import (
+    BROKEN_ROTARY,
+    PLAIN_VALUES,
+    check_settings,
+    settings_of,
+    with_what_shapes_tell,
+)
 from unickpt.transforms import tables
 from unickpt.transforms.attention import QkvOrder, reordered
 from unickpt.transforms.padding import with_rows
 from unickpt.transforms.transform import replace_tensors, transformed, without
 from unickpt.translation.common import Common, Target, Translated, untranslatable, without_constants
 
+KEEP_NAMES = "--to safetensors writes the weights under Megatron's own"
 USUAL_MULTIPLE = 128  # of the padded vocabulary, on each TP rank
 
 
@@ -29,23 +36,27 @@ def order_of(naming: Naming, megatron: MegatronInfo | None) -> QkvOrder | None:
     return megatron and ("blocks" if megatron.has_qkv_blocks else "interleaved")
 
 
-def from_megatron(index: Index, naming: Naming) -> Common:
-    megatron, notes, names = megatron_of(index), list[str](), index.model.names
+def from_megatron(index: Index, naming: Naming, report: Report) -> Common:
+    megatron, names = megatron_of(index), index.model.names
     settings = settings_of(megatron, naming) if megatron else dict(PLAIN_VALUES)
+    try:
+        check_settings(settings)
+    except ValueError as error:
+        raise untranslatable(index, f"in its `args`, {error}") from None
     if naming.scheme != CORE and (experts := settings["num_experts"] or settings["num_experts_switch"]):
         raise untranslatable(index, f"num_experts is {experts}, and no table has Megatron-DeepSpeed's experts")
     depth = schemes.pipeline_depth(names) if naming.scheme == PIPELINE else 0
     rows = schemes.table(naming, depth, schemes.is_tied_pipeline(names))
-    index = without_constants(without(index, index.model.aliases), schemes.NEVER_LEARNED, notes)
+    index = without_constants(without(index, index.model.aliases), schemes.NEVER_LEARNED, report)
     known = [*(row.whole for row in rows), *([EMBEDDING, schemes.POSITIONS, HEAD] if naming.scheme == CORE else [])]
     if strays := [name for name in index.tensors if not tables.first_match(known, name)]:
-        raise untranslatable(index, f"a GPT has no {listed(strays, 3)}")
+        raise untranslatable(index, f"no table of Megatron's names has {listed(strays, 3)}. {KEEP_NAMES}")
     index = tables.split(tables.split(index, rows), schemes.EXPERT_ROWS)
     shapes = {name: tensor.weight.shape for name, tensor in index.tensors.items()}
     vocabulary = _vocabulary(index, megatron)
     settings = with_what_shapes_tell(settings, shapes) if megatron else settings | {"tied": HEAD not in shapes}
     settings |= {"vocab_size": vocabulary[-1], "num_layers": settings.get("num_layers", depth or _depth(index))}
-    return Common(index, naming, settings, order_of(naming, megatron), vocabulary, notes=notes)
+    return Common(index, naming, settings, order_of(naming, megatron), vocabulary, report=report)
 
 
 def _depth(index: Index) -> int:
@@ -53,10 +64,10 @@ def _depth(index: Index) -> int:
 
 
 def _vocabulary(index: Index, megatron: MegatronInfo | None) -> range:
-    """Only Megatron-DeepSpeed records the size without padding. Otherwise the arguments bound it."""
+    """Only Megatron-DeepSpeed and unickpt record the size without padding. Otherwise the arguments bound it."""
     embedding, args = index.tensors[EMBEDDING], megatron.args if megatron else {}
     rows = embedding.weight.shape[0]
-    if size := as_count(fields(index.training.value(INFO_KEY)).get("original_vocab_size")):
+    if size := index.vocab_size:
         return range(size, size + 1)
     most_padding = (args.get("make_vocab_size_divisible_by") or 1) * args.get("tensor_model_parallel_size", 1) - 1
     return range(max(rows - most_padding, min(args.get("vocab_size") or 1, rows)), rows + 1)
@@ -88,31 +99,35 @@ def padded_size(common: Common, target: Target, earlier: int | None) -> int:
     return target.rows or (is_kept and earlier) or round_up(common.vocabulary[-1], USUAL_MULTIPLE * target.tp)
 
 
-def with_vocabulary(index: Index, rows: int, notes: list[str]) -> Index:
+def with_vocabulary(index: Index, rows: int, report: Report) -> Index:
     """With so many rows in the embedding and the head."""
     tensors = [index.tensors[name] for name in (EMBEDDING, HEAD) if name in index.tensors]
     if rows > (before := tensors[0].weight.shape[0]):
-        notes.append(f"The vocabulary grows from {before} to {rows} rows. Each new one is the mean of the others.")
+        report.note(f"The vocabulary grows from {before} to {rows} rows. Each new one is the mean of the others.")
     elif rows < before:
-        notes.append(
+        report.note(
             f"The {before - rows} rows that pad the vocabulary past {rows} are left out. They took part in Megatron's "
             "softmax, so the loss can shift."
         )
-    return replace_tensors(index, {t.name: [replace(with_rows(t, rows), placement=Placement())] for t in tensors})
+        views = [narrow(view, 0, rows, before - rows) for tensor in tensors for view in tensor.states.values()]
+        report.omissions.append(Omission("weights", "no place", "vocabulary padding", [f"rows from {rows}"], views))
+    size = min(index.vocab_size or before, before)  # the padding takes no part in the mean
+    real = [replace(t, placement=Placement("split", vocab_size=min(size, t.shape[0]))) for t in tensors]
+    return replace_tensors(index, {t.name: [replace(with_rows(t, rows), placement=Placement())] for t in real})
 
 
 def repadded(index: Index, rows: int | None) -> Index:
     """Megatron-Core's checkpoint as it is, or with so many rows."""
-    info, notes = megatron_of(index), list[str]()
+    info, report = megatron_of(index), Report()
     if rows is None or not info or EMBEDDING not in index.tensors or rows == index.tensors[EMBEDDING].shape[0]:
         return index
     if rows < (least := _vocabulary(index, info)[0]):
         raise UsageError(f"--padded-vocab-size {rows} is smaller than the vocabulary of {least} in {index.path}.")
     rank = index.training.rank()
     args = replace(rank.client["args"], state=info.args | {"padded_vocab_size": rows})
-    index = transformed(index, [lambda index: with_vocabulary(index, rows, notes)])
+    index = transformed(index, [lambda index: with_vocabulary(index, rows, report)])
     index = index.with_training(ranks=[replace(rank, client=rank.client | {"args": args})])
-    return index.with_detail(Translated("", "", index.saved_layout, notes))
+    return index.with_detail(Translated("", "", index.saved_layout, report.notes)).with_omissions(report.omissions)
 
 
 def in_megatrons_order(index: Index) -> Index:

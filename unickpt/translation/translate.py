@@ -1,19 +1,21 @@
 """Translates an index from the scheme that it has to another."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from unickpt.core.index import Index
+from unickpt.core.report import Report
 from unickpt.core.training import Group, RankState
-from unickpt.errors import ModelMismatchError, interpreting, listed
+from unickpt.errors import ModelMismatchError, UsageError, interpreting, listed
 from unickpt.formats.pytorch.write import hub_files
 from unickpt.frameworks.deepspeed.group_order import as_saved
 from unickpt.frameworks.deepspeed.info import info_of
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, vocabulary_info
-from unickpt.frameworks.huggingface.config import CONFIG, read_json
-from unickpt.frameworks.megatron.args import MegatronInfo, megatron_in, megatron_of, with_scheme
+from unickpt.frameworks.huggingface.config import CONFIG, check_counts
+from unickpt.frameworks.megatron.args import MegatronInfo, is_from_megatron, megatron_in, megatron_of, with_scheme
 from unickpt.frameworks.megatron.flags import core_args, core_flags, launch_flags
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, CORE, EMBEDDING, HEAD, PIPELINE, Naming, naming_of
 from unickpt.frameworks.megatron.settings import (
@@ -30,6 +32,7 @@ from unickpt.transforms.attention import QkvOrder
 from unickpt.transforms.renaming import without_wrappers
 from unickpt.transforms.transform import transformed
 from unickpt.translation import handover, huggingface, megatron
+from unickpt.translation.base import Base
 from unickpt.translation.common import (
     HF,
     MEGATRON_DEEPSPEED,
@@ -46,22 +49,34 @@ from unickpt.translation.family import Family
 
 
 def saved_naming(index: Index) -> Naming:
-    """Whatever is not Megatron's is taken for transformers'."""
+    """Megatron's scheme, or else transformers', which whoever relies on it has to prove with a class's weights."""
     return naming_of(set(without_wrappers(index).model.names)) or Naming(HF)
 
 
-def saved_config(index: Index) -> StatedConfig | None:
-    """The one that a translation has kept, or else the one beside the checkpoint."""
+def require_known_names(index: Index) -> None:
+    """Raises for a model that Megatron saved under names that no table has."""
+    if saved_naming(index).scheme == HF and is_from_megatron(index):
+        cause = f"Megatron saved it, and no table of its names has {listed(list(index.tensors), 3)}"
+        raise untranslatable(index, f"{cause}. {megatron.KEEP_NAMES}")
+
+
+def saved_config(index: Index, base: StatedConfig | None = None) -> StatedConfig | None:
+    """The run's own: one that a translation kept, or that was saved with it. Else the base's, or one found near it."""
     if isinstance(kept := handover.kept_in(index).get("config"), dict):
-        return StatedConfig(kept, "the configuration that it was translated with")
-    path = hub_files.find(index).get(CONFIG) if saved_naming(index).scheme == HF else None
-    return StatedConfig(config, path) if path and "model_type" in (config := read_json(path)) else None
+        check_counts(kept, index.path)
+        return StatedConfig(kept, "the configuration that it was translated with", is_file=False)
+    if saved_naming(index).scheme != HF:
+        return base
+    found = hub_files.find(index)
+    if CONFIG not in found.paths or (base and not found.are_own):
+        return base
+    return Base(os.path.dirname(found.paths[CONFIG])).config
 
 
 def needs_translation(index: Index, target: Target) -> bool:
     naming = saved_naming(index)
     order = None if naming.scheme == HF else megatron.order_of(naming, megatron_of(index))
-    return naming != target.naming or (None not in (order, target.qkv) and order != target.qkv)
+    return naming != target.naming or (naming.scheme != HF and target.qkv not in (None, order))
 
 
 def translated(index: Index, target: Target, families: Sequence[Family]) -> Index:
@@ -72,26 +87,56 @@ def translated(index: Index, target: Target, families: Sequence[Family]) -> Inde
         return transformed(without_wrappers(index), [partial(_translate, target=target, families=families)])
 
 
-def _translate(index: Index, target: Target, families: Sequence[Family]) -> Index:
-    naming, layout, config = saved_naming(index), index.saved_layout, saved_config(index)
+def _translate(source: Index, target: Target, families: Sequence[Family]) -> Index:
+    naming, report = saved_naming(source), Report(target.strict)
     job = target.job and settings_of(target.job, target.naming)
     if naming.scheme == HF:
-        common = huggingface.from_hf(index, families, config or target.config, job)
+        require_known_names(source)
+        common = huggingface.from_hf(source, families, saved_config(source, target.config), job, report)
     else:
-        common = replace(megatron.from_megatron(index, naming), config=config)
+        common = replace(megatron.from_megatron(source, naming, report), config=saved_config(source))
     advice: list[str] = []
+    written = None
     changes_trainer = not {naming.scheme, target.naming.scheme} <= set(MEGATRON_DEEPSPEED)
     if not changes_trainer:
-        index, written = _within_megatron_deepspeed(common, target), None
+        index = _within_megatron_deepspeed(common, target)
     elif target.naming.scheme == HF:
-        index, written = huggingface.to_hf(_for_another_implementation(common), families, target)
-        index = handover.out_of_megatron(index, written, target, common.notes)
+        common = _for_another_implementation(common)
+        index, written = huggingface.to_hf(common, families, target)
+        index = handover.out_of_megatron(index, written, target, _own_order(common))
         index = index.with_detail(replace(info_of(index), layer_files={}))
     else:
-        (index, advice), written = _into_megatron(_for_another_implementation(common), target, job), None
-    index = _tidied(index.with_model(job_names={}, module_versions={}))
-    source, result = (_label(each) for each in (naming, target.naming))
-    return index.with_detail(Translated(source, result, layout, common.notes, advice, written, changes_trainer))
+        _check_base(common, target, families)
+        index, advice = _into_megatron(_for_another_implementation(common), target, job)
+    if changes_trainer:
+        handover.report_handover(source, index, report)
+    index = _tidied(index.with_model(job_names={}, module_versions={})).with_omissions(report.omissions)
+    names = _label(naming), _label(target.naming)
+    return index.with_detail(
+        Translated(*names, source.saved_layout, report.notes, advice, written, changes_trainer, common.family)
+    )
+
+
+def _own_order(common: Common) -> QkvOrder | None:
+    """That of the run's Megatron-DeepSpeed, if it came from one."""
+    saved = megatron_of(common.index)
+    if saved and common.naming.scheme in MEGATRON_DEEPSPEED:
+        return "blocks" if saved.has_qkv_blocks else "interleaved"
+    return handover.kept_order(common.index)
+
+
+def _check_base(common: Common, target: Target, families: Sequence[Family]) -> None:
+    """On the way into Megatron a base has only its settings to give, so they have to be the ones that are used."""
+    if not target.config or target.config is common.config:
+        return
+    family = huggingface.family_of(families, target.config.values)
+    found = differences(huggingface.settings_in(family, target.config), common.settings) if family else {}
+    causes = [f"{key} is {given!r}, and the run's {own!r}" for key, (given, own) in found.items()]
+    if causes or not family:
+        raise ModelMismatchError(
+            f"{target.config.origin}: is not of the model in {common.index.path}, which has settings of its own: "
+            f"{listed(causes, 8) or 'no family has its model_type'}. Leave out --base."
+        )
 
 
 def _label(naming: Naming) -> str:
@@ -131,7 +176,7 @@ def _check_against_args(common: Common) -> None:
 def _without_extra_state(common: Common) -> Common:
     saved = common.index.model.extra_state
     if lost := [name for name, values in saved.items() if any(value not in (None, [None]) for value in values)]:
-        common.notes.append(f"Extra state, such as FP8 scales, does not carry over ({listed(lost, 3)}).")
+        common.report.omit("extra state", "no place", "only the layers that saved it read it", lost)
     return replace(common, index=common.index.with_model(extra_state={}))
 
 
@@ -139,6 +184,8 @@ def _within_megatron_deepspeed(common: Common, target: Target) -> Index:
     """Only names and the QKV order change, so any GPT will do, and all of its training state stays."""
     saved, settings, naming = megatron_of(common.index), common.settings, target.naming
     has_blocks = target.job.has_qkv_blocks if target.job else (target.qkv or common.qkv) == "blocks"
+    if target.qkv and not common.qkv:
+        _require_order(common, target)
     if saved and saved.has_qkv_blocks != has_blocks and settings["positions"] == "rotary":
         raise untranslatable(common.index, f"only one of the two sides has {BROKEN_ROTARY}")
     if common.naming.has_engine_layers != naming.has_engine_layers:
@@ -147,7 +194,7 @@ def _within_megatron_deepspeed(common: Common, target: Target) -> Index:
             _check_job(common, settings_of(target.job, naming), target)
     order = target.qkv or common.qkv
     if common.qkv not in (None, order):
-        common.notes.append(f"The QKV rows go from {common.qkv} to {order}.")
+        common.report.note(f"The QKV rows go from {common.qkv} to {order}.")
     vocab_size = common.index.tensors[EMBEDDING].shape[0]
     index = megatron.with_order(common, order)
     index = megatron.in_megatrons_order(index) if common.naming.has_engine_layers else index
@@ -160,6 +207,13 @@ def _within_megatron_deepspeed(common: Common, target: Target) -> Index:
     return megatron.with_placements(index.with_training(ranks=ranks), vocab_size)
 
 
+def _require_order(common: Common, target: Target) -> None:
+    problem = f"{common.index.path}: has Megatron's names but not its `args`, which tell the order of the QKV rows."
+    if not target.is_live:
+        raise UsageError(f"{problem} So --qkv cannot reorder them. Give the checkpoint that Megatron saved.")
+    common.report.refuse_if_strict(ModelMismatchError, problem, "you know that it has this job's")
+
+
 def _rank_for(rank: RankState, naming: Naming, has_blocks: bool) -> RankState:
     """The patterns that the run recorded are for its own names."""
     engine = rank.engine | ({INFO_KEY: vocabulary_info(rank.engine[INFO_KEY])} if INFO_KEY in rank.engine else {})
@@ -170,24 +224,25 @@ def _rank_for(rank: RankState, naming: Naming, has_blocks: bool) -> RankState:
 
 
 def _into_megatron(common: Common, target: Target, job: Settings | None) -> tuple[Index, list[str]]:
-    naming, order = target.naming, target.qkv or "interleaved"
+    naming = target.naming
+    settings = common.settings if job else _settings_for(common, naming)
+    if strays := [name for name in common.index.tensors if not tables.first_match(COMMON_NAMES, name)]:
+        raise untranslatable(common.index, f"{naming.scheme} has no place for {listed(strays, 3)}")
+    order = _choose_order(common, target)
     has_blocks = target.job.has_qkv_blocks if target.job else order == "blocks"
     if has_blocks and common.settings["positions"] == "rotary":
         raise untranslatable(common.index, f"the target would have {BROKEN_ROTARY}. Use a commit from before it")
     if job:
         _check_job(common, job, target)
-    settings = common.settings if job else _settings_for(common, naming)
-    if strays := [name for name in common.index.tensors if not tables.first_match(COMMON_NAMES, name)]:
-        raise untranslatable(common.index, f"{naming.scheme} has no place for {listed(strays, 3)}")
     rows = megatron.padded_size(common, target, handover.kept_args(common.index).get("padded_vocab_size"))
-    index = megatron.with_vocabulary(megatron.with_order(common, order), rows, common.notes)
-    config = common.config and common.config.values
+    index = megatron.with_vocabulary(megatron.with_order(common, order), rows, common.report)
+    config, known_size = common.config and common.config.values, common.index.vocab_size
     if common.naming.scheme != HF:
-        index = handover.out_of_megatron(index, config, Target(naming), [])
+        index = handover.out_of_megatron(index, config, Target(naming), _own_order(common))
     args: dict[str, Any] = {} if job else _args_for(index, settings, rows, target)
-    index = handover.into_megatron(megatron.in_megatrons_order(index), args, config, target, common.notes)
+    index = handover.into_megatron(megatron.in_megatrons_order(index), args, config, target, common.report)
     index = megatron.under_scheme(index, naming, settings["num_layers"], HEAD not in index.tensors)
-    vocab_size = min(handover.kept_vocab_size(common.index) or rows, common.vocabulary[-1], rows)
+    vocab_size = min(known_size or rows, common.vocabulary[-1], rows)
     info = {INFO_KEY: vocabulary_info({"original_vocab_size": vocab_size, "padded_vocab_size": rows})}
     rank = _rank_for(RankState(index.training.rank().engine | info, index.training.client_state), naming, has_blocks)
     index = index.with_training(ranks=[rank])
@@ -196,12 +251,25 @@ def _into_megatron(common: Common, target: Target, job: Settings | None) -> tupl
     return megatron.with_placements(index, vocab_size), _advice(settings, naming, order, rows // target.tp)
 
 
+def _choose_order(common: Common, target: Target) -> QkvOrder:
+    if order := "interleaved" if target.naming.scheme == CORE else target.qkv or _own_order(common):
+        return order
+    later = "and `blocks` if it has the flag --ds-sequence-parallel-fpdt"
+    if common.settings["positions"] == "rotary":
+        later = "and a later one cannot run this model's rotary embeddings"
+    raise UsageError(
+        f"{common.index.path}: nothing tells the order of the QKV rows in your Megatron-DeepSpeed, which would "
+        "scramble the other one in silence. Give --qkv: `interleaved` for one from before commit 676a482c (December "
+        f"2024), {later}."
+    )
+
+
 def _settings_for(common: Common, naming: Naming) -> Settings:
     """Raises unless flags can build this model."""
     settings, index = common.settings, common.index
     if naming.scheme != CORE and (window := settings["window"]):
         length = min(window, settings["max_position_embeddings"])
-        common.notes.append(f"Megatron-DeepSpeed has no sliding window, so keep --seq-length at {length} or below.")
+        common.report.note(f"Megatron-DeepSpeed has no sliding window, so keep --seq-length at {length} or below.")
         settings = settings | {"window": None, "max_position_embeddings": length}
     keys = list(differences(settings, settings_of(MegatronInfo(args_of(settings)), naming)))
     if keys := keys or ([] if naming.scheme == CORE else only_in_core(settings)):
@@ -222,7 +290,7 @@ def _args_for(index: Index, settings: Settings, rows: int, target: Target) -> di
 def _check_job(common: Common, job: Settings, target: Target) -> None:
     found = differences(job, common.settings, target.job and target.job.args.get("seq_length"))
     causes = {key: f"{key} is {own!r}, and the model's {saved!r}" for key, (own, saved) in found.items()}
-    common.notes += [f"The job's {causes.pop(key)}." for key in tolerable(found, target)]
+    common.report.notes += [f"The job's {causes.pop(key)}." for key in tolerable(found, target)]
     if causes:
         flags = " ".join(launch_flags(common.settings))
         raise ModelMismatchError(

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from unickpt.core import limits
 from unickpt.core.geometry import Shape
+from unickpt.core.objects import walk
 from unickpt.errors import UsageError
 from unickpt.storage import source
 
@@ -13,6 +15,8 @@ Config = dict[str, Any]
 CONFIG = "config.json"
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
+CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel")
+_COUNT = re.compile(r"(n|num)_\w*(layer|expert|block)s?|\w+_(layers|experts)|depths?")
 _LAYER = re.compile(r"(?:\w+\.)?(?:layers|h)\.([0-9]{1,6})\.")
 _EXPERT = re.compile(r"\.experts\.([0-9]{1,6})\.")
 _OTHER_WIDTHS = ("embedding_size", "word_embed_proj_dim")
@@ -31,6 +35,23 @@ def read_json(path: str) -> Config:
     if not isinstance(parsed, dict):
         raise UsageError(f"{path}: is no configuration, which is one JSON object.")
     return parsed
+
+
+def check_counts(config: Config, origin: str) -> None:
+    """Raises for an absurd number of layers or experts, before anything loops over them."""
+    for part, _ in walk(config):
+        for key, value in part.items() if isinstance(part, dict) else ():
+            counts = value if isinstance(value, list) else [value]
+            if _COUNT.fullmatch(key) and any(type(count) is int and count > limits.LAYERS for count in counts):
+                raise UsageError(
+                    f"{origin}: {key} is {str(value)[:40]}, past unickpt's limit of {limits.LAYERS:,}. Fix the file."
+                )
+
+
+def architecture_of(config: Config) -> str | None:
+    """The class that it names. Some releases saved a class that FSDP2 had wrapped under the wrapper's name."""
+    classes = config.get("architectures")
+    return str(classes[0]).removeprefix("FSDP") if isinstance(classes, list) and classes else None
 
 
 def flattened(config: Config) -> Config:

@@ -1,5 +1,6 @@
 """The flags with which Megatron builds a model of these settings."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,23 +14,29 @@ _SAME_IN_CORE = """num_layers hidden_size ffn_hidden_size num_attention_heads kv
     untie_embeddings_and_output_weights""".split()
 
 
+def format_flag(name: str, value: object = True) -> str:
+    """For a shell, in which the value stays one word whatever a file had for it."""
+    return f"--{name}" if value is True else f"--{name} {shlex.quote(str(value))}"
+
+
 def launch_flags(settings: Settings) -> Iterator[str]:
     """Megatron-DeepSpeed's, for the model alone."""
-    yield from (f"--{key.replace('_', '-')} {settings[key]}" for key in SIZES if key in settings)
-    yield f"--normalization {settings['normalization']}"
-    if "layernorm_epsilon" in settings:
-        yield f"--layernorm-epsilon {settings['layernorm_epsilon']}"
-    activations = {"gelu": "no-bias-gelu-fusion", "gelu_new": "openai-gelu", "relu2": "squared-relu"}
-    yield f"--{activations.get(settings['activation'], settings['activation'])}"
-    if settings["positions"] == "rotary":
-        yield "--use-rotary-position-embeddings"
-        if "rope_theta" in settings:
-            yield f"--rotary-position-embeddings-theta {settings['rope_theta']:.0f}"
-    yield from [f"--rotary-percent {settings['rotary_percent']}"] * (settings["rotary_percent"] != 1)
-    yield from ["--apply-residual-connection-post-layernorm"] * settings["apply_residual_connection_post_layernorm"]
-    yield from ["--no-position-embedding"] * (settings["positions"] == "none")
-    yield from ["--disable-bias-linear"] * (not settings["add_bias_linear"])
-    yield from ["--untie-embeddings-and-output-weights"] * (not settings["tied"])
+    is_rotary, activation = settings["positions"] == "rotary", settings["activation"]
+    flags = {key.replace("_", "-"): settings.get(key) for key in (*SIZES, "normalization", "layernorm_epsilon")}
+    flags |= {
+        "no-bias-gelu-fusion": activation == "gelu",
+        "openai-gelu": activation == "gelu_new",
+        "squared-relu": activation == "relu2",
+        "swiglu": activation == "swiglu",
+        "use-rotary-position-embeddings": is_rotary,
+        "rotary-position-embeddings-theta": is_rotary and _whole(settings.get("rope_theta")),
+        "rotary-percent": settings["rotary_percent"] != 1 and settings["rotary_percent"],
+        "apply-residual-connection-post-layernorm": bool(settings["apply_residual_connection_post_layernorm"]),
+        "no-position-embedding": settings["positions"] == "none",
+        "disable-bias-linear": not settings["add_bias_linear"],
+        "untie-embeddings-and-output-weights": not settings["tied"],
+    }
+    return (format_flag(name, value) for name, value in flags.items() if value is not None and value is not False)
 
 
 def core_args(settings: Settings) -> dict[str, Any]:
@@ -50,13 +57,15 @@ def core_flags(settings: Settings) -> Iterator[str]:
     """Megatron-Core's, for the model alone."""
     args = core_args(settings)
     own = ("normalization", "position_embedding_type", "group_query_attention", "num_query_groups", "norm_epsilon")
-    for key in (*_SAME_IN_CORE, *own, "rotary_base", "rotary_seq_len_interpolation_factor"):
-        if value := args.get(key):
-            yield f"--{key.replace('_', '-')}" + f" {_whole(value)}" * (value is not True)
-    yield from [f"--window-size {settings['window'] - 1},0"] if settings["window"] else ()
-    yield from ["--apply-layernorm-1p"] * bool(settings["layernorm_zero_centered_gamma"])
-    yield from ["--no-bias-gelu-fusion"] * (settings["activation"] == "gelu")
-    yield from ["--disable-bias-linear"] * (not settings["add_bias_linear"])
+    keys = (*_SAME_IN_CORE, *own, "rotary_base", "rotary_seq_len_interpolation_factor")
+    flags = {key.replace("_", "-"): _whole(args.get(key)) for key in keys}
+    flags |= {
+        "window-size": settings["window"] and f"{settings['window'] - 1},0",
+        "apply-layernorm-1p": bool(settings["layernorm_zero_centered_gamma"]),
+        "no-bias-gelu-fusion": settings["activation"] == "gelu",
+        "disable-bias-linear": not settings["add_bias_linear"],
+    }
+    return (format_flag(name, value) for name, value in flags.items() if value)
 
 
 def _whole(value: Any) -> Any:

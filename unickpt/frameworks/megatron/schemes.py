@@ -54,13 +54,13 @@ def naming_of(names: Collection[str]) -> Naming | None:
         name.startswith(f"{_FIRST_LAYER}.self_attention.") for name in names
     ):
         return Naming(PIPELINE, has_engine_layers)
-    if EMBEDDING in names and "decoder.layers.self_attention.linear_qkv.weight" in names:
+    if EMBEDDING in names and any(name.startswith("decoder.layers.") for name in names):
         return Naming(CORE)
     return None
 
 
 def pipeline_depth(names: Collection[str]) -> int:
-    return max(int(match[1]) for match in map(_PIPELINE_LAYER.match, names) if match) - _FIRST_LAYER + 1
+    return len({match[1] for match in map(_PIPELINE_LAYER.match, names) if match})
 
 
 def is_tied_pipeline(names: Collection[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unickpt.core import limits
 from unickpt.core.geometry import Shape
 from unickpt.frameworks.megatron.args import QKV_BLOCKS, MegatronInfo
 from unickpt.frameworks.megatron.schemes import CORE, EMBEDDING, HEAD, POSITIONS, Naming
@@ -33,6 +34,8 @@ PLAIN_VALUES: Settings = {
 _ROTARY = ("rotary_percent", "rotary_interleaved", "rope_scaling")
 _DROPOUTS = ("hidden_dropout", "attention_dropout")
 _AS_THEY_ARE = (*SIZES, *_DROPOUTS, "add_bias_linear", "layernorm_epsilon", "rope_theta")
+_NUMBERS = (*_DROPOUTS, "layernorm_epsilon", "rope_theta", "rotary_percent")
+_SWITCHES = ("add_bias_linear", "add_qkv_bias", "tied", "moe_router_normalizes")
 ROUTING = ("moe_router_topk", "moe_router_normalizes")  # the second: whether the chosen experts' weights sum to 1
 KNOWN = frozenset(
     [*_AS_THEY_ARE, *PLAIN_VALUES, *ROUTING, "vocab_size", "tied", "activation", "normalization", "positions"]
@@ -65,6 +68,30 @@ def settings_of(megatron: MegatronInfo, naming: Naming) -> Settings:
         found = {key: value for key, value in found.items() if key != "rope_theta"}
         found |= {key: PLAIN_VALUES[key] for key in _ROTARY}
     return found | ({"positions": positions} if positions else {})
+
+
+def check_settings(settings: Settings) -> None:
+    """Raises ValueError unless each is of its kind, so that no text reaches a flag and no count is absurd."""
+    for key, value in settings.items():
+        if key in (*SIZES, "num_experts", "window", "moe_router_topk"):
+            most = limits.LAYERS if key in ("num_layers", "num_experts") else 2**31
+            is_sound, kind = value is None or (type(value) is int and 0 < value <= most), f"a count up to {most:,}"
+        elif key in _NUMBERS:
+            is_sound, kind = _is_number(value), "a number"
+        elif key in _SWITCHES:
+            is_sound, kind = value in (False, True), "true or false"
+        elif key == "rope_scaling":
+            is_sound, kind = not value or _is_number(value.get("factor", 1)), "an object with a number as its factor"
+        else:
+            continue
+        if not is_sound:
+            raise ValueError(f"{key} is {str(value)[:40]!r}, which is not {kind}")
+    if settings.get("num_layers", 1) * (settings.get("num_experts") or 1) > limits.TENSORS:
+        raise ValueError(f"num_layers and num_experts give more than {limits.TENSORS:,} tensors")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**63
 
 
 def differences(one: Settings, other: Settings, length: int | None = None) -> dict[str, tuple[Any, Any]]:

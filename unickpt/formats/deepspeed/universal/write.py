@@ -15,6 +15,7 @@ from unickpt.core.objects import as_count, fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.payload import Payload
 from unickpt.core.placement import Placement
+from unickpt.core.report import SMALL_ITEMS
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.errors import UnsafeCheckpointError, UsageError
@@ -40,12 +41,14 @@ class Options(WriteOptions):
         if self.for_deepspeed is not None and not release_of(self.for_deepspeed):
             raise UsageError(f"{self.for_deepspeed!r} is no DeepSpeed version. Give one such as 0.16 or 0.19.2.")
 
+    def prepare(self, index: Index) -> Index:
+        return index.with_detail(stock_loader.find_loader(self.for_deepspeed))
+
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     check_tag_name(path)
-    index, version = with_job_names(index), release_of(options.for_deepspeed or "") or None
-    bare = version is not None and version < stock_loader.STAGE3_READS_DICTS
-    is_one_form = stock_loader.takes_one_form(index, version)
+    index, loader = with_job_names(index), stock_loader.loader_of(index)
+    bare, is_one_form = loader.wants_bare_tensors(index), loader.takes_one_form
     files: dict[str, TorchSave | TensorFile] = {}
     tensor_files, step_files = TensorFiles(), dict[int, TorchSave]()
     for tensor in index.tensors.values():
@@ -79,9 +82,10 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         return {manifest.NAME: manifest.dumps(_description(index) | {"dp_clients": own_clients, "files": listed})}
 
     outputs: dict[str, OutputFile] = dict(files)
-    notes = stock_loader.loader_limits(index, version)
-    advice = stock_loader.advice(index, version, os.path.dirname(path), bool(notes))
-    return Plan(outputs, last_files, pointers={LATEST_UNIVERSAL: os.path.basename(path)}, advice=advice, notes=notes)
+    notes = [limit.text for limit in stock_loader.list_limits(index)]
+    advice = stock_loader.advice(index, os.path.dirname(path), bool(notes))
+    pointers = {LATEST_UNIVERSAL: os.path.basename(path)}
+    return Plan(outputs, last_files, pointers=pointers, advice=advice, notes=notes, holds=SMALL_ITEMS)
 
 
 def _check_name(index: Index, tensor: Tensor) -> None:

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from unickpt.core.dtypes import numeric
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
-from unickpt.core.objects import Inert, as_count, fields
+from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.placement import MASTER, VALUE
 from unickpt.core.tensor import Role, Tensor
@@ -18,9 +19,11 @@ from unickpt.formats.megatron_core.read.unflattening import States
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.deepspeed import loss_scaler
 from unickpt.frameworks.megatron import core_groups
 from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, layout_in
 from unickpt.frameworks.megatron.module_order import is_buffer
+from unickpt.transfer.values import values_of
 
 
 def with_train_state(common: dict[Any, Any], train_state: dict[str, Any]) -> dict[Any, Any]:
@@ -42,7 +45,8 @@ def assemble(path: str, saved: StateDict, optimizer: SavedOptimizer, options: Re
         if (shown := matcher.degrees) and not args:
             dp = max(saved.ranks // (shown.tp * shown.pp), 1)
             layout, stages = replace(layout, tp=shown.tp, pp=shown.pp, dp=dp, ep=shown.ep), shown.virtual_stages
-    index = _with_counters(index, args).with_origin(job_layout=layout if args or optimizer.chain else None)
+    index = _with_loss_scale(_with_counters(index, args), fields(optimizer.scaler), args)
+    index = index.with_origin(job_layout=layout if args or optimizer.chain else None)
     if _has_lost_its_samples(index) and not options.weights_only:
         doubt = f"{path}/{TRAIN_STATE}: is missing. It has the consumed samples, so a job would start its data anew."
         index = index.with_issues(Issue.each("suspect", [f"{doubt} {RESTORE}"]))
@@ -113,3 +117,25 @@ def _with_counters(index: Index, args: dict[str, Any]) -> Index:
     }
     known = {key: value for key, value in found.items() if value is not None}
     return index.with_training(ranks=[RankState(engine | known, client)])
+
+
+def _with_loss_scale(index: Index, saved: dict[str, Any], args: dict[str, Any]) -> Index:
+    """In DeepSpeed's form, which is the index's. The defaults are those of Megatron's flags."""
+    if not isinstance(scale := saved.get("scale"), StoredTensor) or index.training.loss_scaler:
+        return index
+    steps, hysteresis = index.progress.step, args.get("hysteresis") or 2
+    state = {
+        "cur_scale": float(numeric(values_of(scale)).item()),
+        "cur_iter": steps,
+        "last_overflow_iter": steps - (as_count(saved.get("growth_tracker")) or 0) - 1,
+        "cur_hysteresis": saved.get("hysteresis_tracker", hysteresis),
+        "scale_factor": 2.0,
+        "scale_window": args.get("loss_scale_window") or 1000,
+        "min_scale": args.get("min_loss_scale") or 1.0,
+        "delayed_shift": hysteresis,
+        "consecutive_hysteresis": False,
+        "dynamic_loss_scale": True,
+    }
+    entries = loss_scaler.from_wrapper(state)
+    entries["loss_scaler"].state |= {"raise_error_at_min_scale": False, "dtype": Global("torch", "float16")}
+    return index.with_training(optimizer_state=entries)

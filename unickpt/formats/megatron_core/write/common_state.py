@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from unickpt.core import limits
 from unickpt.core.index import Index
-from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields, number, walk
-from unickpt.errors import UnsupportedCheckpointError, listed
+from unickpt.core.objects import Inert, StoredTensor, as_count, fields, number
+from unickpt.core.report import Item
+from unickpt.core.training import SHARDING_INFO
+from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
-from unickpt.formats.megatron_core.write.optimizer import optimizer_entry
+from unickpt.formats.megatron_core.write.optimizer import is_plain, optimizer_entry
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
+from unickpt.frameworks.megatron.flags import format_flag
 from unickpt.frameworks.megatron.module_order import is_expert
 from unickpt.frameworks.megatron.training import is_own_entry
 
@@ -23,16 +27,6 @@ _CONTENT = {
 }
 _OPERATIONS = "num_floating_point_operations_so_far"
 _SHARED_RNG = re.compile(r"rng_state/shard_([0-9]+)\.([0-9]+)_([0-9]+)\.([0-9]+)")
-
-
-def iteration_in(index: Index) -> int:
-    return as_count(index.training.client_state.get("iteration")) or index.training.steps or 0
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether every release unpickles it. Each has enums of its own."""
-    names = (found for found, _ in walk(value) if isinstance(found, Global))
-    return all(name.module == "torch" for name in names)
 
 
 class CommonState:
@@ -47,23 +41,39 @@ class CommonState:
         self._has_experts = any(map(is_expert, index.tensors))
         self.items = {key: value for key, value in self._client.items() if "/shard_" in str(key)} | self._rng_items()
         rest = {key: value for key, value in self._client.items() if key not in self.items and key != "train_state"}
-        self.common = {key: value for key, value in rest.items() if is_own_entry(key) or _is_plain(value)}
-        self.items[OWN_ITEM] = [{"version": VERSION, "client": {k: v for k, v in rest.items() if k not in self.common}}]
+        self.common = {key: value for key, value in rest.items() if is_own_entry(key) or is_plain(value)}
+        self.items[OWN_ITEM] = [self._own_item({key: value for key, value in rest.items() if key not in self.common})]
         self.common["content_metadata"] = {"singleton_local_shards": False} | fields(rest.get("content_metadata"))
         self.common["content_metadata"] |= _CONTENT
         self.common.setdefault("checkpoint_version", 3.0)
         self.common.pop("optimizer", None)
+        if ep not in (None, 1) and not self._has_experts:
+            raise UsageError(f"{index.path}: has no experts, so --ep does not apply.")
         self.flags = ["--ckpt-format torch_dist"]
         if self.has_optimizer:
             self._add_optimizer(ep)
         else:
-            self.flags.append("--no-load-optim" if iteration_in(index) and self._scheduler_is_own else "--finetune")
-            if iteration_in(index) and self._scheduler_is_own:
+            self.flags.append("--no-load-optim" if index.progress.step and self._scheduler_is_own else "--finetune")
+            if index.progress.step and self._scheduler_is_own:
                 self.notes.append(
                     "Without the optimizer Megatron loads no scheduler either, so its warm-up begins anew."
                 )
         if isinstance(args := self._client.get("args"), Inert):
             self.common["args"] = replace(args, state=self._portable_args())
+
+    def _own_item(self, client: dict[Any, Any]) -> dict[str, Any]:
+        """What Megatron-Core has no place for, and a way back from it needs."""
+        own: dict[str, Any] = {"version": VERSION, "client": client}
+        if vocab_size := self._index.vocab_size:
+            own["engine"] = {SHARDING_INFO: {"original_vocab_size": vocab_size}}
+        if self.has_optimizer and self._index.progress.loss_scale not in (None, 1):
+            own["optimizer_state"] = dict(self._index.training.optimizer_state)
+        return own
+
+    @property
+    def holds(self) -> set[Item]:
+        with_optimizer: set[Item] = {"optimizer step", "schedule", "loss scale"} if self.has_optimizer else set()
+        return with_optimizer | {"step", "samples", "vocabulary size", "client state", "extra state"}
 
     @property
     def _scheduler_is_own(self) -> bool:
@@ -74,7 +84,7 @@ class CommonState:
     def _add_optimizer(self, ep: int | None) -> None:
         entry, chained, rates = optimizer_entry(self._index, fields(self._scheduler), ep)
         self.common["optimizer"] = entry
-        self.flags += ["--use-distributed-optimizer", *(f"--{flag} {rate!r}" for flag, rate in rates.items())]
+        self.flags += ["--use-distributed-optimizer", *(format_flag(flag, rate) for flag, rate in rates.items())]
         if self._scheduler:
             self.common["opt_param_scheduler"] = self._scheduler
             self.flags += ["--override-opt-param-scheduler"] * (not self._scheduler_is_own)
@@ -101,11 +111,12 @@ class CommonState:
             if match := _SHARED_RNG.fullmatch(str(key)):
                 stage, rank, pp, tp = map(int, match.groups())
                 dp = (self._args.get("world_size") or 0) // (pp * tp)
+                limits.check(self._index.path, "the world size in its arguments", dp * pp * tp, limits.RANKS)
                 items |= {core.object_key("rng_state", (stage, rank, at), (pp, tp, dp)): value for at in range(dp)}
         return items
 
     def _portable_args(self) -> dict[str, Any]:
-        args = {key: value for key, value in self._args.items() if _is_plain(value)}
+        args = {key: value for key, value in self._args.items() if is_plain(value)}
         if lost := [key for key in self._args if key not in args]:
             self.notes.append(f"Arguments that only one release can unpickle are left out of `args`: {listed(lost)}.")
         if not self._index.detail(CoreInfo):
@@ -117,7 +128,7 @@ class CommonState:
     def train_state(self, is_release: bool) -> dict[str, Any]:
         """Without this file, 0.21 takes the counts from `args`, where its own saves have none."""
         saved = fields(self._client.get("train_state"))
-        counts = {"step": iteration_in(self._index)} | {key: self._args.get(key) or 0 for key in core.COUNTERS}
+        counts = {"step": self._index.progress.step} | {key: self._args.get(key) or 0 for key in core.COUNTERS}
         if None in map(as_count, counts.values()):
             raise UnsupportedCheckpointError(f"{self._index.path}: its counts of samples are no numbers.")
         made = {key: StoredTensor.of(np.int64(count)) for key, count in counts.items()}

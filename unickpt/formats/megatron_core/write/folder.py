@@ -13,9 +13,10 @@ from unickpt.containers.torch_save import TorchSave
 from unickpt.core.index import Index
 from unickpt.core.names import EXTRA_STATE
 from unickpt.core.placement import MASTER
+from unickpt.core.report import ITEMS, Omission
 from unickpt.core.view import View
 from unickpt.errors import OutputError, UsageError, interpreting
-from unickpt.formats.megatron_core.write.common_state import CommonState, iteration_in
+from unickpt.formats.megatron_core.write.common_state import CommonState
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import dcp, state_dicts
 from unickpt.frameworks.megatron import dist_checkpoint as core
@@ -27,6 +28,7 @@ from unickpt.transfer.plan import Plan
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 _BACKEND |= {"common_backend": "torch", "common_backend_version": 1}
 _LATEST_TRAIN_STATE = f"latest_{core.TRAIN_STATE}"
+_NEEDS_OPTIMIZER = "Megatron loads it only with an optimizer"
 _MLP_NORM = "pre_mlp_layernorm."
 
 
@@ -46,9 +48,9 @@ class Options(WriteOptions):
         """Megatron finds a checkpoint by its folder's name. Any other name is that of the folder to put it in."""
         name = os.path.basename(path)
         if not name.startswith("iter_") or "megatron-core" in name:
-            return path if name == core.RELEASE else os.path.join(path, f"iter_{iteration_in(index):07d}")
+            return path if name == core.RELEASE else os.path.join(path, f"iter_{index.progress.step:07d}")
         if name != core.folder_of(name.removeprefix("iter_")):
-            raise UsageError(f"{path}: Megatron would not find it. Name it iter_{iteration_in(index):07d}.")
+            raise UsageError(f"{path}: Megatron would not find it. Name it iter_{index.progress.step:07d}.")
         return path
 
 
@@ -70,6 +72,8 @@ def plan(index: Index, options: Options, path: str) -> Plan:
             pointers={core.TRACKER: name if name == core.RELEASE else str(int(name.removeprefix("iter_")))},
             advice=[f"To load it: launch with --load {shlex.quote(folder)} {' '.join(state.flags)}"],
             notes=state.notes,
+            holds=state.holds,
+            omissions=[Omission(item, "no place", _NEEDS_OPTIMIZER) for item in ITEMS[2:] if item not in state.holds],
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unickpt.core.index import Index
-from unickpt.core.objects import StoredTensor, fields, number
+from unickpt.core.objects import Global, StoredTensor, fields, walk
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.training import Group
 from unickpt.errors import SALVAGE, UnsupportedCheckpointError, listed
@@ -55,7 +55,14 @@ def _refusal(index: Index, cause: str) -> UnsupportedCheckpointError:
 
 
 def _settings(group: Group) -> dict[str, Any]:
-    return {key: value for key, value in group.options.items() if key not in ("name", "moe")}
+    """CPU offload notes its optimizers' classes in every group. Megatron does not unpickle them, nor need to."""
+    return {key: value for key, value in group.options.items() if key not in ("name", "moe") and is_plain(value)}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether every release unpickles it. Each has enums of its own."""
+    names = (found for found, _ in walk(value) if isinstance(found, Global))
+    return all(name.module == "torch" for name in names)
 
 
 def _marked(groups: list[Group], for_experts: bool) -> list[dict[str, Any]]:
@@ -65,10 +72,11 @@ def _marked(groups: list[Group], for_experts: bool) -> list[dict[str, Any]]:
 def _scaler(index: Index) -> dict[str, Any]:
     if own := fields(index.training.client_state.get("optimizer")).get("grad_scaler"):
         return {"grad_scaler": own}
-    saved = index.training.loss_scaler
-    if index.origin.precision != "float16" or "cur_scale" not in saved:
+    if (scale := index.progress.loss_scale) is None or (scale == 1 and index.origin.precision != "float16"):
         return {}
-    scale = StoredTensor.of(np.array([number(saved["cur_scale"])], np.float32))
-    since_overflow = (saved.get("cur_iter", 0) - saved.get("last_overflow_iter", -1) - 1) % saved.get("scale_window", 1)
-    state = {"scale": scale, "growth_tracker": since_overflow, "hysteresis_tracker": saved.get("cur_hysteresis", 1)}
+    state = {
+        "scale": StoredTensor.of(np.array([scale], np.float32)),
+        "growth_tracker": index.training.steps_since_rescaling,
+        "hysteresis_tracker": index.training.loss_scaler.get("cur_hysteresis", 1),
+    }
     return {"grad_scaler": state}

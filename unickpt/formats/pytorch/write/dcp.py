@@ -18,6 +18,7 @@ from unickpt.core.geometry import Box, Shape, ceil_div, flat_boxes
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.payload import Payload
+from unickpt.core.report import SMALL_ITEMS, Report
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
@@ -39,23 +40,23 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
-    notes, own = state_dicts.omissions(index), None if dtype or exclude_frozen else index.detail(DcpInfo)
-    items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, notes)
-    notes += [] if own else state_dicts.unusable_schedule(index)
+    report, own = Report(), None if dtype or exclude_frozen else index.detail(DcpInfo)
+    items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, report)
     layout = DcpFiles()
     for key, item in items.items():
         layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)
     files = layout.files({key: item.path for key, item in items.items() if item.path})
     files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
     way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
-    return Plan(files, advice=[f"To load it: {way}"], notes=notes)
+    return Plan(files, advice=[f"To load it: {way}"], notes=report.notes, holds=SMALL_ITEMS, omissions=report.omissions)
 
 
 def items_of(index: Index, notes: list[str]) -> dict[str, DcpItem]:
     """What `plan` writes under each key, without flags."""
     index = without_wrappers(index)
-    notes += state_dicts.omissions(index)
-    return _own_items(index, own) if (own := index.detail(DcpInfo)) else _standard_items(index, None, False, notes)[0]
+    if own := index.detail(DcpInfo):
+        return _own_items(index, own)
+    return _standard_items(index, None, False, Report(notes=notes))[0]
 
 
 def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
@@ -71,12 +72,12 @@ def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
 
 
 def _standard_items(
-    index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]
+    index: Index, dtype: str | None, exclude_frozen: bool, report: Report
 ) -> tuple[dict[str, DcpItem], dict[str, str]]:
-    tensors = state_dicts.weights(index, exclude_frozen)
+    tensors = state_dicts.select_weights(index, exclude_frozen, report)
     views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
     entries: dict[Path, Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
-    for name, value in state_dicts.extra_state(index, notes).items():
+    for name, value in state_dicts.extra_state(index).items():
         entries.update(_as_planned(("model", name), value))
     for name, states in state_dicts.optimizer_states(index).items():
         entries |= {("optim", "state", name, state): value for state, value in states.items()}
@@ -84,10 +85,11 @@ def _standard_items(
         entries.update(_as_planned(("optim", "param_groups"), groups))
     own = entries[TRAINING_STATE,] = state_dicts.training_state(index, dtype)
     if (scheduler := for_groups(index, index.training.groups)) is not None:
-        entries.update(_as_planned(("lr_scheduler",), scheduler))
-        del own["engine"]["lr_scheduler"]
-    if len(index.training.ranks) > 1 or index.training.dp_clients:
-        notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
+        entries.update(_as_planned(("lr_scheduler",), positioned := state_dicts.add_position(index, scheduler)))
+        own["engine"]["lr_scheduler"] = scheduler
+        if positioned is scheduler:
+            del own["engine"]["lr_scheduler"]
+    state_dicts.note_other_ranks(index, report)
     items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
     if len(items) < len(entries):
         raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")

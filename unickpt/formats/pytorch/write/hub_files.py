@@ -1,101 +1,111 @@
-"""The configuration and the tokenizer that lie beside a Hugging Face model's weights."""
+"""Find the configuration and the tokenizer that belong to a Hugging Face model.
 
-import json
+An export may be published, so a file is taken only if it is on a list, or if the model's own files name it.
+"""
+
 import os
 import re
-from contextlib import suppress
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from unickpt.containers.output_file import OutputFile, PlainFile
 from unickpt.core.index import Index
-from unickpt.core.tensor import Tensor
+from unickpt.core.objects import fields
 from unickpt.formats.pytorch.names import FILE_SUFFIXES
-from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD
-from unickpt.frameworks.megatron.dist_checkpoint import TOKENIZER
+from unickpt.formats.trainer_folder import TRAINER_STATE
+from unickpt.frameworks.deepspeed.names import POINTERS
+from unickpt.frameworks.huggingface.config import CONFIG, read_json
+from unickpt.frameworks.megatron.dist_checkpoint import TOKENIZER, TRACKER
 from unickpt.storage import source
-from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.samples import are_alike
+from unickpt.transfer.destination import is_inside
 
 TEMPLATES = "additional_chat_templates"
-COMPANION = re.compile(
-    r"(\w+_)?(?<!adapter_)(?<!ds_)(?<!deepspeed_)(?<!fsdp_)config\.json|[\w-]*(vocab|merges|tokens|token_map)[\w.-]*"
-    r"|[\w.]*tokenizer[\w.]*(?<!\.pt)|[\w.-]+\.(model|tiktoken|spm|codes)|chat_template\.\w+|dict\.txt"
-    r"|(tekken|normalizer|emoji|byte_maps|word_shape|word_pronunciation)\.json"
-    r"|(configuration|modeling|tokenization|(image_|video_)?processing|feature_extraction)_\w+\.py"
+_OF_MODELS = (CONFIG, "generation_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_OF_PROCESSORS = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "audio_tokenizer_config.json",
 )
+_OF_TOKENIZERS = """tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja
+    chat_template.json vocab.json vocab.txt merges.txt tokenizer.model tokenizer.model.v3 tokenizer.model.v7 tekken.json
+    tiktoken.model spiece.model spm.model spm_char.model sentencepiece.model sentencepiece.bpe.model source.spm
+    target.spm target_vocab.json vocab-src.json vocab-tgt.json entity_vocab.json bpe.codes dict.txt normalizer.json
+    emoji.json byte_maps.json word_shape.json word_pronunciation.json prophetnet.tokenizer""".split()
+LISTED = frozenset([*_OF_MODELS, *_OF_PROCESSORS, *_OF_TOKENIZERS])
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\w+))", re.MULTILINE)
+_QUOTED = re.compile(r"""["']([\w.-]+)["']""")
 
 
-def find(index: Index) -> dict[str, str]:
-    """The files' paths, by their names in the export.
+class Companions(NamedTuple):
+    """The files that go with a checkpoint's weights."""
 
-    A Trainer saves them above the tag, and verl and Megatron-Core in a folder inside.
+    paths: dict[str, str]  # by their names in an export
+    are_own: bool  # saved with the checkpoint, and not merely found near it
+
+
+def find(index: Index) -> Companions:
+    """A Trainer saves them above the tag, and verl and Megatron-Core in a folder inside.
+
+    Any other folder above counts only if it is the run's own: it points to its saves, or the user has named it.
     """
-    inside = (os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))
-    folders = (index.path, *inside, os.path.dirname(index.path))
-    return next(filter(None, map(in_folder, folders)), {})
+    parent = os.path.dirname(index.path)
+    own = [index.path, *(os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))]
+    if source.exists(os.path.join(parent, TRAINER_STATE)):
+        own.append(parent)
+    if paths := next(filter(None, map(in_folder, own)), None):
+        return Companions(paths, are_own=True)
+    is_of_the_run = (
+        not source.is_folder(index.path)
+        or is_inside(parent, index.origin.given_path or index.path)
+        or any(source.exists(os.path.join(parent, name)) for name in (*POINTERS, TRACKER))
+    )
+    return Companions(in_folder(parent) if is_of_the_run else {}, are_own=False)
 
 
 def in_folder(folder: str) -> dict[str, str]:
     if not source.is_folder(folder) or not source.may_list(folder):
         return {}
     files, folders = source.list_folder(folder)
-    names = [name for name in files if COMPANION.fullmatch(name) and not name.endswith(FILE_SUFFIXES)]
+    names = [name for name in files if name in LISTED]
+    if CONFIG in names and '"model_type"' not in source.read_text(os.path.join(folder, CONFIG)):
+        names.remove(CONFIG)  # many a job calls its own settings so
+    if any(name.endswith(".py") for name in files):
+        names += _list_remote_code(folder, files, names)
     if names and TEMPLATES in folders:
-        names += [f"{TEMPLATES}/{name}" for name in source.list_folder(os.path.join(folder, TEMPLATES)).files]
+        templates = source.list_folder(os.path.join(folder, TEMPLATES)).files
+        names += [f"{TEMPLATES}/{name}" for name in templates if name.endswith(".jinja")]
     return {name: os.path.join(folder, name) for name in names}
 
 
+def _list_remote_code(folder: str, files: Collection[str], names: list[str]) -> list[str]:
+    """The modules that an `auto_map` names, those that they import, and the files that a tokenizer's code names."""
+    configs = [os.path.join(folder, name) for name in names if name.endswith("config.json")]
+    waiting, found = [f"{module}.py" for path in configs for module in _list_mapped_modules(path)], list[str]()
+    while waiting:
+        if (name := waiting.pop()) not in files or name in found or name in LISTED or name.endswith(FILE_SUFFIXES):
+            continue
+        found.append(name)
+        if name.endswith(".py"):
+            code = source.read_text(os.path.join(folder, name))
+            waiting += [f"{module or other}.py" for module, other in _RELATIVE_IMPORT.findall(code)]
+            waiting += _QUOTED.findall(code) if is_of_a_tokenizer(name) else []
+    return sorted(found)
+
+
+def _list_mapped_modules(path: str) -> Iterator[str]:
+    mapped = read_json(path).get("auto_map")
+    for classes in mapped if isinstance(mapped, list) else fields(mapped).values():
+        for name in classes if isinstance(classes, list) else [classes]:
+            yield str(name).rpartition("--")[2].partition(".")[0]
+
+
 def is_of_the_model(name: str) -> bool:
-    return name in (CONFIG, "generation_config.json") or name.startswith(("configuration_", "modeling_"))
+    return name in _OF_MODELS or (name.endswith(".py") and "tokeniz" not in name and not _is_of_a_processor(name))
 
 
 def is_of_a_tokenizer(name: str) -> bool:
-    return not is_of_the_model(name) and "process" not in name and "feature_extraction" not in name
+    return not is_of_the_model(name) and not _is_of_a_processor(name)
 
 
-class Config:
-    """The source's config.json, corrected where the exported tensors contradict it."""
-
-    def __init__(self, path: str | None, tensors: dict[str, Tensor], dtype: str, notes: list[str]) -> None:
-        self._saved: dict[str, Any] = {}
-        with suppress(ValueError, TypeError, RecursionError):
-            self._saved = dict(json.loads(source.read_text(path))) if path else {}
-        self._config = with_dtype(self._saved, dtype)
-        embeddings, heads = ([t for name, t in tensors.items() if kind.fullmatch(name)] for kind in (EMBEDDING, HEAD))
-        if self._saved and len(embeddings) == 1 and len(embeddings[0].shape) == 2:
-            self._fit(embeddings[0], heads, notes)
-
-    def _fit(self, embedding: Tensor, heads: list[Tensor], notes: list[str]) -> None:
-        rows, width = embedding.shape
-        text = self._config.get("text_config") or self._config
-        if text.get("hidden_size", text.get("n_embd", width)) != width and "embedding_size" not in text:
-            notes.append(f"{CONFIG} may be another model's: it does not have the width {width} of {embedding.name}.")
-        elif text.get("vocab_size", rows) != rows:
-            notes.append(f"{CONFIG} now has the vocab_size {rows} of {embedding.name}, not {text['vocab_size']}.")
-            text["vocab_size"] = rows
-        is_untied = any(head is not embedding for head in heads)
-        if self.ties_embeddings and is_untied and not all(_are_alike(head, embedding) for head in heads):
-            notes.append(f"{CONFIG} no longer ties the word embeddings, since the head has weights of its own.")
-            self._config["tie_word_embeddings"] = False
-
-    @property
-    def ties_embeddings(self) -> bool:
-        return self._config.get("tie_word_embeddings") is True
-
-    def corrected_file(self) -> dict[str, OutputFile]:
-        if self._config == self._saved:
-            return {}
-        return {CONFIG: PlainFile(json.dumps(self._config, indent=2).encode() + b"\n")}
-
-
-def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """`from_pretrained` casts the weights to it. The parts of a composite model have their own."""
-    changes: dict[str, Any] = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key)}
-    parts = {key: part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)}
-    parts.pop("quantization_config", None)
-    return config | changes | {key: with_dtype(part, dtype) for key, part in parts.items()}
-
-
-def _are_alike(one: Tensor, other: Tensor) -> bool:
-    with ViewReader(checksums=False) as reader:
-        return are_alike(one.weight, other.weight, reader)
+def _is_of_a_processor(name: str) -> bool:
+    return name in _OF_PROCESSORS or "process" in name or "feature_extraction" in name

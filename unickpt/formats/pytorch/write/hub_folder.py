@@ -1,19 +1,20 @@
 """A folder for `from_pretrained`: a transformers model, or a PEFT adapter."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.containers.output_file import OutputFile, copy_of
 from unickpt.containers.safetensors import SafetensorsFile
 from unickpt.core.index import Index
-from unickpt.errors import listed
+from unickpt.core.report import Report
+from unickpt.errors import UsageError
 from unickpt.formats.options import WriteOptions
-from unickpt.formats.pytorch.write import hub_files, safetensors, state_dicts
+from unickpt.formats.pytorch.write import safetensors, state_dicts
+from unickpt.formats.pytorch.write.hub_config import drop_tied_head, render_config, set_dtype
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.huggingface.config import CONFIG, HEAD
+from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, architecture_of
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unickpt.transfer.plan import Plan
 
@@ -45,31 +46,34 @@ def _beside(index: Index) -> HubFolder:
 
 def _other_files(folder: HubFolder, name: str, config: dict[str, Any]) -> dict[str, OutputFile]:
     copies: dict[str, OutputFile] = {name: copy_of(path) for name, path in folder.companions.items()}
-    return copies | {name: PlainFile(json.dumps(config, indent=2).encode() + b"\n")}
+    return copies | {name: render_config(config)}
 
 
 def plan_model(index: Index, options: safetensors.Options, path: str) -> Plan:
-    folder, dtype = _beside(index), options.weight_dtype or "float32"
-    tensors = state_dicts.weights(index, options.exclude_frozen)
-    aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
-    if folder.config.get("tie_word_embeddings") is not False:  # transformers ties the head; other names get a copy
-        tensors = {name: tensor for name, tensor in tensors.items() if not (name in aliases and HEAD.fullmatch(name))}
+    folder, dtype, report = _beside(index), options.weight_dtype or "float32", Report()
+    if options.exclude_frozen and index.model.with_role("frozen"):
+        raise UsageError(
+            f"{index.path}: without its frozen weights, from_pretrained would make them up. Leave out "
+            "--exclude-frozen, or use --to safetensors."
+        )
+    tensors, aliases = drop_tied_head(folder.config, state_dicts.select_weights(index, False, report), report)
     typed = folder.config if folder.config.keys() & {"dtype", "torch_dtype"} else folder.config | {"torch_dtype": dtype}
     files = safetensors.weight_files(index, tensors, aliases, options)
-    files |= _other_files(folder, CONFIG, hub_files.with_dtype(typed, dtype))
-    notes = [*folder.notes, *state_dicts.omissions(index)]
-    if index.model.extra_state:
-        notes.append(f"safetensors has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
-    return Plan(files, advice=[f"To load it: AutoModelForCausalLM.from_pretrained({path!r})"], notes=notes)
+    files |= _other_files(folder, CONFIG, set_dtype(typed, dtype))
+    name = architecture_of(folder.config) or ""
+    loader = name if name.isidentifier() and not name.endswith(CAUSAL_ENDINGS) else "AutoModelForCausalLM"
+    advice = [f"To load it: {loader}.from_pretrained({path!r})"]
+    notes, holds = [*folder.notes, *report.notes], state_dicts.list_shown_items(index)
+    return Plan(files, advice=advice, notes=notes, holds=holds, omissions=report.omissions)
 
 
 def plan_adapter(index: Index, options: AdapterOptions, path: str) -> Plan:
-    folder, dtype = _beside(index), ExportOptions(options.dtype).weight_dtype or "float32"
-    (tensors,) = safetensors.in_shards(index, state_dicts.weights(index, exclude_frozen=False), dtype, math.inf)
+    folder, dtype, report = _beside(index), ExportOptions(options.dtype).weight_dtype or "float32", Report()
+    (tensors,) = safetensors.in_shards(index, state_dicts.select_weights(index, False, report), dtype, math.inf)
     files = _other_files(folder, ADAPTER_CONFIG, folder.config)
     files[ADAPTER_WEIGHTS] = SafetensorsFile(tensors, {"format": "pt"})
     advice = [f"To load it: PeftModel.from_pretrained(base_model, {path!r})"]
-    return Plan(files, advice=advice, notes=[*folder.notes, *state_dicts.omissions(index)])
+    return Plan(files, advice=advice, notes=[*folder.notes, *report.notes])
 
 
 def is_adapter_output(path: str) -> bool:

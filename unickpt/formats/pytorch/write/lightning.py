@@ -6,6 +6,7 @@ from typing import Any
 
 from unickpt.containers.torch_save import TorchSave
 from unickpt.core.index import Index
+from unickpt.core.report import SMALL_ITEMS, Item, Report
 from unickpt.core.scheduler import for_groups
 from unickpt.errors import UnsupportedCheckpointError
 from unickpt.formats.pytorch.names import INNER_NAME
@@ -19,6 +20,7 @@ from unickpt.transforms.renaming import renamed, without_wrappers
 
 SUFFIX = ".ckpt"
 _VERSION, _OLDEST_OF_THIS_FORM = "pytorch-lightning_version", "2.0.0"
+_BEFORE_LOOPS = "1.5.0"  # from such a file Lightning itself sets up its loops at `global_step`
 _WRAPPER = "_forward_module."  # of Lightning before 2.1
 
 
@@ -33,22 +35,46 @@ class Options(ExportOptions):
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     index = renamed(without_wrappers(index), lambda name: name.removeprefix(_WRAPPER))
-    notes, client = state_dicts.omissions(index), index.training.client_state
-    steps = index.training.steps or index.optimizer_step or 0
-    root: dict[Any, Any] = {_VERSION: _OLDEST_OF_THIS_FORM, "epoch": 0, "global_step": steps} | client
-    root["state_dict"] = model_state(index, options.weight_dtype, options.exclude_frozen, notes)
+    report, client = Report(), index.training.client_state
+    version = _OLDEST_OF_THIS_FORM if "loops" in client else _BEFORE_LOOPS
+    root: dict[Any, Any] = {_VERSION: version, "epoch": 0, "global_step": index.progress.step} | client
+    root["state_dict"] = model_state(index, options.weight_dtype, options.exclude_frozen, report)
+    holds: set[Item] = state_dicts.list_shown_items(index) | {"step", "client state", "extra state"}
     if index.state_names or index.optimizer_step is not None:
         root["optimizer_states"] = _optimizers(index)
-        scheduler = for_groups(index, index.training.groups)
+        scheduler = state_dicts.add_position(index, for_groups(index, index.training.groups))
         root.setdefault("lr_schedulers", [] if scheduler is None else [scheduler])
-        notes += state_dicts.unusable_schedule(index)
-        if "loops" not in client:
-            notes.append("Lightning did not save the source, so a Trainer that resumes from this counts steps from 0.")
-    if len(index.training.ranks) > 1 or index.training.dp_clients:
-        notes.append("Of the ranks' own client state, such as random state, only rank 0's is kept.")
+        holds |= {"optimizer step", "schedule"}
+        if scaler := _plan_scaler(index):
+            root.setdefault("MixedPrecision", scaler)
+        holds.add("loss scale")
+    for item in sorted(SMALL_ITEMS - holds):
+        report.omit(item, "no place", "Lightning's file holds none")
+    state_dicts.note_other_ranks(index, report)
     name = os.path.basename(path)
-    advice = [f"To load it: YourModule.load_from_checkpoint({path!r})"]
-    return Plan({name: TorchSave(root, INNER_NAME)}, single_file=name, advice=advice, notes=notes)
+    return Plan(
+        {name: TorchSave(root, INNER_NAME)},
+        single_file=name,
+        advice=[f"To load it: YourModule.load_from_checkpoint({path!r})"],
+        notes=report.notes,
+        holds=holds,
+        omissions=report.omissions,
+    )
+
+
+def _plan_scaler(index: Index) -> dict[str, Any] | None:
+    """The loss scale as torch's GradScaler has it."""
+    if (scale := index.progress.loss_scale) in (None, 1):
+        return None
+    saved = index.training.loss_scaler
+    factor = float(saved.get("scale_factor", 2.0))
+    return {
+        "scale": float(scale or 1),
+        "growth_factor": factor,
+        "backoff_factor": 1 / factor,
+        "growth_interval": saved.get("scale_window", 2000),
+        "_growth_tracker": index.training.steps_since_rescaling,
+    }
 
 
 def _optimizers(index: Index) -> list[dict[str, Any]]:

@@ -10,12 +10,17 @@ from unickpt.containers import safetensors
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
+from unickpt.core.names import is_parameter_name
 from unickpt.core.payload import Payload
+from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.pytorch.write import hub_files, state_dicts
+from unickpt.formats.pytorch.write.hub_config import correct_config, drop_tied_head, render_config, set_dtype
+from unickpt.formats.pytorch.write.hub_files import Companions
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.huggingface.config import CONFIG
+from unickpt.frameworks.huggingface.config import CONFIG, Config, contradictions, read_json
+from unickpt.frameworks.megatron.args import is_from_megatron
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 from unickpt.transforms.renaming import without_wrappers
@@ -47,22 +52,34 @@ class Options(ExportOptions):
 
 
 def plan(index: Index, options: Options, path: str) -> Plan:
-    index, dtype = without_wrappers(index), options.weight_dtype or "float32"
-    companions, notes = hub_files.find(index), state_dicts.omissions(index)
-    tensors = state_dicts.weights(index, options.exclude_frozen)
-    aliases = {name: tensor.name for name, tensor in tensors.items() if name != tensor.name}
-    config = hub_files.Config(companions.get(CONFIG), tensors, dtype, notes)
-    if config.ties_embeddings:  # transformers ties these itself; other names get a copy
-        tensors = {name: t for name, t in tensors.items() if not (name in aliases and name.endswith("lm_head.weight"))}
-    files = weight_files(index, tensors, aliases, options)
-    files |= {name: copy_of(file) for name, file in companions.items()} | config.corrected_file()
-    if index.model.extra_state:
-        notes.append(f"safetensors has no place for extra state ({listed(list(index.model.extra_state), 3)}).")
-    way = f"AutoModel.from_pretrained({path!r})"
-    if CONFIG not in companions:
-        way = f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
-        notes.append("There is no config.json beside the source. Add the model's before you call from_pretrained.")
-    return Plan(files, advice=[f"To load it: {way}"], notes=notes)
+    index, report = without_wrappers(index), Report()
+    companions, tensors = hub_files.find(index), state_dicts.select_weights(index, options.exclude_frozen, report)
+    saved = _read_fitting_config(index, companions, tensors, report)
+    config = saved and set_dtype(correct_config(saved, tensors, report), options.weight_dtype or "float32")
+    files = weight_files(index, *drop_tied_head(config, tensors, report), options)
+    files |= {name: copy_of(file) for name, file in companions.paths.items() if config or name != CONFIG}
+    if config != saved:
+        files[CONFIG] = render_config(config)
+    way = f"model.load_state_dict(safetensors.torch.load_file(file), strict=False), for each file in {path!r}"
+    advice = [f"To load it: AutoModel.from_pretrained({path!r})" if config else f"To load it: {way}"]
+    holds = state_dicts.list_shown_items(index)
+    return Plan(files, advice=advice, notes=report.notes, holds=holds, omissions=report.omissions)
+
+
+def _read_fitting_config(index: Index, found: Companions, tensors: dict[str, Tensor], report: Report) -> Config:
+    """Empty unless it may describe these tensors: with any other, `from_pretrained` would make weights up."""
+    config = read_json(path) if (path := found.paths.get(CONFIG)) else {}
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if config and not found.are_own}
+    causes = list(contradictions(config, shapes))
+    if config and is_from_megatron(index):
+        causes.append("the tensors have Megatron's names")
+    if index.model.frozen_excluded or any(map(is_parameter_name, index.model.absent)):
+        causes.append("the frozen weights were not saved")
+    if config and not causes:
+        return config
+    lack = f"{path} is not copied, since {listed(causes, 2)}" if path else "There is no config.json beside the source"
+    report.note(f"{lack}. --to hf writes a folder for from_pretrained.")
+    return {}
 
 
 def in_shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: float) -> list[_Shard]:
@@ -98,8 +115,8 @@ def is_output(path: str, weights: re.Pattern[str] = _SHARD, listing: str = INDEX
     if not source.is_folder(path):
         return False
     files, folders = source.list_folder(path)
-    shards = [name for name in files if weights.fullmatch(name)]
-    is_ours = (name in (*shards, listing) or hub_files.COMPANION.fullmatch(name) or name[0] == "." for name in files)
+    shards, companions = [name for name in files if weights.fullmatch(name)], hub_files.in_folder(path)
+    is_ours = (name in (*shards, listing, *companions) or name[0] == "." for name in files)
     if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
         return False
     with suppress(UnickptError):

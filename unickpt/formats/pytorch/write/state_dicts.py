@@ -8,12 +8,14 @@ import numpy as np
 
 from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.index import Framework, Index
-from unickpt.core.objects import StoredTensor, fields, own_copy
+from unickpt.core.objects import StoredTensor, as_count, fields, own_copy
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.report import Item, Report
+from unickpt.core.scheduler import position_state
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import View
-from unickpt.errors import UsageError, listed
+from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.options import WriteOptions
 from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
 from unickpt.frameworks.transformer_engine.merging import for_rank
@@ -80,18 +82,47 @@ def _own_step(index: Index, group: Group) -> Any:
     return None if is_in_states else group.options.get(STEP)
 
 
-def weights(index: Index, exclude_frozen: bool) -> dict[str, Tensor]:
+def weights(index: Index) -> dict[str, Tensor]:
+    """The tensors under all their names."""
+    tensors = index.tensors
+    return {**tensors} | {alias: tensors[name] for alias, name in index.model.aliases.items() if name in tensors}
+
+
+def select_weights(index: Index, exclude_frozen: bool, report: Report) -> dict[str, Tensor]:
     """The tensors to export, under all their names."""
-    kept = {name: tensor for name, tensor in index.tensors.items() if not (exclude_frozen and tensor.role == "frozen")}
-    return kept | {alias: kept[name] for alias, name in index.model.aliases.items() if name in kept}
+    if padded := [name for name, tensor in index.tensors.items() if tensor.shape != tensor.weight.shape]:
+        report.note(f"The rows that pad the vocabulary are left out ({listed(padded, 3)}).")
+    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.model.with_role("trained"))
+    if is_rounded and index.origin.framework is Framework.DEEPSPEED:
+        report.note("These are the model's 16-bit weights: no fp32 masters could be read.")
+    if index.model.absent or index.model.frozen_excluded:
+        report.note("The source was saved without its frozen parameters, so load these from the base model.")
+    if not exclude_frozen:
+        return weights(index)
+    report.omit_tensors(index.model.with_role("frozen"), "asked", "--exclude-frozen")
+    return {name: tensor for name, tensor in weights(index).items() if tensor.role != "frozen"}
 
 
-def extra_state(index: Index, notes: list[str]) -> dict[str, Any]:
+def list_shown_items(index: Index) -> set[Item]:
+    """The small items that the exported weights hold by themselves."""
+    size = index.vocab_size
+    return {"vocabulary size"} if size and any(t.shape[:1] == (size,) for t in index.tensors.values()) else set()
+
+
+def extra_state(index: Index) -> dict[str, Any]:
     joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.model.extra_state.items()}
     if partial := [name for name, (_, is_whole) in joined.items() if not is_whole]:
-        notes.append(f"The TP ranks saved different extra state ({listed(partial, 3)}). This is the first rank's.")
+        raise UnsupportedCheckpointError(
+            f"{index.path}: its TP ranks saved different extra state ({listed(partial, 3)}), and this format has a "
+            "place for only one. --extra-state drop leaves it out, and --to universal keeps each rank's."
+        )
     values = {name: value for name, (value, _) in joined.items()}
     return values | {alias: values[name] for alias, name in index.model.aliases.items() if name in values}
+
+
+def note_other_ranks(index: Index, report: Report) -> None:
+    if index.training.client_state and (len(index.training.ranks) > 1 or index.training.dp_clients):
+        report.note("Of the ranks' own client state, such as random state, only rank 0's is kept.")
 
 
 def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
@@ -115,6 +146,15 @@ def param_groups(index: Index) -> list[dict[str, Any]]:
     ]
 
 
+def add_position(index: Index, scheduler: Any) -> Any:
+    """DeepSpeed's or Megatron's scheduler state, with the keys without which one of torch's would stay at step 0."""
+    own = fields(scheduler)
+    if own.keys().isdisjoint(("last_batch_iteration", "lr_decay_style")) or "last_epoch" in own:
+        return scheduler
+    last = as_count(own.get("last_batch_iteration"))
+    return position_state(index.progress.step if last is None else last + 1, len(index.training.groups)) | own
+
+
 def unusable_schedule(index: Index) -> list[str]:
     """torch's schedulers load any dict, and stay at step 0 if it lacks their keys."""
     if fields(index.training.scheduler).keys().isdisjoint(("last_batch_iteration", "lr_decay_style")) or (
@@ -125,15 +165,3 @@ def unusable_schedule(index: Index) -> list[str]:
         "The scheduler's state is DeepSpeed's or Megatron's. One of torch's would load it and STAY AT STEP 0: "
         "unickpt.load moves that to the saved step."
     ]
-
-
-def omissions(index: Index) -> list[str]:
-    notes = []
-    if padded := [name for name, tensor in index.tensors.items() if tensor.shape != tensor.weight.shape]:
-        notes.append(f"The rows that pad the vocabulary are left out ({listed(padded, 3)}).")
-    is_rounded = any(itemsize(tensor.weight.dtype) == 2 for tensor in index.model.with_role("trained"))
-    if is_rounded and index.origin.framework is Framework.DEEPSPEED:
-        notes.append("These are the model's 16-bit weights: no fp32 masters could be read.")
-    if index.model.absent or index.model.frozen_excluded:
-        notes.append("The source was saved without its frozen parameters, so load these from the base model.")
-    return notes

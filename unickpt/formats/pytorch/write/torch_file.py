@@ -2,6 +2,7 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from unickpt.containers import torch_load
 from unickpt.containers.output_file import OutputFile
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.index import Index
+from unickpt.core.report import SMALL_ITEMS, Item, Report
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
-from unickpt.errors import UnickptError, UnsupportedCheckpointError, listed
+from unickpt.errors import UnickptError, UnsupportedCheckpointError
 from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE, optimizer_path
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
@@ -38,29 +40,36 @@ class Options(ExportOptions):
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     index, dtype, with_optimizer = without_wrappers(index), options.weight_dtype, options.with_optimizer
-    notes, beside = state_dicts.omissions(index), optimizer_path(path)
+    report, beside = Report(), optimizer_path(path)
     name, second = os.path.basename(path), os.path.basename(beside)
-    roots = {name: model_state(index, dtype, options.exclude_frozen, notes)}
+    roots = {name: model_state(index, dtype, options.exclude_frozen, report)}
+    holds: Set[Item] = state_dicts.list_shown_items(index) | {"extra state"}
     if with_optimizer:
         roots[second] = optimizer_state(index) | {TRAINING_STATE: _training_state(index, dtype)}
-        notes += (
-            [f"The client state ({listed([*index.training.client_state])}) is left out."]
-            if index.training.client_state
-            else []
-        )
+        holds = SMALL_ITEMS - {"client state"}
+        client = [str(key) for key in index.training.client_state]
+        report.omit("client state", "no place", "torch's state dicts hold none", client)
     elif is_stale := is_output(path) and is_output(beside):
-        notes.append(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
+        report.note(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
     files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
     loads = [f"model.load_state_dict(torch.load({path!r}))", f"optimizer.load_state_dict(torch.load({beside!r}))"]
     advice, companions = [f"To load it: {'; '.join(loads[: len(files)])}"], [second] * (with_optimizer or is_stale)
-    return Plan(files, single_file=name, companions=companions, advice=advice, notes=notes)
+    return Plan(
+        files,
+        single_file=name,
+        companions=companions,
+        advice=advice,
+        notes=report.notes,
+        holds=holds,
+        omissions=report.omissions,
+    )
 
 
-def model_state(index: Index, dtype: str | None, exclude_frozen: bool, notes: list[str]) -> dict[str, Any]:
-    tensors = state_dicts.weights(index, exclude_frozen)
+def model_state(index: Index, dtype: str | None, exclude_frozen: bool, report: Report) -> dict[str, Any]:
+    tensors = state_dicts.select_weights(index, exclude_frozen, report)
     dtypes = state_dicts.weight_dtypes(index, dtype)
     made = {t.name: NewTensor.of(t.unpadded(t.weight_state), dtypes[t.name]) for t in tensors.values()}
-    entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index, notes)
+    entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index)
     return OrderedDict(entries)
 
 
