@@ -40,14 +40,14 @@ def client(endpoint: str, attempts: int = 5) -> Any:
 
 def _free_port() -> int:
     """Below the ports that the kernel hands out, and so is its twin."""
-    while True:
-        port = SystemRandom().randrange(10_000, 20_000)
+    for port in SystemRandom().sample(range(10_000, 20_000), 100):
         with (
             suppress(OSError),
             socket.create_server(("127.0.0.1", port)),
             socket.create_server(("127.0.0.1", port + _GRPC)),
         ):
             return port
+    raise RuntimeError("None of 100 ports on loopback is free.")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def reaching(
     more = [also] if isinstance(also, (str, os.PathLike)) else list(also)
     paths, others = comm.on_all_ranks(
         lambda: (
-            _at_one_level([*map(absolute, [path, *more])]),
+            _at_one_level([*map(_reachable, [path, *more])]),
             [absolute(each) for each in beside if each is not None],
         )
     )
@@ -41,6 +41,13 @@ def reaching(
                 if gathering and not isinstance(error, WorkerLostError):
                     error.args = error.problems = tuple(with_true_names(error.problems))
                 raise
+
+
+def _reachable(given: PathLike) -> str:
+    """A path that cannot be reached must not pass for one with no checkpoint yet."""
+    path = absolute(given)
+    own_store_for(path).require_way_to(path)
+    return path
 
 
 def _at_one_level(paths: list[str]) -> list[str]:

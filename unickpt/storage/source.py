@@ -46,6 +46,25 @@ def exists(path: str) -> bool:
     return store_for(path).exists(path)
 
 
+def is_denied(path: str) -> bool:
+    """Whether a file that seemed absent, beside the path that the user gave, may be there after all."""
+    return store_for(path).is_denied(path)
+
+
+def require_searchable(folder: str, depth: int) -> None:
+    """Raises if a checkpoint could hide under a folder: in one that cannot be listed, or behind a dangling link."""
+    if not depth or not is_folder(folder):
+        return
+    store_for(folder).require_way_to(folder)
+    files, folders = list_folder(folder)
+    for name in files:
+        if not name.startswith("."):
+            stamp(os.path.join(folder, name))
+    for name in folders:
+        if not name.startswith(".") and name != "lost+found":
+            require_searchable(os.path.join(folder, name), depth - 1)
+
+
 def stamp(path: str) -> Stamp:
     return store_for(path).stat(path)
 

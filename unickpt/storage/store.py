@@ -153,6 +153,14 @@ class Store(ABC):
     def may_list(self, path: str) -> bool:
         return True
 
+    def require_way_to(self, path: str) -> None:
+        """Raises where `exists` would say no only because something on the way hides the path."""
+        return
+
+    def is_denied(self, path: str) -> bool:
+        """Whether a path that seemed absent may be there, since the store refused to tell."""
+        return False
+
     def resolve(self, path: str, follow_links: bool = False) -> str:
         """The one spelling of a path that a user gave."""
         scheme, _, rest = path.partition(":")

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 from unickpt.core import limits
-from unickpt.errors import RESTORE, DamagedCheckpointError, ReadFailure, missing_error
+from unickpt.errors import RESTORE, CheckpointNotFoundError, DamagedCheckpointError, ReadFailure, missing_error
 from unickpt.storage.store import Listing, Stamp
 
 Result = TypeVar("Result")
@@ -69,12 +69,48 @@ def _open(path: str) -> int:
     return descriptor
 
 
+def _look_up(path: str, follow_links: bool) -> os.stat_result | None:
+    """None if there is nothing that we may see. Storage that fails does not pass for that."""
+
+    def attempt() -> os.stat_result | None:
+        try:
+            return os.stat(path, follow_symlinks=follow_links)
+        except OSError as error:
+            if error.errno in TRANSIENT_ERRORS:
+                raise
+            return None
+        except ValueError:  # a null character
+            return None
+
+    return _retried(path, attempt)
+
+
+def exists(path: str) -> bool:
+    return _look_up(path, follow_links=False) is not None
+
+
+def is_folder(path: str) -> bool:
+    return (status := _look_up(path, follow_links=True)) is not None and stat.S_ISDIR(status.st_mode)
+
+
+def require_way_to(path: str) -> None:
+    """Raises unless the path is there, or the last folder on the way to it shows that it is not."""
+    last = path
+    while not exists(last) and last != os.path.dirname(last):
+        last = os.path.dirname(last)
+    stamp_of(last)  # a link has to lead somewhere
+    if is_folder(last):
+        _retried(last, lambda: os.stat(os.path.join(last, ".")))  # and a folder has to let us in
+    elif last != path:
+        raise CheckpointNotFoundError(f"{path}: lies under {last}, which is a file. Check the path.")
+
+
 def scan(path: str) -> Listing:
     def attempt() -> Listing:
         listing = Listing([], [])
         with os.scandir(path) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                (listing.folders if os.path.isdir(entry) else listing.files).append(entry.name)
+                (listing.folders if is_folder(entry.path) else listing.files).append(entry.name)
         return listing
 
     return _retried(path, attempt)

@@ -71,7 +71,8 @@ class FileSink:
         rest = memoryview(data)
         with writing(self._path):
             while rest:
-                count = os.pwrite(self._descriptor, rest, offset)
+                if not (count := os.pwrite(self._descriptor, rest, offset)):
+                    raise OSError(errno.EIO, "no byte was taken")
                 rest, offset = rest[count:], offset + count
         self._unflushed += len(data)
         if self._unflushed >= _WRITEBACK_BYTES:

@@ -26,6 +26,7 @@ from unickpt.storage.local.reading import read_small, refresh, scan, stamp_of
 _LONGEST_NAME = 200
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)  # the last is the kernel's own ENOTSUPP, from Cray DVS
 _UNSUPPORTED = (*_NO_LOCKS, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.ESPIPE, errno.EMFILE)  # gcsfuse: the last
+_LOCK_PAUSES = (0.01, 0.1, 0.5, 1.0, 2.0)  # seconds
 _NAME_CACHE_SECONDS = 65.0  # by default an NFS client remembers an absent name for up to 60 s
 
 
@@ -89,10 +90,18 @@ class StagingFolder:
         with sink.writing(self.destination):
             if os.path.islink(self.folder):
                 raise OutputError(f"{self.folder}: is a link, where unickpt keeps its unfinished work. Remove it.")
-            while self._lock is None:
+            for pause in _LOCK_PAUSES:
                 os.makedirs(self.folder, exist_ok=True)
                 with suppress(FileNotFoundError):  # its last owner removed the folder meanwhile
                     self._try_lock()
+                if self._lock is not None:
+                    break
+                time.sleep(pause)
+            else:
+                raise OutputError(
+                    f"{self.folder}: its lock file keeps vanishing or changing. Stop what removes it, or choose "
+                    "another output."
+                )
             self._new = min((name for name in os.listdir(self.folder) if name.startswith("new-")), default="new")
             self._undo_commit()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from unickpt.storage.local.reading import Descriptors, reading, scan, stamp_of
+from unickpt.storage.local.reading import Descriptors, exists, is_folder, reading, require_way_to, scan, stamp_of
 from unickpt.storage.local.staging import LocalStaging
 from unickpt.storage.store import RangeReader, Staging, Store
 
@@ -13,8 +13,9 @@ class LocalStore(Store):
 
     list = staticmethod(scan)
     stat = staticmethod(stamp_of)
-    exists = staticmethod(os.path.lexists)
-    is_folder = staticmethod(os.path.isdir)  # type: ignore[assignment]
+    exists = staticmethod(exists)
+    is_folder = staticmethod(is_folder)
+    require_way_to = staticmethod(require_way_to)
 
     def identity(self, path: str) -> object:
         """Without the device's number, which each client of a network file system chooses itself."""

@@ -18,7 +18,7 @@ _LONGEST_RUN = (2 << 20) // _BLOCK_BYTES
 _SKIPPED_BYTES = 1 << 20  # of an open stream, which is quicker than a new request
 _STREAMS = 16  # a thread may read the TP ranks' files in turn
 _AT_ONCE = 32
-_PAUSES = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds, between cuts at the same byte
+PAUSES = (0.0, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds, between attempts that made no progress
 
 
 class Entry(NamedTuple):
@@ -48,11 +48,11 @@ class _Stream:
         self._body: Body | None = None
 
     def read_into(self, out: memoryview) -> None:
-        pauses = iter(_PAUSES)
+        pauses = iter(PAUSES)
         while out:
             self._body = self._body or self._fetch(self.path, self._entry, self.position, self.stop)
             if count := self._body.readinto(out):
-                out, self.position, pauses = out[count:], self.position + count, iter(_PAUSES)
+                out, self.position, pauses = out[count:], self.position + count, iter(PAUSES)
                 continue
             self.close()
             if (pause := next(pauses, None)) is None:

@@ -59,6 +59,7 @@ class ObjectStore(Store):
             self._folders: dict[str, _Folder | None] = {}
             self._probed: dict[str, Entry | None] = {}
             self._listed_trees: set[str] = set()
+            self._denied: set[str] = set()
             if everything:
                 self._trees: set[str] = set()
                 self._given: set[str] = set()
@@ -121,6 +122,7 @@ class ObjectStore(Store):
                 if self._is_given(path):
                     raise
                 self._probed[path] = None
+                self._denied.add(path)
         return self._probed.get(path)
 
     def _folder(self, path: str) -> _Folder | None:
@@ -153,6 +155,9 @@ class ObjectStore(Store):
 
     def exists(self, path: str) -> bool:
         return self.is_folder(path) or self._file(path) is not None
+
+    def is_denied(self, path: str) -> bool:
+        return path in self._denied
 
     def stat(self, path: str) -> Stamp:
         if self._folders.get(path) or (not self._file(path) and self.is_folder(path)):

@@ -1,7 +1,10 @@
 """Requests to S3, and what its refusals mean. Credentials, regions and endpoints are boto3's business."""
 
+import base64
+import hashlib
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from unickpt.errors import StorageError, UsageError
+from unickpt.storage.objects.reading import PAUSES
 from unickpt.storage.objects.store import Denied
 
 try:
@@ -25,6 +29,9 @@ Answer = dict[str, Any]
 
 ABSENT = ("NoSuchKey", "404")
 UNMET = ("PreconditionFailed", "412", "ConditionalRequestConflict")
+UNKNOWN = ("NotImplemented", "501")
+_WANTS_CHECKSUM = ("InvalidRequest", "MissingContentMD5")  # Amazon's answer under Object Lock, and MinIO's
+_USES_KMS = ("get_object", "put_object", "create_multipart_upload", "upload_part", "complete_multipart_upload")
 _ATTEMPTS = 10
 _CONNECTIONS = 128
 _AT_ONCE = 32
@@ -40,6 +47,7 @@ _CAUSES = {
     "InvalidObjectState": "it is archived. Restore it from its storage class first.",
 }
 _clients: dict[object, Any] = {}
+_wanting_checksums: set[str] = set()  # buckets
 _lock = threading.Lock()
 
 
@@ -57,6 +65,7 @@ def follow_environment() -> None:
     with _lock:
         if _settings() not in _clients:
             _clients.clear()
+            _wanting_checksums.clear()
 
 
 def _settings() -> object:
@@ -69,10 +78,15 @@ def _client() -> Any:
             session = botocore.session.get_session()
             attempts = session.get_config_variable("max_attempts") or _ATTEMPTS
             # The default checksums break other servers than Amazon's. The signature covers each body instead.
+            checksums = (
+                os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION")
+                or session.get_scoped_config().get("request_checksum_calculation")
+                or "when_required"
+            )
             config = botocore.config.Config(
                 retries={"mode": "standard", "total_max_attempts": attempts},
                 max_pool_connections=_CONNECTIONS,
-                request_checksum_calculation="when_required",
+                request_checksum_calculation=checksums.lower(),
                 response_checksum_validation="when_required",
                 s3={"payload_signing_enabled": True},
             )
@@ -103,6 +117,19 @@ def call(operation: str, path: str, tolerated: Collection[str] = (), **arguments
             return dict(error.response)
 
 
+def upload(
+    operation: str, path: str, body: bytes | bytearray, tolerated: Collection[str] = (), **arguments: Any
+) -> Answer:
+    """A request with a body. MD5 is slow, so only a bucket that insists on it, as under Object Lock, gets one."""
+    if (bucket := split(path)[0]) not in _wanting_checksums:
+        answer = call(operation, path, (*tolerated, *_WANTS_CHECKSUM), Body=body, **arguments)
+        if code_of(answer) not in _WANTS_CHECKSUM:
+            return answer
+        _wanting_checksums.add(bucket)
+    checksum = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+    return call(operation, path, tolerated, Body=body, ContentMD5=checksum, **arguments)
+
+
 def pages(operation: str, path: str, tolerated: Collection[str] = (), **arguments: Any) -> Iterator[Answer]:
     with _explained(operation, path):
         try:
@@ -114,13 +141,13 @@ def pages(operation: str, path: str, tolerated: Collection[str] = (), **argument
 
 def read_whole(path: str) -> tuple[Answer, bytes] | None:
     """One of our own small objects."""
-    for _ in range(_ATTEMPTS):
+    for pause in PAUSES:
         if code_of(answer := call("get_object", path, ABSENT)):
             return None
         try:
             return answer, answer["Body"].read()
         except exceptions.BotoCoreError:
-            continue
+            time.sleep(pause)
     raise StorageError(f"{path}: its download keeps breaking off. Check the network.")
 
 
@@ -161,7 +188,12 @@ def _refusal(operation: str, path: str, answer: Answer) -> StorageError:
     if code in _CAUSES:
         return StorageError(f"{path}: {_CAUSES[code].format(bucket=split(path)[0], host=_host())}")
     request = operation.title().replace("_", "")
+    if code.startswith("KMS."):
+        return StorageError(f"{path}: its KMS key cannot be used ({code[:40]}). Check the key's state and its policy.")
     if status == 403:
-        return Denied(f"{path}: access is denied: these credentials may not {request} there. Check the policy.")
-    advice = "Run the same command again later." if status >= 500 or status == 429 else "Check the server's settings."
+        needs = "kms:Decrypt" if operation == "get_object" else "kms:Decrypt and kms:GenerateDataKey"
+        keys = f" With SSE-KMS they also need {needs} on the key." if operation in _USES_KMS else ""
+        return Denied(f"{path}: access is denied: these credentials may not {request} there. Check the policy.{keys}")
+    is_passing = status == 429 or (status >= 500 and code not in UNKNOWN)
+    advice = "Run the same command again later." if is_passing else "Check the server's settings."
     return StorageError(f"{path}: {_host()} answers {request} with {code[:40]} ({status}). {advice}")

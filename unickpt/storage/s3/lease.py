@@ -10,7 +10,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 from unickpt.errors import StorageError
-from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, read_whole
+from unickpt.storage.objects.reading import PAUSES
+from unickpt.storage.s3.client import ABSENT, UNKNOWN, UNMET, call, code_of, read_whole, upload
 
 BEAT_SECONDS = 2.0
 SILENT_BEATS = 4  # after these its holder counts as dead. If it is not, its next change fails, and it stops
@@ -23,13 +24,17 @@ class _Found(NamedTuple):
 
 
 class Lease:
-    """Its holder rewrites it every few seconds. `facts` go along, for the run that comes after a kill."""
+    """Its holder rewrites it every few seconds. `facts` go along, for the run that comes after a kill.
+
+    Where a server has no conditional writes, it is read before each change, and once more a beat after it was taken.
+    """
 
     def __init__(self, path: str) -> None:
         self._path, self._run, self._etag, self._changes = path, uuid.uuid4().hex, "", 0
         self._lock, self._ending = threading.Lock(), threading.Event()
         self.facts: dict[str, Any] = {}
         self.is_held = False
+        self._has_conditions, self._quotes_etags = True, True
 
     def read(self) -> _Found | None:
         if (found := read_whole(self._path)) is None:
@@ -51,21 +56,24 @@ class Lease:
                 return False
         self.facts, self._etag = (found.facts, found.etag) if found else ({}, "")
         self.is_held = True
-        if self.note(run=self._run):
-            self._warn_unless_conditions_hold()
+        if self.note(run=self._run) and self._is_alone():
             threading.Thread(target=self._beat, daemon=True).start()
         return self.is_held
 
-    def _warn_unless_conditions_hold(self) -> None:
-        with self._lock:
-            answer = call("put_object", self._path, UNMET, Body=self._text(), IfNoneMatch="*")
-        if not code_of(answer):
-            self._etag = answer["ETag"]
-            logging.getLogger("unickpt").warning(
-                "%s: this server ignores the conditions of a write, so nothing keeps two conversions into one output "
-                "apart. Run only one.",
-                self._path,
-            )
+    def _is_alone(self) -> bool:
+        """Tries whether the server heeds conditions. If not, the last of the runs that began together stays."""
+        if self._has_conditions:
+            answer = upload("put_object", self._path, self._text(), (*UNMET, *UNKNOWN), IfNoneMatch="*")
+            if code_of(answer) in UNMET:
+                return True
+            self._has_conditions, self._etag = False, answer.get("ETag", self._etag)
+        logging.getLogger("unickpt").warning(
+            "%s: this server ignores the conditions of a write, or has none. unickpt reads its lease back instead, "
+            "which is slower to notice a second conversion into the same output.",
+            self._path,
+        )
+        time.sleep(BEAT_SECONDS)
+        return self.note()
 
     def _text(self) -> bytes:
         return json.dumps(self.facts | {"change": self._changes}).encode()
@@ -74,19 +82,41 @@ class Lease:
         """Adds these facts. False if the lease is no longer ours."""
         with self._lock:
             self.facts, self._changes = self.facts | facts, self._changes + 1
-            while self.is_held:
-                condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
-                answer = call("put_object", self._path, (*UNMET, *ABSENT), Body=self._text(), **condition)
-                if not code_of(answer):
-                    self._etag = answer["ETag"]
-                    break
-                # A request that is sent again can fail against its own first try.
-                found = self.read()
-                if found and found.facts.get("run") == self._run:
-                    self._etag = found.etag
-                else:
-                    self.is_held = False
-            return self.is_held
+            for pause in PAUSES:
+                if not self._has_conditions:
+                    self._look()
+                if not self.is_held or self._put():
+                    return self.is_held
+                time.sleep(pause)
+        raise StorageError(
+            f"{self._path}: the server refuses every conditional write to it, though no other run has changed it. "
+            "Check the server's settings and any proxy, or write to a disk."
+        )
+
+    def _put(self) -> bool:
+        """One attempt. After a failure, the next differs by what was learnt."""
+        etag = self._etag if self._quotes_etags else self._etag.strip('"')
+        condition = ({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}) if self._has_conditions else {}
+        answer = upload("put_object", self._path, self._text(), (*UNMET, *ABSENT, *UNKNOWN), **condition)
+        if not code_of(answer):
+            self._etag = answer["ETag"]
+            return True
+        if code_of(answer) in UNKNOWN:
+            self._has_conditions = False
+        elif self._look():  # the condition was true. Ceph takes it only without quotes
+            self._quotes_etags = not self._quotes_etags
+        return False
+
+    def _look(self) -> bool:
+        """Whether it is as we last saw it. A request that is sent again can fail against its own first try."""
+        found = self.read()
+        if (found.etag if found else "").strip('"') == self._etag.strip('"'):
+            return True
+        if found and found.facts.get("run") == self._run:
+            self._etag = found.etag
+        else:
+            self.is_held = False
+        return False
 
     def _beat(self) -> None:
         while not self._ending.wait(BEAT_SECONDS):

@@ -16,6 +16,7 @@ from typing import Any
 
 from unickpt.errors import DamagedCheckpointError, OutputError, StorageError, StorageFailure, busy_error
 from unickpt.storage import stores
+from unickpt.storage.s3 import client
 from unickpt.storage.s3.client import call, each, read_whole
 from unickpt.storage.s3.lease import Lease
 from unickpt.storage.s3.listing import sizes_under, uploads_under
@@ -24,6 +25,7 @@ from unickpt.storage.store import UNFINISHED, PartName, Sink, Staging
 
 _LEASE = "lease"
 _WHY_UNFINISHED = b"unickpt has not finished writing this folder. Run the same command again.\n"
+_put = partial(client.upload, "put_object")
 
 
 class S3Staging(Staging):
@@ -93,7 +95,7 @@ class S3Staging(Staging):
             self._uploads.by_name.setdefault(name, upload).parts |= upload.parts
 
     def write_journal(self, name: str, offset: int, data: bytes) -> None:
-        call("put_object", f"{self._work}/{self._digest}.journal.{name}.{offset:015}", Body=data)
+        _put(f"{self._work}/{self._digest}.journal.{name}.{offset:015}", data)
 
     def read_journals(self) -> Iterator[Iterable[bytes]]:
         names = sizes_under(self._work) if self._follows_another else ()
@@ -108,11 +110,11 @@ class S3Staging(Staging):
     def commit(self, replace: bool) -> None:
         """The old files go before the first new one comes, and a marker keeps readers away in between."""
         listed = {name: [upload.id, list(upload.parts.items())] for name, upload in self._uploads.by_name.items()}
-        call("put_object", f"{self._work}/{self._digest}.uploads", Body=json.dumps(listed).encode())
+        _put(f"{self._work}/{self._digest}.uploads", json.dumps(listed).encode())
         self._note()
         self._must_stay = True
         if not self._single_file:
-            call("put_object", self._uploads.path_of(UNFINISHED), Body=_WHY_UNFINISHED)
+            _put(self._uploads.path_of(UNFINISHED), _WHY_UNFINISHED)
             each(self._delete, sizes_under(self._destination).keys() - {UNFINISHED} if replace else ())
         elif replace and self._companions:
             for name in (self._single_file, *self._companions):
@@ -158,15 +160,14 @@ class S3Staging(Staging):
     def point(self, pointers: Mapping[str, str]) -> None:
         self._note()
         for name, text in pointers.items():
-            call("put_object", f"{os.path.dirname(self._destination)}/{name}", Body=os.fsencode(text))
+            _put(f"{os.path.dirname(self._destination)}/{name}", os.fsencode(text))
 
     def _abort_uploads(self, keep: set[str]) -> None:
         """Also those that no journal knows. Parts are billed until their upload is aborted."""
-        prefixes = [*map(self._uploads.path_of, [self._single_file, *self._companions] if self._single_file else [""])]
-        found = {upload for prefix in prefixes for upload in uploads_under(prefix)}
+        names = [self._single_file, *self._companions] if self._single_file else []
         is_all_ours = self._follows_another and not self._single_file  # whose files we do not know
-        known = {*self._paths, *prefixes, *map(self._uploads.path_of, self._uploads.by_name)}
-        found = {upload for upload in found if is_all_ours or upload[0] in known}
+        known = {*self._paths, *map(self._uploads.path_of, [*names, *self._uploads.by_name])}
+        found = {upload for upload in uploads_under(self._uploads.folder) if is_all_ours or upload[0] in known}
         found |= {(self._uploads.path_of(name), upload.id) for name, upload in self._uploads.by_name.items()}
         each(lambda upload: abort(*upload), [upload for upload in found if upload[1] not in keep])
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, each, pages, split
+from unickpt.storage.s3 import client
+from unickpt.storage.s3.client import ABSENT, UNKNOWN, UNMET, Answer, call, code_of, each, pages, split
 from unickpt.storage.store import PartName
 
 _GONE = ("NoSuchUpload", *ABSENT)
@@ -41,7 +43,7 @@ class Uploads:
 
     def send(self, name: str, start: int, number: int, data: bytearray) -> None:
         upload = self.open(name)
-        answer = call("upload_part", self.path_of(name), UploadId=upload.id, PartNumber=number, Body=data)
+        answer = client.upload("upload_part", self.path_of(name), data, UploadId=upload.id, PartNumber=number)
         upload.parts[start] = start + len(data), answer["ETag"]
 
     def receipt(self, part: PartName) -> Any:
@@ -71,12 +73,19 @@ class Uploads:
             {"PartNumber": at + 1, "ETag": upload.parts[start][1]} for at, start in enumerate(sorted(upload.parts))
         ]
         arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": parts}}
-        arguments |= {} if may_replace else {"IfNoneMatch": "*"}
-        if not code_of(call("complete_multipart_upload", path, (*_GONE, *UNMET), **arguments)):
+        finish = partial(call, "complete_multipart_upload", path, **arguments)
+        answer = finish(_GONE) if may_replace else finish((*_GONE, *UNMET, *UNKNOWN), IfNoneMatch="*")
+        if not code_of(answer):
             return True
         found = call("head_object", path, ABSENT)
-        marks = {key.lower(): value for key, value in found.get("Metadata", {}).items()}
-        return marks.get(_MARK) == self._digest and found["ContentLength"] == upload.size
+        if code_of(answer) in UNKNOWN and code_of(found):  # it has no conditions, and nothing is in the way
+            return not code_of(finish(_GONE))
+        return plan_of(found) == self._digest and found["ContentLength"] == upload.size
+
+
+def plan_of(head: Answer) -> str | None:
+    """The digest under which unickpt wrote an object. Whoever writes it anew drops that."""
+    return next((str(value) for key, value in head.get("Metadata", {}).items() if key.lower() == _MARK), None)
 
 
 def abort(path: str, upload_id: str) -> None:
