@@ -228,6 +228,34 @@ def test_force_replaces_neither_the_source_nor_a_strangers_files(bucket):
     assert {request.method for request in bucket.proxy.requests} == {"GET"}
 
 
+@pytest.mark.parametrize("state", ["whole", "without an inventory", "unfinished"])
+def test_force_keeps_what_was_added_or_changed(state, bucket):
+    unickpt.convert(ZERO2, bucket / "new/out", to="dcp")
+    written = bucket.files("new")
+    if state != "whole":
+        bucket.delete("new/out/.unickpt-files")
+    if state == "unfinished":
+        bucket.put("new/out/.unickpt-unfinished", b"")
+    bucket.put("new/out/.notes", b"mine")
+    bucket.put("new/out/__0_0.distcp", bytes(len(written["out/__0_0.distcp"])))
+    before = bucket.files("new")
+    with pytest.raises(OutputError, match=r"2 files .*: \.notes, __0_0\.distcp\. Choose"):
+        unickpt.convert(ZERO2, bucket / "new/out", to="dcp", force=True)
+    assert_tidy(bucket, before)
+    for name in (".notes", "__0_0.distcp"):
+        bucket.delete(f"new/out/{name}")
+    unickpt.convert(ZERO2, bucket / "new/out", to="dcp", force=True)
+    assert_tidy(bucket, written)
+
+
+def test_a_pointer_does_not_go_back(bucket):
+    bucket.upload(sample("ds0.10-zero2-fp16-dp3") / "global_step4", "new/last")
+    bucket.put("new/latest", b"last")
+    with pytest.raises(OutputError, match="at step 4, and this output is at step 3"):
+        unickpt.reshape(ZERO2, bucket / "new/out", dp=2, force=True)
+    assert {request.method for request in bucket.proxy.requests} == {"GET"}
+
+
 def test_credentials_that_may_only_read(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.READER)
     with pytest.raises(StorageError, match="access is denied.*PutObject"):

@@ -195,3 +195,13 @@ def test_a_url_is_no_local_folder(url, cli, tmp_path, monkeypatch):
         status, _, err = cli(*argv)
         assert status == 2 and "is a URL" in err
     assert os.listdir(tmp_path) == []
+
+
+def test_a_lock_file_that_never_stays_and_a_disk_that_takes_no_byte_are_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr("unickpt.storage.local.staging_folder._LOCK_PAUSES", (0.0, 0.0))
+    with monkeypatch.context() as patch, pytest.raises(unickpt.OutputError, match="lock file keeps"):
+        patch.setattr(os.path, "samestat", lambda *_: False)
+        unickpt.convert(NEW, tmp_path / "output", to="dcp")
+    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    with pytest.raises(unickpt.OutputError, match="no byte was taken"):
+        unickpt.convert(NEW, tmp_path / "output", to="dcp")

@@ -12,6 +12,7 @@ from unickpt.core.layout import Layout
 from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.reaching import Also, reaching
+from unickpt.formats.steps import find_step, read_step
 from unickpt.storage.source import PathLike
 from unickpt.storage.stores import own_store_for
 from unickpt.transfer.destination import WriteRequest
@@ -92,7 +93,14 @@ class Writing:
             ]
             recipe = repr((options, placed))
             request = WriteRequest(
-                planned.path, index.origin, recipe, self.force, planned.is_earlier, len(index.tensors)
+                planned.path,
+                index.origin,
+                recipe,
+                self.force,
+                planned.is_earlier,
+                len(index.tensors),
+                find_step(index),
+                read_step,
             )
             if self.dry_run:
                 comm.on_rank0(lambda: request.check(planned.plan))

@@ -32,9 +32,11 @@ def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index |
             raise CheckpointNotFoundError(
                 f"{folder}: has the random state of a step, but not its weights, such as model.safetensors. {RESTORE}"
             ) from None
+        source.require_searchable(folder, depth=3)
         return None
     if tag is None and located.format.is_last_resort and located.path != folder:
         if set(OPTIMIZER_FILES).isdisjoint(source.list_folder(located.path).files):  # such as the base model
+            source.require_searchable(folder, depth=3)
             return None
     return located.read(options)
 

@@ -34,7 +34,7 @@ def reaching(
     with collecting_seldom(), gathered(paths, comm) as (shared_path, gathering):
         is_far = any(own_store_for(each).is_far for each in (*paths, *others))
         is_far |= any(not isinstance(disk, OwnDisk) for disk in gathering.disks) if gathering else False
-        with Access(is_far, gathering).in_force():
+        with Access(is_far, gathering, opened={}).in_force():
             try:
                 yield shared_path
             except UnickptError as error:

@@ -10,7 +10,7 @@ from typing import Any
 from unickpt.containers import safetensors, torch_load
 from unickpt.core.index import Index
 from unickpt.core.objects import as_count, fields
-from unickpt.errors import DamagedCheckpointError, parsing
+from unickpt.errors import DamagedCheckpointError, StorageError, parsing
 from unickpt.storage import source
 
 TRAINER_STATE = "trainer_state.json"
@@ -34,8 +34,10 @@ def files_beside(tag: str) -> list[str]:
 
 def scheduler_beside(tag: str) -> str | None:
     """The file of a scheduler that the engine did not hold."""
-    paths = (os.path.join(os.path.dirname(tag), name) for name in SCHEDULERS)
-    return next(filter(source.exists, paths), None)
+    paths = [os.path.join(os.path.dirname(tag), name) for name in SCHEDULERS]
+    if not (found := next(filter(source.exists, paths), None)) and source.is_denied(paths[0]):
+        raise StorageError(f"{paths[0]}: may hold the schedule, but access is denied. Allow reading its folder.")
+    return found
 
 
 def accelerate_processes(folder: str) -> int:

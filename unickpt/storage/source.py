@@ -1,6 +1,7 @@
 """Reads files and folders, in whichever store they lie."""
 
 import errno
+import hashlib
 import io
 import json
 import os
@@ -9,6 +10,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
+
+from zlib_ng import zlib_ng
 
 from unickpt.core import limits
 from unickpt.core.records import Span
@@ -19,6 +22,7 @@ from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
 from unickpt.storage.stores import store_for
 
 PathLike = str | os.PathLike[str]
+_CHUNK_BYTES = 4 << 20
 
 
 def absolute(path: PathLike, follow_links: bool = False) -> str:
@@ -126,6 +130,19 @@ def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[
             yield cast(BinaryIO, Window(files, path, start, files.size_of(path) - start if size is None else size))
     finally:
         files.close()
+    if (opened := stores.access().opened) is not None:
+        opened.setdefault(path, b"")
+
+
+def compute_crc(path: str, start: int = 0, size: int | None = None) -> int:
+    """The CRC-32 of a file, or of a range of it."""
+    crc = 0
+    with open_binary(path, start, size) as file:
+        left = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        while chunk := file.read(min(left, _CHUNK_BYTES)):
+            crc, left = zlib_ng.crc32(chunk, crc), left - len(chunk)
+    return crc
 
 
 def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
@@ -133,6 +150,8 @@ def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()
+    if (opened := stores.access().opened) is not None:
+        opened[path] = hashlib.sha256(data).digest()
     encoding = json.detect_encoding(data)  # in UTF-8, a pointer may name a folder whose name is in another encoding
     return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 

@@ -18,6 +18,15 @@ class Listing(NamedTuple):
     folders: list[str]
 
 
+class FileStatus(NamedTuple):
+    """A file in an output folder."""
+
+    size: int
+    changed: int  # a number that changes when it does
+    is_regular: bool = True  # and no link
+    written: int = 0  # on a disk, when its contents were written, on the clock of `changed`
+
+
 class RangeReader(Protocol):
     """Reads for one thread, and may keep descriptors or connections open until `close`."""
 
@@ -96,6 +105,10 @@ class Staging(ABC):
         """The lines of each journal that earlier runs left."""
         return iter(())
 
+    def discard_journals(self) -> None:
+        """Makes sure that no later run goes on from them."""
+        return
+
     @abstractmethod
     def commit(self, replace: bool) -> None:
         """Shows all the files at once."""
@@ -145,6 +158,24 @@ class Store(ABC):
     def modified(self, path: str) -> float | None:
         """When a file was written, in seconds since 1970."""
         return self.stat(path)[1] / 1e9
+
+    def change_time(self, path: str) -> int:
+        """A time that moves with every change of a file, and that no program can set; 0 if there is none."""
+        return 0
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def survey(self, folder: str) -> Iterator[tuple[str, FileStatus]]:
+        """All that replacing a folder would delete, at any depth, by its path in the folder."""
+        files, folders = self.list(folder)
+        yield from ((name, FileStatus(*self.stat(f"{folder}/{name}"))) for name in files)
+        for inner in folders:
+            yield from ((f"{inner}/{name}", status) for name, status in self.survey(f"{folder}/{inner}"))
+
+    def is_as_written(self, path: str, status: FileStatus, last: FileStatus | None) -> bool:
+        """Whether the store shows, without a read, that a file is as a staging left it. That wrote `last` after it."""
+        return False
 
     def identity(self, path: str) -> object:
         """It differs between the folders that two disks have at one path."""

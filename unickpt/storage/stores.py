@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 
 from unickpt.errors import UsageError, listed
@@ -34,6 +34,7 @@ class Access:
 
     is_far: bool = False
     gathering: Gathering | None = None  # it stands in for the paths under its root
+    opened: dict[str, bytes] | None = field(default=None, compare=False)  # so far, with the digest of each text
 
     @contextmanager
     def in_force(self) -> Iterator[None]:

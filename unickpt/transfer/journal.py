@@ -4,7 +4,7 @@ import json
 import queue
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from unickpt.core.records import Record
@@ -81,9 +81,12 @@ class Journal:
         return f"[{json.dumps(tasks)},[{','.join(records)}],[{','.join(ranges)}],{json.dumps(done.doubts)}]\n"
 
 
-def finished_batches(staging: Staging) -> list[Done]:
+def finished_batches(staging: Staging, are_current: Callable[[list[Done]], bool]) -> list[Done]:
     """The batches of earlier runs whose parts are as those runs left them. One without a receipt was only summed."""
     noted = [each for lines in staging.read_journals() for each in _parsed(lines)]
+    if not are_current([done for done, _ in noted]):
+        staging.discard_journals()
+        return []
     adopted = iter(staging.adopt([item for _, receipts in noted for item in receipts]))
     return [done for done, receipts in noted if all([next(adopted) for _ in receipts])]  # noqa: C419
 

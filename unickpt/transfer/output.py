@@ -1,22 +1,23 @@
 """Writes a planned output: staged, checked against the source's checksums, flushed, then moved into place."""
 
-import hashlib
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Set
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from unickpt.core.payload import Payload
 from unickpt.core.records import Span
-from unickpt.errors import OutputError, UnickptError, changed_error
+from unickpt.errors import OutputError, UnickptError, UsageError, changed_error, listed
 from unickpt.storage import source
-from unickpt.storage.store import Staging
-from unickpt.storage.stores import own_store_for, store_for
+from unickpt.storage.store import Staging, Stamp
+from unickpt.storage.stores import own_store_for
 from unickpt.transfer.copying import Copier, source_crcs, write_frame
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.frames import Frame, waiting_for_checksums
+from unickpt.transfer.inputs import digest_inputs, digest_plan, has_same_checksums, stamp_copied_files
+from unickpt.transfer.inventory import INVENTORY, render_inventory
 from unickpt.transfer.journal import Done, Journal, finished_batches
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
@@ -25,7 +26,6 @@ from unickpt.transfer.sharing import share_of
 from unickpt.transfer.tasks import Batch, Task, batch_size, plan_batches
 
 _BLOCK_BYTES = 4096
-_TAIL_BYTES = 4 << 10
 _OWNERSHIP_SECONDS = 1.0  # between two looks at the token
 _LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
 _HELD_BYTES = 192 << 20  # of final parts, which wait in memory until they are whole
@@ -40,11 +40,14 @@ class Output:
     """
 
     def __init__(self, plan: Plan, request: WriteRequest, pool: Pool) -> None:
+        if INVENTORY in plan.files:  # a copy of the source's, if that was an output too
+            plan = replace(plan, files={name: file for name, file in plan.files.items() if name != INVENTORY})
         self._plan, self._request, self._pool, self._comm = plan, request, pool, pool.comm
         self._store = own_store_for(request.destination)
         self._part_bytes = self._store.part_bytes(max((file.size for file in plan.files.values()), default=0))
         self._own: Staging | None = None  # only on worker 0: an NFS client would remember that it was absent
         self._crcs: _Crcs = {}
+        self._copied: dict[str, Stamp] = {}
         self._next_look = 0.0
 
     def __enter__(self) -> "Output":
@@ -61,7 +64,8 @@ class Output:
         divided: dict[str, list[Task]] = defaultdict(list)
         for task in (task for batch in batches for task in batch if not task.is_whole_file):
             divided[task.path].append(task)
-        self._staging, earlier = comm.on_rank0(lambda: self._begin(batches, list(divided)))
+        plan_digest = self._agree_on_plan()
+        self._staging, earlier = comm.on_rank0(lambda: self._begin(plan_digest, batches, list(divided)))
         self._is_committed = earlier is None
         if earlier is None:
             return self._plan.size
@@ -83,28 +87,28 @@ class Output:
             for report in self._comm.collect(self._staging.report())[1:]:
                 self._staging.learn(report)
             self._comm.on_rank0(self._commit)
-        self._comm.on_rank0(lambda: self._staging.point(self._plan.pointers))
+        self._comm.on_rank0(lambda: self._staging.point(self._request.check_pointers(self._plan)))
 
-    def _digest(self) -> str:
-        stamps = self._request.origin.stamps
-        digest = hashlib.sha256(ascii((sorted(stamps.items()), self._request.recipe)).encode())
-        # Archives and some mounts give all files one time. A zip ends with the checksums of its records.
-        for path in sorted(path for path in stamps if not store_for(path).is_far):
-            digest.update(source.read_tail(path, _TAIL_BYTES))
-        for path, file in self._plan.files.items():
-            digest.update(os.fsencode(path))
-            for _, data in file.frame([0] * len(file.sources)):
-                digest.update(data)
-        return digest.hexdigest()
+    def _agree_on_plan(self) -> str:
+        """Its digest. Each worker has planned for itself, from its own copy of unickpt and of any small files."""
+        digests = self._comm.gather(self._comm.on_all_ranks(lambda: digest_plan(self._plan)))
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise UsageError(
+                f"{self._request.destination}: worker {listed(others)} plans another output than worker 0. Give all "
+                "nodes the same unickpt, DeepSpeed, arguments and configuration files."
+            )
+        return str(digests[0])
 
-    def _begin(self, batches: list[Batch], divided: list[str]) -> tuple[Staging, _Crcs | None]:
+    def _begin(self, plan_digest: str, batches: list[Batch], divided: list[str]) -> tuple[Staging, _Crcs | None]:
         """With the tasks that an earlier run has finished; None if its output is in place already."""
         plan, destination = self._plan, self._request.destination
+        self._copied = stamp_copied_files(plan)
+        digest = digest_inputs(plan_digest, self._request, self._copied, self._request.list_outputs(plan))
         self._own = staging = self._store.stage(destination, plan.single_file, plan.companions, self._part_bytes)
-        if not staging.begin(self._digest(), lambda: self._request.check(plan)):
+        if not staging.begin(digest, lambda: self._request.check(plan)):
             return staging, None
         tasks, finished = {task for batch in batches for task in batch}, _Crcs()
-        for done in finished_batches(staging):
+        for done in finished_batches(staging, partial(has_same_checksums, plan.files)):
             if done.crcs.keys() <= tasks and not done.crcs.keys() <= finished.keys():
                 finished |= done.crcs
                 self._pool.tracker.add(done.entries)
@@ -200,12 +204,15 @@ class Output:
         for task in self._crcs:
             by_file[task.path].append(task)
         crcs = {path: self._source_crcs(path, by_file[path]) for path in self._plan.files}
-        for path, data in self._plan.last_files(crcs).items():
+        last_files = self._plan.last_files(crcs)
+        if not self._plan.single_file:
+            last_files |= {INVENTORY: render_inventory(self._plan.files, crcs, last_files)}
+        for path, data in last_files.items():
             for start in range(0, max(len(data), 1), step := self._part_bytes or len(data) + 1):
                 with closing(self._staging.part(path, start, min(start + step, len(data)), len(data) <= step)) as out:
                     out.write(start, data[start : start + step])
             self._staging.flush(path)
-        source.require_unchanged(self._request.origin.stamps)
+        source.require_unchanged({**self._copied, **self._request.origin.stamps})
         self._staging.commit(replace=self._request.check(self._plan))
 
 

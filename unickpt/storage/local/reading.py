@@ -7,11 +7,12 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from unickpt.core import limits
 from unickpt.errors import RESTORE, CheckpointNotFoundError, DamagedCheckpointError, ReadFailure, missing_error
-from unickpt.storage.store import Listing, Stamp
+from unickpt.storage.store import FileStatus, Listing, Stamp
 
 Result = TypeVar("Result")
 # NFS answers so after a failover, and Lustre after an eviction. A new descriptor often works.
@@ -114,6 +115,24 @@ def scan(path: str) -> Listing:
         return listing
 
     return _retried(path, attempt)
+
+
+def survey(folder: str) -> Iterator[tuple[str, FileStatus]]:
+    """It follows no link."""
+
+    def look(path: str) -> list[tuple[str, os.stat_result]]:
+        with os.scandir(path) as entries:
+            return [(entry.name, entry.stat(follow_symlinks=False)) for entry in entries]
+
+    pending = [""]
+    while pending:
+        path = f"{folder}/{(prefix := pending.pop())}"
+        for name, status in _retried(path, partial(look, path)):
+            if stat.S_ISDIR(status.st_mode):
+                pending.append(f"{prefix}{name}/")
+            else:
+                is_regular = stat.S_ISREG(status.st_mode)
+                yield prefix + name, FileStatus(status.st_size, status.st_ctime_ns, is_regular, status.st_mtime_ns)
 
 
 def stamp_of(path: str) -> Stamp:

@@ -89,6 +89,12 @@ class LocalStaging(Staging):
         folder = self._area.folder
         return (_lines(os.path.join(folder, name)) for name in scan(folder).files if name.startswith(_JOURNAL))
 
+    def discard_journals(self) -> None:
+        with sink.writing(folder := self._area.folder):
+            for name in scan(folder).files:
+                if name.startswith(_JOURNAL):
+                    os.unlink(os.path.join(folder, name))
+
     def commit(self, replace: bool) -> None:
         self._area.commit(replace)
 
@@ -96,10 +102,11 @@ class LocalStaging(Staging):
         self._must_stay = True
         parent, name = os.path.split(self._destination)
         for pointer, text in pointers.items():
+            real = os.path.realpath(os.path.join(parent, pointer))  # a link stays one
             temporary = os.path.join(self._area.folder, "pointer")
-            if os.path.realpath(parent) != os.path.dirname(self._area.folder):  # the output is a link to elsewhere
-                temporary = os.path.join(parent, f".{pointer}.{name[:100]}.tmp")
-            sink.replace_text(os.path.join(parent, pointer), text, temporary)
+            if os.path.dirname(real) != os.path.dirname(self._area.folder):  # it may be on another file system
+                temporary = os.path.join(os.path.dirname(real), f".{pointer}.{name[:100]}.tmp")
+            sink.replace_text(real, text, temporary)
 
     def close(self, error: BaseException | None) -> None:
         try:

@@ -3,9 +3,18 @@
 import os
 from collections.abc import Sequence
 
-from unickpt.storage.local.reading import Descriptors, exists, is_folder, reading, require_way_to, scan, stamp_of
+from unickpt.storage.local.reading import (
+    Descriptors,
+    exists,
+    is_folder,
+    reading,
+    require_way_to,
+    scan,
+    stamp_of,
+    survey,
+)
 from unickpt.storage.local.staging import LocalStaging
-from unickpt.storage.store import RangeReader, Staging, Store
+from unickpt.storage.store import FileStatus, RangeReader, Staging, Store
 
 
 class LocalStore(Store):
@@ -16,6 +25,16 @@ class LocalStore(Store):
     exists = staticmethod(exists)
     is_folder = staticmethod(is_folder)
     require_way_to = staticmethod(require_way_to)
+    is_link = staticmethod(os.path.islink)
+    survey = staticmethod(survey)
+
+    def change_time(self, path: str) -> int:
+        with reading(path):
+            return os.stat(path).st_ctime_ns
+
+    def is_as_written(self, path: str, status: FileStatus, last: FileStatus | None) -> bool:
+        """A write, a rename onto it and a forged mtime all move a file's ctime. Moving its folder does not."""
+        return last is not None and status.changed < last.written
 
     def identity(self, path: str) -> object:
         """Without the device's number, which each client of a network file system chooses itself."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from unickpt.errors import StorageError, missing_error
 from unickpt.storage.objects.reading import BlockCache, Body, Entry, ObjectReader
-from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
+from unickpt.storage.store import FileStatus, Listing, Range, RangeReader, Stamp, Store
 
 
 class Denied(StorageError):
@@ -26,6 +26,10 @@ def _upwards(path: str) -> Iterator[str]:
     while path.partition("://")[2]:
         yield path
         path = os.path.dirname(path)
+
+
+def _number_of(version: str) -> int:
+    return int.from_bytes(hashlib.sha256(version.encode()).digest()[:8], "big")
 
 
 class ObjectStore(Store):
@@ -163,7 +167,13 @@ class ObjectStore(Store):
         if self._folders.get(path) or (not self._file(path) and self.is_folder(path)):
             return 0, 0
         size, version, _ = self.entry(path)
-        return size, int.from_bytes(hashlib.sha256(version.encode()).digest()[:8], "big")
+        return size, _number_of(version)
+
+    def survey(self, folder: str) -> Iterator[tuple[str, FileStatus]]:
+        """With the keys that no path leads to. One that only marks a folder is no file."""
+        for name, entry in self.entries(folder, deep=True):
+            if entry and name.rpartition("/")[2]:
+                yield name, FileStatus(entry.size, _number_of(entry.version))
 
     def modified(self, path: str) -> float | None:
         return self.entry(path).modified

@@ -107,6 +107,9 @@ class S3Staging(Staging):
                 journals[name] += found[1]
         return (bytes(text).splitlines() for text in journals.values())
 
+    def discard_journals(self) -> None:
+        self._remove_work(lambda name: True)
+
     def commit(self, replace: bool) -> None:
         """The old files go before the first new one comes, and a marker keeps readers away in between."""
         listed = {name: [upload.id, list(upload.parts.items())] for name, upload in self._uploads.by_name.items()}

@@ -12,7 +12,8 @@ from unickpt.storage.s3 import client
 from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, split
 from unickpt.storage.s3.listing import entries_under, version_of
 from unickpt.storage.s3.staging import S3Staging
-from unickpt.storage.store import Staging
+from unickpt.storage.s3.uploads import plan_of
+from unickpt.storage.store import FileStatus, Staging
 
 _SMALLEST_PART = 8 << 20
 _MOST_PARTS = 10_000
@@ -66,6 +67,9 @@ class S3Store(ObjectStore):
         if answer.get("ContentRange", f"bytes 0-{entry.size - 1}").partition("/")[0] != f"bytes {wanted}":
             raise StorageError(f"{path}: the server does not send the range that is asked for. Check any proxy.")
         return _Body(answer["Body"])
+
+    def is_as_written(self, path: str, status: FileStatus, last: FileStatus | None) -> bool:
+        return plan_of(call("head_object", path, ABSENT)) is not None
 
     def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
         if not split(destination)[1]:

@@ -73,13 +73,13 @@ class Uploads:
             {"PartNumber": at + 1, "ETag": upload.parts[start][1]} for at, start in enumerate(sorted(upload.parts))
         ]
         arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": parts}}
-        finish = partial(call, "complete_multipart_upload", path, **arguments)
-        answer = finish(_GONE) if may_replace else finish((*_GONE, *UNMET, *UNKNOWN), IfNoneMatch="*")
+        finish = partial(call, "complete_multipart_upload", path, tolerated=_GONE, **arguments)
+        answer = finish() if may_replace else finish(tolerated=(*_GONE, *UNMET, *UNKNOWN), IfNoneMatch="*")
         if not code_of(answer):
             return True
         found = call("head_object", path, ABSENT)
         if code_of(answer) in UNKNOWN and code_of(found):  # it has no conditions, and nothing is in the way
-            return not code_of(finish(_GONE))
+            return not code_of(finish())
         return plan_of(found) == self._digest and found["ContentLength"] == upload.size
 
 
