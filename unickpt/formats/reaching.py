@@ -27,20 +27,27 @@ def reaching(
     more = [also] if isinstance(also, (str, os.PathLike)) else list(also)
     paths, others = comm.on_all_ranks(
         lambda: (
-            _at_one_level([*map(absolute, [path, *more])]),
+            _at_one_level([*map(_reachable, [path, *more])]),
             [absolute(each) for each in beside if each is not None],
         )
     )
     with collecting_seldom(), gathered(paths, comm) as (shared_path, gathering):
         is_far = any(own_store_for(each).is_far for each in (*paths, *others))
         is_far |= any(not isinstance(disk, OwnDisk) for disk in gathering.disks) if gathering else False
-        with Access(is_far, gathering).in_force():
+        with Access(is_far, gathering, opened={}).in_force():
             try:
                 yield shared_path
             except UnickptError as error:
                 if gathering and not isinstance(error, WorkerLostError):
                     error.args = error.problems = tuple(with_true_names(error.problems))
                 raise
+
+
+def _reachable(given: PathLike) -> str:
+    """A path that cannot be reached must not pass for one with no checkpoint yet."""
+    path = absolute(given)
+    own_store_for(path).require_way_to(path)
+    return path
 
 
 def _at_one_level(paths: list[str]) -> list[str]:

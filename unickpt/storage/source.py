@@ -1,6 +1,7 @@
 """Reads files and folders, in whichever store they lie."""
 
 import errno
+import hashlib
 import io
 import json
 import os
@@ -9,6 +10,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
+
+from zlib_ng import zlib_ng
 
 from unickpt.core import limits
 from unickpt.core.records import Span
@@ -19,6 +22,7 @@ from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
 from unickpt.storage.stores import store_for
 
 PathLike = str | os.PathLike[str]
+_CHUNK_BYTES = 4 << 20
 
 
 def absolute(path: PathLike, follow_links: bool = False) -> str:
@@ -44,6 +48,25 @@ def may_list(path: str) -> bool:
 
 def exists(path: str) -> bool:
     return store_for(path).exists(path)
+
+
+def is_denied(path: str) -> bool:
+    """Whether a file that seemed absent, beside the path that the user gave, may be there after all."""
+    return store_for(path).is_denied(path)
+
+
+def require_searchable(folder: str, depth: int) -> None:
+    """Raises if a checkpoint could hide under a folder: in one that cannot be listed, or behind a dangling link."""
+    if not depth or not is_folder(folder):
+        return
+    store_for(folder).require_way_to(folder)
+    files, folders = list_folder(folder)
+    for name in files:
+        if not name.startswith("."):
+            stamp(os.path.join(folder, name))
+    for name in folders:
+        if not name.startswith(".") and name != "lost+found":
+            require_searchable(os.path.join(folder, name), depth - 1)
 
 
 def stamp(path: str) -> Stamp:
@@ -107,6 +130,19 @@ def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[
             yield cast(BinaryIO, Window(files, path, start, files.size_of(path) - start if size is None else size))
     finally:
         files.close()
+    if (opened := stores.access().opened) is not None:
+        opened.setdefault(path, b"")
+
+
+def compute_crc(path: str, start: int = 0, size: int | None = None) -> int:
+    """The CRC-32 of a file, or of a range of it."""
+    crc = 0
+    with open_binary(path, start, size) as file:
+        left = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        while chunk := file.read(min(left, _CHUNK_BYTES)):
+            crc, left = zlib_ng.crc32(chunk, crc), left - len(chunk)
+    return crc
 
 
 def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
@@ -114,6 +150,8 @@ def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()
+    if (opened := stores.access().opened) is not None:
+        opened[path] = hashlib.sha256(data).digest()
     encoding = json.detect_encoding(data)  # in UTF-8, a pointer may name a folder whose name is in another encoding
     return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from unickpt.errors import StorageError, missing_error
 from unickpt.storage.objects.reading import BlockCache, Body, Entry, ObjectReader
-from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
+from unickpt.storage.store import FileStatus, Listing, Range, RangeReader, Stamp, Store
 
 
 class Denied(StorageError):
@@ -26,6 +26,10 @@ def _upwards(path: str) -> Iterator[str]:
     while path.partition("://")[2]:
         yield path
         path = os.path.dirname(path)
+
+
+def _number_of(version: str) -> int:
+    return int.from_bytes(hashlib.sha256(version.encode()).digest()[:8], "big")
 
 
 class ObjectStore(Store):
@@ -59,6 +63,7 @@ class ObjectStore(Store):
             self._folders: dict[str, _Folder | None] = {}
             self._probed: dict[str, Entry | None] = {}
             self._listed_trees: set[str] = set()
+            self._denied: set[str] = set()
             if everything:
                 self._trees: set[str] = set()
                 self._given: set[str] = set()
@@ -121,6 +126,7 @@ class ObjectStore(Store):
                 if self._is_given(path):
                     raise
                 self._probed[path] = None
+                self._denied.add(path)
         return self._probed.get(path)
 
     def _folder(self, path: str) -> _Folder | None:
@@ -154,11 +160,20 @@ class ObjectStore(Store):
     def exists(self, path: str) -> bool:
         return self.is_folder(path) or self._file(path) is not None
 
+    def is_denied(self, path: str) -> bool:
+        return path in self._denied
+
     def stat(self, path: str) -> Stamp:
         if self._folders.get(path) or (not self._file(path) and self.is_folder(path)):
             return 0, 0
         size, version, _ = self.entry(path)
-        return size, int.from_bytes(hashlib.sha256(version.encode()).digest()[:8], "big")
+        return size, _number_of(version)
+
+    def survey(self, folder: str) -> Iterator[tuple[str, FileStatus]]:
+        """With the keys that no path leads to. One that only marks a folder is no file."""
+        for name, entry in self.entries(folder, deep=True):
+            if entry and name.rpartition("/")[2]:
+                yield name, FileStatus(entry.size, _number_of(entry.version))
 
     def modified(self, path: str) -> float | None:
         return self.entry(path).modified
