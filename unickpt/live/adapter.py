@@ -61,8 +61,8 @@ class Adapter(ABC):
         """The job's adapter. Raises UnsupportedEngineError if it keeps its state in a way that is not known."""
 
     @staticmethod
-    def device() -> str | None:
-        """The device that the job's process group uses."""
+    def device(job: Any) -> Any:
+        """This rank's accelerator, if it may be another than the current one."""
         return None
 
     @staticmethod

@@ -26,8 +26,13 @@ def host_array(tensor: Any) -> Array:
     return array
 
 
+def has_plain_memory(tensor: Any) -> bool:
+    """Whether views of it are known to share its memory. A subclass may give a dequantised copy for a view."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
 def is_addressable(tensor: Any) -> bool:
-    return tensor.device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.device.type == "cpu" and has_plain_memory(tensor)
 
 
 class Destination(NamedTuple):
@@ -54,6 +59,26 @@ def records_of(payload: Payload) -> Iterator[Record]:
 
 
 def fill(targets: list[Destination], pool: Pool) -> None:
+    _fill_in_place([target for target in targets if has_plain_memory(target.tensor)], pool)
+    for target in targets:
+        if not has_plain_memory(target.tensor):
+            _fill_by_copy(target, pool)
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def _fill_by_copy(target: Destination, pool: Pool) -> None:
+    """Fills it as `load_state_dict` does, with one `copy_` into the whole. Only that quantises a quantised weight."""
+    tensor, views = target.tensor, {id(fragment.view) for fragment in target.payload.fragments()}
+    if target.kept and not views:
+        return
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if target.kept or views & target.overlays:
+        staged.copy_(tensor)
+    _fill_in_place([target._replace(tensor=staged)], pool)
+    tensor.copy_(staged)
+
+
+def _fill_in_place(targets: list[Destination], pool: Pool) -> None:
     jobs = []
     for target in targets:
         tensor = target.tensor

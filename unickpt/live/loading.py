@@ -51,7 +51,7 @@ class _OtherLayout(UnickptError):
 
 def load_into(job: Any, request: Request) -> Loaded:
     kind = adapter_for(job)
-    with beside_default_group(kind.device()) as comm, reaching(request.load_dir, comm=comm) as folder:
+    with beside_default_group(kind.device(job)) as comm, reaching(request.load_dir, comm=comm) as folder:
         request = replace(request, load_dir=folder)
         return around_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
 

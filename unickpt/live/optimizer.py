@@ -95,7 +95,7 @@ def set_group_steps(states: list[PartitionState]) -> None:
 
 
 def _is_like(value: Any, master: Any) -> bool:
-    return bool(torch.is_tensor(value) and value.shape == master.shape)
+    return bool(torch.is_tensor(value) and value.shape == master.shape and not value.is_meta)
 
 
 class StatePlanner:
@@ -198,9 +198,7 @@ def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted
 
 
 def beside(partition: Partition, state: dict[str, Any]) -> dict[str, Any]:
-    """The state with its tensors on the partition's device, as torch's own load leaves all but the step."""
-    device = partition.values.device
-    return {key: each.to(device) if torch.is_tensor(each) and key != STEP else each for key, each in state.items()}
+    return probing.move_state(state, partition.values, partition.group)
 
 
 def as_expected(scalars: dict[str, Any], expected: Expected) -> dict[str, Any]:

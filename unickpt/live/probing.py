@@ -99,7 +99,7 @@ def _try_step(optimizer: Any, options: dict[str, Any], like: Any, names: list[st
         if key not in _CONTENTS
     }
     options = {key: value for key, value in options.items() if key != "params"}
-    if not _is_plain(attributes):
+    if not is_plain(attributes):
         return None
     parameter = _stand_in(like, like.dim())
     try:
@@ -107,7 +107,8 @@ def _try_step(optimizer: Any, options: dict[str, Any], like: Any, names: list[st
         vars(probe).update(copy.deepcopy(attributes), param_groups=[copy.deepcopy(options) | {"params": [parameter]}])
         probe.state = defaultdict(dict)
         if names:
-            probe.state[parameter] = copy.deepcopy(scalars) | {name: torch.ones_like(parameter) for name in names}
+            moments = {name: torch.ones_like(parameter) for name in names}
+            probe.state[parameter] = move_state(copy.deepcopy(scalars), parameter, options) | moments
         with torch.random.fork_rng([like.device] if like.is_cuda else []), _WithoutCollectives():
             probe.step()
     except Exception:
@@ -115,9 +116,17 @@ def _try_step(optimizer: Any, options: dict[str, Any], like: Any, names: list[st
     return list(probe.state[parameter])
 
 
-def _is_plain(value: Any) -> bool:
+def move_state(state: dict[str, Any], like: Any, group: dict[str, Any]) -> dict[str, Any]:
+    """The state with its tensors where torch's own load puts them: beside the parameter, except for most steps."""
+    moved = {key: each.to(like.device) if torch.is_tensor(each) and key != STEP else each for key, each in state.items()}
+    if torch.is_tensor(state.get(STEP)) and (group.get("fused") or group.get("capturable")):
+        moved[STEP] = state[STEP].to(like.device, torch.float32)
+    return moved
+
+
+def is_plain(value: Any) -> bool:
     if isinstance(value, (dict, list, tuple)):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (int, float, str, torch.dtype))
 
 

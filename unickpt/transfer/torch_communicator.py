@@ -1,7 +1,7 @@
 """The ranks of a torch process group, as a communicator."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -31,8 +31,8 @@ def _reaching_all(rank: int) -> Iterator[None]:
 class TorchCommunicator(Communicator):
     """The ranks of `group`, which has all those of the default one, and is that if None."""
 
-    def __init__(self, group: Any = None, device: Any = None) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
@@ -59,7 +59,7 @@ class TorchCommunicator(Communicator):
         from unickpt.transfer.exchange import Exchange
 
         with _reaching_all(self.rank):
-            group = _connect_gloo(self._device)
+            group = _connect_gloo()
         if group is None:
             raise UnickptError(
                 "The ranks see different files, and gloo finds no route to pass them on. Set GLOO_SOCKET_IFNAME to "
@@ -104,7 +104,7 @@ def joining(rank: int, size: int) -> Iterator[Communicator]:
 
 @contextmanager
 def beside_default_group(device: Any = None) -> Iterator[Communicator]:
-    """The ranks of a running job, over gloo where that connects. `device` is the one that the job's group uses.
+    """The ranks of a running job, over gloo where that connects. `device` is this rank's own accelerator.
 
     NCCL's watchdog would end a rank that waits for a slow reader, and its object collectives take device memory.
     """
@@ -112,30 +112,26 @@ def beside_default_group(device: Any = None) -> Iterator[Communicator]:
         yield Communicator()
         return
     with _reaching_all(dist.get_rank()):
-        group = None if dist.get_backend() == "gloo" else _connect_gloo(device)
+        group = None if dist.get_backend() == "gloo" else _connect_gloo()
     try:
-        yield TorchCommunicator(group, device)
+        # On the job's own group, object collectives use the current device, which a DDP job need not have set.
+        with nullcontext() if device is None else torch.get_device_module(device).device(device):
+            yield TorchCommunicator(group)
     finally:
         if group is not None:
             dist.destroy_process_group(group)
 
 
-def _connect_gloo(device: Any) -> Any:
+def _connect_gloo() -> Any:
     """None on every rank if it fails on any, as where gloo finds no route between the nodes."""
-    extend = getattr(dist.distributed_c10d, "_set_pg_timeout", None)
+    group = None
     try:
-        group = dist.new_group(backend="gloo", timeout=_CONNECTING if extend else _PATIENCE)
+        group = dist.new_group(backend="gloo", timeout=_CONNECTING)
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=group)  # it fails unless every rank has connected
     except RuntimeError:
-        if device is None:
-            raise
-        group = None
-    if device is not None:
-        failures = torch.tensor([int(group is None)], device=device)
-        dist.all_reduce(failures)
-        if failures.item():
-            if group is not None:
-                dist.destroy_process_group(group)
-            return None
-    if extend:
-        extend(_PATIENCE, group)
+        if group is not None:
+            dist.destroy_process_group(group)
+        return None
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # public since 2.14
+    set_timeout(_PATIENCE, group)
     return group

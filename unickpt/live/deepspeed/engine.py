@@ -45,10 +45,6 @@ class DeepSpeedAdapter(Adapter):
             raise UsageError("An engine loads its own optimizer, and optimizer= is another. Leave it out.")
         return cls(job, request)
 
-    @staticmethod
-    def device() -> str:
-        return str(deepspeed.get_accelerator().current_device_name())
-
     def preset(self, index: Index) -> Rules:
         return live_preset(index)
 

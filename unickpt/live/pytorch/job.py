@@ -43,8 +43,8 @@ class TorchAdapter(Adapter):
         return cls(job, request)
 
     @staticmethod
-    def device() -> str | None:
-        return f"cuda:{torch.cuda.current_device()}" if is_in_a_group() and torch.cuda.is_available() else None
+    def device(job: Any) -> Any:
+        return next((each.device for each in job.parameters() if each.device.type not in ("cpu", "meta")), None)
 
     def __str__(self) -> str:
         is_sharded = any(tensor.window for tensor in self.live.tensors.values())
@@ -53,7 +53,7 @@ class TorchAdapter(Adapter):
 
     def synchronize(self) -> None:
         for device in {each.tensor.device for each in self.live.tensors.values() if each.tensor.device.type != "cpu"}:
-            torch.get_device_module(device).synchronize()
+            torch.get_device_module(device).synchronize(device)
 
     def unused_state(self, index: Index, saved: RankState, request: Request) -> dict[str, Any]:
         """A module counts no steps, so the caller gets the counters."""
