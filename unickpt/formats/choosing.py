@@ -6,6 +6,7 @@ from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
 from unickpt.errors import RESTORE, AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, listed
+from unickpt.formats.first_launch import is_log_or_config, require_no_save
 from unickpt.formats.locate import follow_pointer, locate
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.recognising import OPTIMIZER_FILES
@@ -18,7 +19,7 @@ from unickpt.storage.source import PathLike, absolute
 
 
 def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index | None:
-    """The checkpoint to resume from; None if the folder holds none yet. A tag that is asked for must exist."""
+    """The checkpoint to resume from; None if the folder shows that nothing was saved yet. A given tag must exist."""
     folder = absolute(load_dir)
     if tag is None and all(source.exists(os.path.join(folder, pointer)) for pointer in POINTERS):
         return _later_of_both(folder, options)
@@ -32,23 +33,26 @@ def choose(load_dir: PathLike, tag: str | None, options: ReadOptions) -> Index |
             raise CheckpointNotFoundError(
                 f"{folder}: has the random state of a step, but not its weights, such as model.safetensors. {RESTORE}"
             ) from None
-        return None
+        return _read_single_file(folder, options)
     if tag is None and located.format.is_last_resort and located.path != folder:
-        if set(OPTIMIZER_FILES).isdisjoint(source.list_folder(located.path).files):  # such as the base model
-            return None
+        if set(OPTIMIZER_FILES).isdisjoint(source.list_folder(located.path).files):  # it may be the base model
+            return _read_single_file(folder, options)
     return located.read(options)
 
 
-def single_file_in(load_dir: PathLike) -> str | None:
-    """The one file from torch.save in a folder that holds no other checkpoint."""
-    folder = absolute(load_dir)
+def _read_single_file(folder: str, options: ReadOptions) -> Index | None:
+    """The one file from torch.save in a folder that holds no other checkpoint; None if it holds no save at all."""
     files = source.list_folder(folder).files if source.is_folder(folder) else []
-    if len(names := [name for name in files if name.endswith(TORCH_SUFFIXES) and not name.startswith(".")]) > 1:
+    names = [name for name in files if name.endswith(TORCH_SUFFIXES) and not is_log_or_config(name)]
+    if len(names) > 1:
         raise AmbiguousCheckpointError(
             f"{folder}: holds several files: {listed(names, 50)}. Give the path of one. "
             "`unickpt inspect --all` describes them."
         )
-    return os.path.join(folder, names[0]) if names else None
+    if names:
+        return locate(os.path.join(folder, names[0])).read(options)
+    require_no_save(folder)
+    return None
 
 
 def _later_of_both(folder: str, options: ReadOptions) -> Index:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,8 +30,6 @@ class RankCoordinates(NamedTuple):
 
 class Adapter(ABC):
     """A running job on this rank. The defaults are those of plain torch."""
-
-    finds_single_files = False  # whether such jobs save with torch.save, so that a file in the folder may be their run
 
     def __init__(
         self, layout: Layout, rank: RankCoordinates, live: LiveModule, optimizer: OptimizerAdapter, scheduler: Any
@@ -80,6 +79,10 @@ class Adapter(ABC):
     def partition_of(self, tensor: LiveTensor) -> Partition:
         """The partition of a tensor that no optimizer holds."""
         return Partition.whole(tensor.tensor, [tensor])
+
+    def allocate(self, request: Request) -> AbstractContextManager[object]:
+        """Gives memory to tensors that have none. An error inside the context takes that back."""
+        return nullcontext()
 
     def synchronize(self) -> None:
         """Waits for the device."""

@@ -5,14 +5,17 @@ from dataclasses import replace
 from math import prod
 from operator import ge
 
+from unickpt.core.dtypes import FLOATS
 from unickpt.core.geometry import Box, Shape, with_dim
 from unickpt.core.placement import Placement
+from unickpt.core.rearranging import stack, transpose, unstack
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling
 from unickpt.live.module import LiveTensor
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules
 from unickpt.sharding.slots import Cut
+from unickpt.transforms.padding import with_rows
 
 
 class Misshapen(ValueError):
@@ -46,7 +49,7 @@ def cut_for(
 ) -> Cut:
     """This rank's cut, given the tensor's `shapes` on every TP rank.
 
-    The result leaves only a vocabulary's padding unfilled, and what the tensor has grown by.
+    The result leaves unfilled only what the tensor has grown by, and the optimizer's state for new padding rows.
     """
     try:
         cut = _choose(live, tensor, shapes, tp_rank, rules.find(live.name), preset.find(live.name))
@@ -54,6 +57,9 @@ def cut_for(
         raise
     except ValueError as error:
         raise Misshapen(f"{live.name} ({error})") from None
+    if live.role != "buffer" and tensor.weight.dtype in FLOATS and not live.tensor.is_floating_point():
+        if not live.tensor.is_complex():  # a cast would drop the fractions, where quantising scales them
+            raise Misshapen(f"{live.name} (saved as {tensor.weight.dtype}; the model has {live.tensor.dtype})")
     whole, saved = cut.tiling.shape, tensor.weight.shape
     rows = cut.placement.vocab_size or tensor.placement.vocab_size
     is_repadded = rows and len(whole) == len(saved) and whole[1:] == saved[1:] and min(whole[0], saved[0]) >= rows
@@ -75,7 +81,19 @@ def cut_for(
         held = sum(piece.box.numel for piece in cut.view(state).pieces)
         if not covered or held != wanted or view.shape != saved:
             raise Misshapen(f"{live.name} (the checkpoint has only {held:,} of this rank's {wanted:,} elements)")
+    if rows and is_repadded and wanted < prod(live.shape):  # this rank has rows that the checkpoint lacks
+        return Cut(_pad_with_mean(tensor, min(rows, saved[0]), whole[0]), cut.placement, cut.tiling, cut.rank)
     return cut
+
+
+def _pad_with_mean(tensor: Tensor, tokens: int, rows: int) -> Tensor:
+    """The tensor with so many rows. A bias is padded as a matrix of one column."""
+    tensor = replace(tensor, placement=replace(tensor.placement, vocab_size=tensor.placement.vocab_size or tokens))
+    if len(tensor.weight.shape) > 1:
+        return with_rows(tensor, rows)
+    columns = {state: transpose(stack([view])) for state, view in tensor.states.items()}
+    padded = with_rows(replace(tensor, states=columns), rows)
+    return replace(padded, states={state: unstack(transpose(view))[0] for state, view in padded.states.items()})
 
 
 def has_grown(cut: Cut) -> bool:
@@ -96,6 +114,12 @@ def _choose(
     may_be_whole = not (placement.vocab_size or live.is_declared_split)  # else a shard of the saved size is chance
     if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
         placement = Placement("replicated")
+    described = [each.dim for each in (tensor.placement, preset) if each and each.kind == "split"]
+    if placement.kind == "split" and not rule and live.may_be_fused and placement.dim not in described:
+        raise Unplaced(
+            f"its partition_dim={placement.dim} does not say whether it is fused. A fused weight's rule also needs "
+            "`blocks`: 3 for [Q|K|V], 2 for gate and up"
+        )
     return Cut(tensor, placement, placement.tiling(shapes), rank, is_repeat=rank > 0 and placement.kind != "split")
 
 
@@ -106,8 +130,9 @@ def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Pl
         raise Unplaced(live.why_not_placed)
     known = saved if saved.kind not in ("unknown", "mapped", "experts") else preset
     if declared and declared.kind == "split":
-        if known and known.kind == "split" and known.dim == declared.dim and declared.blocks == (1,):
-            return known
+        for described in filter(None, (saved, preset)):
+            if described.kind == "split" and described.dim == declared.dim and declared.blocks == (1,):
+                return described
         return replace(declared, vocab_size=saved.vocab_size if declared.dim == 0 else None)
     if known and known.kind != "split":
         return known

@@ -1,9 +1,11 @@
 """Rehearses the module's `load_state_dict` on tensors without data, to see what its hooks do with each saved key."""
 
+import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -12,10 +14,11 @@ from torch.nn import Module
 
 from unickpt.core.index import Index
 from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
-from unickpt.errors import listed
+from unickpt.errors import UnickptError, UnsupportedEngineError, listed
 from unickpt.live.adapter import Adapter
 from unickpt.live.module import LiveModule, LiveTensor
 from unickpt.live.objects import ObjectBuilder
+from unickpt.live.probing import is_plain
 
 # Their hooks undo a wrapper or set up a layer, and change no name.
 _LIBRARIES = (
@@ -41,7 +44,9 @@ class HookEffects:
     excused: set[LiveTensor] = field(default_factory=set)  # they may be missing
     consumed: set[str] = field(default_factory=set)
     reported: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))  # missing and unexpected keys
-    notes: list[str] = field(default_factory=list)  # of what only the trainer's own load would do rightly
+    replay: Callable[[], object] = lambda: (
+        None
+    )  # lets them set their modules' attributes, once the weights are in place
 
 
 def _is_users(function: Any) -> bool:
@@ -69,35 +74,45 @@ def run_post_hooks(module: Any, missing: list[str], unexpected: list[str]) -> No
         hook(module, torch.nn.modules.module._IncompatibleKeys(missing, unexpected))
 
 
+class _NeedsValues(Exception):
+    """Names and shapes are not enough for the hooks. The text says why."""
+
+
 def rehearse(index: Index, adapter: Adapter, renamed: Callable[[str], str], builder: ObjectBuilder) -> HookEffects:
+    """Hooks that need the saved values get them, where this rank holds the whole model in any case."""
     root = getattr(adapter.live.root, "_orig_mod", adapter.live.root)
     if not _has_hooks(root):
         return HookEffects()
-    rehearsal = _Rehearsal(adapter.live)
-    entries = OrderedDict(rehearsal.placeholders(index, renamed, builder))
-    versions = index.model.module_versions.items()
-    vars(entries)["_metadata"] = builder.build({_key(f"{name}.")[:-1]: each for name, each in versions}, "state dict")
+    is_whole = adapter.layout.tp == 1 and not adapter.is_sliced
+    is_whole &= not any(tensor.window for tensor in adapter.live.tensors.values())
+    versions = {_key(f"{name}.")[:-1]: each for name, each in index.model.module_versions.items()}
+    for has_values in (False, True) if is_whole else (False,):
+        rehearsal = _Rehearsal(adapter.live, has_values)
+        entries = OrderedDict(rehearsal.placeholders(index, renamed, builder))
+        vars(entries)["_metadata"] = builder.build(versions, "state dict")
+        try:
+            return rehearsal.run(root, entries)
+        except _NeedsValues as error:
+            cause = str(error)
+    raise UnsupportedEngineError(
+        f"The module's load_state_dict hooks cannot be run for this job: {cause}. Nothing was changed. Load before the "
+        "model is sharded, or do their work in a custom_load_fn."
+    )
+
+
+@contextmanager
+def _undoing_changes(root: Any) -> Iterator[dict[str, Any]]:
+    """What a hook notes on its module may come from weights that are not loaded yet. It ends up in the dict."""
     before = [(module, dict(vars(module))) for module in root.modules()]
+    changed: dict[str, Any] = {}
     try:
-        effects = rehearsal.run(root, entries)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error)[:100]}"
-        note = f"The module's load_state_dict hooks need more than names and shapes ({cause}), so they were not run."
-        effects = HookEffects(notes=[note])
-    if changed := sorted({key for module, attributes in before for key in _undo_changes(module, attributes)}):
-        effects.notes.append(
-            f"The module's load_state_dict hooks would set {listed(changed)}, which is left as it was."
-        )
-    return effects
-
-
-def _undo_changes(module: Any, before: dict[str, Any]) -> list[str]:
-    """What a hook has noted on its module may come from a placeholder, or from weights that are not loaded yet."""
-    now = vars(module)
-    changed = [key for key, value in now.items() if key not in before or before[key] is not value]
-    now.clear()
-    now.update(before)
-    return changed
+        yield changed
+    finally:
+        for number, (module, old) in enumerate(before):
+            now = vars(module)
+            changed |= {f"{number}.{key}": new for key, new in now.items() if key not in old or old[key] is not new}
+            now.clear()
+            now.update(old)
 
 
 def _key(name: str) -> str:
@@ -105,9 +120,9 @@ def _key(name: str) -> str:
 
 
 class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, live: LiveModule) -> None:
+    def __init__(self, live: LiveModule, has_values: bool) -> None:
         super().__init__()
-        self._live = live
+        self._live, self._has_values = live, has_values
         self._effects = HookEffects()
         self._origins: dict[int, tuple[str, Any]] = {}  # by id; it holds the value too, so that the id stays its own
         self._names: dict[str, str] = {}  # by key
@@ -125,7 +140,7 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if (tensor := index.model.find(name)) is None:
                 saved = index.model.extra_state[index.model.aliases.get(name, name)][0]
                 value = torch.empty(0, device="meta") if is_extra_state(name) else builder.build(saved, name)
-            elif tensor.role == "buffer" or tensor.weight.numel <= _FEW_ELEMENTS:
+            elif self._has_values or tensor.role == "buffer" or tensor.weight.numel <= _FEW_ELEMENTS:
                 value = builder.tensor(tensor.weight, tensor.dtype)
             else:
                 value = torch.empty(tensor.weight.shape, dtype=getattr(torch, tensor.dtype), device="meta")
@@ -145,22 +160,38 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def run(self, root: Any, entries: dict[str, Any]) -> HookEffects:
+        try:
+            with _undoing_changes(root) as changed:
+                reported = self._load(root, entries)
+        except UnickptError:
+            raise
+        except Exception as error:
+            raise _NeedsValues(f"they fail with {type(error).__name__}: {str(error)[:100]}") from error
+        derived = sorted({place.partition(".")[2] for place, value in changed.items() if not is_plain(value)})
+        if derived and not self._has_values:
+            raise _NeedsValues(f"they may compute {listed(derived)} from the saved values")
+        if changed:
+            self._effects.replay = partial(_Rehearsal(self._live, self._has_values)._load, root, entries)
+        missing, unexpected = map(list, reported or (self._absent, ()))
+        self._effects.reported = list(missing), list(unexpected)
+        if missing or unexpected:
+            with _undoing_changes(root):
+                run_post_hooks(root, missing, unexpected)
+        still_missing, still_unexpected = ({*map(state_dict_key, keys)} for keys in (missing, unexpected))
+        self._effects.excused |= {member for key, member in self._absent.items() if key not in still_missing}
+        if reported is not None and still_unexpected <= self._names.keys():
+            self._effects.consumed = {name for key, name in self._names.items() if key not in still_unexpected}
+        return self._effects
+
+    def _load(self, root: Any, entries: dict[str, Any]) -> Any:
+        own = copy.copy(entries)  # a load_state_dict of the user's may take keys out of it
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(Module, "_load_from_state_dict", self._visit_function()))
             for module in root.modules():  # they expect the weights to be there
                 stack.enter_context(mock.patch.dict(module._load_state_dict_post_hooks, clear=True))
             load = type(root).load_state_dict
             with self:
-                reported = (load if _is_users(load) else Module.load_state_dict)(root, entries, strict=False)
-        missing, unexpected = map(list, reported or (self._absent, ()))
-        self._effects.reported = list(missing), list(unexpected)
-        if missing or unexpected:
-            run_post_hooks(root, missing, unexpected)
-        still_missing, still_unexpected = ({*map(state_dict_key, keys)} for keys in (missing, unexpected))
-        self._effects.excused |= {member for key, member in self._absent.items() if key not in still_missing}
-        if reported is not None and still_unexpected <= self._names.keys():
-            self._effects.consumed = {name for key, name in self._names.items() if key not in still_unexpected}
-        return self._effects
+                return (load if _is_users(load) else Module.load_state_dict)(root, own, strict=False)
 
     def _visit_function(self) -> Callable[..., None]:
         """It stands in for torch's own `_load_from_state_dict`, and copies nothing."""

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -31,6 +31,7 @@ from unickpt.live.optimizer import set_group_steps, set_options
 from unickpt.live.planning import RankPlan
 from unickpt.live.request import Loaded, Request
 from unickpt.live.sharded import local
+from unickpt.live.ties import find_unequal_pairs
 from unickpt.live.trainers import adapter_for
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
@@ -43,10 +44,6 @@ from unickpt.transfer.torch_communicator import beside_default_group
 from unickpt.translation.common import Translated
 
 _HALF_LOADED = "The job is partly loaded: do not train with it before a load succeeds."
-
-
-class _OtherLayout(UnickptError):
-    """The trainer cannot run the hooks for us, so the load goes on with a note."""
 
 
 def load_into(job: Any, request: Request) -> Loaded:
@@ -65,9 +62,6 @@ def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator
         return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
     if isinstance(plan, UnickptError):
         return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
-    if plan and any(comm.gather(bool(plan.hooks.notes))):
-        with suppress(_OtherLayout):
-            return _handed_over(kind.load_by_trainer(job, request, comm, _OtherLayout()), request, comm)
     return load.run(plan) if plan else _nothing_yet(request, comm)
 
 
@@ -96,15 +90,16 @@ class _Load:
         self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job, request), load_rules(request.rules)))
 
     def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
-        """Changes nothing. It gives None if there is no checkpoint, and the cause if it is one that we cannot read."""
+        """Changes no values. It gives None if there is no checkpoint, and the cause if we cannot read it."""
         if (opened := open_for(self._adapter, self._request, self._rules, self._comm)) is None:
             return None
         self._index = index = opened.index
         if index.obstacles and all(isinstance(error, UnsupportedCheckpointError) for error in index.obstacles):
             return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.obstacles for p in error.problems))
         raise_all(index.obstacles)
-        plan, self._notes = self._plan(opened)
-        self._notes += self._check_files(index, plan)
+        with ExitStack() as memory:
+            plan, self._notes = self._plan(opened, memory)
+            self._notes += self._check_files(index, plan)
         return plan
 
     def run(self, plan: RankPlan) -> Loaded:
@@ -117,14 +112,16 @@ class _Load:
         self._report(index, plan, self._notes)
         return loaded
 
-    def _plan(self, opened: Opened) -> tuple[RankPlan, list[str]]:
+    def _plan(self, opened: Opened, memory: ExitStack) -> tuple[RankPlan, list[str]]:
         comm, request, index = self._comm, self._request, opened.index
         with ViewReader(request.verify) as reader:
             plan = comm.on_all_ranks(
                 lambda: RankPlan(index, self._adapter, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
             )
             report = MatchReport.joined(comm.collect(plan.report))
-            notes = comm.on_rank0(lambda: report.judge(index, request))
+            unequal = find_unequal_pairs(index, comm.broadcast(report.joined_pairs), comm)
+            notes = comm.on_rank0(lambda: report.judge(index, request, unequal))
+            comm.on_all_ranks(lambda: memory.enter_context(self._adapter.allocate(request)))
             untrusted = {
                 name: place for part in comm.gather(comm.on_all_ranks(plan.complete)) for name, place in part.items()
             }

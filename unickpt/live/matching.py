@@ -10,8 +10,6 @@ from unickpt.formats.pytorch.read.adapters import parameter_names
 from unickpt.frameworks.transformer_engine.modules import other_keys
 from unickpt.live.hooks import HookEffects
 from unickpt.live.module import LiveModule, LiveTensor
-from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.samples import are_alike
 from unickpt.transforms.renaming import Rename, renamer
 
 _WRAPPERS_OF_ALL = ("module.", "_forward_module.")
@@ -24,10 +22,10 @@ class Matches:
     saved_as: dict[str, str]  # by the model's name
     tensors: dict[LiveTensor, Tensor] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
-    untied: list[str] = field(default_factory=list)
+    joined: list[tuple[str, str]] = field(default_factory=list)  # saved apart, and one tensor in the model
 
 
-def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects, reader: ViewReader) -> Matches:
+def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects) -> Matches:
     matches = Matches(_saved_names(index, rename), used=set(hooks.consumed))
     _see_through_wrappers(matches.saved_as, live)
     for keys, owner in live.stateful:
@@ -38,7 +36,7 @@ def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects, re
         by_name = [matches.saved_as[name] for name in member.names if name in matches.saved_as]
         saved = _sources(index, member, [name for name in by_name if name not in taken], hooks)
         if found := {tensor.name: tensor for tensor in map(index.model.find, saved) if tensor}:
-            _pair(matches, member, list(found.values()), reader)
+            _pair(matches, member, list(found.values()), member in hooks.sources)
     for keys in [*(keys for keys, _ in live.stateful), live.custom_keys]:
         matches.used.update(matches.saved_as[key] for key in keys if key in matches.saved_as)
     return matches
@@ -60,12 +58,12 @@ def _saved_names(index: Index, rename: Rename) -> dict[str, str]:
     return saved_as
 
 
-def _pair(matches: Matches, member: LiveTensor, found: list[Tensor], reader: ViewReader) -> None:
-    """A tied tensor may find several."""
+def _pair(matches: Matches, member: LiveTensor, found: list[Tensor], is_hooked: bool) -> None:
+    """A tied tensor may find several. So may one that a hook fills from another key than its master's."""
     chosen = matches.tensors[member] = max(found, key=lambda tensor: (tensor.role == "trained", len(tensor.states)))
     matches.used.update(tensor.name for tensor in found)
-    rivals = [other for other in found if other is not chosen and other.role == chosen.role]
-    matches.untied += [f"{chosen.name} and {t.name}" for t in rivals if not are_alike(chosen.weight, t.weight, reader)]
+    rivals = [other for other in found if other is not chosen and (other.role == chosen.role or not is_hooked)]
+    matches.joined += [(chosen.name, other.name) for other in rivals]
 
 
 def _see_through_wrappers(saved_as: dict[str, str], live: LiveModule) -> None:

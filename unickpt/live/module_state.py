@@ -9,6 +9,7 @@ from unickpt.core.index import Index
 from unickpt.errors import UnsafeCheckpointError, listed
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.frameworks.transformer_engine.layout import recipe_of
 from unickpt.frameworks.transformer_engine.merging import for_rank
 from unickpt.frameworks.transformer_engine.modules import require_opt_in, unpickles_state
 from unickpt.live.adapter import Adapter
@@ -39,6 +40,7 @@ class ModuleState:
         self._load = request.custom_load_fn
         self._views = {cut.tensor.name: cut.view() for live, cut in cuts.items() if self._load and not live.window}
         self._unmergeable: list[str] = []
+        self._emptied: list[str] = []
         saved_as, live = matches.saved_as, adapter.live
         keys = saved_as if self._load else [key for key in live.custom_keys if key in saved_as]
         values = {name: self._value(name) for name in dict.fromkeys(saved_as[key] for key in keys)}
@@ -49,9 +51,17 @@ class ModuleState:
             if (names := [saved_as[key] for key in keys if key in saved_as])
         ]
         if self._unmergeable:
-            notes.append(
-                f"The TP ranks saved different extra state ({listed(self._unmergeable, 3)}), which cannot be joined: "
-                "each rank gets that of the first old rank in its place."
+            request.permit_change(
+                f"The TP ranks saved different extra state ({listed(self._unmergeable, 3)}), which cannot be joined, "
+                "so each rank can only get that of the first old rank in its place.",
+                f"Resume with TP{index.layout.tp}.",
+                notes,
+            )
+        if self._emptied:
+            request.permit_change(
+                f"The FP8 scales of {listed(self._emptied, 3)} hold only for the saved pipeline stages.",
+                f"Resume with PP{index.layout.pp}.",
+                notes,
             )
 
     def leaves(self, live: LiveTensor) -> bool:
@@ -68,7 +78,9 @@ class ModuleState:
         if not is_whole:
             self._unmergeable.append(name)
         if layout.pp != index.layout.pp:
-            value = growth.for_other_stages(value, index.path, self._notes)
+            before, value = value, growth.for_other_stages(value, index.path, self._notes)
+            if value is not before and not recipe_of(decode(value, index.path).state):
+                self._emptied.append(name)
         # The module is going to unpickle what is nested in it, with no allow-list.
         decoded = decode(value, index.path)
         if is_unpickled:
@@ -96,4 +108,5 @@ class ModuleState:
     def finish(self) -> None:
         """Runs the post-hooks, once the weights are in place. A real `load_state_dict` has run these itself."""
         if not self._load and not self._entries:
+            self._hooks.replay()
             run_post_hooks(self._adapter.live.root, *map(list, self._hooks.reported))

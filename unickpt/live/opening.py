@@ -12,7 +12,7 @@ from unickpt.core.placement import VALUE
 from unickpt.core.scheduler import schedulers_in
 from unickpt.core.view import View
 from unickpt.errors import PlacementError
-from unickpt.formats.choosing import choose, single_file_in
+from unickpt.formats.choosing import choose
 from unickpt.formats.options import GroupNames, ReadOptions
 from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.formats.trainer_folder import scheduler_beside
@@ -85,8 +85,6 @@ def _read(
     adapter: Adapter, request: Request, options: ReadOptions, tp_shapes: list[Shapes]
 ) -> tuple[Index | None, ReadOptions]:
     index = choose(request.load_dir, request.tag, options)
-    if index is None and adapter.finds_single_files and (path := single_file_in(request.load_dir)):
-        index = choose(path, None, options)
     if index is None:
         return None, options
     is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
@@ -119,8 +117,7 @@ def _with_positions(
     info = [each for each in index.detail(OptimizerInfo) or () if each.positional]
     if options.weights_only or not info:
         return reduce(without_entry, [each.root for each in info if each.has_own_file], index)
-    with ViewReader(checksums=False) as reader:
-        saved = match(index, adapter.live, request.rename, hooks, reader).tensors
+    saved = match(index, adapter.live, request.rename, hooks).tensors
     return with_named_positions(index, adapter, saved, is_same_model(index))
 
 
@@ -152,8 +149,7 @@ def _with_named_optimizer(
     """Without ZeRO the state is saved by position, and the job's groups say whose it is."""
 
     def own_groups() -> list[GroupNames]:
-        with ViewReader(checksums=False) as reader:
-            saved = match(index, adapter.live, request.rename, hooks, reader).tensors
+        saved = match(index, adapter.live, request.rename, hooks).tensors
         tied = set(adapter.live.tied_names.values())
         names = {member: tensor.name for member, tensor in saved.items() if member.name not in tied}
         return [[(names.get(m, m.name), m.role == "trained") for m in members] for members in adapter.group_members]

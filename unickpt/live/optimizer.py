@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from unickpt.core.index import Index
+from unickpt.core.index import Framework, Index
 from unickpt.core.objects import fingerprint, number
 from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars, shared_counter
 from unickpt.core.payload import Payload
@@ -18,13 +18,19 @@ from unickpt.live.filling import dtype_name
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.partitions import Partition
 from unickpt.live.probing import Expected
+from unickpt.live.request import Request
 from unickpt.live.sharded import local
 
 _MARKS = frozenset({"betas", "dampening", "ns_steps", "alpha", "rho"})  # of Adam, SGD, Muon, RMSprop and Adadelta
 
 
-def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, notes: list[str]) -> list[dict[str, Any]]:
-    """For each live group, the settings that its parameters had. `groups` has the checkpoint's names."""
+def group_options(
+    index: Index, groups: list[Group], builder: ObjectBuilder, request: Request, notes: list[str]
+) -> list[dict[str, Any]]:
+    """For each live group, the settings that its parameters had.
+
+    `groups` has the checkpoint's names, and the settings that the job's group has now.
+    """
     saved = index.training.groups
     group_of = {name: at for at, group in enumerate(saved) for name in group.names}
     result = []
@@ -32,13 +38,30 @@ def group_options(index: Index, groups: list[Group], builder: ObjectBuilder, not
         origins = [saved[at].options for at in dict.fromkeys(group_of[n] for n in group.names if n in group_of)]
         keys = [key for key in dict.fromkeys(key for options in origins for key in options) if key not in NOT_SETTINGS]
         agreed = {key: origins[0].get(key) for key in keys if len({fingerprint(o.get(key)) for o in origins}) == 1}
-        if disputed := [key for key in keys if key not in agreed]:
-            notes.append(
-                f"One group has parameters that were saved with different {listed(disputed)} "
-                f"({listed(group.names, 3)}). It keeps the job's own values for these."
+        if disputed := [key for key in keys if key not in agreed and key in group.options]:
+            request.permit_change(
+                f"One of the job's groups has parameters that were saved with different {listed(disputed)} "
+                f"({listed(group.names, 3)}), so it can only keep the job's own values.",
+                "Build the groups as the run did.",
+                notes,
+            )
+        if not origins and (stepped := _find_stepped(index, group.names)):
+            request.permit_change(
+                f"The checkpoint has no group's settings, such as the rate, for {listed(stepped, 3)}, so they can "
+                "only keep the job's own.",
+                "If pipeline stages saved their groups under one key, only one stage's are left: save with "
+                "flatten_optimizer_state_dict=True.",
+                notes,
             )
         result.append(builder.build(agreed, "optimizer's hyperparameters"))
     return result
+
+
+def _find_stepped(index: Index, names: list[str]) -> list[str]:
+    """Those that the run may have stepped. If torch's optimizer kept no state, nothing tells the frozen ones."""
+    if index.origin.framework is Framework.PYTORCH and index.training.groups and not index.state_names:
+        return names
+    return [name for name in names if len(index.tensors[name].states) > 1 or index.tensors[name].scalars]
 
 
 def settings_of(options: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +168,9 @@ class StatePlanner:
         """Its members are new, were frozen or have never been stepped, or the optimizer keeps nothing."""
         if expected is None:
             if not self._saved_names and not self._is_fresh and not self._steps:
-                self._notes.append("The checkpoint has no optimizer state, so the optimizer starts afresh.")
+                kept = probing.kept_keys(partition.optimizer, partition.group, partition.values)
+                if kept or not self._index.training.groups:
+                    raise other_optimizer(self._index, partition, [], kept or ["its own"])
             return PartitionState(partition, [], self._scalars(tensors))
         wanted = expected.element_wise
         if not self._is_fresh and wanted and not self._saved_names:

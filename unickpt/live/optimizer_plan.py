@@ -20,6 +20,7 @@ from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optimizer import PartitionState
 from unickpt.live.partitions import Partition
 from unickpt.live.probing import is_bitsandbytes
+from unickpt.live.request import Request
 from unickpt.sharding.slots import Cut
 
 PayloadOf = Callable[[Partition, str | None, str], Payload]  # for a state, in a type
@@ -38,7 +39,7 @@ class OptimizerPlan:
         self.state_dict: Any = None  # for the optimizer's own load_state_dict, in place of `states` and `options`
         self.targets: list[Destination] = []  # tensors in either that are made already, and still to be filled
 
-    def make(self, groups: list[Group], payload_of: PayloadOf, notes: list[str]) -> None:
+    def make(self, groups: list[Group], payload_of: PayloadOf, request: Request, notes: list[str]) -> None:
         index, adapter, builder = self._index, self._adapter, self._builder
         self._planner, self._is_made = optimizer.StatePlanner(index, builder, notes), True
         self._own = own = as_saved.find_own_optimizer(index, adapter, self._saved)
@@ -52,7 +53,8 @@ class OptimizerPlan:
             if index.uncuttable or builder.untrusted or as_saved.can_step_from(self.state_dict, adapter):
                 return
             self.state_dict, self.targets = None, []  # another optimizer saved it
-        self.options = optimizer.group_options(index, groups, builder, notes)
+        live = [Group(own, group.names) for own, group in zip(adapter.optimizer.groups, groups, strict=True)]
+        self.options = optimizer.group_options(index, live, builder, request, notes)
         by_group = dict(zip(map(id, adapter.optimizer.groups), self.options, strict=True))
         for partition in adapter.optimizer.partitions:
             if isinstance(partition.optimizer, torch.optim.AdamW):  # its own load does not turn that off either

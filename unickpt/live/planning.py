@@ -9,6 +9,7 @@ from unickpt.core.index import Index
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
+from unickpt.errors import UsageError
 from unickpt.frameworks.megatron.vocabulary import live_padding_note
 from unickpt.live.adapter import Adapter
 from unickpt.live.cutting import Longer, Misshapen, Unplaced, cut_for, has_grown
@@ -23,6 +24,7 @@ from unickpt.live.optimizer_plan import OptimizerPlan
 from unickpt.live.partitions import Partition
 from unickpt.live.request import Request
 from unickpt.live.sharded import local
+from unickpt.live.ties import find_lost_ties
 from unickpt.live.training import TrainingState
 from unickpt.sharding.rules import Rules
 from unickpt.sharding.slots import Cut, payload, slots_of
@@ -47,11 +49,13 @@ class RankPlan:
         self._index, self._adapter, self._request = index, adapter, request
         self._builder = ObjectBuilder(index.path, request.trust, reader)
         self.hooks = hooks
-        self._matches = match(index, adapter.live, request.rename, hooks, reader)
+        self._matches = match(index, adapter.live, request.rename, hooks)
         self.report = MatchReport.of_matches(index, adapter.live, self._matches, hooks)
-        self.notes = list(hooks.notes)
+        self.notes: list[str] = []
         self._cuts: dict[LiveTensor, Cut] = {}
         self._grown: list[Cut] = []
+        if request.optimizer and adapter.optimizer.groups:  # the weights alone are right either way
+            self.report.lost_ties = find_lost_ties(self._matches)
         preset = adapter.preset(index)
         for live, tensor in self._matches.tensors.items():
             shapes = tp_shapes.get(live.local_name, [live.shape])
@@ -64,14 +68,19 @@ class RankPlan:
             except Unplaced as error:
                 self.report.unplaced[live.name] = f"{live.name} is cut over TP{len(shapes)}, but {error}"
             else:
-                is_described = tensor.placement.kind == "split" or rules.find(live.name) or preset.find(live.name)
-                if cut.placement.kind == "split" and len(shapes) > 1 and live.may_be_fused and not is_described:
-                    self.report.unfused.append(live.name)
                 if request.grow and has_grown(cut):
                     self._grown.append(cut)
                     self.report.grown.append(f"{live.name} (from {list(tensor.shape)} to {list(cut.tiling.shape)})")
                 elif tensor.placement.vocab_size or cut.placement.vocab_size:
                     self.notes += filter(None, [live_padding_note(index, tensor, cut.tiling.shape[0], len(shapes))])
+        self.report.unfilled = [live.name for live in adapter.live.tensors.values() if self._stays_empty(live)]
+
+    def _stays_empty(self, live: LiveTensor) -> bool:
+        """Whether it is on the meta device, and the load would leave any of its elements as they are."""
+        if not live.tensor.is_meta or not live.tensor.numel() or live in self.hooks.supplied:
+            return False
+        is_grown = any(cut is self._cuts.get(live) for cut in self._grown)
+        return live not in self._matches.tensors or is_grown or self._request.custom_load_fn is not None
 
     def complete(self) -> dict[str, str]:
         """Returns what has to be trusted first, with the part of the checkpoint that refers to each."""
@@ -96,8 +105,10 @@ class RankPlan:
 
         self.optimizer = OptimizerPlan(index, adapter, self._cuts, builder)
         if request.optimizer and optimized:
-            self.optimizer.make(groups, self._payload, self.notes)
+            self.optimizer.make(groups, self._payload, request, self.notes)
             self.notes += _rounding_notes(optimized, saved)
+        if any(each.tensor.is_meta and each.payload.numel for each in self.weights):  # a copy into it does nothing
+            raise UsageError("This kind of job cannot be loaded on the meta device. Build it on a real one.")
         return builder.untrusted
 
     def _payload(self, partition: Partition, state: str | None, dtype: str) -> Payload:

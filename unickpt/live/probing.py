@@ -118,7 +118,9 @@ def _try_step(optimizer: Any, options: dict[str, Any], like: Any, names: list[st
 
 def move_state(state: dict[str, Any], like: Any, group: dict[str, Any]) -> dict[str, Any]:
     """The state with its tensors where torch's own load puts them: beside the parameter, except for most steps."""
-    moved = {key: each.to(like.device) if torch.is_tensor(each) and key != STEP else each for key, each in state.items()}
+    moved = {
+        key: each.to(like.device) if torch.is_tensor(each) and key != STEP else each for key, each in state.items()
+    }
     if torch.is_tensor(state.get(STEP)) and (group.get("fused") or group.get("capturable")):
         moved[STEP] = state[STEP].to(like.device, torch.float32)
     return moved

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unickpt.errors import ModelMismatchError
 from unickpt.storage.source import PathLike
 from unickpt.transforms.renaming import Rename
 
@@ -32,6 +33,15 @@ class Request:
     needs_schedule: bool = False  # a scheduler that has no saved state is an error, as in the calling framework
     read_by_caller: str = ""  # a pattern for the files in the folder that the calling framework reads itself
     without_shards: bool = False  # they have proved damaged
+
+    def permit_change(self, change: str, remedy: str, notes: list[str]) -> None:
+        """Raises for a change with which the run would not go on as it was, unless the caller has allowed such."""
+        if self.strict:
+            raise ModelMismatchError(
+                f"{self.load_dir}: {change} Nothing was loaded. {remedy} If you mean to change it, strict=False "
+                "(--no-strict) goes on."
+            )
+        notes.append(change)
 
 
 Loaded = tuple[str, dict[Any, Any]] | tuple[None, None]  # a path, and the client state

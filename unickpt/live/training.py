@@ -79,6 +79,12 @@ class TrainingState:
         )
         if saved is None and request.needs_schedule:
             raise lost_state_error(request.load_dir, "learning rate scheduler")
+        if saved is None and self.steps:
+            raise ModelMismatchError(
+                f"{index.path}: is at step {self.steps}, but has no learning rate scheduler, so the job's would start "
+                "from its beginning. Nothing was loaded. If you mean that, or restore it yourself, pass "
+                "load_lr_scheduler_states=False."
+            )
         saved = build_schedule(saved, "learning rate scheduler", builder, self._notes)
         if saved is None or builder.untrusted:
             return []

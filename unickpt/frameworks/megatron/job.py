@@ -1,13 +1,16 @@
 """What a running Megatron-DeepSpeed job needs beyond the engine. Megatron is never imported from here."""
 
+import re
 import sys
 from typing import Any
 
 from unickpt.core.index import Index
+from unickpt.core.placement import Placement
 from unickpt.errors import ModelMismatchError
 from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
-from unickpt.frameworks.megatron.preset import preset_rules
-from unickpt.sharding.rules import Rules
+from unickpt.frameworks.megatron.preset import has_gate, preset_rules
+from unickpt.sharding.patterns import Pattern
+from unickpt.sharding.rules import Rule, Rules
 
 
 def running() -> MegatronInfo | None:
@@ -26,7 +29,12 @@ def live_preset(index: Index) -> Rules:
             "changed the order of the rows of query_key_value. This job runs one from the other side of it, and would "
             "scramble them. Resume with the version that saved it."
         )
-    return preset_rules(live, None) if live else Rules()
+    if not live:
+        return Rules()
+    preset = preset_rules(live, None)
+    gated = [name for name, tensor in index.tensors.items() if has_gate(name, sum(tensor.shape[:1]), live)]
+    rules = [Rule(Pattern(re.escape(name), preset.origin), Placement("split", blocks=(1, 1))) for name in gated]
+    return Rules(preset.origin, (*rules, *preset.rules))
 
 
 def extend_random_states(index: Index, client: dict[Any, Any], dp: int) -> None:

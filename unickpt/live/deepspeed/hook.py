@@ -6,7 +6,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 
 from unickpt.live import patching
 from unickpt.live.patching import Function
-from unickpt.live.saving import warn_if_url
+from unickpt.live.saving import refusing_url_afterwards
 
 
 def install(load: Function) -> None:
@@ -18,8 +18,8 @@ def install(load: Function) -> None:
 
 
 def _save_checkpoint(own: Function, engine: Any, save_dir: Any, *args: Any, **kwargs: Any) -> Any:
-    warn_if_url(save_dir, engine.global_rank == 0)
-    return own(engine, save_dir, *args, **kwargs)
+    with refusing_url_afterwards(save_dir):
+        return own(engine, save_dir, *args, **kwargs)
 
 
 def own_load_checkpoint() -> Function:

@@ -69,7 +69,7 @@ def _describe(live: LiveTensor, owner: Any) -> None:
         live.declared = None if dim is None or dim >= len(live.shape) else Placement("split", dim)
     elif declared := declared_placement(tensor):
         live.declared = Placement("replicated") if is_not_parallel(owner) else declared
-        live.may_be_fused, live.may_be_whole = live.declared == Placement("split", 0), type(owner) is torch.nn.Linear
+        live.may_be_fused, live.may_be_whole = declared.blocks == (1,), type(owner) is torch.nn.Linear
     live.may_be_whole |= EXPERTS in live.local_name  # Megatron marks its experts as cut even where they are whole
 
 

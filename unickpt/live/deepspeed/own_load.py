@@ -7,7 +7,7 @@ from typing import Any
 
 from unickpt.containers import torch_load
 from unickpt.core.index import Index
-from unickpt.errors import DamagedCheckpointError, UnickptError
+from unickpt.errors import DamagedCheckpointError, UnickptError, raise_all
 from unickpt.formats.choosing import choose
 from unickpt.formats.deepspeed.read.model_file import ModelFile
 from unickpt.formats.options import ReadOptions
@@ -15,6 +15,7 @@ from unickpt.formats.verification import verify_all
 from unickpt.frameworks.deepspeed.names import FileNames
 from unickpt.live.deepspeed.hook import own_load_checkpoint
 from unickpt.live.deepspeed.place import Place
+from unickpt.live.deepspeed.skipped_state import require_whole_load
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
@@ -33,6 +34,8 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
     own_path = comm.on_all_ranks(lambda: _fits(index, job, place, request) and _on_own_disk(index))
     if not all(comm.gather(own_path)):
         raise refusal
+    comm.on_all_ranks(lambda: require_whole_load(job, index, request))
+    raise_all([error for error in index.obstacles if isinstance(error, DamagedCheckpointError)])
     if request.verify and not (
         found := verify_all(index.path, None, request.rules, request.strict, partial(Pool, comm=comm))
     ):
@@ -51,6 +54,8 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
         load_module_only=request.module_only,
         custom_load_fn=request.custom_load_fn,
     )
+    if not request.optimizer and not place.layout.zero_stage and hasattr(job.optimizer, "refresh_fp32_params"):
+        job.optimizer.refresh_fp32_params()  # DeepSpeed leaves the masters as they were, and a step would restore them
     return loaded
 
 

@@ -189,9 +189,14 @@ _BY_ATTRIBUTE: dict[str, Callable[[Any, LiveModule], OptimizerAdapter]] = {
 }
 
 
+def uses_zenflow(wrapper: Any) -> bool:
+    """Under ZeRO-3 it has no class of its own."""
+    return "zenflow" in type(wrapper).__name__.lower() or bool(getattr(wrapper, "zenflow", False))
+
+
 def find_partitions(wrapper: Any, live: LiveModule) -> OptimizerAdapter:
     # These keep further copies of the masters, or state in other processes.
-    if any(word in type(wrapper).__name__.lower() for word in ("zenflow", "superoffload", "reflow")):
+    if uses_zenflow(wrapper) or any(word in type(wrapper).__name__.lower() for word in ("superoffload", "reflow")):
         raise ValueError("it keeps state outside its partitions")
     if getattr(wrapper, "swap_optimizer", False):
         raise ValueError("it offloads its state to NVMe")

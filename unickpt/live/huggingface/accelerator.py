@@ -9,10 +9,11 @@ from typing import Any
 from unittest import mock
 
 from accelerate.accelerator import Accelerator
+from accelerate.utils import gather_object
 
 from unickpt.errors import UnsupportedEngineError
 from unickpt.formats.notices import log
-from unickpt.formats.trainer_folder import accelerate_processes, pace_note
+from unickpt.formats.trainer_folder import pace_note
 from unickpt.live import patching
 from unickpt.live.huggingface.resuming import (
     BackEnd,
@@ -25,7 +26,8 @@ from unickpt.live.huggingface.resuming import (
     url_in,
 )
 from unickpt.live.patching import Function
-from unickpt.live.saving import warn_if_url
+from unickpt.live.request import Request
+from unickpt.live.saving import refusing_url_afterwards
 from unickpt.live.training import lost_state_error
 from unickpt.storage import source
 from unickpt.storage.local_copy import local_copy
@@ -40,10 +42,9 @@ def install(request_for: RequestFor) -> None:
 
 
 def _save_state(own: Function, self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if _back_end(self) != "deepspeed":  # the engine warns
-        is_automatic = self.project_configuration.automatic_checkpoint_naming
-        warn_if_url(self.project_dir if is_automatic else output_dir, self.is_main_process)
-    return own(self, output_dir, *args, **kwargs)
+    is_automatic = self.project_configuration.automatic_checkpoint_naming
+    with refusing_url_afterwards(self.project_dir if is_automatic else output_dir):
+        return own(self, output_dir, *args, **kwargs)
 
 
 def _load_state(
@@ -56,7 +57,7 @@ def _load_state(
         own(self, input_dir, *args, **kwargs)
         return
     back_end, saved_by, cause = _back_end(self), back_end_of(folder), _beyond_one_model(self, folder)
-    _warn_of_schedule(self, folder)
+    _require_same_pace(self, request_for(folder), kwargs)
     if cause and back_end != saved_by:
         raise UnsupportedEngineError(
             f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
@@ -71,7 +72,7 @@ def _load_state(
 def _load_from_url(self: Any, request_for: RequestFor, url: str, load_rest: Function, kwargs: dict[str, Any]) -> None:
     if cause := "Megatron-LM, XLA or no prepared model" if _is_beyond_us(self) else _beyond_one_model(self, url):
         raise needs_a_disk(url, cause)
-    _warn_of_schedule(self, url)
+    _require_same_pace(self, request_for(url), kwargs)
     own_files = rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
     if _back_end(self) == back_end_of(url) == "deepspeed":  # as from a disk, accelerate calls the engine
         load = self._models[0].load_checkpoint
@@ -155,12 +156,19 @@ def _beyond_one_model(self: Any, folder: str) -> str:
     return ""
 
 
-def _warn_of_schedule(self: Any, folder: str) -> None:
-    saved = accelerate_processes(folder)
+def _require_same_pace(self: Any, request: Request, kwargs: dict[str, Any]) -> None:
+    """accelerate steps a scheduler once for each process, so another number of them changes the schedule."""
     is_scaled = any(
         getattr(each, "step_with_optimizer", False) and not each.split_batches
         for each in self._schedulers
         if type(each).__name__ == "AcceleratedScheduler"
     )
-    if is_scaled and saved not in (0, self.num_processes) and self.is_main_process:
+    if not is_scaled or kwargs.get("load_module_only") or not kwargs.get("load_lr_scheduler_states", True):
+        return
+    own = [name for name in source.list_folder(os.fspath(request.load_dir)).files if name.startswith("random_states_")]
+    saved, notes = len(set(gather_object(own))), list[str]()  # each node may have only its own ranks' files
+    if saved not in (0, self.num_processes):
+        change = f"The schedule was saved by {saved} processes, and this job has {self.num_processes}."
+        request.permit_change(change, pace_note(saved, self.num_processes), notes)
+    if notes and self.is_main_process:
         log.warning(f"unickpt: {pace_note(saved, self.num_processes)}")

@@ -70,9 +70,6 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
     is_own = back_end_of(folder) == back_end
     is_lenient = is_own and back_end != "deepspeed"  # as the framework's own load is
     request = replace(request, needs_trained=True, read_by_caller=_THEIR_OWN)
-    if request.optimizer and is_without_optimizer(folder):
-        request = replace(request, optimizer=False, needs_schedule=False)
-        warn_of_restart(folder, "holds no optimizer", is_main)
     try:
         if back_end_of(folder) == "ddp":
             _refuse_named_adapters(folder, is_own)
@@ -104,11 +101,6 @@ def _refuse_named_adapters(folder: str, is_own: bool) -> None:
         raise UnsupportedCheckpointError(
             f"{folder}: has the adapter {listed(names)} in a folder of its own, which unickpt does not read.{remedy}"
         )
-
-
-def warn_of_restart(folder: str, cause: str, is_main: bool) -> None:
-    if is_main:
-        log.warning(f"unickpt: {folder} {cause}, so the optimizer STARTS AFRESH.")
 
 
 def _hand_over(error: UnickptError, is_main: bool) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers.trainer as module
 
-from unickpt.errors import CheckpointNotFoundError
+from unickpt.errors import CheckpointNotFoundError, ModelMismatchError, listed
+from unickpt.formats.notices import log
 from unickpt.live import patching
 from unickpt.live.huggingface.resuming import (
     BackEnd,
@@ -18,10 +19,10 @@ from unickpt.live.huggingface.resuming import (
     needs_a_disk,
     resume,
     url_in,
-    warn_of_restart,
 )
 from unickpt.live.patching import Function
-from unickpt.live.saving import warn_if_url
+from unickpt.live.saving import refuse_url
+from unickpt.live.training import lost_state_error
 from unickpt.storage import source
 from unickpt.storage.local_copy import local_copy
 
@@ -33,6 +34,7 @@ def install(request_for: RequestFor) -> None:
     patching.patch(module.Trainer, "train", hooks.train)
     patching.patch(module.Trainer, _LOAD_MODEL, hooks.load_model)
     patching.patch(module.Trainer, _LOAD_REST, hooks.load_rest)
+    patching.patch(module.Trainer, "_issue_warnings_after_load", hooks.check_own_load)
     patching.patch(module.Trainer, "_load_best_model", hooks.load_best)
     patching.patch(module, "deepspeed_load_checkpoint", hooks.load_engine)
 
@@ -66,7 +68,7 @@ class _Hooks:
         with ExitStack() as stack:
             self._runs.append(run := _Run(trainer))
             stack.callback(self._runs.pop)
-            warn_if_url(trainer.args.output_dir, trainer.is_world_process_zero())
+            refuse_url(trainer.args.output_dir)
             if url := url_in(resume_from_checkpoint):
                 self._require_loadable(trainer, url)
                 own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
@@ -84,15 +86,35 @@ class _Hooks:
                 f"{url}: has no {module.TRAINER_STATE_NAME}. Give the folder of one step, such as checkpoint-500."
             )
 
+    def _require_training_state(self, run: _Run, folder: str) -> None:
+        """Where it finds no optimizer or no scheduler, the Trainer skips both and goes on counting its steps."""
+        folder, trainer, notes = run.urls.get(folder, folder), run.trainer, list[str]()
+        if not source.is_folder(source.absolute(folder)) or _is_overridden(trainer, _LOAD_REST):
+            return
+        if is_without_optimizer(folder):
+            request = self._request_for(folder)
+            replace(request, strict=request.strict and not trainer.args.save_only_model).permit_change(
+                "The folder holds no optimizer, so the job's starts afresh.",
+                "If it is a copy, see that it is whole. A new run takes the weights with from_pretrained.",
+                notes,
+            )
+            if trainer.is_world_process_zero():
+                log.warning(f"unickpt: {folder}: {notes[0]}")
+        elif back_end_of(folder) == run.back_end != "deepspeed" and has_file(folder, module.TRAINER_STATE_NAME):
+            if not has_file(folder, module.SCHEDULER_NAME):
+                raise lost_state_error(folder, "learning rate scheduler")
+
     def _resume(self, run: _Run, folder: str, with_optimizer: bool) -> bool:
         trainer, request = run.trainer, self._request_for(run.urls.get(folder, folder))
         is_engine = run.back_end == "deepspeed"
+        has_state = with_optimizer and not is_without_optimizer(os.fspath(request.load_dir))
         request = replace(
             request,
             match_strictly=not module._is_peft_model(trainer.model),
-            optimizer=with_optimizer,
+            optimizer=has_state,
+            scheduler=has_state or has_file(os.fspath(request.load_dir), module.SCHEDULER_NAME),
             module_only=not with_optimizer,
-            needs_schedule=is_engine,
+            needs_schedule=has_state,
             job_optimizer=trainer.optimizer if with_optimizer and not is_engine else None,
             job_scheduler=trainer.lr_scheduler
             if with_optimizer and not _is_the_engines(trainer.lr_scheduler)
@@ -105,7 +127,9 @@ class _Hooks:
         folder = os.fspath(resume_from_checkpoint)
         if (run := self._run_of(trainer)) is None:
             own(trainer, resume_from_checkpoint, model)
-        elif run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
+            return
+        self._require_training_state(run, folder)
+        if run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
             run.is_model_due = True
         else:  # under FSDP the optimizer exists by now
             if self._resume(run, folder, with_optimizer=run.back_end == "fsdp"):
@@ -117,6 +141,7 @@ class _Hooks:
         """A folder of DeepSpeed's on a disk goes its usual way, which ends in the engine's `load_checkpoint`."""
         run = next((run for run in reversed(self._runs) if run.trainer.model_wrapped is engine), None)
         if run and (folder in run.urls or _is_from_another(folder, "deepspeed")):
+            self._require_training_state(run, os.fspath(folder))
             run.has_optimizer = self._resume(run, os.fspath(folder), with_optimizer=True)
         else:
             own(engine, folder, *args, **kwargs)
@@ -126,15 +151,28 @@ class _Hooks:
         if run and run.has_optimizer:
             return
         if run and checkpoint and run.back_end != "deepspeed":
+            if _is_overridden(trainer, _LOAD_MODEL):
+                self._require_training_state(run, os.fspath(checkpoint))
             # Where a subclass has loaded the model, it may have changed the weights since.
             is_ours = run.is_model_due or back_end_of(checkpoint) != run.back_end
             if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
                 return
             if run.is_model_due:
                 patching.original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
-            if is_without_optimizer(checkpoint) or not has_file(checkpoint, module.SCHEDULER_NAME):
-                warn_of_restart(checkpoint, "lacks the optimizer or the scheduler", trainer.is_world_process_zero())
         own(trainer, checkpoint)
+
+    def check_own_load(self, own: Function, trainer: Any, result: Any) -> None:
+        """The Trainer's own load only warns of the parameters that it has skipped."""
+        if self._run_of(trainer) and (missing := set(result.missing_keys)):
+            tensors = trainer.model.state_dict(keep_vars=True)
+            loaded = {id(each) for name, each in tensors.items() if name not in missing}  # a tied one has several names
+            trained = {name: each for name, each in tensors.items() if getattr(each, "requires_grad", False)}
+            if skipped := [name for name, each in trained.items() if id(each) not in loaded]:
+                raise ModelMismatchError(
+                    f"The Trainer's own load found no weights for {listed(skipped)}. The job is partly loaded: do not "
+                    "train with it. Build the model that was saved, or load it with from_pretrained."
+                )
+        own(trainer, result)
 
     def load_best(self, own: Function, trainer: Any) -> None:
         """The best step may lie before the move to this back end."""

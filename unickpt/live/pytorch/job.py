@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from unickpt.errors import UnsupportedEngineError, UsageError
 from unickpt.live.adapter import Adapter, RankCoordinates
 from unickpt.live.module import LiveTensor, survey
 from unickpt.live.objects import ObjectBuilder
+from unickpt.live.pytorch.meta import allocating
 from unickpt.live.pytorch.optimizers import TorchOptimizers
 from unickpt.live.request import Request
 from unickpt.live.sharded import window_of
@@ -26,8 +28,6 @@ _COUNTERS = ("global_steps", "global_samples", "lr_scheduler")
 
 class TorchAdapter(Adapter):
     """Every rank counts as a DP rank, since each tensor says itself which part of it lies here."""
-
-    finds_single_files = True
 
     def __init__(self, model: Any, request: Request) -> None:
         ranks, rank = (dist.get_world_size(), dist.get_rank()) if is_in_a_group() else (1, 0)
@@ -50,6 +50,15 @@ class TorchAdapter(Adapter):
         is_sharded = any(tensor.window for tensor in self.live.tensors.values())
         ranks = f" {'sharded over' if is_sharded else 'on'} {self.layout.dp} ranks" * (self.layout.dp > 1)
         return f"a {type(self._root).__name__}{ranks}"
+
+    def allocate(self, request: Request) -> AbstractContextManager[object]:
+        states = (each.optimizer.state.get(each.values, {}) for each in self.optimizer.partitions)
+        if not request.optimizer and any(getattr(v, "is_meta", False) for state in states for v in state.values()):
+            raise UsageError(
+                "The optimizer made its state on the meta device, and this load restores none. Nothing was changed. "
+                "Leave optimizer= out, and build it after the load."
+            )
+        return allocating(self._root)
 
     def synchronize(self) -> None:
         for device in {each.tensor.device for each in self.live.tensors.values() if each.tensor.device.type != "cpu"}:
@@ -93,9 +102,11 @@ def _shard_again(root: Any) -> None:
 
 
 def _describe(live: LiveTensor, owner: Any) -> None:
-    if torch.nn.parameter.is_lazy(live.tensor) or live.tensor.is_meta:
-        raise UsageError(
-            f"{live.local_name} has no memory to load into. Call model.to_empty(device=...) first, or run a "
-            "lazy module once."
+    if torch.nn.parameter.is_lazy(live.tensor):
+        raise UsageError(f"{live.local_name} has no shape yet. Run its lazy module once before the load.")
+    if live.tensor.is_meta and hasattr(owner, "_hf_hook"):
+        raise UnsupportedEngineError(
+            f"accelerate has offloaded {live.local_name}, and would put its own copy over what is loaded. Nothing was "
+            "changed. Load before the model is dispatched."
         )
     live.window = window_of(live.tensor, live.local_name)

@@ -1,0 +1,114 @@
+"""Has a meta model's own code compute the tensors that no checkpoint holds, such as rotary frequencies."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from unickpt.errors import UnsupportedEngineError, listed
+
+
+class Computed(NamedTuple):
+    name: str
+    tensor: Any  # the model's, on the meta device
+    values: Any
+
+
+def compute_unsaved(root: Any) -> dict[int, Computed]:
+    """The values of non-persistent buffers and of tensor attributes that are on the meta device, by their ids.
+
+    The model's initialisers run twice on a copy, from other contents and another seed. A tensor that comes out the same
+    was wholly written, and not at random. Raises for any other.
+    """
+    places = list(_list_unsaved(root))
+    if not places:
+        return {}
+    trials = [_Trial(root, places, number) for number in (0, 1)]
+    computed: dict[int, Computed] = {}
+    for name, owner, key in places:
+        tensor, (first, second) = getattr(owner, key), (trial.read(owner, key) for trial in trials)
+        if first is not None and second is not None and torch.equal(first, second):
+            computed[id(tensor)] = Computed(name, tensor, first)
+    if unknown := [name for name, owner, key in places if id(getattr(owner, key)) not in computed]:
+        raise UnsupportedEngineError(
+            f"No checkpoint holds {listed(unknown)}, on the meta device, and neither a reset_parameters() nor "
+            "transformers' _init_weights() computes the same values each time. Nothing was changed. Assign the real "
+            "values before the load, or compute them in the module's reset_parameters()."
+        )
+    return computed
+
+
+def _list_unsaved(root: Any) -> Iterator[tuple[str, Any, str]]:
+    """Each one's name, module and key. Results of autograd, as weight_norm keeps, are made by each forward pass."""
+    saved = {id(each) for each in root.parameters()}
+    saved |= {id(each) for m in root.modules() for key, each in m._buffers.items() if _is_persistent(m, key)}
+    for path, module in root.named_modules():
+        for key, value in (*module._buffers.items(), *vars(module).items()):
+            if torch.is_tensor(value) and value.is_meta and id(value) not in saved and value.grad_fn is None:
+                yield f"{path}.{key}".lstrip("."), module, key
+
+
+def _is_persistent(module: Any, key: str) -> bool:
+    return key in module._buffers and key not in module._non_persistent_buffers_set
+
+
+class _Trial:
+    """One run of the initialisers. The copy's saved tensors are on the meta device, so nothing can depend on them."""
+
+    def __init__(self, root: Any, places: list[tuple[str, Any, str]], number: int) -> None:
+        self._copies: dict[int, Any] = {}
+        self._owners = {id(owner) for _, owner, _ in places}
+        with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad():
+            self._copy(root)
+            for _, owner, key in places:
+                like = getattr(owner, key)
+                setattr(self._copies[id(owner)], key, torch.full(like.shape, number, dtype=like.dtype))
+            torch.default_generator.manual_seed(number)
+            self._initialise(root, None)
+
+    def read(self, owner: Any, key: str) -> Any:
+        """None unless the copy has values in that place."""
+        like = getattr(owner, key)
+        found: Any = getattr(self._copies[id(owner)], key, None)
+        if not isinstance(found, torch.Tensor) or found.is_meta or found.shape != like.shape:
+            return None
+        return found.detach().to("cpu", like.dtype, copy=True)
+
+    def _copy(self, module: Any) -> Any:
+        if module is not None and id(module) not in self._copies:
+            twin = self._copies[id(module)] = object.__new__(type(module))  # FSDP's __new__ gives another class
+            vars(twin).update({key: _copy_value(value) for key, value in vars(module).items()})
+            for key, value in (*module._parameters.items(), *module._buffers.items()):
+                if value is not None and key in module._parameters:
+                    twin._parameters[key] = torch.nn.Parameter(_make_meta(value), requires_grad=False)
+                elif value is not None:
+                    twin._buffers[key] = _make_meta(value) if _is_persistent(module, key) else value.clone()
+            twin._modules.update({key: self._copy(child) for key, child in module._modules.items()})
+        return self._copies.get(id(module))
+
+    def _initialise(self, module: Any, model: Any) -> bool:
+        """Children first, as transformers does it for the nearest `model`. Returns whether anything in it is wanted."""
+        twin = self._copies[id(module)]
+        if isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+            model = twin
+        wanted_inside = [self._initialise(child, model) for child in module.children()]
+        if id(module) not in self._owners and not any(wanted_inside):
+            return False
+        # Either may be absent, or need real weights. What it has not written by then is refused by name.
+        with suppress(Exception):
+            twin.reset_parameters()
+        with suppress(Exception):
+            model._init_weights(twin)
+        return True
+
+
+def _copy_value(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, (dict, list, set)) else value
+
+
+def _make_meta(like: Any) -> Any:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
