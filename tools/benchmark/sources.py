@@ -23,6 +23,12 @@ PATTERNS = {
     "vocabulary_parameter_patterns": [r".*vocabulary\.weight"],
     "tp_replicated_parameter_patterns": [r".*\.(positions|gain|shift|(out|down)\.bias)"],
     "parameter_with_row_parallelism_patterns": [r".*\.(out|down)\.weight"],
+    "parameter_with_sub_params": [
+        {"patterns": [r".*\.qkv\.weight"], "shape": (3, -1), "partition_dim": 0},
+        {"patterns": [r".*\.qkv\.bias"], "shape": (3,), "partition_dim": 0},
+        {"patterns": [r".*\.up\.weight"], "shape": (1, -1), "partition_dim": 0},
+        {"patterns": [r".*\.up\.bias"], "shape": (1,), "partition_dim": 0},
+    ],
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -22,6 +22,13 @@ _STORAGE_DTYPES["UntypedStorage"] = "uint8"
 _PLAIN_TENSOR_TYPES = (Global("torch", "Tensor"), Global("torch.nn.parameter", "Parameter"))
 DISTRIBUTED_TENSORS = ("DTensor", "ShardedTensor")
 _LARGEST_BROADCAST = 1 << 31
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SwappedTensor(StoredTensor):
+    """The empty tensor that DeepSpeed's NVMe offload leaves of one whose values are in a swap file."""
+
+    swap_id: str = ""
 
 
 def storage_dtype(storage_class: Global) -> str:
@@ -65,6 +72,9 @@ def _with_attributes(maker: Any, tensor_type: Any, args: Any, attributes: Any) -
     if maker.name == "_rebuild_wrapper_subclass":
         return NotImplemented if tensor_type.name in DISTRIBUTED_TENSORS else _unwrap(args, attributes)
     tensor = call(maker, tuple(args)) if maker.name.startswith("_rebuild_tensor") else None
+    swap_id = attributes.get("ds_id") if isinstance(attributes, dict) else None
+    if isinstance(tensor, StoredTensor) and tensor.shape == (0,) and isinstance(swap_id, str):
+        tensor = SwappedTensor(tensor.record, tensor.dtype, tensor.shape, tensor.strides, swap_id=swap_id)
     is_exact = isinstance(tensor, StoredTensor) and tensor.dtype in FLOATS and not _tensors_in(attributes)
     return tensor if tensor is not None and (tensor_type in _PLAIN_TENSOR_TYPES or is_exact) else NotImplemented
 

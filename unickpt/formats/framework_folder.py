@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.core.blockers import Blockers, blockers_of
 from unickpt.core.index import Framework, Index
 from unickpt.errors import UsageError, listed
 from unickpt.formats.deepspeed.write import tag_folder
@@ -11,7 +12,7 @@ from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.locate import other_engines
 from unickpt.formats.registry import recognise
 from unickpt.formats.trainer_folder import changed_pace
-from unickpt.frameworks.deepspeed.info import Wrapper, info_of
+from unickpt.frameworks.deepspeed.info import Wrapper, info_of, is_pipeline
 from unickpt.frameworks.deepspeed.names import LATEST, POINTERS, UNIVERSAL_SUFFIX, is_shard_file
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
@@ -36,21 +37,24 @@ def loads_as_it_is(index: Index, wanted: ReshapeOptions) -> bool:
         info_of(index).wrapper in (Wrapper.NONE, Wrapper.NO_ZERO)
         and saved.zero_stage == 0
         and all(n in (None, o) for n, o in changes)
+        and not (wanted.pp_cuts and is_pipeline(index))
     )
 
 
 def _engine_plan(index: Index, wanted: ReshapeOptions) -> Plan:
     if loads_as_it_is(index, wanted) and index.origin.format == "deepspeed":
         return Plan({os.path.basename(path): copy_of(path) for path in index.origin.files})
-    return tag_folder.plan(index, resolve(index, wanted), tag_of(index))
+    return tag_folder.plan(index, resolve(index, wanted), tag_of(index), is_alone=False)
 
 
 def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
     if index.origin.framework is not Framework.DEEPSPEED:
         raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
     folder, left_out = os.path.dirname(index.path), list[str]()
-    engines = index.detail(OtherEngines) or ()
-    plans = {tag_of(each): _engine_plan(each, wanted) for each in (index, *engines)}
+    engines = [index, *(index.detail(OtherEngines) or ())]
+    # One rules file serves all engines, so a pattern has to match in just one.
+    blockers = Blockers(each for each in blockers_of(index) if all(each in blockers_of(other) for other in engines))
+    plans = {tag_of(each): _engine_plan(each.with_detail(blockers), wanted) for each in engines}
     files: dict[str, OutputFile] = {
         name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "", left_out)
     }

@@ -14,6 +14,7 @@ _STATELESS = re.compile(
     r"|.*(config|token|vocab|merges|template|index|metadata|args|results|piece|tekken).*\.(json|model)"
     r"|(?!.*(state|rng|random|sampler|loader)).*\.(yaml|yml|toml|txt|csv)|.*\.(md|log|py|sh|jinja|tiktoken|png|jpg)"
 )
+_OPTIMIZER = re.compile(r"(?i)(.*[_./-])?opt(im(i[sz]ers?)?)?([_-][\w-]*)?(/|\.(pt|pth|bin|safetensors))")
 
 
 def unread_files(index: Index, read_by_caller: str) -> list[str]:
@@ -25,6 +26,12 @@ def unread_files(index: Index, read_by_caller: str) -> list[str]:
         f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in it is "
         "not carried over."
     ]
+
+
+def unread_optimizers(index: Index) -> list[str]:
+    """Those of the files that are named as an optimizer's."""
+    unread = _unread(index.path, index.origin.files) if source.is_folder(index.path) else ()
+    return list(filter(_OPTIMIZER.fullmatch, unread))
 
 
 def _unread(folder: str, read: Sequence[str]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from unickpt.containers import torch_load
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.blockers import require_writable
 from unickpt.core.geometry import Box, Shape, ceil_div
 from unickpt.core.index import Index
 from unickpt.core.objects import Inert, StoredTensor, fields
@@ -56,6 +57,9 @@ class _Series:
 
 
 def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Plan:
+    require_writable(index, harmless=["unread optimizer"])  # it is written as it was saved, or refused below
+    if index.origin.rules_used:
+        raise UsageError(f"{index.path}: verl's folder has no TP, so --rules applies only with --zero-stage.")
     matches = filter(None, (_FILE.fullmatch(os.path.basename(path)) for path in index.origin.files))
     kinds = list(dict.fromkeys(str(match[1]) for match in matches))  # the model's comes first
     model, old, notes = _Series.read(index, kinds[0]), index.layout.dp, list[str]()

@@ -47,6 +47,10 @@ class PatternSet:
             else:
                 self._patterns.append(Pattern(text, origin))
 
+    @property
+    def has_only_names(self) -> bool:
+        return not self._patterns
+
     def find(self, name: str) -> str | None:
         found = (pattern.text for pattern in self._patterns if pattern.matches(name, whole=False))
         return self._exact.get(name) or next(found, None)

@@ -3,11 +3,13 @@
 import difflib
 import re
 import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
 from unickpt.core import limits
+from unickpt.core.blockers import Blocker
 from unickpt.core.placement import Placement
 from unickpt.errors import PlacementError, UnickptError
 from unickpt.sharding.patterns import Pattern
@@ -31,6 +33,7 @@ class Rule:
 
     pattern: Pattern
     placement: Placement
+    is_optional: bool = False  # it need not match any tensor
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,22 @@ class Rules:
     def find(self, name: str) -> Placement | None:
         return next((rule.placement for rule in self.rules if rule.pattern.matches(name, whole=True)), None)
 
-    def unmatched(self, names: list[str]) -> list[str]:
+    def unmatched(self, names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
+        """A message for each pattern without effect. A tied tensor is placed by its first name alone."""
         if self.origin and not self.rules:
             return [f"{self.origin}: holds no rules. Each starts with a line [[rule]]."]
+        alike = (alias for alias, name in aliases.items() if self.find(alias) == self.find(name))
+        names = [*names, *alike] if self.rules else []
         return [
-            f"{self.origin}: the pattern '{rule.pattern.text}' matches no tensor. It must match a whole name; "
-            "`unickpt inspect --tensors` lists them."
+            f"{self.origin}: the pattern '{rule.pattern.text}' matches no tensor. It must match a whole name, as "
+            "`unickpt inspect --tensors` lists them. Correct it, or give its rule `optional = true`."
             for rule in self.rules
-            if not any(rule.pattern.matches(name, whole=True) for name in names)
+            if not rule.is_optional and not any(rule.pattern.matches(name, whole=True) for name in names)
         ]
+
+    def blockers(self, names: Collection[str], aliases: Mapping[str, str]) -> list[Blocker]:
+        """A misspelt pattern would leave its tensors to a later rule or to the preset."""
+        return [Blocker("unused rule", PlacementError, message) for message in self.unmatched(names, aliases)]
 
 
 def load_rules(path: PathLike | None) -> Rules:
@@ -111,16 +121,18 @@ def _whole_number(key: str, value: Any, least: int) -> int:
 def _parse_rule(table: Any, origin: str) -> list[Rule]:
     if not isinstance(table, dict):
         raise ValueError("it must be a table that starts with a line [[rule]].")
-    _check_words("key", table, ("match", "placement", *_SPLIT_KEYS))
+    _check_words("key", table, ("match", "placement", "optional", *_SPLIT_KEYS))
     texts = table.get("match")
     texts = texts if isinstance(texts, list) else [texts]
     if not texts or not all(isinstance(text, str) for text in texts) or not isinstance(table.get("placement"), str):
         raise ValueError("it needs 'match', a pattern or a list of patterns, and 'placement', a word.")
+    if type(is_optional := table.get("optional", False)) is not bool:
+        raise ValueError(f"'optional' must be true or false, without quotes, not {is_optional!r}.")
     placement = _parse_placement(table)
     rules = []
     for text in texts:
         try:
-            rules.append(Rule(Pattern(text.strip(), origin), placement))
+            rules.append(Rule(Pattern(text.strip(), origin), placement, is_optional))
         except ValueError as error:
             raise ValueError(f"'{text}' is no regular expression ({error}). For any text write .* and not *.") from None
     return rules

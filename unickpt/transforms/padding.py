@@ -1,16 +1,21 @@
 """The rows that pad a vocabulary."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
-from unickpt.core.dtypes import NUMPY, assign
-from unickpt.core.geometry import Box, with_dim
+from unickpt.core.dtypes import FLOATS, NUMPY, Array, assign
+from unickpt.core.geometry import Box, ceil_div, row_major, with_dim
 from unickpt.core.objects import StoredTensor
 from unickpt.core.rearranging import narrow
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Piece, View
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
+
+_LANES = 4  # not the number of cores: the order of the sums, and so every bit of the mean, is the same everywhere
 
 
 def with_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -18,24 +23,44 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
 
     Padding takes part in Megatron's softmax. A row of zeros can outweigh every real token there; the mean never does.
     """
-    shape = with_dim(tensor.weight.shape, 0, rows)
-    states = {state: view.crop(Box.whole(shape)) for state, view in tensor.states.items()}
-    if (extra := rows - tensor.weight.shape[0]) > 0:
-        mean = StoredTensor.of(_mean_row(narrow(tensor.weight, 0, 0, tensor.shape[0]))).shard
-        box = Box((rows - extra, 0), (extra, shape[1]))
-        padding = Piece(box, (replace(mean, shape=box.shape, strides=(0, 1)),))
-        weight = states[tensor.weight_state]
-        states[tensor.weight_state] = replace(weight, pieces=(*weight.pieces, padding))
-    return replace(tensor, states=states, working=None)
+    box, before = Box.whole(with_dim(tensor.weight.shape, 0, rows)), tensor.weight.shape[0]
+    states = {state: view.crop(box) for state, view in tensor.states.items()}
+    working = tensor.working and tensor.working.crop(box)
+    if rows > before and tensor.weight.numel and tensor.weight.dtype in FLOATS:
+        mean = _mean_row(narrow(tensor.weight, 0, 0, tensor.shape[0]))
+        states[tensor.weight_state] = _fill_rows(states[tensor.weight_state], before, mean)
+        working = working and _fill_rows(working, before, mean)
+    return replace(tensor, states=states, working=working)
 
 
-def _mean_row(view: View) -> np.ndarray:
-    rows, width = view.shape
-    total, step = np.zeros(width), max(CHUNK_BYTES // 4 // width, 1) * width
-    with ViewReader(checksums=False) as reader:  # the copy that follows checks them
-        for start in range(0, view.numel, step):
-            block = reader.read(view, range(start, min(start + step, view.numel)), "float32")
-            total += block.reshape(-1, width).sum(axis=0)
+def _fill_rows(view: View, first: int, row: Array) -> View:
+    """The view with this row from `first` on. It is held once, however often it is repeated."""
+    assign(rounded := np.empty(row.shape, NUMPY[view.dtype]), row)
+    box = Box.whole(view.shape).along(0, first, view.shape[0] - first)
+    shard = replace(StoredTensor.of(rounded).shard, shape=box.shape, strides=(0, *row_major(box.shape[1:])))
+    return replace(view, pieces=(*view.pieces, Piece(box, (shard,))))
+
+
+def _mean_row(view: View) -> Array:
+    rows, width = view.shape[0], prod(view.shape[1:])
+    block = max(CHUNK_BYTES // 4 // width, 1)
+    lane = ceil_div(rows, block * _LANES) * block
+    with ThreadPoolExecutor(_LANES) as threads:
+        sums = [
+            threads.submit(copy_context().run, _sum_rows, view, range(start, min(start + lane, rows)), block)
+            for start in range(0, rows, lane)
+        ]
     mean = np.empty(width, NUMPY[view.dtype])
-    assign(mean, total / rows)
+    assign(mean, np.sum([each.result() for each in sums], axis=0) / rows)
     return mean
+
+
+def _sum_rows(view: View, rows: range, block: int) -> Array:
+    width = prod(view.shape[1:])
+    total, buffer = np.zeros(width), np.empty(min(block, len(rows)) * width, np.float32)
+    with ViewReader(checksums=False) as reader:  # the copy that follows checks them
+        for start in rows[::block]:
+            values = buffer[: min(block, rows.stop - start) * width]
+            reader.read_into(view, start * width, values)
+            total += values.reshape(-1, width).sum(axis=0)
+    return total

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from unickpt.core.blockers import add_blockers
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
 from unickpt.core.placement import Placement
+from unickpt.errors import PlacementError
 from unickpt.sharding.rules import Rules
 
 
@@ -22,18 +24,20 @@ def fits(placement: Placement, shape: tuple[int, ...]) -> bool:
 
 def apply_rules(index: Index, rules: Rules) -> Index:
     """Gives whole tensors the placements by which the rules would cut them."""
-    tensors, warnings, rules_used = dict(index.tensors), [], index.origin.rules_used
+    tensors, misfits, rules_used = dict(index.tensors), [], index.origin.rules_used
     for name, tensor in index.tensors.items():
         placement = rules.find(name)
         if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
             if fits(placement, tensor.weight.shape):
                 tensors[name] = replace(tensor, placement=placement)
             else:
-                warnings.append(f"{rules.origin}: '{placement}' does not fit {name}, and is ignored.")
+                misfits.append(
+                    f"{rules.origin}: '{placement}' does not fit {name}, whose shape is {list(tensor.weight.shape)}. "
+                    "Correct that rule, or put one for this tensor before it."
+                )
             rules_used = list(dict.fromkeys([rules.origin, *rules_used]))
-    warnings += rules.unmatched([*tensors, *index.model.aliases])
-    return (
-        index.with_model(tensors=tensors)
-        .with_origin(rules_used=rules_used)
-        .with_issues(Issue.each("warning", warnings))
-    )
+    blockers = rules.blockers(tensors, index.model.aliases)
+    issues = Issue.each("warning", [each.message for each in blockers])
+    issues += [Issue.unusable(PlacementError(*misfits))] if misfits else []
+    index = index.with_model(tensors=tensors).with_origin(rules_used=rules_used)
+    return add_blockers(index.with_issues(issues), blockers)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from unickpt.core.index import Index
-from unickpt.core.objects import as_count, number
+from unickpt.core.objects import as_count, own_copy
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 
@@ -12,15 +12,19 @@ from unickpt.core.tensor import Tensor
 def settle_steps(index: Index) -> Index:
     changed: dict[str, Tensor] = {}
     for group in (group for groups in index.training.stage_groups for group in groups):
-        if (group_step := as_count(group.options.get(STEP))) is None and not _counts_in_last_parameter(group.options):
+        group_step, may_count_in_last = as_count(group.options.get(STEP)), _counts_in_last_parameter(group.options)
+        if group_step is None and not may_count_in_last:
             continue
         tensors = [changed.get(name, index.tensors[name]) for name in group.names if name in index.tensors]
         counted = [tensor for tensor in tensors if as_count(tensor.scalars.get(STEP)) is not None]
-        if group_step is not None:
-            # apex advances only its group's step, so one that a loader has put in the state stays behind.
-            changed |= {t.name: without_step(t) for t in counted if number(t.scalars[STEP]) < group_step}
-        else:
+        if group_step is None:
+            changed |= _with_largest_step(counted) if all(type(t.scalars[STEP]) is int for t in counted) else {}
+        elif may_count_in_last and any(_step_of(tensor) > group_step for tensor in counted):
+            # DeepSpeed's FusedAdam has a step in the group too, which only starts new states and never advances.
             changed |= _with_largest_step(counted)
+        else:
+            # apex advances only its group's step, so one that a loader has put in the state stays behind.
+            changed |= {t.name: without_step(t) for t in counted if _step_of(t) < group_step}
     return index.with_model(tensors={**index.tensors, **changed}) if changed else index
 
 
@@ -41,8 +45,13 @@ def _counts_in_last_parameter(options: dict[str, Any]) -> bool:
     return "bias_correction" in options and options.keys().isdisjoint(("amsgrad", "max_grad_norm"))
 
 
+def _step_of(tensor: Tensor) -> int:
+    return as_count(tensor.scalars[STEP]) or 0
+
+
 def _with_largest_step(tensors: list[Tensor]) -> dict[str, Tensor]:
-    steps = [tensor.scalars[STEP] for tensor in tensors]
-    if not steps or not all(type(step) is int for step in steps) or min(steps) == (largest := max(steps)):
+    if not tensors:
         return {}
-    return {tensor.name: replace(tensor, scalars=tensor.scalars | {STEP: largest}) for tensor in tensors}
+    latest = max(tensors, key=_step_of)
+    behind = [tensor for tensor in tensors if _step_of(tensor) < _step_of(latest)]
+    return {t.name: replace(t, scalars=t.scalars | {STEP: own_copy(latest.scalars[STEP])}) for t in behind}

@@ -1,11 +1,13 @@
 """What the files of these formats are called, and what unickpt's exports add to them."""
 
 import os
+import re
 
 from unickpt.containers import safetensors
 from unickpt.containers.torch_load import TORCH_SUFFIXES
 
 METADATA, DCP_SUFFIX = ".metadata", ".distcp"
+RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")  # in its place, after a save with use_collectives=False
 INDEX_SUFFIX = ".index.json"
 FILE_SUFFIXES = (*TORCH_SUFFIXES, safetensors.SUFFIX, INDEX_SUFFIX)
 TRAINING_STATE = "unickpt"  # the key of what the format has no place for

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from unickpt.containers import safetensors
-from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA
+from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, RANK_METADATA
 from unickpt.storage.store import Listing
 
 DCP_MODELS = ("model_and_optim", "pytorch_model_fsdp_0")
@@ -31,9 +31,8 @@ def holds_weights(prefix: str) -> bool:
 
 
 def is_dcp(listing: Listing) -> bool:
-    return any(name.endswith(DCP_SUFFIX) and not name.startswith(".") for name in listing.files) or (
-        METADATA in listing.files
-    )
+    has_data = any(name.endswith(DCP_SUFFIX) and not name.startswith(".") for name in listing.files)
+    return has_data or METADATA in listing.files or any(map(RANK_METADATA.fullmatch, listing.files))
 
 
 def has_dcp_inside(listing: Listing) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, fields, number
+from unickpt.errors import UsageError
 
 PROGRESS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 FIELDS = (
@@ -15,6 +16,8 @@ FIELDS = (
     "delayed_shift",
     "consecutive_hysteresis",
 )
+_LARGEST = {"initial_scale_power": 127, "loss_scale": 2.0**127, "min_loss_scale": 2.0**127}
+_LARGEST |= {"loss_scale_window": 2.0**63, "hysteresis": 2.0**63}
 
 
 def _scaler(state: dict[str, Any]) -> Inert:
@@ -31,6 +34,15 @@ def from_wrapper(saved: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def _check_options(options: dict[str, Any]) -> None:
+    for key, largest in _LARGEST.items():
+        if type(value := options.get(key, 0)) not in (int, float) or not 0 <= value <= largest:
+            raise UsageError(
+                f"The configuration's fp16.{key} must be a number from 0 to {largest:g}, not {str(value)[:40]!r}. Give "
+                "one with --ds-config."
+            )
+
+
 def for_job(index: Index, precision: str, config: Any) -> dict[str, Any]:
     """A shard's entries. The loader replaces the job's scaler by this one, so it has to suit the job's precision."""
     saved = index.training.optimizer_state
@@ -39,6 +51,7 @@ def for_job(index: Index, precision: str, config: Any) -> dict[str, Any]:
         kept = {key: value for key, value in saved.items() if key != "clip_grad"}
         return {"dynamic_loss_scale": False, "overflow": False} | kept
     options = fields(fields(config).get("fp16")) if precision == "float16" else {"loss_scale": 1.0}
+    _check_options(options)
     state: dict[str, Any] = {"cur_scale": options.get("loss_scale"), "dynamic": not options.get("loss_scale")}
     if state["dynamic"]:
         hysteresis = options.get("hysteresis", 2)

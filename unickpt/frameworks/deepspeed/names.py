@@ -13,6 +13,7 @@ UNIVERSAL_SUFFIX = "_universal"
 _COUNTED_TAG = re.compile(r"global_step([0-9]{1,18})")
 TIED = "tied_modules."
 _LAYER_NAME = re.compile(r"([0-9]{1,9})\.")
+_QUANTISATION_STATE = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+|SCB|weight_format)$")
 _NUMBER = "([0-9]{1,9})"
 SHARD_FILE = re.compile(rf"(bf16_|fp16_|)zero_pp_rank_{_NUMBER}_mp_rank_{_NUMBER}_?optim_states\.pt")
 MODEL_FILE = re.compile(rf"mp_rank_{_NUMBER}_model_states\.pt")
@@ -91,6 +92,11 @@ def layer_of(name: str) -> int | None:
     """The number of the pipeline layer that a parameter is in."""
     match = _LAYER_NAME.match(name)
     return int(match[1]) if match else None
+
+
+def is_quantisation_state(name: str) -> bool:
+    """Whether bitsandbytes put this key into the state dict. It is neither a parameter nor a buffer of the job."""
+    return _QUANTISATION_STATE.search(name) is not None
 
 
 def tied_module(name: str) -> str | None:

@@ -55,8 +55,11 @@ class Recorded:
         self.vocab_size: int | None = int(info.get("original_vocab_size") or 0) or None
         if (self.vocab_size or 0) < 0:
             raise Malformed("the vocabulary's size is negative")
-        # Whoever lists the exceptions follows the format's convention that the rest is split on dim 0.
-        self.lists_exceptions = bool(self._specs) or any(info.get(key) for key in _PLAIN)
+        # AutoTP goes through the model, and names every parameter but the plain column-parallel ones. What a person's
+        # patterns leave out may as well be fused, or forgotten.
+        listed = [self._blocked, *(each for each, _ in self._plain)]
+        is_generated = not is_from_client(info) or all(each.has_only_names for each in listed)
+        self.omits_only_columns = is_generated and (bool(self._specs) or any(info.get(key) for key in _PLAIN))
 
     def find_map(self, name: str) -> Tiling | None:
         """A tensor's affine map. Raises ValueError where the checkpoint says that it cannot be put together."""
@@ -71,7 +74,8 @@ class Recorded:
     def find(self, name: str, shard_shapes: Sequence[Shape]) -> Placement | Tiling | None:
         if pattern := self._blocked.find(name):
             spec = self._specs[pattern]
-            if pattern in self._widths and len(spec["shape"]) == len(shard_shapes[0]):
+            is_whole = len(shard_shapes) == 1  # the widths may be from before it was joined
+            if pattern in self._widths and len(spec["shape"]) == len(shard_shapes[0]) and not is_whole:
                 return affine.blocked_tiling(shard_shapes, spec["partition_dim"], self._widths[pattern])
             return sub_param_placement(spec["shape"], spec["partition_dim"], shard_shapes)
         default = Placement("replicated") if name.startswith(self._autoep_modules) else None

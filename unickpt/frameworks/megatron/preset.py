@@ -9,6 +9,7 @@ from unickpt.frameworks.megatron.args import OWN_MULTIPLE, MegatronInfo
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules, ratios
 
+_MLP_INPUT = ("fc1_weight", "fc1_bias", "dense_h_to_4h.weight", "dense_h_to_4h.bias")
 _ATTENTION = r"(self_|inter_)?attention"
 # Transformer Engine fuses each norm into the layer after it: `layernorm_qkv.weight` is the QKV weight.
 _REPLICATED = (
@@ -20,8 +21,8 @@ _REPLICATED = (
 
 
 def has_gate(name: str, rows: int, megatron: MegatronInfo) -> bool:
-    """Whether Transformer Engine's first MLP layer is gated. Only some forks pass --swiglu on, so its size tells."""
-    return name.endswith(("fc1_weight", "fc1_bias")) and rows == 2 * (megatron.args.get("ffn_hidden_size") or -1)
+    """Whether an MLP's first layer is gated. The forks have different flags for that, so its size tells."""
+    return name.endswith(_MLP_INPUT) and rows == 2 * (megatron.args.get("ffn_hidden_size") or -1)
 
 
 def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
@@ -34,13 +35,14 @@ def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
     size, multiple = int(vocab_size or args["padded_vocab_size"]), int(multiple or 0)
     if size < 1 or not 0 <= multiple <= limits.VOCABULARY_MULTIPLE:
         raise Malformed("the vocabulary's size or padding is out of range")
+    is_gated = args.get("swiglu") or args.get("glu_activation")  # the second is BigScience's
     by_suffix = {
         r"(word_embeddings|lm_head|output_layer)\.weight|lm_head\.bias": Placement(
             "split", vocab_size=size, vocab_multiple=multiple or None
         ),
         r"query_key_value\.(weight|bias)": Placement("split", blocks=qkv),
         rf"{_ATTENTION}\.(query|key_value)\.(weight|bias)": Placement("split"),
-        r"dense_h_to_4h\.(weight|bias)": Placement("split", blocks=(1, 1) if args.get("swiglu") else (1,)),
+        r"dense_h_to_4h\.(weight|bias)": Placement("split", blocks=(1, 1) if is_gated else (1,)),
         # Transformer Engine interleaves by head, whichever order Megatron's own layer has.
         rf"{_ATTENTION}\.(layernorm_)?(qkv|query)\.((query|key|value)_)?(weight|bias)": Placement("split"),
         r"fc1_(weight|bias)": Placement("split"),

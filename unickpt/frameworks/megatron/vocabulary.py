@@ -15,21 +15,21 @@ def padded_rows(index: Index, tensor: Tensor) -> int:
 
 
 def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
-    if rows < before:
-        effect = "the trained rows past that are left out. Where padding takes part in the softmax, the loss shifts"
-    else:
-        effect = (
-            "the new rows are zeros. Where padding takes part in the softmax, the loss shifts, and for a model that "
-            "was trained elsewhere it can rise many times over"
-        )
-    return f"The padded vocabulary of {name} changes from {before} to {rows} rows, and {effect}. {remedy}".rstrip()
+    effect = "the trained rows past that are left out" if rows < before else "each new one is the mean row"
+    return (
+        f"The padded vocabulary of {name} changes from {before} to {rows} rows, and {effect}. Where padding takes part "
+        f"in the softmax, the loss shifts slightly. {remedy}"
+    ).rstrip()
+
+
+def lacking_padding_note(name: str) -> str:
+    return f"The checkpoint lacks the padding rows of {name}. Each is the mean row now."
 
 
 def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:
     """A note if a job that has `rows` in all pads differently."""
     if (before := padded_rows(index, tensor)) == rows:
-        is_whole = tensor.weight.shape[0] >= rows
-        return None if is_whole else f"The checkpoint lacks the padding rows of {tensor.name}. They are zeros now."
+        return None if tensor.weight.shape[0] >= rows else lacking_padding_note(tensor.name)
     if before % tp:
         remedy = f"No --make-vocab-size-divisible-by keeps that size at TP{tp}; a TP that divides {before} can."
     else:

@@ -1,5 +1,7 @@
 """Old releases save a process-wide buffer with every module. Under one `fp8_autocast` it gains an entry each step."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, get_args
 
 from unickpt.core.index import Index
@@ -32,6 +34,16 @@ def compacted(value: Any, path: str) -> Any:
     return decoded.encode(layout.with_changes(decoded.state, changes))
 
 
+def is_fp8_state(value: Any, path: str) -> bool:
+    return layout.recipe_of(decode(value, path).state) is not None
+
+
+def needs_its_stages(value: Any, path: str) -> bool:
+    """Whether another PP would cost it its scales."""
+    state = decode(value, path).state
+    return isinstance(state, list) and layout.longest_buffer(state) > 0
+
+
 def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     """The state for another PP. Its positions in the buffer hold only for the modules that shared a process."""
     state = decode(value, path).state
@@ -53,10 +65,25 @@ def emptied(value: Any, path: str) -> Any:
 
 
 def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Index:
-    """The transform of --extra-state. `keep_keys` is for an output that DeepSpeed loads strictly."""
-    saved, change = index.model.extra_state, compacted if treatment == "compact" else emptied
+    """The transform of --extra-state.
+
+    `keep_keys` is for an output that DeepSpeed loads strictly. There, what cannot be dropped is the first rank's.
+    """
+    saved = index.model.extra_state
     if treatment == "keep":
         return index
-    if treatment == "drop" and not keep_keys:
-        return index.with_model(extra_state={name: each for name, each in saved.items() if not is_extra_state(name)})
-    return index.with_model(extra_state={name: [change(v, index.path) for v in each] for name, each in saved.items()})
+    if treatment == "compact":
+        kept = {name: [compacted(value, index.path) for value in each] for name, each in saved.items()}
+    elif keep_keys:
+        kept = {name: [emptied(each[0], index.path)] * len(each) for name, each in saved.items()}
+    else:
+        kept = {name: each for name, each in saved.items() if not is_extra_state(name)}
+    own = {rank: partial(_treat_own, read, treatment, index.path) for rank, read in index.training.dp_modules.items()}
+    return index.with_model(extra_state=kept).with_training(dp_modules=own)
+
+
+def _treat_own(read: Callable[[], dict[str, Any]], treatment: Treatment, path: str) -> dict[str, Any]:
+    """A further DP rank's buffers and extra state."""
+    if treatment == "drop":
+        return {key: value for key, value in read().items() if not is_extra_state(key)}
+    return {key: compacted(value, path) if is_extra_state(key) else value for key, value in read().items()}

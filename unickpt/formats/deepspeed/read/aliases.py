@@ -6,19 +6,21 @@ from typing import Any
 from unickpt.core.names import first_holders, is_extra_state
 from unickpt.core.objects import StoredTensor
 from unickpt.core.records import Record
+from unickpt.core.view import View
 from unickpt.formats.deepspeed.read import experts
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
+from unickpt.transfer.samples import are_equal
 
 
 def find_aliases(
-    save: RankFiles, stored: ModuleValues, trained: dict[str, list[StageShards]], buffers: set[str]
+    save: RankFiles, stored: ModuleValues, trained: dict[str, list[StageShards]], buffers: set[str], peek: bool
 ) -> dict[str, str]:
     """Each alias's parameter. Rank 0 records them by address, which confuses empty tensors.
 
-    Shared storage shows the rest.
+    Shared storage shows the rest. Without `peek` no tensor data is read, and checksums alone tell a clone.
     """
     aliases = _recorded_aliases(save, stored, trained)
     values = {name: stored.values[name].get(0) for name in sorted(stored.values, key=lambda name: name not in trained)}
@@ -36,8 +38,19 @@ def find_aliases(
     if save.models[0].frozen_shapes is None:  # a frozen copy would look the same, but AutoEP's routers have two names
         layers = tuple(f"{name.rsplit('.', 2)[0]}." for name in experts.autoep_layers(save))
         cloned = {alias: name for alias, name in cloned.items() if alias.startswith(layers) and name.startswith(layers)}
-    aliases = cloned | aliases
+    aliases = {
+        alias: name
+        for alias, name in cloned.items()
+        if alias not in aliases and (not peek or _are_clones(stored.values[alias], stored.values[name]))
+    } | aliases
     return {alias: aliases.get(name, name) for alias, name in aliases.items()}
+
+
+def _are_clones(one: dict[int, Any], other: dict[int, Any]) -> bool:
+    """Whether they are equal on every TP rank."""
+    return one.keys() == other.keys() and all(
+        are_equal(View.of("", one[rank].shard), View.of("", other[rank].shard)) for rank in one
+    )
 
 
 def _recorded_aliases(save: RankFiles, stored: ModuleValues, trained: dict[str, list[StageShards]]) -> dict[str, str]:
@@ -45,7 +58,9 @@ def _recorded_aliases(save: RankFiles, stored: ModuleValues, trained: dict[str, 
     for alias, name in save.models[0].shared.items():
         value = stored.values.get(alias, {}).get(0)
         is_empty = isinstance(value, StoredTensor) and 0 in value.shape and not save.rank_models
-        if alias not in trained and not is_empty and not parse_expert_name(alias):
+        # A view of another parameter's first elements has its address too.
+        shapes = {each.shape for each in (value, stored.values.get(name, {}).get(0)) if isinstance(each, StoredTensor)}
+        if alias not in trained and not is_empty and len(shapes) < 2 and not parse_expert_name(alias):
             aliases[alias] = name
     return aliases
 

@@ -9,7 +9,8 @@ from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Shard, View
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, listed
-from unickpt.formats.deepspeed.read.placer import BY_CONVENTION, Decision, Placer
+from unickpt.formats.deepspeed.read.comparing import are_near
+from unickpt.formats.deepspeed.read.placer import BY_AUTOTP, Decision, Placer
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.frameworks.deepspeed.names import TIED
 from unickpt.frameworks.megatron.layers import is_trained_on_first_stage_only
@@ -19,6 +20,7 @@ from unickpt.transfer.reader import ViewReader
 
 _UNKNOWN = Decision(Placement(), "")
 _FIRST_STAGE = (0,)
+_SAME, _DRIFTED = 1e-3, 0.2  # shares of a tensor's size; unrelated ones are 1.4 times that apart
 _WORKING = "/working"  # joined like a state, under a name that none can have
 
 
@@ -50,7 +52,7 @@ class Assembler:
 
     def finish(self) -> None:
         index = self._index
-        unmatched = self._placer.rules.unmatched([*index.tensors, *index.aliases])
+        unmatched = self._placer.rules.unmatched(index.tensors, index.aliases)
         index.warnings += unmatched
         if not self._unplaced:
             return
@@ -96,7 +98,7 @@ class Assembler:
             if held.role == "buffer":  # the copies are compared when they are read
                 return Decision(Placement("replicated"), "")
             raise ValueError("nothing says how")
-        if decision.origin == BY_CONVENTION and len(weights) > 1 and self._reader:
+        if decision.origin == BY_AUTOTP and len(weights) > 1 and self._reader:
             if samples.are_identical_and_varied(self._reader, weights):
                 raise ValueError("the checkpoint's patterns omit it, and its shards are identical, unlike a split's")
         try:
@@ -122,20 +124,33 @@ class Assembler:
         reader = self._reader
         if not reader or (self._placer.megatron and is_trained_on_first_stage_only(name)):
             return first
-        if all(samples.are_close(reader, _weight(first.shards[0]), _weight(copy.shards[0])) for copy in copies[1:]):
+        if _are_near(reader, copies, [MASTER], _SAME):
             return first
-        moved = [
-            copy
-            for copy in copies
-            if samples.any_nonzero(reader, (shard for state, shard in copy.shards[0].items() if state != MASTER))
-        ]
-        chosen = (moved or copies)[0]
-        if len(moved) != 1:
+        states = [state for state in first.shards[0] if state != MASTER]
+        moved = [copy for copy in copies if samples.any_nonzero(reader, _shards_of(copy, states))]
+        if len(moved) == 1:  # the other stages never use it
+            return moved[0]
+        chosen, stages = (moved or copies)[0], listed([copy.stage for copy in copies])
+        # Tied copies get the same gradients. Only the order of the sums differs, by which they can drift.
+        if _are_near(reader, moved or copies, states or [MASTER], _DRIFTED):
             index.warnings.append(
-                f"The copies of {name} on stages {listed([copy.stage for copy in copies])} differ, so the job did not "
-                f"keep them tied. Stage {chosen.stage}'s is taken for all."
+                f"The copies of {name} on stages {stages} have drifted apart. Stage {chosen.stage}'s is taken for all."
+            )
+        else:
+            index.doubts.append(
+                f"{index.path}: the copies of {name} on stages {stages} differ, so the job did not keep them tied: "
+                f"it is not in the layers' tied_weight_attr. Going on would give stage {chosen.stage}'s to all."
             )
         return chosen
+
+
+def _shards_of(copy: StageShards, states: list[str]) -> list[Shard]:
+    return [by_state[state] for by_state in copy.shards.values() for state in states if state in by_state]
+
+
+def _are_near(reader: ViewReader, copies: list[StageShards], states: list[str], share: float) -> bool:
+    first, *others = (_shards_of(copy, states) for copy in copies)
+    return all(are_near(reader, *pair, share) for other in others for pair in zip(first, other, strict=False))
 
 
 def _with_working_weights(held: StageShards, values: dict[int, Any]) -> list[dict[str, Shard]]:

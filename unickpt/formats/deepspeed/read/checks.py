@@ -121,8 +121,8 @@ def _check_model(model: RankModelFile, path: str, counters: dict[str, Any], valu
     issues = Issue.each("suspect", [*header.doubts, *disagreements(model.path, header.counters, path, counters)])
     if values and any(fingerprint(value) != values.get(key) for key, value in model.read_rank_values().items()):
         warning = (
-            f"{os.path.dirname(path)}: its DP ranks saved different buffers or extra state. Only the plugin, on the "
-            "layout that saved them, gives each rank its own; otherwise all get DP rank 0's."
+            f"{os.path.dirname(path)}: its DP ranks saved different buffers or extra state. Only ZeRO-3 on the "
+            "same ranks has a place for each rank's own; otherwise all get DP rank 0's."
         )
         issues.append(Issue("warning", (warning,)))
     return issues

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unickpt.core import limits
 from unickpt.errors import Malformed, UnsupportedCheckpointError
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.frameworks.deepspeed.experts import AutoEPLayer
@@ -12,12 +13,15 @@ def autoep_layers(save: RankFiles) -> dict[str, AutoEPLayer]:
     layers: dict[str, AutoEPLayer] = {}
     for model in save.models:
         engine = model.state.engine
+        total = 0
         for entry in engine.get("ds_autoep_layers") or engine.get("autoep_layers") or ():
             count, local = int(entry["num_experts"]), int(entry["num_local_experts"])
+            total += max(count, local, 0)
+            limits.check(model.path, "its number of experts", total, limits.TENSORS)
             if placement := entry.get("expert_placement"):
                 ranks = [list(rank["experts"]) for rank in sorted(placement["ranks"], key=lambda rank: rank["rank"])]
             else:
-                ranks = [list(range(start, start + local)) for start in range(0, min(count, 1 << 16), local)]
+                ranks = [list(range(start, start + local)) for start in range(0, count, local)]
             if not all(0 <= expert < count for experts in ranks for expert in experts):
                 raise Malformed("an expert's number is out of range")
             layers |= {f"{entry['expert_key_prefix']}.{w}": AutoEPLayer(ranks, count) for w in ("w1", "w2", "w3")}

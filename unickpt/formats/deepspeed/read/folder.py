@@ -15,6 +15,8 @@ from unickpt.frameworks.deepspeed.names import (
 )
 from unickpt.storage import source
 
+SWAP_FOLDER = "offloaded_tensors"
+
 
 @dataclass
 class Folder(FileNames):
@@ -31,7 +33,7 @@ class Folder(FileNames):
     @classmethod
     def scan(cls, path: str) -> "Folder":
         listing = source.list_folder(path)
-        folder = cls(path, has_offloaded_tensors="offloaded_tensors" in listing.folders)
+        folder = cls(path, has_offloaded_tensors=SWAP_FOLDER in listing.folders)
         prefixes, model_kinds = set(), set()
         for name in listing.files:
             file = os.path.join(path, name)

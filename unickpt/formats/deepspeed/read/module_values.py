@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -45,6 +45,13 @@ class ModuleValues:
             stored._read_layers(save)
             stored._read_experts(save)
         stored._use_parameter_names(save)
+        # Without an optimizer nothing else names a pipeline's tied modules. `reshape` records them.
+        stored.aliases = {
+            alias: name
+            for model in save.models
+            for alias, name in model.shared.items()
+            if name.startswith(TIED) and layer_of(alias) in stored.layers and alias in stored.values
+        }
         return stored
 
     def _use_parameter_names(self, save: RankFiles) -> None:
@@ -132,11 +139,10 @@ class ModuleValues:
         value = self.values.get(name, {}).get(0)
         return prod(value.shape) if isinstance(value, StoredTensor) else None
 
-    def tie_layers(self, candidates: dict[int, list[str]], holds: Callable[[int, str], bool]) -> None:
+    def tie_layers(self, modules: dict[int, str]) -> None:
         """Give a tied layer's values the names that the optimizer uses, and keep the layer's as aliases."""
-        for layer, modules in candidates.items():
-            if module := next((module for module in modules if holds(layer, module)), None):
-                self.aliases |= {f"{layer}.{key}": module + key for key in self.layers[layer]}
+        for layer, module in modules.items():
+            self.aliases |= {f"{layer}.{key}": module + key for key in self.layers[layer]}
         values: dict[str, dict[int, Any]] = {}
         for name, by_rank in self.values.items():
             values.setdefault(self.aliases.get(name, name), by_rank)

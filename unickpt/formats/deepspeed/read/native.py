@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from unickpt.core import limits
+from unickpt.core.blockers import add_blockers
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
@@ -11,9 +12,9 @@ from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import is_torch_form
 from unickpt.core.placement import MASTER
 from unickpt.core.training import Group
-from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting
+from unickpt.errors import DamagedCheckpointError, interpreting
 from unickpt.formats import trainer_folder
-from unickpt.formats.deepspeed.read import checks, counters, experts, positional, stage0
+from unickpt.formats.deepspeed.read import checks, counters, experts, positional, stage0, swap_files
 from unickpt.formats.deepspeed.read.assemble import Assembler
 from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
 from unickpt.formats.deepspeed.read.flats import FlatBuffer, FlatReader, ShardOptimizers
@@ -56,8 +57,9 @@ class _Builder:
 
     def build(self) -> Index:
         save, index = self._save, self._index
-        if _is_on_nvme(save):
-            index.obstacles.append(_nvme_error(save))
+        if swap_files.is_on_nvme(save):
+            index.obstacles.append(swap_files.nvme_error(save))
+            index.checks = swap_files.plan_checks(save)
         elif save.shards:
             self._read_shards()
         elif save.models[0].flats is None:
@@ -71,6 +73,7 @@ class _Builder:
             raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
         inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
         built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
+        built = add_blockers(built, self._options.rules.blockers(index.tensors, index.aliases))
         issues = counters.check_steps(built, save, self._progress, self._options.salvage)
         return built.with_issues([*issues, *Issue.each("warning", trainer_folder.step_warnings(built))])
 
@@ -78,7 +81,7 @@ class _Builder:
         save, index, stored = self._save, self._index, self._stored
         tied = TiedLayers(stored, self._trained, self._reader)
         index.doubts += tied.tie(index.path)
-        untrained = sort_untrained(index, save, stored, self._trained, has_optimizer=bool(self._trained))
+        untrained = sort_untrained(index, save, stored, self._trained, bool(self._trained), self._options.peek)
         comparable = {} if save.rank_models else tied.comparable_values()
         copies = {name: [held] for name, held in untrained.items()} | self._trained
         limits.check(index.path, "the number of its tensors", len(copies), limits.TENSORS)
@@ -88,7 +91,7 @@ class _Builder:
             self._trained.pop(name, None)  # the tensor takes its memory
             assembler.add(name, copies.pop(name), model_dtype(index, stored, name), comparable.get(name))
         assembler.finish()
-        index.checks = checks.plan_checks(save, self._buffers, comparable)
+        index.checks |= checks.plan_checks(save, self._buffers, comparable)
 
     def _add_stage(self, held: dict[str, StageShards], groups: list[Group]) -> None:
         for name, copy in held.items():
@@ -176,20 +179,3 @@ class _Builder:
                             tp, {state: replace(shard, shape=shape) for state, shard in like.items()}
                         )
                 held.shards = dict(sorted(held.shards.items()))
-
-
-def _is_on_nvme(save: RankFiles) -> bool:
-    if not save.rank_models or not save.shards:
-        return False
-    device = fields(save.models[0].zero_config.get("offload_optimizer")).get("device")
-    return save.folder.has_offloaded_tensors or (
-        device == "nvme" and any(part.states[MASTER].shape == (0,) for part in save.shards[0][0].header.partitions)
-    )
-
-
-def _nvme_error(save: RankFiles) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(
-        f"{save.folder.path}: was saved with NVMe offload, which keeps the state in swap files (offloaded_tensors/) "
-        "that do not say what they hold. Resume on the same layout and write the weights with save_16bit_model(), "
-        'or train with "device": "cpu", whose checkpoints can be read.'
-    )

@@ -13,7 +13,8 @@ from unickpt.frameworks.megatron.args import megatron_in
 from unickpt.frameworks.megatron.preset import has_gate, preset_rules
 from unickpt.sharding.rules import Rules
 
-BY_CONVENTION = "dim 0 for what the checkpoint's patterns leave out"
+BY_AUTOTP = "dim 0 for what AutoTP's patterns leave out"
+_BY_MAPS = "the checkpoint's affine maps"
 
 
 class Decision(NamedTuple):
@@ -44,9 +45,11 @@ class Placer:
         if placement := self.rules.find(name):
             return Decision(self._with_vocabulary(name, placement, preset), self.rules.origin)
         if tiling := self.recorded.find_map(name):
+            if list(shard_shapes) == [tiling.shape] != list(tiling.shard_shapes):  # joined since the map was made
+                return Decision(affine.simplest_placement(tiling), _BY_MAPS, Tiling.replicated(tiling.shape))
             if list(tiling.shard_shapes) != list(shard_shapes):
                 raise ValueError("its shards do not have the shapes that its affine map records")
-            return Decision(affine.simplest_placement(tiling), "the checkpoint's affine maps", tiling)
+            return Decision(affine.simplest_placement(tiling), _BY_MAPS, tiling)
         found = self.recorded.find(name, shard_shapes)
         if isinstance(found, Tiling):
             return Decision(affine.simplest_placement(found), "the checkpoint's patterns", found)
@@ -56,8 +59,8 @@ class Placer:
             return Decision(preset, self._preset.origin)
         if self.recorded.vocabulary.find(name):
             return Decision(self._with_vocabulary(name, Placement("split"), None), "the checkpoint's patterns")
-        if is_parameter and self.recorded.lists_exceptions and not self.megatron:
-            return Decision(Placement("split"), BY_CONVENTION)
+        if is_parameter and self.recorded.omits_only_columns and not self.megatron:
+            return Decision(Placement("split"), BY_AUTOTP)
         return None
 
     def _with_vocabulary(self, name: str, placement: Placement, preset: Placement | None) -> Placement:

@@ -8,6 +8,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER
 from unickpt.errors import listed
 from unickpt.formats.deepspeed.read import checks
+from unickpt.formats.deepspeed.read.comparing import have_same_values, rounds_to
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.frameworks.deepspeed.names import TIED
@@ -27,11 +28,12 @@ class TiedLayers:
         """Gives the layers' values their modules' names. Returns the doubts."""
         numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
         candidates = self._stored.tied_candidates(numels)
+        modules = self._find_modules(candidates)
         doubts = [
             *_without_a_file(folder, self._stored, list(numels), candidates),
-            *self._stale_tied_layers(candidates),
+            *self._stale_tied_layers(candidates, modules),
         ]
-        self._stored.tie_layers(candidates, self._layer_holds)
+        self._stored.tie_layers(modules)
         return doubts
 
     def comparable_values(self) -> dict[str, dict[int, Any]]:
@@ -54,10 +56,47 @@ class TiedLayers:
         values = self._stored.values
         return all(any(self._matching_copies(name, values[f"{layer}.{name[len(module) :]}"][0])) for name in names)
 
-    def _stale_tied_layers(self, candidates: dict[int, list[str]]) -> Iterator[str]:
+    def _find_modules(self, candidates: dict[int, list[str]]) -> dict[int, str]:
+        """The tied module that each layer holds. Samples rule most out, and all elements decide between the rest."""
+        likely = {layer: [m for m in modules if self._layer_holds(layer, m)] for layer, modules in candidates.items()}
+        found: dict[int, str] = {}
+        for module in dict.fromkeys(module for modules in likely.values() for module in modules):
+            layers = [layer for layer, modules in likely.items() if module in modules and layer not in found]
+            found |= dict.fromkeys(self._choose_holders(layers, module, likely), module)
+        return dict(sorted(found.items()))
+
+    def _choose_holders(self, layers: list[int], module: str, likely: dict[int, list[str]]) -> list[int]:
+        """Some file holds the module. If all that may are alike, and may hold no other, nothing has to be read."""
+        if not (reader := self._reader) or not layers:
+            return layers
+        first = self._values_in(layers[0], module)
+        alike = [layer for layer in layers if _are_alike(first, self._values_in(layer, module))]
+        if alike == layers and all(len(likely[layer]) == 1 for layer in layers):
+            return layers
+        exact = [
+            layer
+            for layer in layers
+            if all(
+                any(rounds_to(reader, copy.shards[tp][MASTER], value.shard) for copy in self._trained[name])
+                for (name, tp), value in self._values_in(layer, module).items()
+            )
+        ]
+        return exact or alike  # a job may clamp or prune its weights after the step
+
+    def _values_in(self, layer: int, module: str) -> dict[tuple[str, int], StoredTensor]:
+        """The layer's values of the module's parameters, by name and TP rank."""
+        return {
+            (name, tp): value
+            for name in self._trained
+            if name.startswith(module)
+            for tp, value in self._stored.values[f"{layer}.{name[len(module) :]}"].items()
+            if tp in self._trained[name][0].shards
+        }
+
+    def _stale_tied_layers(self, candidates: dict[int, list[str]], held: dict[int, str]) -> Iterator[str]:
         """A layer file that has a tied module's weights nearly, but not to the bit, has them from another step."""
         for layer, modules in candidates.items() if (reader := self._reader) else ():
-            if module := next((module for module in modules if self._layer_holds(layer, module)), None):
+            if module := held.get(layer):
                 yield from self._stale_tp_ranks(layer, module)
                 continue
             for name in (name for name in self._trained if name.startswith(tuple(modules))):
@@ -78,6 +117,10 @@ class TiedLayers:
     def _all_copies_match(self, name: str) -> bool:
         value = self._stored.values[name].get(0)
         return isinstance(value, StoredTensor) and all(self._matching_copies(name, value))
+
+
+def _are_alike(one: dict[tuple[str, int], StoredTensor], other: dict[tuple[str, int], StoredTensor]) -> bool:
+    return one.keys() == other.keys() and all(have_same_values(one[key], other[key]) for key in one)
 
 
 def _without_a_file(folder: str, stored: ModuleValues, names: list[str], candidates: dict[int, list[str]]) -> list[str]:

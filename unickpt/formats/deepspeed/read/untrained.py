@@ -47,6 +47,7 @@ def sort_untrained(
     stored: ModuleValues,
     trained: dict[str, list[StageShards]],
     has_optimizer: bool,
+    peek: bool = True,
 ) -> dict[str, StageShards]:
     """Fills in the index's aliases, extra state and absent names, and returns the tensors.
 
@@ -54,7 +55,7 @@ def sort_untrained(
     """
     buffers = {name for model in save.models for name in model.buffer_names}
     frozen = {name: mp for mp, model in enumerate(save.models) for name in model.frozen_shapes or ()}
-    index.aliases = stored.aliases | find_aliases(save, stored, trained, buffers)
+    index.aliases = stored.aliases | find_aliases(save, stored, trained, buffers, peek)
     held = _stacked_experts(save, stored, trained)
     stacked = experts.autoep_layers(save)
     placed = {*trained, *index.aliases, *stacked}

@@ -3,9 +3,11 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from itertools import filterfalse
 from typing import Any
 
+from unickpt.core import limits
 from unickpt.core.geometry import Shape, with_dim
 from unickpt.core.index import Index
 from unickpt.core.objects import fields
@@ -14,16 +16,21 @@ from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling, View
 from unickpt.errors import PlacementError, UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.frameworks.deepspeed.affine import simplest_placement
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded
 from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.frameworks.megatron.vocabulary import padded_rows, padding_note
+from unickpt.frameworks.megatron.preset import preset_rules
+from unickpt.frameworks.megatron.vocabulary import lacking_padding_note, padded_rows, padding_note
 from unickpt.sharding.examples import rule_examples
+from unickpt.sharding.rules import Rules
 from unickpt.sharding.slots import Cut
 from unickpt.storage import source
+from unickpt.transforms.padding import with_rows
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
 _NOT_BY_HEADS = ("mlp", "lm_head")
 _LARGEST_LISTED_DEGREE = 256
+_WITHOUT_VOCABULARY = (Placement(), Placement("split"))
 
 
 class Cuts:
@@ -37,20 +44,25 @@ class Cuts:
         self._is_autotp = "affine_map" in fields(index.training.value(INFO_KEY))
         recorded = Recorded(fields(index.training.value(INFO_KEY)), index.path)
         if self._tp == index.layout.tp > 1:  # its shards may be uneven
-            maps = ((name, recorded.find_map(name)) for name in index.tensors)
-            self._tilings = {name: tiling for name, tiling in maps if tiling}
-        rest = [tensor for name, tensor in index.tensors.items() if name not in self._tilings]
+            maps = ((tensor, recorded.find_map(name)) for name, tensor in index.tensors.items())
+            # A rule may have overruled the map.
+            self._tilings = {
+                t.name: tiling for t, tiling in maps if tiling and simplest_placement(tiling) == t.placement
+            }
+        self._tensors = {**index.tensors, **_exported_vocabularies(index, recorded.vocab_size)}
+        rest = [tensor for name, tensor in self._tensors.items() if name not in self._tilings]
         if self._tp > 1:
             self._check_placements(rest)
             self._check_divisibility(rest)
         self._tilings |= {tensor.name: self._tiling(tensor) for tensor in rest}
         self._note_padding()
+        self._tensors |= {tensor.name: self._pad(tensor) for tensor in rest if tensor.placement.vocab_size}
 
     def shape(self, name: str, rank: int) -> Shape:
         return self._tilings[name].shard_shapes[rank]
 
     def cut(self, name: str, rank: int) -> Cut:
-        tensor, tiling = self._index.tensors[name], self._tilings[name]
+        tensor, tiling = self._tensors[name], self._tilings[name]
         cut = self._cuts.get((name, rank)) or Cut(tensor, tensor.placement, tiling, rank)
         if self._tp > 1 or tensor.placement.kind != "unknown":  # else its views are the tensor's own
             self._cuts[name, rank] = cut
@@ -58,10 +70,22 @@ class Cuts:
 
     def weight(self, name: str, dtype: str, rank: int) -> View:
         """The model's own copy where the source has it in this type, which saves reading the master twice."""
-        tensor = self._index.tensors[name]
+        tensor = self._tensors[name]
         if tensor.working is None or tensor.working.dtype != dtype or tensor.placement.kind == "sum":
             return self.cut(name, rank).view()
         return tensor.working.cut(self._tilings[name], rank)
+
+    def is_master(self, name: str, view: View, rank: int) -> bool:
+        """Whether this result of `weight` is what the optimizer's shards hold too."""
+        tensor = self._tensors[name]
+        return tensor.role == "trained" and view is not tensor.working and view is self.cut(name, rank).view()
+
+    def _pad(self, tensor: Tensor) -> Tensor:
+        """Rows past those that the saving job had are new, even where a universal folder stores zeros for them."""
+        rows, before = self._tilings[tensor.name].shape[0], padded_rows(self._index, tensor)
+        if tensor.shape[0] <= before < min(tensor.weight.shape[0], rows):
+            tensor = with_rows(tensor, before)
+        return with_rows(tensor, rows) if rows > tensor.weight.shape[0] else tensor
 
     def _whole_shape(self, tensor: Tensor, tp: int) -> Shape:
         placement, shape = tensor.placement, tensor.weight.shape
@@ -69,6 +93,7 @@ class Cuts:
             return shape
         if (megatron := megatron_of(self._index)) and megatron.has_chosen_padding and tp == self._index.layout.tp:
             natural = megatron.padded_vocab_size
+            limits.check(self._index.path, "its vocabulary's padding", natural - shape[0], limits.VOCABULARY_MULTIPLE)
         else:
             natural = placement.padded_vocab(tp) if placement.vocab_multiple else shape[0]
         rows = self._target.wanted.padded_vocab_size or natural
@@ -123,7 +148,7 @@ class Cuts:
 
     def _note_padding(self) -> None:
         index, target = self._index, self._target
-        vocabularies = [tensor for tensor in index.tensors.values() if tensor.placement.vocab_size]
+        vocabularies = [tensor for tensor in self._tensors.values() if tensor.placement.vocab_size]
         if not vocabularies:
             if target.wanted.padded_vocab_size:
                 raise UsageError(f"{index.path}: no tensor is known as a vocabulary. Give it a rule with vocab_size.")
@@ -133,6 +158,17 @@ class Cuts:
         if rows != (before := padded_rows(index, tensor)):
             remedy = f"--padded-vocab-size {before} keeps it." if before % self._tp == 0 else ""
             target.notes.append(padding_note(tensor.name, before, rows, remedy))
+        elif rows > tensor.weight.shape[0]:
+            target.notes.append(lacking_padding_note(tensor.name))
+
+
+def _exported_vocabularies(index: Index, size: int | None) -> dict[str, Tensor]:
+    """An export of a Megatron run has lost its padding and its placements, but the job still pads."""
+    if not size or not (megatron := megatron_of(index)):
+        return {}
+    plain = [t for t in index.tensors.values() if t.placement in _WITHOUT_VOCABULARY and t.shape[:1] == (size,)]
+    preset = preset_rules(megatron, size) if plain else Rules()
+    return {t.name: replace(t, placement=found) for t in plain if (found := preset.find(t.name)) and found.vocab_size}
 
 
 def _head_counts(index: Index) -> dict[str, int]:

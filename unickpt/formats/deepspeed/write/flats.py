@@ -22,12 +22,17 @@ from unickpt.frameworks.deepspeed.config import is_offloaded
 from unickpt.frameworks.deepspeed.experts import count_experts, global_name, group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.group_order import round_robin
 from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
+from unickpt.frameworks.deepspeed.names import is_quantisation_state
 from unickpt.sharding.slots import Slot, payload, slots_of
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return tensor.role == "trained" or (tensor.role == "frozen" and not is_quantisation_state(tensor.name))
 
 
 def model_dtype(index: Index, target: ZeroTarget, tensor: Tensor) -> str:
     """A tensor's type in the target. A buffer keeps its own: if the job casts it, so does its loader."""
-    return target.precision if tensor.dtype == index.origin.precision and tensor.role != "buffer" else tensor.dtype
+    return target.precision if tensor.dtype == index.origin.precision and is_parameter(tensor) else tensor.dtype
 
 
 @dataclass

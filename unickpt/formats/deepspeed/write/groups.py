@@ -106,7 +106,7 @@ def _tied_in_order(
 def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: dict[str, int]) -> list[Group]:
     sizes = {ep_of(index, group) for group in saved if is_expert_group(group)}
     for ep in sizes if target.wanted.ep is None else {target.layout.ep}:
-        _check_ep(ep, target, counts)
+        check_ep(ep, target, counts)
     if target.wanted.ep is None or sizes <= {target.layout.ep}:
         return saved
     if len(sizes) > 1:
@@ -128,7 +128,7 @@ def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: 
     return result
 
 
-def _check_ep(ep: int, target: ZeroTarget, counts: dict[str, int]) -> None:
+def check_ep(ep: int, target: ZeroTarget, counts: dict[str, int]) -> None:
     fitting = [
         n for n in range(1, target.layout.dp + 1) if not any(c % n for c in (target.layout.dp, *counts.values()))
     ]

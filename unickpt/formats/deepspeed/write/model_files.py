@@ -12,19 +12,23 @@ from unickpt.core.payload import Payload
 from unickpt.core.scheduler import for_groups
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group, RankState
-from unickpt.errors import listed
+from unickpt.errors import cannot_reshape, listed
 from unickpt.formats.deepspeed.write.cuts import Cuts
-from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, model_dtype
+from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, is_parameter, model_dtype
 from unickpt.formats.deepspeed.write.stages import Stages
 from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_name
 from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, is_pipeline
-from unickpt.frameworks.deepspeed.names import layer_of
+from unickpt.frameworks.deepspeed.names import layer_of, tied_module
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.megatron.args import megatron_of
 from unickpt.frameworks.megatron.layers import nested_module
 from unickpt.frameworks.transformer_engine.growth import for_other_stages
 from unickpt.frameworks.transformer_engine.merging import for_rank
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return tensor.role == "frozen" and is_parameter(tensor)
 
 
 class ModelFiles:
@@ -45,24 +49,20 @@ class ModelFiles:
     def _module(self, tp_rank: int) -> dict[str, Any]:
         """The whole model's state dict on one TP rank."""
         if tp_rank not in self._modules:
-            index, target, values, unjoined = self._index, self._target, {}, []
+            index, target, values = self._index, self._target, {}
             placeholders: dict[str, NewTensor] = {}
             for name, tensor in index.tensors.items():
                 dtype = model_dtype(index, target, tensor)
-                if target.is_stage3 and tensor.role != "buffer":
+                if target.is_stage3 and is_parameter(tensor):
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
                     view = self._cuts.weight(name, dtype, tp_rank)
-                    is_master = tensor.role == "trained" and view is not tensor.working
-                    is_master = is_master and view is self._cuts.cut(name, tp_rank).view()
+                    is_master = self._cuts.is_master(name, view, tp_rank)
                     values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
             for name, saved in index.model.extra_state.items():
-                values[name], is_whole = for_rank(saved, tp_rank, target.layout.tp, index.path)
-                unjoined += [] if is_whole else [name]
+                values[name] = for_rank(saved, tp_rank, target.layout.tp, index.path)[0]
                 if target.layout.pp != index.layout.pp:
                     values[name] = for_other_stages(values[name], index.path, target.notes)
-            if unjoined:
-                target.notes.append(f"The TP ranks' extra state differs, and cannot be joined ({listed(unjoined, 3)}).")
             self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.model.aliases.items()}
         return self._modules[tp_rank]
 
@@ -89,7 +89,7 @@ class ModelFiles:
         """ZeRO-3's frozen slices, by type. One record for all of a rank's slices keeps the plan small."""
         by_dtype = defaultdict(list)
         for tensor in self._held[stage] if self._target.is_stage3 else ():
-            if tensor.role == "frozen":
+            if _is_frozen(tensor):
                 by_dtype[model_dtype(self._index, self._target, tensor)].append(tensor.name)
         return {dtype: self._planner.sliced(names, tp_rank) for dtype, names in by_dtype.items()}
 
@@ -112,15 +112,18 @@ class ModelFiles:
             "buffer_names": [tensor.name for tensor in held if tensor.role == "buffer"],
             "optimizer": None,
             "param_shapes": [OrderedDict((name, Size(shape)) for name, shape in b.shapes.items()) for b in buffers],
-            "shared_params": {
-                alias: name
-                for alias, name in index.model.aliases.items()
-                if name in index.tensors and index.tensors[name].role != "buffer" and not self._is_pipeline
-            },
+            "shared_params": self._shared_params(),
         }
         contents |= {} if self._target.wanted.has_optimizer else {"param_shapes": None}
-        frozen = self._frozen([tensor.name for tensor in held if tensor.role == "frozen"], tp_rank, slices)
+        frozen = self._frozen([tensor.name for tensor in held if _is_frozen(tensor)], tp_rank, slices)
         return contents | frozen | self._engine_state(index.training.ranks[self.source_rank(*place)], place, groups)
+
+    def _shared_params(self) -> dict[str, str]:
+        """DeepSpeed's loader ignores them. A pipeline has none, but without shards only they name its tied modules."""
+        index, aliases = self._index, self._index.model.aliases.items()
+        if self._is_pipeline:
+            return {} if self._target.wanted.has_optimizer else {a: name for a, name in aliases if tied_module(name)}
+        return {a: name for a, name in aliases if name in index.tensors and index.tensors[name].role != "buffer"}
 
     def _is_on_first_ep_rank(self, name: str) -> bool:
         parsed = parse_expert_name(name)
@@ -129,9 +132,11 @@ class ModelFiles:
     def _frozen(self, names: list[str], tp_rank: int, slices: dict[str, NewTensor]) -> dict[str, Any]:
         """The loader wants a fragment for every frozen parameter of the job, unless there are none at all."""
         index, target = self._index, self._target
-        if target.layout.zero_stage not in (2, 3) or (
-            (index.model.frozen_excluded or index.model.absent) and not names
-        ):
+        if index.model.frozen_excluded and names and target.is_stage3:
+            raise cannot_reshape(
+                index.path, f"ZeRO-3 loads all frozen parameters or none, and it has only {listed(names, 3)}"
+            )
+        if target.layout.zero_stage not in (2, 3) or index.model.frozen_excluded or (index.model.absent and not names):
             return {"frozen_param_shapes": None, "frozen_param_fragments": None}
         fragments = OrderedDict((name, (slices if target.is_stage3 else self._module(tp_rank))[name]) for name in names)
         # It would also give every EP rank the first one's frozen experts.
@@ -164,7 +169,8 @@ class ModelFiles:
 
     def _info(self, info: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """Maps and widths hold for one TP. The patterns, which hold for any, describe an even cut."""
-        is_recut = self._target.layout.tp != self._index.layout.tp
+        # An export has whole tensors, and still the maps of the run's TP.
+        is_recut = not self._target.layout.tp == self._index.layout.tp > 1
         for key, value in info.items():
             if key == "affine_map" and is_recut:
                 yield key, fields(value) | {"params": {}}

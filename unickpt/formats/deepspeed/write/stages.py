@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.errors import UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
@@ -40,11 +41,14 @@ def assign(index: Index, target: ZeroTarget) -> Stages:
         return saved
     if strays := [name for name in index.tensors if layer_of(name) is None and not tied_module(name)]:
         raise cannot_reshape(index.path, f"{listed(strays, 3)} belongs to no layer of the pipeline")
+    limits.check(index.path, "its number of layers", max(info_of(index).layer_files, default=0), limits.TENSORS)
     cuts, count = _cuts(index, target)
     stages = Stages(target.layout.pp, {layer: bisect_right(cuts, layer) for layer in info_of(index).layer_files})
     uses = Uses(index, cuts, count, target.notes)
     for module, saved_stages in saved.of_tied.items():
-        latest_first = sorted(uses.of(module, saved_stages), key=lambda use: use[:2], reverse=True)
+        # A use without a file matters only to the optimizer's shards.
+        found = uses.of(module, saved_stages) if target.wanted.has_optimizer else uses.with_files(module)
+        latest_first = sorted(found, key=lambda use: use[:2], reverse=True)
         firsts = {bisect_right(cuts, use.first): use for use in latest_first}
         stages.of_tied[module] = sorted(firsts)
         stages.first_use |= {(module, stage): use for stage, use in firsts.items()}

@@ -6,15 +6,18 @@ from typing import Any
 
 from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
-from unickpt.core.index import Index
+from unickpt.core.blockers import require_writable
+from unickpt.core.index import Framework, Index
 from unickpt.core.training import KEPT, Group, per_rank_client_state
-from unickpt.formats.deepspeed.write import stages
+from unickpt.formats.deepspeed.write import rank_values, stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
-from unickpt.formats.deepspeed.write.groups import stage_groups
+from unickpt.formats.deepspeed.write.groups import check_ep, stage_groups
 from unickpt.formats.deepspeed.write.model_files import ModelFiles
 from unickpt.formats.deepspeed.write.shards import ShardWriter
 from unickpt.formats.deepspeed.write.target import ZeroTarget
+from unickpt.formats.trainer_folder import scheduler_beside
+from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
 from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 from unickpt.frameworks.megatron.relayout import Relayout
@@ -32,7 +35,10 @@ def _inner_name(name: str) -> str:
     return _MARK + name.removesuffix(".pt")
 
 
-def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
+def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> Plan:
+    """Unless it `is_alone`, the files beside the source's tag folder are copied too."""
+    require_writable(index)
+    rank_values.require_extra_state(index, target)
     planner = _Planner(index, target)
     planned = list(planner.files())
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
@@ -40,6 +46,8 @@ def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
     target.notes += planner.relayout.notes
     if target.wanted.has_optimizer and not index.state_names and index.training.value("global_steps") != 0:
         target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
+    if is_alone and target.wanted.has_optimizer and (path := _find_lone_scheduler(index)):
+        target.notes.append(f"The schedule is in {path}, outside the tag folder. --keep-layout takes it along.")
     if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
     if (index.layout.tp, index.layout.pp) != (target.layout.tp, target.layout.pp):
@@ -49,12 +57,19 @@ def plan(index: Index, target: ZeroTarget, tag: str) -> Plan:
     return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
 
 
+def _find_lone_scheduler(index: Index) -> str | None:
+    is_outside = index.origin.framework is Framework.DEEPSPEED and index.training.scheduler is None
+    return scheduler_beside(index.path) if is_outside else None
+
+
 class _Planner:
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._index, self._target = index, target
         assignment = stages.assign(index, target)
         no_groups: list[list[Group]] = [[] for _ in range(target.layout.pp)]
         self._groups = stage_groups(index, target, assignment) if target.wanted.has_optimizer else no_groups
+        if target.wanted.ep and not target.wanted.has_optimizer:  # else the groups have been checked
+            check_ep(target.layout.ep, target, count_experts(list(index.tensors)))
         self._cuts = Cuts(index, target)
         self._models = ModelFiles(index, target, assignment, self._cuts)
         wanted, rows = target.wanted, self._cuts.padded_vocab_size
@@ -95,17 +110,18 @@ class _Planner:
         }
         contents, mp = self._models.model_file(place, groups, buffers, slices), self._models.source_rank(*place)
 
-        def with_client(client: dict[Any, Any]) -> TorchSave:
-            return TorchSave(contents | self.relayout.client_state(client, place))
+        def with_client(client: dict[Any, Any], dp_rank: int) -> TorchSave:
+            own = rank_values.with_own_values(contents, index, target, mp, dp_rank)
+            return TorchSave(own | self.relayout.client_state(client, place))
 
-        shared = with_client(index.training.ranks[mp].client)
+        shared = with_client(index.training.ranks[mp].client, 0)
         for dp_rank in range(target.layout.dp if target.is_stage3 else 1):
             read_own = index.training.dp_clients.get((mp, dp_rank)) if target.layout.dp == index.layout.dp else None
             own: dict[Source, Source] = {
                 payloads[dtype]: b.payload(None, dp_rank, dtype) for dtype, b in frozen.items()
             }
             name = self._names.model_name(place[0] * target.layout.tp + place[1], dp_rank)
-            file = (with_client(read_own()) if read_own else shared).variant(_inner_name(name), own)
+            file = (with_client(read_own(), dp_rank) if read_own else shared).variant(_inner_name(name), own)
             yield name, file, ("model", place[0], dp_rank)
 
 

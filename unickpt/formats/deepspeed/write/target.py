@@ -83,9 +83,12 @@ def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     zero = zero_options(index) if wanted.config is None else fields(config.get("zero_optimization"))
     layout = _layout(index, wanted, config, zero)
     _check_supported(index, layout, zero, wanted.config is not None)
+    _check_experts(index, layout, config)
     precision = index.origin.precision if wanted.config is None else precision_of(config)
     is_bf16 = _uses_bf16_optimizer(index, layout, config, precision)
     is_stage2 = layout.zero_stage != 3 and not is_bf16
+    if is_stage2 and wanted.config is None and zero.get("round_robin_gradients", False) is None:
+        _require_one_order(index, layout)
     target = ZeroTarget(
         wanted,
         layout,
@@ -114,9 +117,14 @@ def _without_optimizer(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     layout = _layout(index, wanted, config, fields(config.get("zero_optimization")))
     if 3 in (wanted.zero_stage, fields(config.get("zero_optimization")).get("stage")):
         raise UsageError("ZeRO-3 keeps the weights in its optimizer's shards. Load them with `python -m unickpt.run`.")
+    if index.state_names:  # --weights-only reads none
+        raise UnsupportedCheckpointError(
+            f"{index.path}: has optimizer state, but does not say which group each parameter is in, so no ZeRO shards "
+            "can be written. --weights-only leaves the optimizer out."
+        )
     layout = replace(layout, dp=wanted.dp or layout.ep, zero_stage=0)
     _check_pipeline(index, layout)
-    _check_experts(index, layout)
+    _check_experts(index, layout, config)
     precision = index.origin.precision if wanted.config is None else precision_of(config)
     return ZeroTarget(wanted, layout, None, precision, False, False, False, False, _DEFAULT_SUB_GROUP, False)
 
@@ -193,13 +201,23 @@ def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_con
     if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
         raise UsageError(f"{index.path}: give --zero-stage 1, 2 or 3. Without ZeRO there are no shards to write.")
     _check_pipeline(index, layout)
-    _check_experts(index, layout)
     if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
         raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
     if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
         raise cannot_reshape(index.path, "MiCS cuts its shards in groups of its own")
     if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
         raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
+
+
+def _require_one_order(index: Index, layout: Layout) -> None:
+    """For a source that leaves round robin open. The wrong order would load cleanly, into the wrong parameters."""
+    saved = index.layout
+    is_moved = (layout.dp, layout.pp) != (saved.dp, saved.pp)
+    if is_moved and any(1 < layout.dp < len(group.names) for group in index.training.groups):
+        raise UsageError(
+            f"{index.path}: records only the path of its configuration, and its shards do not show whether the job has "
+            f"round_robin_gradients, which orders the parameters at DP{layout.dp}. Give --ds-config."
+        )
 
 
 def _check_pipeline(index: Index, layout: Layout) -> None:
@@ -217,9 +235,10 @@ def _check_pipeline(index: Index, layout: Layout) -> None:
         raise cannot_reshape(index.path, "it does not keep the list of the pipeline's layer files")
 
 
-def _check_experts(index: Index, layout: Layout) -> None:
+def _check_experts(index: Index, layout: Layout, config: dict[str, Any]) -> None:
     has_experts = any(map(parse_expert_name, index.tensors))
-    if any(tensor.placement.kind == "experts" for tensor in index.tensors.values()):
+    has_autoep = fields(config.get("expert_parallel")).get("enabled") or index.training.value("ds_autoep_layers")
+    if has_autoep or any(tensor.placement.kind == "experts" for tensor in index.tensors.values()):
         raise cannot_reshape(index.path, "AutoEP decides in the live job where its experts go")
     if layout.ep > 1 and not has_experts:
         raise UsageError(f"{index.path}: has no experts, so --ep does not apply.")

@@ -31,9 +31,11 @@ class Uses:
             if (layer := layer_of(alias)) is not None:
                 self._files[tied_module(name)].add(layer)
 
+    def with_files(self, module: str) -> list[Use]:
+        return [Use(layer, layer) for layer in self._files[module]]
+
     def of(self, module: str, saved_stages: list[int]) -> list[Use]:
-        files = self._files[module]
-        uses = [Use(layer, layer) for layer in files]
+        files, uses = self._files[module], self.with_files(module)
         if not self._cuts:
             return [Use(0, 0)]
         if megatron_of(self._index):

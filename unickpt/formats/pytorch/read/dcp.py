@@ -27,7 +27,8 @@ from unickpt.errors import (
     parsing,
 )
 from unickpt.formats.pytorch.dcp_info import DcpItem
-from unickpt.formats.pytorch.names import METADATA
+from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, RANK_METADATA
+from unickpt.formats.pytorch.read.dcp_ranks import join_ranks
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, whole_view
 from unickpt.formats.pytorch.tree import nested
 from unickpt.storage import source
@@ -67,38 +68,73 @@ class Chunk(Lazy[StoredTensor]):
 
 
 def read(folder: str) -> StateDict:
-    path = os.path.join(folder, METADATA)
-    if not source.exists(path):
+    paths, doubts = _find_metadata(folder)
+    saved = StateDict("dcp", "PyTorch DCP", ranks=len(paths), doubts=doubts)
+    by_rank = (_read_items(path, saved) for path in paths)
+    items = next(by_rank) if len(paths) == 1 else join_ranks(paths, by_rank, saved)
+    where = paths[0] if len(paths) == 1 else folder
+    with parsing(where, "DCP metadata"):
+        for key, (own_path, value) in items.items():
+            if isinstance(value, View):
+                value = whole_view(where, key, value.shape, value.dtype, list(value.pieces))
+            saved.dcp_items[key] = DcpItem(own_path, value)
+        saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
+    return saved
+
+
+def _find_metadata(folder: str) -> tuple[list[str], list[str]]:
+    """The one metadata file, or each rank's; and the doubts. As in torch, the one comes first."""
+    names, path = source.list_folder(folder).files, os.path.join(folder, METADATA)
+    own = {int(match[1]): name for name in names if (match := RANK_METADATA.fullmatch(name))}
+    if source.exists(path):
+        doubt = (
+            f"{folder}: holds both {METADATA} and {listed(sorted(own.values()), 3)}, so one save has overwritten the "
+            "data of another. Move the older metadata away."
+        )
+        return [path], [doubt] if own else []
+    if not own:
         raise DamagedCheckpointError(
             f"{path}: is missing. It is written last, so the save may have been cut short; a copy with `*` also leaves "
             f"it out. {RESTORE}"
         )
+    writers = [int(match[1]) for name in names if name.endswith(DCP_SUFFIX) and (match := _RANK_IN_NAME.match(name))]
+    ranks = 1 + max([*own, *writers])
+    limits.check(folder, "its number of ranks", ranks, limits.RANKS)
+    if missing := [f"__{rank}{METADATA}" for rank in range(ranks) if rank not in own]:
+        raise DamagedCheckpointError(
+            f"{folder}: is incomplete. It lacks {listed(missing)}, which a rank writes last, so the save may have been "
+            "cut short. If the job saved to node-local storage, gather the files of all nodes here."
+        )
+    return [os.path.join(folder, own[rank]) for rank in range(ranks)], []
+
+
+def _read_items(path: str, saved: StateDict) -> dict[str, DcpItem]:
+    """The items of one metadata file, whose views may still lack other ranks' pieces. Its files go into `saved`."""
+    items = {}
     with parsing(path, "DCP metadata"):
         metadata = fields(_load_metadata(path))
         limits.check(path, "the number of its items", len(metadata["state_dict_metadata"]), 8 * limits.TENSORS)
-        chunks = _locate_chunks(folder, metadata["storage_data"])
+        chunks = _locate_chunks(os.path.dirname(path), metadata["storage_data"])
         by_file: dict[str, list[Chunk]] = defaultdict(list)
         for chunk in dict.fromkeys(chunks.values()):
             by_file[chunk.path].append(chunk)
-        _check_sizes(by_file)
+        _check_sizes(by_file, os.path.basename(path))
         ranks = [int(match[1]) for file in by_file if (match := _RANK_IN_NAME.match(os.path.basename(file)))]
-        saved = StateDict("dcp", "PyTorch DCP", ranks=max(ranks, default=0) + 1, files=[path, *by_file])
+        saved.ranks = max(saved.ranks, max(ranks, default=0) + 1)
+        saved.files += [path, *by_file]
         paths = metadata.get("planner_data")
         for key, entry in metadata["state_dict_metadata"].items():
             try:
-                value = (
-                    _view(path, key, fields(entry), chunks) if "chunks" in fields(entry) else chunks[key, None].load()
-                )
+                value = _view(key, fields(entry), chunks) if "chunks" in fields(entry) else chunks[key, None].load()
             except UnsafeCheckpointError as error:
                 if key.partition(".")[0] in MODEL_KEYS or is_extra_state(key):
                     raise
                 saved.left_out[key] = error
                 continue
             own_path = paths.get(key) if isinstance(paths, dict) else None
-            saved.dcp_items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
-        saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
-        saved.checks = {file: FileCheck(partial(_open_chunks, within), within) for file, within in by_file.items()}
-    return saved
+            items[str.__str__(key)] = DcpItem(own_path and tuple(own_path), value)
+        saved.checks |= {file: FileCheck(partial(_open_chunks, within), within) for file, within in by_file.items()}
+    return items
 
 
 def _load_metadata(path: str) -> Any:
@@ -126,7 +162,7 @@ def _locate_chunks(folder: str, storage_data: dict[Any, Any]) -> dict[tuple[str,
     return chunks
 
 
-def _check_sizes(by_file: dict[str, list[Chunk]]) -> None:
+def _check_sizes(by_file: dict[str, list[Chunk]], metadata: str) -> None:
     problems = []
     for path, chunks in by_file.items():
         if not source.exists(path):
@@ -135,14 +171,14 @@ def _check_sizes(by_file: dict[str, list[Chunk]]) -> None:
             )
         elif (size := source.stamp(path)[0]) < (needed := max(chunk.offset + chunk.length for chunk in chunks)):
             problems.append(
-                f"{path}: has {size:,} bytes, but {METADATA} lists {needed:,}. It is truncated, a Git LFS pointer, "
+                f"{path}: has {size:,} bytes, but {metadata} lists {needed:,}. It is truncated, a Git LFS pointer, "
                 f"or from another rank. {RESTORE}"
             )
     if problems:
         raise DamagedCheckpointError(*problems)
 
 
-def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Shape | None], Chunk]) -> View:
+def _view(key: str, entry: dict[str, Any], chunks: dict[tuple[str, Shape | None], Chunk]) -> View:
     properties = entry["properties"].state
     dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
     shape, pieces = as_shape(entry["size"]), []
@@ -156,7 +192,7 @@ def _view(path: str, key: str, entry: dict[str, Any], chunks: dict[tuple[str, Sh
                 raise ValueError(f"a chunk of {key} claims more bytes than it has")
             chunk.dtype, chunk.shape = dtype, box.shape
             pieces.append(Piece(box, (Deferred(chunk, dtype, box.shape, (0,) * len(shape)),)))
-    return whole_view(path, key, shape, dtype, pieces)
+    return View(key, shape, dtype, tuple(pieces))
 
 
 def _edges(chunk: Chunk) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from unickpt.core.index import Index
 from unickpt.errors import AmbiguousCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import INDEX_SUFFIX
-from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, single_files
+from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, rank_safetensors, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.recognising import (
@@ -43,9 +43,12 @@ def read_dcp(path: str, options: ReadOptions) -> Index:
 def read_dcp_inside(path: str, options: ReadOptions) -> Index:
     folders = source.list_folder(path).folders
     saved = dcp.read(os.path.join(path, next(name for name in DCP_MODELS if name in folders)))
-    saved.dcp_items = {}  # the folder holds more than they do
     if _DCP_OPTIMIZER in folders:
-        saved.tree |= saved.take_files_of(dcp.read(os.path.join(path, _DCP_OPTIMIZER)))
+        optimizer = dcp.read(os.path.join(path, _DCP_OPTIMIZER))
+        saved.tree |= saved.take_files_of(optimizer)
+        saved.dcp_items |= optimizer.dcp_items
+        for rank, state in optimizer.rank_states.items():
+            saved.rank_states.setdefault(rank, {}).update(state)
     return _with_trainer_state(path, saved, options)
 
 
@@ -96,6 +99,8 @@ def _read_model(folder: str, files: list[str]) -> StateDict:
         return single_files.read(os.path.join(folder, name))
     names = [name for name in files if name.endswith(f"{safetensors.SUFFIX}{INDEX_SUFFIX}")]
     names = names or [name for name in files if is_safetensors(name) and name not in OPTIMIZER_FILES]
+    if names and all(map(rank_safetensors.RANK_PART.fullmatch, names)):
+        return rank_safetensors.read(folder, names)
     numbered = [match for match in map(single_files.NUMBERED.fullmatch, names) if match]
     if len(numbered) == len(names) and len({(match[1], match[3]) for match in numbered}) == 1:
         stem, first, count = numbered[0].groups()

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from unickpt.core import limits
+from unickpt.core.blockers import Blocker, add_blockers
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Framework, Index
 from unickpt.core.layout import Layout
+from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.objects import StoredTensor, number
 from unickpt.core.scheduler import as_before_dcp, schedulers_in
 from unickpt.core.training import RankState
@@ -26,7 +28,8 @@ from unickpt.formats.pytorch.read.positions import name_positions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.read.tensors import add_groups, add_model, add_untrained
 from unickpt.formats.pytorch.read.ties import join_ties
-from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, leaves, nested, without_views
+from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
+from unickpt.formats.unread import unread_optimizers
 from unickpt.frameworks.deepspeed.engine_state import rank_state
 from unickpt.transforms.placing import apply_rules
 
@@ -38,8 +41,9 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     with interpreting(path, "a state dict"):
         tree = dict(saved.tree)
         own = tree.pop(TRAINING_STATE, {})
-        model, optimizer_info = _sort_entries(index, dict(leaves(tree, path)), saved, own, options)
+        model, optimizer, optimizer_info = _sort_entries(index, dict(leaves(tree, path)), saved, own, options)
         items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
+        items |= _keep_trainer_state(index, saved) if items else {}
     sizes: Counter[str] = Counter()
     for tensor in index.tensors.values():
         sizes[tensor.dtype] += tensor.weight.numel * (tensor.dtype in FLOATS)
@@ -48,12 +52,13 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
         exports.restore(index, without_views(own))
     index.warnings += saved.warnings + options.judge_unsafe(saved.left_out)
     built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items), *[optimizer_info] * bool(optimizer_info))
+    built = add_blockers(built, [] if options.weights_only else _block_unread_optimizers(built, optimizer))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 
 
 def _sort_entries(
     index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: Any, options: ReadOptions
-) -> tuple[ModelEntries, OptimizerInfo]:
+) -> tuple[ModelEntries, Optimizer, OptimizerInfo]:
     """`own` is what an export recorded."""
     found, bare = optimizers.find_entries(entries), options.weights_only
     candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
@@ -73,11 +78,12 @@ def _sort_entries(
     stepped = {key: [entry for entry in each if entry.section == "state"] for key, each in found.items()}
     index.lost = adapters.unsaved(optimizers.candidate_names(stepped), values, index.job_names)
     _report(index, model, optimizer, bare)
+    _require_whole_weights(index, model, optimized, saved)
     add_model(index, values, optimizer, own.get("roles"), bare)
     if not index.tensors and not index.extra_state and not index.obstacles:
         raise UnsupportedCheckpointError(f"{index.path}: holds no model's tensors. Give the checkpoint of a model.")
     aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
-    join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own)
+    join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own, peek=options.peek)
 
     rest = _without(entries, {*model.paths.values(), *optimizer.paths})
     sharded = {at: value for at, value in rest.items() if is_sharded(value)}
@@ -85,7 +91,7 @@ def _sort_entries(
     _add_strays(index, {} if bare else strays)
     _add_training_state(index, _without(rest, set(sharded)), saved, own)
     add_groups(index, optimizer)
-    return model, info
+    return model, optimizer, info
 
 
 def _is_under(path: Path, root: Path) -> bool:
@@ -94,8 +100,47 @@ def _is_under(path: Path, root: Path) -> bool:
 
 def _is_per_rank(entries: list[Entry], saved: StateDict) -> bool:
     """Whether the ranks saved different plain tensors in an optimizer's state, as FSDP1 does."""
-    plain = {each.path for each in entries if isinstance(each.value, StoredTensor) and each.value.shape}
+    plain = {each.path for each in entries if is_tensor(each.value) and each.value.shape}
     return any(path in plain for state in saved.rank_states.values() if plain for path, _ in leaves(state, ""))
+
+
+def _require_whole_weights(index: IndexBuilder, model: ModelEntries, optimized: set[str], saved: StateDict) -> None:
+    """A plain weight that differs by rank is some rank's part. A vector of statistics may well differ."""
+    names = {path: name for name, path in model.paths.items()} if saved.rank_states else {}
+    differing = {
+        name: None
+        for state in saved.rank_states.values()
+        for path, value in leaves(state, "")
+        if (name := names.get(path)) and isinstance(value, StoredTensor) and not is_extra_state(name)
+        if name in optimized or is_parameter_name(name) or (len(value.shape) > 1 and not optimized)
+    }
+    if differing:
+        index.obstacles.append(
+            UnsupportedCheckpointError(
+                f"{index.path}: its ranks saved different plain tensors as {listed([*differing], 3)}, and nothing says "
+                "how they fit together. Save them as DTensors."
+            )
+        )
+
+
+def _block_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Blocker]:
+    """An optimizer that restores nothing is another model's only if this model's parameters all have one."""
+    served = optimizer.names
+    if all(name in served for name, each in index.tensors.items() if each.role != "buffer"):
+        return []
+    causes = [f"{key or 'its optimizer'} {cause}" for key, cause in optimizer.unmatched.items()]
+    causes += [f"{name} is no file that unickpt reads" for name in unread_optimizers(index)]
+    remedy = "An output would resume without that optimizer. --weights-only leaves it out."
+    return [
+        Blocker("unread optimizer", UnsupportedCheckpointError, f"{index.path}: {each}. {remedy}") for each in causes
+    ]
+
+
+def _keep_trainer_state(index: IndexBuilder, saved: StateDict) -> dict[str, DcpItem]:
+    """What lay beside a DCP goes under our own key, so that the job's keys stay as they are."""
+    client = {key: value for key, value in index.ranks[0].client.items() if key in saved.not_model}
+    state = {"engine": index.ranks[0].engine, "client": client}
+    return {TRAINING_STATE: DcpItem((TRAINING_STATE,), state)} if saved.not_model else {}
 
 
 def _described(optimizer: SavedOptimizer, entries: dict[Path, Any], saved: StateDict) -> SavedOptimizer:

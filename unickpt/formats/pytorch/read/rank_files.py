@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from unickpt.core import limits
@@ -68,7 +68,7 @@ def read(folder: str, prefix: str) -> StateDict:
                     entries.setdefault(key, None)
                     del own[key]
             saved.doubts += disagreements(path, own, paths[0], entries)
-            if rank and (different := _own_entries(own, entries)):
+            if rank and (different := own_entries(own, entries)):
                 saved.rank_states[rank] = nested(different)
             entries |= {key: value for key, value in own.items() if key not in entries}
     if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
@@ -92,7 +92,9 @@ def _join(whole: LocalPart, part: LocalPart, key: Path, boxes: set[Any]) -> None
     boxes.update(piece.box for piece in part.pieces)
 
 
-def _own_entries(own: dict[Path, Any], first: dict[Path, Any]) -> dict[Path, Any]:
+def own_entries(
+    own: dict[Path, Any], first: dict[Path, Any], is_in_list: Callable[[Path], bool] = is_in_list
+) -> dict[Path, Any]:
     """What differs from the first rank's. A list is replaced as a whole."""
     different = {key: own[key] for key in own if key in first and fingerprint(own[key]) != fingerprint(first[key])}
     lists = {key: value for key, value in own.items() if is_in_list(key)}

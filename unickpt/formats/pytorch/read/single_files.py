@@ -13,6 +13,7 @@ from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.optimizer_state import is_torch_form
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
 from unickpt.formats.pytorch.names import INDEX_SUFFIX, INNER_NAME, TRAINING_STATE
+from unickpt.formats.pytorch.read import rank_safetensors
 from unickpt.formats.pytorch.read.distributed_tensors import local_part
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
 from unickpt.formats.pytorch.tree import Path, dotted, leaves, nested
@@ -30,12 +31,14 @@ def read(path: str) -> StateDict:
     if path.endswith(safetensors.SUFFIX):
         contents = safetensors.load(path)
         with parsing(path, "a safetensors file"):
+            rank_safetensors.require_whole(path, contents)
             # Our checksums no longer apply once another program has rewritten the file, and nor do our aliases.
             is_ours = any(tensor.record.crc is not None for tensor in contents.tensors.values())
             aliases = json.loads(contents.metadata.get(safetensors.ALIASES, "{}")) if is_ours else {}
             aliases = {alias: str.__str__(name) for alias, name in aliases.items()}
             tree = _olmo_tree(contents.tensors, path) or contents.tensors
-        return StateDict("safetensors", "safetensors", tree, files=[path], aliases=aliases)
+        is_by_dcp = rank_safetensors.OFFSETS in contents.metadata
+        return StateDict("safetensors", "safetensors", tree, files=[path], aliases=aliases, is_by_dcp=is_by_dcp)
     if is_checkpoint_file(os.path.basename(path)):
         raise UnsupportedCheckpointError(
             f"{path}: is one file of a DeepSpeed checkpoint, and has only a part of it. Give the folder that holds it."
@@ -74,7 +77,8 @@ def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | 
 
 def _read_indexed(path: str) -> StateDict:
     with parsing(path, "an index of shards"):
-        owners: dict[str, str] = json.loads(source.read_text(path))["weight_map"]
+        contents = json.loads(source.read_text(path))
+        owners: dict[str, str] = contents["weight_map"]
         names = list(dict.fromkeys(owners.values()))
         if outside := [name for name in names if not source.stays_inside(name) or name.endswith(INDEX_SUFFIX)]:
             raise ValueError(f"{outside[0]!r} is no shard inside its folder")
@@ -86,7 +90,19 @@ def _read_indexed(path: str) -> StateDict:
             f"saves. {RESTORE}"
         )
     saved.tree = {name: saved.tree[name] for name in owners}
+    if saved.is_by_dcp:
+        _require_all_bytes(path, fields(contents.get("metadata")).get("total_size"), saved)
     return saved
+
+
+def _require_all_bytes(path: str, total: Any, saved: StateDict) -> None:
+    """Without save_distributed=True all ranks write to the same files. The index still counts what each wrote."""
+    held = sum(tensor.span.size for tensor in saved.tree.values() if isinstance(tensor, StoredTensor))
+    if isinstance(total, int) and held < total:
+        raise DamagedCheckpointError(
+            f"{path}: lists {total:,} bytes, but its files hold {held:,}, so the ranks have overwritten each other's "
+            "parts. Save again with HuggingFaceStorageWriter(save_distributed=True)."
+        )
 
 
 def read_shards(folder: str, names: list[str]) -> StateDict:
@@ -95,7 +111,7 @@ def read_shards(folder: str, names: list[str]) -> StateDict:
         raise DamagedCheckpointError(*missing)
     saved = StateDict("safetensors", "safetensors")
     for path, shard in zip(paths, map_ahead(read, paths), strict=True):
-        saved.format, saved.producer = shard.format, shard.producer
+        saved.format, saved.producer, saved.is_by_dcp = shard.format, shard.producer, shard.is_by_dcp
         if twice := saved.tree.keys() & shard.tree.keys():
             raise DamagedCheckpointError(f"{path}: holds {listed([*twice])}, as another shard does. {RESTORE}")
         saved.tree |= saved.take_files_of(shard)

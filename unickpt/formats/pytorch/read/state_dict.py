@@ -45,6 +45,7 @@ class StateDict:
     not_model: set[Any] = field(default_factory=set)  # keys of the tree that came from other files than the model's
     counter_path: str | None = None  # the file with the trainer's step, if the optimizer is in another
     is_export: bool = False
+    is_by_dcp: bool = False  # safetensors that torch's HuggingFaceStorageWriter wrote
     is_ordered: bool = False  # the model's entries lie as its state dict had them
 
     def open(self, path: str) -> torch_load.TorchFile:
@@ -64,6 +65,7 @@ class StateDict:
         self.checks |= other.checks
         self.aliases |= other.aliases
         self.doubts += other.doubts
+        self.warnings += other.warnings
         self.obstacles += other.obstacles
         self.left_out |= other.left_out
         return other.tree

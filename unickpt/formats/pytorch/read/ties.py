@@ -8,14 +8,18 @@ from unickpt.core.builder import IndexBuilder
 from unickpt.core.names import first_holders
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Deferred
+from unickpt.transfer.samples import are_equal
 
 
-def join_ties(index: IndexBuilder, recorded: dict[str, str], has_optimizer: bool) -> None:
-    """Keeps one tensor for all the names of a parameter. `recorded` are the aliases that an export wrote down."""
+def join_ties(index: IndexBuilder, recorded: dict[str, str], has_optimizer: bool, peek: bool) -> None:
+    """Keeps one tensor for all the names of a parameter. `recorded` are the aliases that an export wrote down.
+
+    Without `peek` no tensor data is read, and checksums alone decide.
+    """
     _join(index, {alias: name for alias, name in recorded.items() if name in index.tensors and name not in recorded})
     _join(index, _sharing_storage(index))
     if has_optimizer:
-        _join(index, _equal_to_a_trained_one(index))
+        _join(index, _equal_to_a_trained_one(index, peek))
 
 
 def _join(index: IndexBuilder, aliases: dict[str, str]) -> None:
@@ -29,7 +33,7 @@ def _sharing_storage(index: IndexBuilder) -> dict[str, str]:
     return {alias: name for alias, name in first_holders(places) if len(index.tensors[alias].states) == 1}
 
 
-def _equal_to_a_trained_one(index: IndexBuilder) -> dict[str, str]:
+def _equal_to_a_trained_one(index: IndexBuilder, peek: bool) -> dict[str, str]:
     """FSDP saves each name apart. A matrix that the optimizer does not update follows a trained one by being it."""
     trained: dict[Any, list[Tensor]] = defaultdict(list)
     for tensor in index.with_role("trained"):
@@ -38,7 +42,7 @@ def _equal_to_a_trained_one(index: IndexBuilder) -> dict[str, str]:
     for tensor in index.with_role("frozen"):
         if len(tensor.shape) > 1 and tensor.weight.numel:
             same = [other for other in trained[tensor.shape, tensor.dtype] if _have_same_checksums(tensor, other)]
-            if len(same) == 1:
+            if len(same) == 1 and (not peek or are_equal(tensor.weight, same[0].weight)):
                 aliases[tensor.name] = same[0].name
     return aliases
 
