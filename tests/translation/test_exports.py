@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForSequenceClassification, Trainer, TrainingArguments
 
 import unickpt
 from tests.support import hub, jobs
@@ -304,3 +304,17 @@ def test_a_mask_that_only_old_files_have_is_no_difference(tmp_path):
     model.save_pretrained(tmp_path / "new")
     torch.save(model.state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4)}, tmp_path / "old.bin")
     assert unickpt.diff(tmp_path / "old.bin", tmp_path / "new", weights_only=True).differences == []
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+def test_the_new_head_of_a_reward_model_goes_into_its_adapter(has_base, tmp_path):
+    def reward_model(seed):
+        torch.manual_seed(seed)
+        return AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, pad_token_id=0)
+
+    base = hub.saved(tmp_path / "base", "llama")
+    model = hub.randomised(peft.get_peft_model(reward_model(0), peft.LoraConfig(target_modules=["q_proj", "score"])))
+    model.peft_config["default"].save_pretrained(run := tmp_path / "run")
+    torch.save(model.state_dict(), run / "model.pt")
+    unickpt.convert(run, tmp_path / "adapter", to="peft", base=base if has_base else None)
+    assert hub.logits(peft.PeftModel.from_pretrained(reward_model(1), tmp_path / "adapter")).equal(hub.logits(model))
