@@ -67,9 +67,8 @@ def test_a_writer_that_skips_a_tensor_is_refused(to, lose, item, tmp_path, monke
     def careless(row):
         if row.name != to or not row.writer:
             return row
-        writer = row.writer()
-        plan = lambda index, options, path: writer.plan(lose(index), options, path)
-        return replace(row, writer=lambda: replace(writer, plan=plan))
+        writer = row.writer._replace(plan=lambda index, *rest: row.writer.plan(lose(index), *rest))
+        return row._replace(writer=writer)
 
     monkeypatch.setattr(registry, "FORMATS", [careless(row) for row in registry.FORMATS])
     with pytest.raises(unickpt.UnsupportedCheckpointError, match=rf"lack its {item} \({unickpt.open(FP16).names[2]}"):

@@ -12,6 +12,7 @@ from tests.support.paths import DATA, sample
 from unickpt.cli.main import main
 
 SAVED = sample("ds0.20-zero2-bf16-dp3-frozen-tied")
+DRY_RUN = ("--to", "dcp", "--dry-run", "--json")
 
 
 def printed(command, *argv):
@@ -39,7 +40,8 @@ def names():
 def attributes(folder):
     checkpoint, comparison = unickpt.open(SAVED), unickpt.diff(SAVED, sample("ds0.20-zero1-bf16-dp11"))
     results = [checkpoint, checkpoint.layout, checkpoint.info(checkpoint.names[0]), comparison, unickpt.verify(SAVED)]
-    for result in (*results, comparison.differences[0], unickpt.convert(SAVED, folder / "out"), unickpt.UsageError()):
+    written = unickpt.convert(SAVED, folder / "out", to="universal")
+    for result in (*results, comparison.differences[0], written, written.account[0], unickpt.UsageError()):
         for key in (key for key in dir(result) if not key.startswith("_") and key not in dir(Exception)):
             name, value = f"{type(result).__name__}.{key}", getattr(result, key)
             yield from parameters(name, value) if inspect.ismethod(value) else [name]
@@ -57,7 +59,7 @@ def keys(prefix, value):
     if isinstance(value, dict):
         for key, item in value.items():
             yield f"{prefix}.{key}"
-            is_by_name = key in ("tied", "options", "tensors") and isinstance(item, dict)
+            is_by_name = key in ("tied", "options", "tensors", "files") and isinstance(item, dict)
             yield from keys(f"{prefix}.{key}", list(item.values()) if is_by_name else item)
     elif isinstance(value, list):
         yield from (key for item in value for key in keys(prefix, item))
@@ -70,6 +72,7 @@ def surface(folder):
         found.update(keys(f"{command} --json ", json.loads(printed(main, command, SAVED, "--json", *more))))
     found.update(keys("inspect --all --json ", json.loads(printed(main, "inspect", SAVED, "--all", "--json"))))
     other = unickpt.convert(SAVED, folder / "rounded", to="safetensors", dtype="bf16")
+    found.update(keys("convert --json ", json.loads(printed(main, "convert", other.destination, *DRY_RUN))))
     return found | set(
         keys("diff --json ", json.loads(printed(main, "diff", SAVED, other.destination, "--json", "-q")))
     )

@@ -119,7 +119,7 @@ def export(bench: Bench) -> None:
 
 def _translate_weights(bench: Bench, size: str) -> None:
     source = bench.source(f"{size}-gpt2")
-    command = bench.reshape(source, "--names", "megatron-pipeline", "--tp", "4")
+    command = bench.reshape(source, "--names", "megatron-pipeline", "--qkv", "interleaved", "--tp", "4")
     bench.compare(f"From transformers to Megatron, {size}", source, bench.copy(source) | command)
     source = bench.source(f"{size}-megatron")
     command = bench.convert(source, "--to", "hf")

@@ -114,7 +114,9 @@ def megatron(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> No
     import unickpt  # late, since a first load is timed with its import
 
     gpt2(own := folder / "transformers", sizes, with_optimizer)
-    unickpt.reshape(own, folder / "step", names="megatron-pipeline", tp=4, dp=2, padded_vocab_size=50304)
+    unickpt.reshape(
+        own, folder / "step", names="megatron-pipeline", qkv="interleaved", tp=4, dp=2, padded_vocab_size=50304
+    )
     shutil.rmtree(own)
 
 

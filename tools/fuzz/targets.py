@@ -51,7 +51,7 @@ def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
     output = path.parent / "output"
     options: dict[str, Any] = {"strict": False, "workers": 1}
     return [
-        lambda: list(reports.written(unickpt.convert(path, output, **options))),
+        lambda: list(reports.written(unickpt.convert(path, output, to="universal", **options))),
         lambda: list(reports.verified(unickpt.verify(path, **options))),
         lambda: list(reports.compared(unickpt.diff(path, output if output.exists() else OTHER, **options))),
         inspect,

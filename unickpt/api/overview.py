@@ -13,7 +13,6 @@ from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
 from unickpt.formats.locate import Located, every_checkpoint, folders_between, locate, other_steps, series_of
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.megatron.args import iteration_of
 from unickpt.storage import source
 from unickpt.storage.ahead import map_ahead
 
@@ -67,7 +66,8 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
     try:
         index = located.read(options)
         row["format"] = index.origin.format
-        row |= {"layout": asdict(index.saved_layout), "step": _step_of(index, row["step"])}
+        step = index.progress.recorded_step
+        row |= {"layout": asdict(index.saved_layout), "step": row["step"] if step is None else step}
         damage = [*index.messages("suspect"), *_cut_short(index)]
         damage += [error.problems[0] for error in index.obstacles if isinstance(error, DamagedCheckpointError)]
         row |= {"complete": not damage, "problems": damage}
@@ -76,11 +76,6 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
     except UnickptError as error:  # of one that is intact but cannot be read, nothing is known
         row |= {"complete": False if isinstance(error, DamagedCheckpointError) else None, "problems": [*error.problems]}
     return row
-
-
-def _step_of(index: Index, by_name: int | None) -> int | None:
-    iteration = iteration_of(index) if "args" in index.training.client_state else None
-    return next((step for step in (iteration, index.training.steps, index.optimizer_step) if step is not None), by_name)
 
 
 def _cut_short(index: Index) -> list[str]:

@@ -11,7 +11,6 @@ from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
-from unickpt.core.report import SMALL_ITEMS
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
 from unickpt.formats import framework_folder, verl_folder
 from unickpt.formats.deepspeed.write import tag_folder
@@ -102,9 +101,7 @@ def reshape(
 
     def plan(index: Index) -> Planned:
         omissions = omit_training_state("asked", "--weights-only") if weights_only else []
-        planned = plan_files(index)
-        planned.plan.holds = SMALL_ITEMS
-        return planned._replace(omissions=omissions)
+        return plan_files(index)._replace(omissions=omissions)
 
     def plan_files(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):

@@ -14,7 +14,7 @@ from unickpt.core.report import ITEMS, Omission, Reason
 from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
 from unickpt.formats.reaching import Also, reaching
-from unickpt.formats.steps import find_step, read_step
+from unickpt.formats.steps import read_step
 from unickpt.storage.source import PathLike
 from unickpt.storage.stores import own_store_for
 from unickpt.transfer.destination import WriteRequest
@@ -113,7 +113,7 @@ class Writing:
                 self.force,
                 planned.is_earlier,
                 len(index.tensors),
-                find_step(index),
+                index.progress.recorded_step,
                 read_step,
             )
             if self.dry_run:

@@ -13,7 +13,7 @@ from unickpt.core.objects import fields, fingerprint
 from unickpt.core.report import Item, Omission, Reason
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import KEPT
-from unickpt.errors import SALVAGE, UnsupportedCheckpointError, listed
+from unickpt.errors import SALVAGE, UnsupportedCheckpointError, listed, raise_all
 
 _Key = tuple[Item, str]  # with the name, for a tensor or an entry
 
@@ -56,6 +56,8 @@ def check_transform(source: Index, result: Index) -> None:
 def close_account(index: Index, delivery: Delivery) -> list[AccountEntry]:
     """Raises unless every item is delivered or has a reason not to be. Returns the account."""
     omissions = [each for each in delivery.omissions if each.names is not None or each.item not in delivery.items]
+    if "optimizer state" not in delivery.items and not _is_excused(("optimizer state", ""), omissions):
+        raise_all([UnsupportedCheckpointError(message) for message in index.messages("unread")])
     lost = _find_undelivered(index, delivery.anchors, omissions)
     small = _list_small_items(index)
     lost += [key for key in small if key[0] not in delivery.items and not _is_excused(key, omissions)]
@@ -67,12 +69,17 @@ def close_account(index: Index, delivery: Delivery) -> list[AccountEntry]:
         counts["optimizer state"] = len(index.model.with_role("trained"))  # the reader has skipped it already
     counts |= {item: 1 for item, _ in small}
     counts["client state"] = sum(item == "client state" for item, _ in small)
-    left_out = [_describe(omission, 1) for omission in index.omissions]
+    left_out = list_omissions(index)
     for omission in omissions:
         if omission.names or counts.get(omission.item):
             left_out.append(entry := _describe(omission, counts.get(omission.item, 0)))
             counts[omission.item] = max(counts.get(omission.item, 0) - entry.count, 0)
     return [*(AccountEntry(item, "carried", count) for item, count in counts.items() if count), *left_out]
+
+
+def list_omissions(index: Index) -> list[AccountEntry]:
+    """What the source had, and a transform has left out."""
+    return [_describe(omission, 1) for omission in index.omissions]
 
 
 def describe_omissions(account: Iterable[AccountEntry]) -> list[str]:

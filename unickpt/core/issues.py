@@ -5,14 +5,15 @@ from typing import Literal, NamedTuple
 
 from unickpt.errors import UnickptError, UnsupportedCheckpointError
 
-Severity = Literal["warning", "suspect", "uncuttable", "unusable"]
+Severity = Literal["warning", "suspect", "unread", "uncuttable", "unusable"]
 
 
 class Issue(NamedTuple):
     """One finding.
 
-    A `suspect` is a sign of damage that --no-strict overrules. `uncuttable` state holds only on the layout that saved
-    it. An `unusable` checkpoint can still be described and verified.
+    A `suspect` is a sign of damage that --no-strict overrules. `unread` is an optimizer that the index lacks, and an
+    output would too. `uncuttable` state holds only on the layout that saved it. An `unusable` checkpoint can still be
+    described and verified.
     """
 
     severity: Severity

@@ -17,7 +17,12 @@ class Progress:
     loss_scale: float | None = None
 
     @property
-    def step(self) -> int:
-        """The step that a resumed job continues from. Megatron can reset its engine's count, so its own goes first."""
+    def recorded_step(self) -> int | None:
+        """Megatron can reset its engine's count, so its own goes first."""
         counts = (self.iteration, self.steps, self.optimizer_step)
-        return next((count for count in counts if count is not None), 0)
+        return next((count for count in counts if count is not None), None)
+
+    @property
+    def step(self) -> int:
+        """The step that a resumed job continues from."""
+        return self.recorded_step or 0

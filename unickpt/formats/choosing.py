@@ -13,7 +13,6 @@ from unickpt.formats.pytorch.recognising import OPTIMIZER_FILES
 from unickpt.formats.trainer_folder import has_lost_weights
 from unickpt.frameworks.deepspeed.info import Wrapper, info_of
 from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, step_in_tag
-from unickpt.frameworks.megatron.args import iteration_of
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 
@@ -68,18 +67,13 @@ def _later_of_both(folder: str, options: ReadOptions) -> Index:
     if not found:
         raise next(iter(broken.values()), None) or CheckpointNotFoundError(f"{folder}: `latest` is no file.")
     # At the same step the original has everything, unless it takes rules that only the conversion was given.
-    best = max(found, key=lambda index: (_step(index), not index.obstacles, _had_rules(index, found[0])))
+    best = max(found, key=lambda index: (index.progress.step, not index.obstacles, _had_rules(index, found[0])))
     for pointer, failure in broken.items():
         if not _is_superseded(folder, pointer, best):
             raise failure
         warning = f"{folder}/{pointer}: names a folder that is damaged or gone, but not a later step. It is ignored."
         best = best.with_issues(Issue.each("warning", [warning]))
     return best
-
-
-def _step(index: Index) -> int:
-    iteration = iteration_of(index) if "args" in index.training.client_state else None
-    return (index.training.steps or 0) if iteration is None else iteration
 
 
 def _had_rules(index: Index, original: Index) -> bool:
@@ -92,5 +86,5 @@ def _is_superseded(folder: str, pointer: str, best: Index) -> bool:
     tag = source.read_text(os.path.join(folder, pointer)).strip().rstrip("/")
     is_gone = not source.exists(os.path.join(folder, tag))
     if (step := step_in_tag(tag.removesuffix(UNIVERSAL_SUFFIX))) is not None:
-        return step < _step(best) or (step == _step(best) and is_gone)
+        return step < best.progress.step or (step == best.progress.step and is_gone)
     return is_gone and (pointer == LATEST_UNIVERSAL or os.path.basename(best.path) == tag + UNIVERSAL_SUFFIX)

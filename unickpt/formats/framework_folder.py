@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
-from unickpt.core.blockers import Blockers, blockers_of
 from unickpt.core.index import Framework, Index
+from unickpt.core.report import SMALL_ITEMS
 from unickpt.errors import UsageError, listed
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
@@ -43,7 +43,7 @@ def loads_as_it_is(index: Index, wanted: ReshapeOptions) -> bool:
 
 def _engine_plan(index: Index, wanted: ReshapeOptions) -> Plan:
     if loads_as_it_is(index, wanted) and index.origin.format == "deepspeed":
-        return Plan({os.path.basename(path): copy_of(path) for path in index.origin.files})
+        return Plan({os.path.basename(path): copy_of(path) for path in index.origin.files}, holds=SMALL_ITEMS)
     return tag_folder.plan(index, resolve(index, wanted), tag_of(index), is_alone=False)
 
 
@@ -52,9 +52,7 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
         raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
     folder, left_out = os.path.dirname(index.path), list[str]()
     engines = [index, *(index.detail(OtherEngines) or ())]
-    # One rules file serves all engines, so a pattern has to match in just one.
-    blockers = Blockers(each for each in blockers_of(index) if all(each in blockers_of(other) for other in engines))
-    plans = {tag_of(each): _engine_plan(each.with_detail(blockers), wanted) for each in engines}
+    plans = {tag_of(each): _engine_plan(each, wanted) for each in engines}
     files: dict[str, OutputFile] = {
         name: copy_of(os.path.join(folder, name)) for name in _other_files(folder, "", left_out)
     }
@@ -71,7 +69,8 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
     notes += changed_pace(index, ranks)
     if others := [name for name in left_out if name.removesuffix(UNIVERSAL_SUFFIX) not in plans]:
         notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
-    return Plan(files, notes=notes, families=families)
+    own = plans[tag_of(index)]
+    return Plan(files, notes=notes, holds=own.holds, omissions=own.omissions, families=families)
 
 
 def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from unickpt.errors import RESTORE
 Verdict = Literal["same step", "other step", "optimizer ahead", "optimizer behind"]
 
 
-class Progress(NamedTuple):
+class SavedStep(NamedTuple):
     """How far the optimizer in one file has come."""
 
     path: str
@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     learning_rates: list[Any]
 
 
-def judge(optimizer: Progress, counts: Collection[int], scheduler: Any) -> Verdict:
+def judge(optimizer: SavedStep, counts: Collection[int], scheduler: Any) -> Verdict:
     """Whether an optimizer fits the trainer's file, which gives the fitting `counts` of steps and the `scheduler`.
 
     An optimizer that was started afresh in mid-run is behind as well. Only a moving learning rate tells it apart.
@@ -43,7 +43,7 @@ def _moves_every_step(scheduler: Any) -> bool:
     return fields(scheduler).keys().isdisjoint(("step_size", "milestones", "patience", "total_iters"))
 
 
-def describe(optimizer: Progress, counter_path: str, count: int) -> str:
+def describe(optimizer: SavedStep, counter_path: str, count: int) -> str:
     step = "has another learning rate" if optimizer.step is None else f"has taken {optimizer.step} steps"
     return f"{counter_path}: is at step {count}, but the optimizer in {optimizer.path} {step}."
 

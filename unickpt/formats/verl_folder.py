@@ -11,10 +11,10 @@ from typing import Any
 from unickpt.containers import torch_load
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.containers.torch_save import NewTensor, TorchSave
-from unickpt.core.blockers import require_writable
 from unickpt.core.geometry import Box, Shape, ceil_div
 from unickpt.core.index import Index
 from unickpt.core.objects import Inert, StoredTensor, fields
+from unickpt.core.report import ITEMS, SMALL_ITEMS
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, parsing
 from unickpt.formats.pytorch.names import INNER_NAME
@@ -57,7 +57,6 @@ class _Series:
 
 
 def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Plan:
-    require_writable(index, harmless=["unread optimizer"])  # it is written as it was saved, or refused below
     if index.origin.rules_used:
         raise UsageError(f"{index.path}: verl's folder has no TP, so --rules applies only with --zero-stage.")
     matches = filter(None, (_FILE.fullmatch(os.path.basename(path)) for path in index.origin.files))
@@ -89,7 +88,8 @@ def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Pl
         f"To resume, put {destination} in the place of {os.path.basename(index.path)} in a copy of its global_step "
         f"folder, and launch on {ranks} ranks with {size}. A critic's folder takes a reshape of its own."
     ]
-    return Plan(files, advice=advice, notes=notes)
+    holds = set(ITEMS) if with_optimizer else SMALL_ITEMS - {"optimizer step"}
+    return Plan(files, advice=advice, notes=notes, holds=holds)
 
 
 def _refusal(index: Index, cause: str) -> UnsupportedCheckpointError:

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from operator import or_
 from typing import Any
 
+from unickpt.core.account import describe_omissions, list_omissions
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
 from unickpt.errors import (
@@ -207,6 +208,7 @@ class _Load:
                 [
                     *index.messages("warning"),
                     *translation.notes,
+                    *(f"Left out: {line}." for line in describe_omissions(list_omissions(index))),
                     *notes,
                     *(note for own, _, _ in results for note in own),
                 ]

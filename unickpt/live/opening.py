@@ -11,7 +11,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import VALUE
 from unickpt.core.scheduler import schedulers_in
 from unickpt.core.view import View
-from unickpt.errors import PlacementError
+from unickpt.errors import PlacementError, raise_all
 from unickpt.formats.choosing import choose
 from unickpt.formats.options import GroupNames, ReadOptions
 from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
@@ -44,7 +44,7 @@ class Opened:
 def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
     """The checkpoint, perhaps with obstacles; None if there is none yet. Every rank calls it."""
     tp_shapes, options = _survey(adapter, request, rules, comm)
-    index, options = comm.on_rank0(lambda: _read(adapter, request, options, tp_shapes))
+    index, options = comm.on_rank0(lambda: _read(adapter, request, options, rules, tp_shapes))
     if index is None:
         return None
     hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
@@ -63,7 +63,7 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
     places = dict(filter(None, comm.gather(own if adapter.rank.dp == 0 else None)))
     weights_only = not (request.optimizer and any(adapter.group_members))
     options = ReadOptions(
-        rules,
+        rules.make_optional(),  # they may be for the job's names
         weights_only,
         salvage=weights_only,
         without_shards=request.without_shards,
@@ -82,7 +82,7 @@ def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
 
 
 def _read(
-    adapter: Adapter, request: Request, options: ReadOptions, tp_shapes: list[Shapes]
+    adapter: Adapter, request: Request, options: ReadOptions, rules: Rules, tp_shapes: list[Shapes]
 ) -> tuple[Index | None, ReadOptions]:
     index = choose(request.load_dir, request.tag, options)
     if index is None:
@@ -92,7 +92,13 @@ def _read(
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
         options = replace(options, rules=keeping_shards(options.rules, shapes))
         index = choose(index.path, None, options) or index
-    return for_job(_with_scheduler(index, adapter, request), adapter, request), options
+    translated = for_job(_with_scheduler(index, adapter, request), adapter, request)
+    if rules.origin and not index.obstacles:
+        own = [name for stage in tp_shapes for name in stage]
+        saved = [*index.model.names, *translated.model.names]
+        names = [*saved, *map(renamer(request.rename, translated.model.names), translated.model.names), *own]
+        raise_all([PlacementError(problem) for problem in rules.unmatched(names, {})])
+    return translated, options
 
 
 def _with_scheduler(index: Index, adapter: Adapter, request: Request) -> Index:

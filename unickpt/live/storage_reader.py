@@ -21,7 +21,6 @@ from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError, UsageError, raise_all
 from unickpt.formats.notices import Notices
 from unickpt.formats.pytorch.write.dcp import items_of
-from unickpt.formats.pytorch.write.state_dicts import unusable_schedule
 from unickpt.live.filling import Destination, fill, records_of
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.storage import source
@@ -83,8 +82,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         index = self._index.with_issues(report.issues)
         raise_all(index.refusals)
         notices.judge(index.messages("suspect"))
-        wants_schedule = any(item.storage_index.fqn.startswith("lr_scheduler") for item in plans[0].items)
-        notices.warn([*index.messages("warning"), *self._notes, *unusable_schedule(index) * wants_schedule])
+        notices.warn([*index.messages("warning"), *self._notes])
         return [replace(plan, storage_data=own) for plan, own in zip(plans, self._share_records(plans), strict=True)]
 
     def _share_records(self, plans: list[LoadPlan]) -> list[set[tuple[str, int]]]:

@@ -4,12 +4,11 @@ import difflib
 import re
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.blockers import Blocker
 from unickpt.core.placement import Placement
 from unickpt.errors import PlacementError, UnickptError
 from unickpt.sharding.patterns import Pattern
@@ -47,7 +46,10 @@ class Rules:
         return next((rule.placement for rule in self.rules if rule.pattern.matches(name, whole=True)), None)
 
     def unmatched(self, names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
-        """A message for each pattern without effect. A tied tensor is placed by its first name alone."""
+        """A problem for each pattern without effect. A misspelt one would leave its tensors to a later rule.
+
+        A tied tensor is placed by its first name alone.
+        """
         if self.origin and not self.rules:
             return [f"{self.origin}: holds no rules. Each starts with a line [[rule]]."]
         alike = (alias for alias, name in aliases.items() if self.find(alias) == self.find(name))
@@ -59,9 +61,9 @@ class Rules:
             if not rule.is_optional and not any(rule.pattern.matches(name, whole=True) for name in names)
         ]
 
-    def blockers(self, names: Collection[str], aliases: Mapping[str, str]) -> list[Blocker]:
-        """A misspelt pattern would leave its tensors to a later rule or to the preset."""
-        return [Blocker("unused rule", PlacementError, message) for message in self.unmatched(names, aliases)]
+    def make_optional(self) -> "Rules":
+        """For a caller that knows further names, and looks for patterns without effect itself."""
+        return replace(self, rules=tuple(replace(rule, is_optional=True) for rule in self.rules))
 
 
 def load_rules(path: PathLike | None) -> Rules:

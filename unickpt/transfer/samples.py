@@ -61,14 +61,6 @@ def any_nonzero(reader: ViewReader, shards: Iterable[Shard]) -> bool:
     return any(chunk.any() for shard in shards for chunk in reader.chunks(View.of("", shard), dtype="float32"))
 
 
-def are_alike(one: View, other: View, reader: ViewReader) -> bool:
-    """Whether a sample of two tensors is equal."""
-    if one.shape != other.shape:
-        return False
-    first, second = (reader.read(view, sample_range(range(one.numel)), "float64") for view in (one, other))
-    return np.array_equal(first, second, equal_nan=True)
-
-
 def are_equal(one: View, other: View, dtype: str | None = None) -> bool:
     """Whether two tensors are equal throughout, or are once cast to `dtype`. It stops at the first difference."""
     if one.shape != other.shape:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from unickpt.core.blockers import add_blockers
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
 from unickpt.core.placement import Placement
@@ -36,8 +35,6 @@ def apply_rules(index: Index, rules: Rules) -> Index:
                     "Correct that rule, or put one for this tensor before it."
                 )
             rules_used = list(dict.fromkeys([rules.origin, *rules_used]))
-    blockers = rules.blockers(tensors, index.model.aliases)
-    issues = Issue.each("warning", [each.message for each in blockers])
-    issues += [Issue.unusable(PlacementError(*misfits))] if misfits else []
+    problems = misfits + rules.unmatched(tensors, index.model.aliases)
     index = index.with_model(tensors=tensors).with_origin(rules_used=rules_used)
-    return add_blockers(index.with_issues(issues), blockers)
+    return index.with_issues([Issue.unusable(PlacementError(*problems))] if problems else [])

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from unickpt.core.index import Index
 from unickpt.core.names import is_extra_state
+from unickpt.core.report import Omission
 from unickpt.errors import UsageError
 from unickpt.frameworks.transformer_engine import layout
 from unickpt.frameworks.transformer_engine.encodings import decode
@@ -79,6 +80,8 @@ def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Inde
     else:
         kept = {name: each for name, each in saved.items() if not is_extra_state(name)}
     own = {rank: partial(_treat_own, read, treatment, index.path) for rank, read in index.training.dp_modules.items()}
+    if treatment == "drop" and (names := list(filter(is_extra_state, saved))):
+        index = index.with_omissions([Omission("extra state", "asked", "--extra-state drop", names)])
     return index.with_model(extra_state=kept).with_training(dp_modules=own)
 
 

@@ -53,8 +53,8 @@ class Assembler:
     def finish(self) -> None:
         index = self._index
         unmatched = self._placer.rules.unmatched(index.tensors, index.aliases)
-        index.warnings += unmatched
         if not self._unplaced:
+            index.obstacles += [PlacementError(*unmatched)] if unmatched else []
             return
         cut = f"is cut over TP{index.layout.tp}, but"
         problems = rule_examples(

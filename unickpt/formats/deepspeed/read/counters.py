@@ -14,22 +14,22 @@ from unickpt.formats.deepspeed.read.checks import disagreements
 from unickpt.formats.deepspeed.read.model_file import ModelFile
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
-from unickpt.formats.progress import Progress
+from unickpt.formats.progress import SavedStep
 from unickpt.frameworks.deepspeed.info import info_of
 from unickpt.frameworks.deepspeed.names import step_in_tag
 from unickpt.frameworks.megatron.args import iteration_of
 
 
-def progress_of(shard: ZeroShard) -> Progress:
+def progress_of(shard: ZeroShard) -> SavedStep:
     header = shard.header
     steps = [step for step in map(as_count, header.facts["optimizer step"]) if step is not None]
     is_unstepped_adam = any("betas" in options for options in header.group_options) and not any(
         len(partition.states) > 1 or partition.unusable for partition in header.partitions
     )
-    return Progress(shard.path, max(steps, default=0 if is_unstepped_adam else None), header.learning_rates)
+    return SavedStep(shard.path, max(steps, default=0 if is_unstepped_adam else None), header.learning_rates)
 
 
-def check_steps(index: Index, save: RankFiles, optimizers: list[Progress], salvage: bool) -> list[Issue]:
+def check_steps(index: Index, save: RankFiles, optimizers: list[SavedStep], salvage: bool) -> list[Issue]:
     """The signs of different steps. `optimizers` are those that lie in other files than the model's."""
     first, doubts, issues = save.models[0], [], []
     for model in save.models:
@@ -54,7 +54,7 @@ def _counters(index: Index, steps: int) -> set[int]:
     return {steps} if (iteration := iteration_of(index)) is None else {steps, iteration}
 
 
-def _compare_with_tag(index: Index, model: ModelFile, steps: int, optimizers: list[Progress]) -> Iterator[str]:
+def _compare_with_tag(index: Index, model: ModelFile, steps: int, optimizers: list[SavedStep]) -> Iterator[str]:
     """Neither a tag nor an optimizer has to count as the engine does, but two against one is telling."""
     tag, skipped = _tag_step(index), as_count(index.training.value("skipped_steps")) or 0
     step = optimizers[0].step
@@ -66,7 +66,7 @@ def _compare_with_tag(index: Index, model: ModelFile, steps: int, optimizers: li
 
 
 def _compare_with_optimizer(
-    index: Index, save: RankFiles, steps: int, optimizer: Progress, has_weights: bool
+    index: Index, save: RankFiles, steps: int, optimizer: SavedStep, has_weights: bool
 ) -> list[Issue]:
     skipped, counters = as_count(index.training.value("skipped_steps")) or 0, _counters(index, steps)
     counts = {counter - skipped + extra for counter in counters for extra in _extra_steps(index)} | counters

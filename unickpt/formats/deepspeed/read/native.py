@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from unickpt.core import limits
-from unickpt.core.blockers import add_blockers
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.issues import Issue
@@ -28,7 +27,7 @@ from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.deepspeed.read.tied_layers import TiedLayers
 from unickpt.formats.deepspeed.read.untrained import sort_untrained
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.progress import Progress
+from unickpt.formats.progress import SavedStep
 from unickpt.frameworks.deepspeed import loss_scaler
 from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
@@ -53,7 +52,7 @@ class _Builder:
         self._version = version_of(save)
         self._trained: dict[str, list[StageShards]] = defaultdict(list)  # one copy for each stage that has it
         self._buffers: list[FlatBuffer] = []
-        self._progress: list[Progress] = []
+        self._progress: list[SavedStep] = []
 
     def build(self) -> Index:
         save, index = self._save, self._index
@@ -73,7 +72,6 @@ class _Builder:
             raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
         inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
         built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
-        built = add_blockers(built, self._options.rules.blockers(index.tensors, index.aliases))
         issues = counters.check_steps(built, save, self._progress, self._options.salvage)
         return built.with_issues([*issues, *Issue.each("warning", trainer_folder.step_warnings(built))])
 

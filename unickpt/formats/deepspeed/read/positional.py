@@ -12,7 +12,7 @@ from unickpt.core.optimizer_state import STEP, is_torch_form
 from unickpt.errors import SALVAGE, DamagedCheckpointError, listed, parsing
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
-from unickpt.formats.progress import Progress
+from unickpt.formats.progress import SavedStep
 from unickpt.frameworks.deepspeed.experts import group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.names import misnamed
 
@@ -30,11 +30,11 @@ class PositionalOptimizer:
         return self.saved.get("optimizer_state_dict", self.saved)
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> SavedStep:
         holders = [*self.base["state"].values(), *self.base["param_groups"]] if is_torch_form(self.base) else []
         steps = [as_count(fields(holder).get(STEP)) for holder in holders]
         rates = [number(group.get("lr")) for group in fields(self.base).get("param_groups", ())]
-        return Progress(self.path, max((step for step in steps if step is not None), default=None), rates)
+        return SavedStep(self.path, max((step for step in steps if step is not None), default=None), rates)
 
 
 def open_optimizers(save: RankFiles) -> dict[tuple[int, int], PositionalOptimizer]:

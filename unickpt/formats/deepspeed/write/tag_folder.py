@@ -6,8 +6,8 @@ from typing import Any
 
 from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
-from unickpt.core.blockers import require_writable
 from unickpt.core.index import Framework, Index
+from unickpt.core.report import SMALL_ITEMS, Item, Omission
 from unickpt.core.training import KEPT, Group, per_rank_client_state
 from unickpt.formats.deepspeed.write import rank_values, stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
@@ -27,6 +27,7 @@ from unickpt.transfer.plan import Plan
 from unickpt.transfer.tasks import Family
 
 _MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
+_IN_SHARDS: tuple[Item, ...] = ("optimizer step", "loss scale")
 
 _File = tuple[str, TorchSave, Family]
 
@@ -37,7 +38,6 @@ def _inner_name(name: str) -> str:
 
 def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> Plan:
     """Unless it `is_alone`, the files beside the source's tag folder are copied too."""
-    require_writable(index)
     rank_values.require_extra_state(index, target)
     planner = _Planner(index, target)
     planned = list(planner.files())
@@ -54,7 +54,15 @@ def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> P
         own = {k: v for k, v in index.training.client_state.items() if not (megatron_of(index) and is_own_entry(k))}
         target.notes += per_rank_client_state(own, [rank.client for rank in index.training.ranks[1:]])
     families = {name: family for name, _, family in planned}
-    return Plan(files, pointers=pointers, notes=list(dict.fromkeys(target.notes)), families=families)
+    lacking = () if target.wanted.has_optimizer else _IN_SHARDS
+    return Plan(
+        files,
+        pointers=pointers,
+        notes=list(dict.fromkeys(target.notes)),
+        holds=SMALL_ITEMS.difference(lacking),
+        omissions=[Omission(item, "no place", "the output has no optimizer") for item in lacking],
+        families=families,
+    )
 
 
 def _find_lone_scheduler(index: Index) -> str | None:

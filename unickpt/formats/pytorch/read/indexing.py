@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.blockers import Blocker, add_blockers
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Framework, Index
+from unickpt.core.issues import Issue
 from unickpt.core.layout import Layout
 from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.objects import StoredTensor, number
@@ -52,7 +52,7 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
         exports.restore(index, without_views(own))
     index.warnings += saved.warnings + options.judge_unsafe(saved.left_out)
     built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items), *[optimizer_info] * bool(optimizer_info))
-    built = add_blockers(built, [] if options.weights_only else _block_unread_optimizers(built, optimizer))
+    built = built.with_issues([] if options.weights_only else _find_unread_optimizers(built, optimizer))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 
 
@@ -123,7 +123,7 @@ def _require_whole_weights(index: IndexBuilder, model: ModelEntries, optimized: 
         )
 
 
-def _block_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Blocker]:
+def _find_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Issue]:
     """An optimizer that restores nothing is another model's only if this model's parameters all have one."""
     served = optimizer.names
     if all(name in served for name, each in index.tensors.items() if each.role != "buffer"):
@@ -131,9 +131,7 @@ def _block_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Blocker
     causes = [f"{key or 'its optimizer'} {cause}" for key, cause in optimizer.unmatched.items()]
     causes += [f"{name} is no file that unickpt reads" for name in unread_optimizers(index)]
     remedy = "An output would resume without that optimizer. --weights-only leaves it out."
-    return [
-        Blocker("unread optimizer", UnsupportedCheckpointError, f"{index.path}: {each}. {remedy}") for each in causes
-    ]
+    return Issue.each("unread", [f"{index.path}: {each}. {remedy}" for each in causes])
 
 
 def _keep_trainer_state(index: IndexBuilder, saved: StateDict) -> dict[str, DcpItem]:

@@ -9,7 +9,7 @@ from unickpt.core.objects import StoredTensor, as_count, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.errors import RESTORE
 from unickpt.formats import progress
-from unickpt.formats.progress import Progress
+from unickpt.formats.progress import SavedStep
 from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read.state_dict import StateDict
 
@@ -24,7 +24,9 @@ def compare_files(index: Index, saved: StateDict) -> Iterator[Issue]:
     count = as_count(index.training.value("global_steps"))
     if saved.counter_path and by_file and count is not None:
         path = max(by_file, key=lambda path: max(by_file[path]))
-        own = Progress(path, index.optimizer_step, [number(group.options.get("lr")) for group in index.training.groups])
+        own = SavedStep(
+            path, index.optimizer_step, [number(group.options.get("lr")) for group in index.training.groups]
+        )
         # fp16 skips steps, and nothing records how many.
         verdict = progress.judge(own, {count}, index.training.scheduler)
         yield from progress.issues_of(verdict, progress.describe(own, saved.counter_path, count), may_be_torn=False)

@@ -153,15 +153,3 @@ def add_position(index: Index, scheduler: Any) -> Any:
         return scheduler
     last = as_count(own.get("last_batch_iteration"))
     return position_state(index.progress.step if last is None else last + 1, len(index.training.groups)) | own
-
-
-def unusable_schedule(index: Index) -> list[str]:
-    """torch's schedulers load any dict, and stay at step 0 if it lacks their keys."""
-    if fields(index.training.scheduler).keys().isdisjoint(("last_batch_iteration", "lr_decay_style")) or (
-        "last_epoch" in index.training.scheduler
-    ):
-        return []
-    return [
-        "The scheduler's state is DeepSpeed's or Megatron's. One of torch's would load it and STAY AT STEP 0: "
-        "unickpt.load moves that to the saved step."
-    ]
