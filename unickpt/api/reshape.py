@@ -108,9 +108,8 @@ def reshape(
             if is_as_saved and verl_folder.is_verls(index):
                 return _verl_folder(index, index.layout.dp if dp is None else dp, weights_only, absolute(dst))
             has_optimizer = not weights_only and (names is None or any(group.names for group in index.training.groups))
-            return (_whole_folder if keep_layout else _tag_folder)(
-                index, replace(wanted, has_optimizer=has_optimizer), absolute(dst)
-            )
+            write = partial(_whole_folder, strict=strict) if keep_layout else _tag_folder
+            return write(index, replace(wanted, has_optimizer=has_optimizer), absolute(dst))
 
     recipe = wanted, extra_state, naming, weights_only
     writing = Writing(
@@ -133,10 +132,10 @@ def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Plann
     return Planned(destination, plan, tag_folder.is_output, target.layout)
 
 
-def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
+def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str, strict: bool) -> Planned:
     layout = resolve(index, wanted).layout
     _check_outside(destination, os.path.dirname(index.path))
-    plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp)
+    plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp, strict)
     plan.advice = tag_folder.resume_advice(index, destination)
     return Planned(destination, plan, framework_folder.is_output, layout)
 

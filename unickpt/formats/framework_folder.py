@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.core.index import Framework, Index
-from unickpt.core.report import SMALL_ITEMS
-from unickpt.errors import UsageError, listed
+from unickpt.core.report import SMALL_ITEMS, Report
+from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.formats.locate import other_engines
@@ -47,7 +47,7 @@ def _engine_plan(index: Index, wanted: ReshapeOptions) -> Plan:
     return tag_folder.plan(index, resolve(index, wanted), tag_of(index), is_alone=False)
 
 
-def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
+def plan(index: Index, wanted: ReshapeOptions, ranks: int, strict: bool) -> Plan:
     if index.origin.framework is not Framework.DEEPSPEED:
         raise UsageError(f"{index.path}: --keep-layout needs a DeepSpeed checkpoint inside the framework's folder.")
     folder, left_out = os.path.dirname(index.path), list[str]()
@@ -66,7 +66,9 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int) -> Plan:
         f"{tag}/{name}": (tag, *family) for tag, each in plans.items() for name, family in each.families.items()
     }
     notes = [f"{tag}: {note}" if len(plans) > 1 else note for tag, each in plans.items() for note in each.notes]
-    notes += changed_pace(index, ranks)
+    for change in changed_pace(index, ranks):
+        problem = f"{folder}: its learning rate schedule would change, since {change}"
+        Report(strict, notes).refuse_if_strict(UnsupportedCheckpointError, problem, "you have seen to that")
     if others := [name for name in left_out if name.removesuffix(UNIVERSAL_SUFFIX) not in plans]:
         notes.append(f"Other checkpoints in the folder are left out: {listed(others, 20)}.")
     own = plans[tag_of(index)]
