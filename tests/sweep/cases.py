@@ -1,0 +1,60 @@
+"""Runs a chain, and says what came of it. A wrong result raises."""
+
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import unickpt
+from tests.sweep import chains, in_core, in_deepspeed, in_torch, refusals
+from tests.sweep.produced import PRODUCED
+from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED
+from tests.sweep.stored import STORED
+
+SAMPLES = STORED | PRODUCED
+MEGATRON_CORE = Path(sys.prefix) / "megatron-core"
+# A chain through names has more to get wrong, and the corpus would crowd those samples out.
+_PLAIN = [name for name in STORED if not name.startswith(("m", "gpt", "llama")) and "autotp" not in name]
+_RICH = [name for name in SAMPLES if name not in _PLAIN]
+
+
+def direct(name, to, samples):
+    return chains.direct(samples(name), to, random.Random(f"{name} {to}"))
+
+
+def drawn(seed, samples):
+    pick = random.Random(seed)
+    name = pick.choice(_PLAIN if seed % 4 == 3 else _RICH)
+    return chains.draw(samples(name), pick.choice((2, 3)), pick)
+
+
+def _judge(chain, results, servers):
+    """Returns the consumer's name, or None if there is none."""
+    step, result = chain.last, results[-1]
+    if step.to == CORE and chain.sample.config and MEGATRON_CORE.exists():
+        in_core.judge(chain, results, servers("core_server", MEGATRON_CORE))
+        return "Megatron-Core"
+    if step.scheme in (CORE, *MEGATRON_DEEPSPEED):
+        return None
+    consumer, judge = {
+        HF: ("transformers", in_torch.judge_pretrained),
+        "peft": ("PEFT", in_torch.judge_adapter),
+        "deepspeed": ("DeepSpeed", in_deepspeed.judge),
+        "universal": ("DeepSpeed", in_deepspeed.judge),
+    }.get(step.to, ("torch", in_torch.judge))
+    judge(chain, result)
+    return consumer
+
+
+def outcome_of(chain, folder, servers):
+    print(chain)
+    results = []
+    for at, step in enumerate(chain.steps):
+        try:
+            results.append(chains.run_step(chain.sample, step, [chain.sample.path, *results][-1], folder / str(at)))
+        except unickpt.UnickptError as error:
+            reason = refusals.reason_for(error, replace(chain, steps=chain.steps[: at + 1]))
+            assert reason, f"command {at + 1} was refused for no listed reason: {error}"
+            return f"refused: {reason}"
+    consumer = _judge(chain, results, servers)
+    return f"right: {consumer}" if consumer else "not judged"

@@ -1,0 +1,53 @@
+"""Megatron-Core's own load, the logits on any layout, and a further step, for each job on standard input.
+
+python -m tests.sweep.core_server FOLDER_WITH_MEGATRON
+"""
+
+import logging
+import sys
+
+from tests.megatron_core import on_cpu, server
+from tests.sweep.serving import serve
+from tools.ranks import launch, torch
+
+
+def _logits(model, tokens):
+    """This TP rank's, on the last stage."""
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    def step(rows, chunk):
+        return server.forward(chunk, next(rows)[None]), lambda logits, **_: logits.float().numpy()
+
+    with torch.no_grad():
+        return get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(tokens)],
+            model=model,
+            num_microbatches=len(tokens),
+            seq_length=server.LENGTH,
+            micro_batch_size=1,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+
+
+def _work(flags, tokens, has_optimizer):
+    server.LENGTH = len(tokens[0])
+    _, model, optimizer, _, progress = parts = server.set_up([f"--seq-length={server.LENGTH}", *flags])
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    report = {
+        "counts": (progress.iteration, progress.consumed_train_samples),
+        "groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
+        "loss scale": float(optimizer.get_loss_scale()),
+        "logits": _logits(model, torch.tensor(tokens)),
+        "before": server.live_state(model, optimizer) if has_optimizer else [],
+    }
+    server.train(*parts)
+    return report | {"after": server.live_state(model, optimizer)}
+
+
+if __name__ == "__main__":
+    sys.path.append(sys.argv[1])
+    logging.disable(logging.WARNING)
+    on_cpu.import_megatron()
+    serve(lambda ranks, *job: launch(ranks, lambda: _work(*job), join=False, timeout=60))

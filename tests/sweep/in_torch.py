@@ -1,0 +1,109 @@
+"""Judges by the loaders of torch, safetensors, Lightning, transformers and PEFT."""
+
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict, set_state_dict
+
+from tests.support import hub
+from tests.support.optimizers import ELEMENT_WISE
+from tests.support.snapshot import Snapshot
+from tests.sweep.architectures import CountingNode, Hub
+from tests.sweep.truth import assert_logits, assert_resumed, assert_weights
+from tools.ranks import torch
+
+
+def _weights(model):
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: tensor.detach().numpy().copy() for name, tensor in tensors.items() if name in model.state_dict()}
+
+
+def _snapshot(model, optimizer):
+    taken, steps, names = Snapshot(), set(), {parameter: name for name, parameter in model.named_parameters()}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            states = {"fp32": parameter} | optimizer.state[parameter]
+            steps.add(int(states.pop("step", -1)))
+            taken.tensors |= {(names[parameter], key): each.detach().numpy().copy() for key, each in states.items()}
+            taken.options[names[parameter]] = dict(group)
+    taken.state["steps"] = sorted(steps)
+    return taken
+
+
+def _load_dcp(path, model, optimizer):
+    """As docs/formats.md has it."""
+    state = {"model": get_model_state_dict(model)}
+    if optimizer:
+        state["optim"] = get_state_dict(model, optimizer)[1]
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    model.load_state_dict(state["model"])
+    if optimizer:
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
+
+
+def _load_torch(path, model, optimizer):
+    model.load_state_dict(torch.load(path))
+    if optimizer:
+        optimizer.load_state_dict(torch.load(path.replace("model.pt", "model_optimizer.pt")))
+
+
+def _load_lightning(path, model, optimizer):
+    import lightning  # it takes seconds
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
+
+    Module.load_from_checkpoint(path, weights_only=False)
+    if optimizer:
+        optimizer.load_state_dict(torch.load(path, weights_only=False)["optimizer_states"][0])
+
+
+def _load_safetensors(path, model, optimizer):
+    """The format has no extra state, and transformers ties its own head."""
+    outcome = model.load_state_dict(load_file(f"{path}/model.safetensors"), strict=False)
+    missing = {name for name in outcome.missing_keys if not name.endswith("._extra_state")}
+    assert not outcome.unexpected_keys and missing <= set(getattr(model, "all_tied_weights_keys", ())), outcome
+
+
+_LOADERS = {"dcp": _load_dcp, "torch": _load_torch, "lightning": _load_lightning, "safetensors": _load_safetensors}
+
+
+def judge(chain, result):
+    sample, step, truth = chain.sample, chain.last, chain.sample.truth
+    architecture = Hub(truth, sample.config) if chain.is_merged else sample.architecture
+    model = architecture.build()
+    optimizer = ELEMENT_WISE[step.job.optimizer](architecture.groups(model)) if step.has_optimizer else None
+    if step.to == "safetensors" and step.scheme == "hf" and _has_saved_names(chain):
+        return judge_pretrained(chain, result)
+    _LOADERS[step.to](result.destination, model, optimizer)
+    if not chain.is_merged:
+        assert_weights(_weights(model), truth)
+    if truth.logits is not None:
+        assert_logits(hub.logits(model, truth.tokens), truth)
+    if optimizer:
+        counting = {name: node for name, node in model.named_modules() if isinstance(node, CountingNode)}
+        assert {f"{name}._extra_state": node.calls for name, node in counting.items()} == truth.calls
+        before = _snapshot(model, optimizer)
+        architecture.loss(model).backward()
+        optimizer.step()
+        assert_resumed(before, _snapshot(model, optimizer), truth)
+
+
+def _has_saved_names(chain):
+    return False
+
+
+def judge_pretrained(chain, result):
+    truth, model = chain.sample.truth, hub.load(result.destination)
+    assert model.config.model_type == chain.sample.config.model_type
+    assert_logits(hub.logits(model, truth.tokens), truth)
+    if not chain.is_merged:
+        assert_weights(_weights(model), truth)
+
+
+def judge_adapter(chain, result):
+    import peft  # it takes seconds
+
+    model = peft.PeftModel.from_pretrained(hub.load(chain.sample.base), result.destination)
+    assert_logits(hub.logits(model, chain.sample.truth.tokens), chain.sample.truth)
