@@ -60,8 +60,9 @@ class StandIn:
             if name.startswith(prefix):
                 is_float = values.dtype.kind not in "biu"
                 made[name] = torch.randn(values.shape) if is_float else torch.zeros_like(torch.tensor(values))
-                if name in self.truth.options or name.split(".")[0] == "frozen":
-                    made[name] = nn.Parameter(made[name], requires_grad=name in self.truth.options)
+                is_trained = any(name in names for names in self.names)
+                if is_trained or name.split(".")[0] == "frozen":
+                    made[name] = nn.Parameter(made[name], requires_grad=is_trained)
         for name, tensor in (made | {alias: made[name] for alias, name in aliases.items()}).items():
             *path, last = name.removeprefix(prefix).split(".")
             node = root.at(path)

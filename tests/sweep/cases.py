@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import unickpt
-from tests.sweep import chains, in_core, in_deepspeed, in_torch, refusals
+from tests.sweep import chains, in_core, in_deepspeed, in_megatron, in_torch, refusals
 from tests.sweep.produced import PRODUCED
-from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED
+from tests.sweep.sample import CORE, MEGATRON_DEEPSPEED, PRETRAINED
 from tests.sweep.stored import STORED
 
 SAMPLES = STORED | PRODUCED
@@ -25,7 +25,7 @@ def direct(name, to, samples):
 def drawn(seed, samples):
     pick = random.Random(seed)
     name = pick.choice(_PLAIN if seed % 4 == 3 else _RICH)
-    return chains.draw(samples(name), pick.choice((2, 3)), pick)
+    return chains.draw(samples(name), pick.choice((2, 3)), pick, bool(in_megatron.BY_ORDER))
 
 
 def _judge(chain, results, servers):
@@ -34,10 +34,15 @@ def _judge(chain, results, servers):
     if step.to == CORE and chain.sample.config and MEGATRON_CORE.exists():
         in_core.judge(chain, results, servers("core_server", MEGATRON_CORE))
         return "Megatron-Core"
+    if chain.sample.config and (checkout := in_megatron.BY_ORDER.get(step.options.get("qkv"))):
+        in_megatron.judge(chain, results, servers("megatron_server", checkout))
+        return "Megatron-DeepSpeed"
     if step.scheme in (CORE, *MEGATRON_DEEPSPEED):
         return None
+    if step.scheme == PRETRAINED:
+        in_torch.judge_pretrained(chain, result)
+        return "transformers"
     consumer, judge = {
-        HF: ("transformers", in_torch.judge_pretrained),
         "peft": ("PEFT", in_torch.judge_adapter),
         "deepspeed": ("DeepSpeed", in_deepspeed.judge),
         "universal": ("DeepSpeed", in_deepspeed.judge),

@@ -6,10 +6,10 @@ from deepspeed.runtime.utils import partition_uniform
 
 import unickpt
 from tests.support.jobs import Job
-from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED, Sample
+from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED, PRETRAINED, Sample
 
 TORCH_FORMATS = ("dcp", "torch", "lightning", "safetensors")
-TARGETS = ("deepspeed", "universal", *TORCH_FORMATS, HF, "peft", CORE)
+TARGETS = ("deepspeed", "universal", *TORCH_FORMATS, HF, "peft", CORE, *MEGATRON_DEEPSPEED)
 MOST_RANKS = 4
 
 
@@ -68,7 +68,7 @@ def _degrees(chain, to, scheme):
     return {key: each for key, each in sample.degrees.items() if key == "ep" or is_as_saved}
 
 
-def _draw_job(chain, to, scheme, pick):
+def _draw_job(chain, to, scheme, has_optimizer, pick):
     own, degrees = chain.sample.job, _degrees(chain, to, scheme)
     while True:
         job = own.but(dp=pick.choice((1, 2, 2, 3)), tp=1, pp=1, ep=1)
@@ -80,23 +80,30 @@ def _draw_job(chain, to, scheme, pick):
     elif "pp" in chain.sample.degrees or scheme == "megatron-pipeline" or own.dtype == "bf16opt":
         stage = 1
     else:
-        stage = pick.choice((1, 2) if job.tp > 1 or own.model == "moe" or scheme == "megatron" else (1, 2, 3))
+        takes_three = has_optimizer and job.tp == 1 and own.model != "moe" and scheme != "megatron"
+        stage = pick.choice((1, 2, 3) if takes_three else (1, 2))
     return job.but(dp=job.dp if job.ep == 1 else job.ep, stage=stage)
+
+
+def _is_gpt2(sample):
+    return getattr(sample.config, "model_type", None) == "gpt2"
 
 
 def extended(chain, to, names, pick, is_last):
     """`names` is the scheme to ask for, if any."""
     sample, last = chain.sample, chain.last
-    scheme = {HF: HF, CORE: CORE, "peft": "adapter"}.get(to) or names or last.scheme
-    job, options = _draw_job(chain, to, scheme, pick), {"names": names} if names else {}
+    scheme = {HF: PRETRAINED, CORE: CORE, "peft": "adapter"}.get(to) or names or last.scheme
     has_optimizer = last.has_optimizer and to not in ("safetensors", HF, "peft")
+    job, options = _draw_job(chain, to, scheme, has_optimizer, pick), {"names": names} if names else {}
+    if names in MEGATRON_DEEPSPEED and is_last and pick.random() < 0.5:
+        job = job.but(dtype="fp32")  # where the logits are exact
     if names in MEGATRON_DEEPSPEED:
-        options["qkv"] = pick.choice(("interleaved", "blocks")) if sample.config.model_type == "gpt2" else "interleaved"
+        options["qkv"] = pick.choice(("interleaved", "blocks")) if _is_gpt2(sample) else "interleaved"
     if to == "deepspeed":
         options |= {"dp": job.dp, "tp": job.tp, "pp": job.pp, "ep": job.ep, "zero_stage": job.stage}
         if "pp" in sample.degrees and job.pp > 1:
             options["pp_cuts"] = partition_uniform(8, job.pp)
-        if not (chain.is_deepspeeds and not names) or pick.random() < 0.5:
+        if not chain.is_deepspeeds or names or pick.random() < 0.5:
             options["ds_config"] = job.ds_config()
         if not has_optimizer and not names:
             options["weights_only"] = True
@@ -112,9 +119,11 @@ def extended(chain, to, names, pick, is_last):
 
 
 def direct(sample, to, pick):
-    """One command. What Megatron saved goes into transformers' names, where torch and DeepSpeed can run it."""
-    is_megatrons = sample.scheme in (CORE, *MEGATRON_DEEPSPEED)
-    names = HF if is_megatrons and to not in (HF, CORE, "peft") else None
+    """One command. It asks for transformers' names in memory, under which torch and DeepSpeed can run the model."""
+    if to in MEGATRON_DEEPSPEED:
+        return extended(Chain(sample), "deepspeed", to, pick, is_last=True)
+    has_other_names = sample.scheme in (CORE, *MEGATRON_DEEPSPEED, PRETRAINED)
+    names = HF if has_other_names and to not in (HF, CORE, "peft") else None
     return extended(Chain(sample), to, names, pick, is_last=True)
 
 
@@ -130,6 +139,7 @@ def _moves(chain, is_last, with_megatron):
         return plain
     moves = [(HF, None)] * 2 + [(CORE, None)] * 5
     moves += plain if scheme == HF else [(to, HF) for to, _ in plain]
+    moves += [("safetensors", None)] * (scheme == PRETRAINED)
     if chain.sample.config.model_type in ("gpt2", "llama", "mistral") and (with_megatron or not is_last):
         moves += [("deepspeed", names) for names in MEGATRON_DEEPSPEED] * 3
     if not is_last:

@@ -49,5 +49,6 @@ def _work(flags, tokens, has_optimizer):
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
     logging.disable(logging.WARNING)
+    torch._dynamo.config.disable = True  # compiling the fused GELU would take longer than all else
     on_cpu.import_megatron()
     serve(lambda ranks, *job: launch(ranks, lambda: _work(*job), join=False, timeout=60))

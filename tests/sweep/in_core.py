@@ -17,7 +17,7 @@ def _own_flags(config):
         --num-attention-heads {config.num_attention_heads} --max-position-embeddings {config.max_position_embeddings}
         --make-vocab-size-divisible-by 1"""
     if config.model_type == "gpt2":
-        return f"{flags} --ffn-hidden-size {config.n_inner}"
+        return f"{flags} --ffn-hidden-size {config.n_inner} --no-bias-gelu-fusion"
     return f"""{flags} --ffn-hidden-size {config.intermediate_size} --swiglu --normalization RMSNorm
         --position-embedding-type rope --disable-bias-linear --untie-embeddings-and-output-weights
         --group-query-attention --num-query-groups {config.num_key_value_heads}
@@ -30,8 +30,9 @@ def _flags(chain, results):
     if "--num-layers" not in printed:
         given = [line for result in results for line in result.advice if "--num-layers" in line]
         printed = f"{given[-1][given[-1].index('--') :] if given else _own_flags(sample.config)} {printed}"
-    flags = f"""--lr 0.003 {printed} --vocab-size {sample.config.vocab_size} --seed 5 --tensor-model-parallel-size {job.tp}
-        --pipeline-model-parallel-size {job.pp} --expert-model-parallel-size {job.ep}"""
+    flags = f"""--lr 0.003 {printed} --vocab-size {sample.config.vocab_size} --seed 5
+        --tensor-model-parallel-size {job.tp} --pipeline-model-parallel-size {job.pp}
+        --expert-model-parallel-size {job.ep}"""
     flags += "" if "--override-opt" in flags else " --use-checkpoint-opt-param-scheduler"
     return shlex.split(flags + ("" if job.dtype == "fp32" else f" --{job.dtype[:4]}"))
 
@@ -43,7 +44,7 @@ def judge(chain, results, core):
     reports = core(job.world, flags, truth.tokens.tolist(), step.has_optimizer)
     shards = [np.concatenate(report["logits"]) for report in reports if report["logits"]][: job.tp]
     logits = np.concatenate(shards, axis=-1)[..., : sample.config.vocab_size]
-    assert_logits(logits, truth, 1e-4 if job.dtype == "fp32" else 0.1 * float(truth.logits.abs().max()))
+    assert_logits(logits, truth, job.dtype)
     if not step.has_optimizer:
         return
     before, after = (
@@ -54,9 +55,9 @@ def judge(chain, results, core):
     report, saved = reports[0], next(iter(truth.options.values()))
     groups = [group for report in reports for group in report["groups"]]
     assert {group.get("step") for group in groups} == {truth.optimizer_step}, "the optimizer's step"
-    assert {group["weight_decay"] for group in groups} == {each["weight_decay"] for each in truth.options.values()}
-    steps = truth.steps or truth.optimizer_step
-    assert report["counts"] == (steps, truth.samples or 4 * steps)
+    decays = {group["weight_decay"] for group in groups}
+    assert decays == {each["weight_decay"] for each in truth.options.values()}, "the weight decay"
+    assert report["counts"] == truth.counts
     assert job.dtype != "fp16" or report["loss scale"] == truth.loss_scale
     (rate,) = {group["lr"] for group in groups}
     assert "--override-opt-param-scheduler" in flags or rate == pytest.approx(saved["lr"])

@@ -13,6 +13,7 @@ from tools.ranks import deepspeed, launch, torch
 STOCK_LOAD = deepspeed.DeepSpeedEngine.load_checkpoint  # before any test installs the plugin
 SCHEDULERS = {
     "LambdaLR": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "StepLR": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 100),
     "WarmupLR": WarmupLR,
     None: None,
 }

@@ -74,8 +74,6 @@ def judge(chain, result):
     architecture = Hub(truth, sample.config) if chain.is_merged else sample.architecture
     model = architecture.build()
     optimizer = ELEMENT_WISE[step.job.optimizer](architecture.groups(model)) if step.has_optimizer else None
-    if step.to == "safetensors" and step.scheme == "hf" and _has_saved_names(chain):
-        return judge_pretrained(chain, result)
     _LOADERS[step.to](result.destination, model, optimizer)
     if not chain.is_merged:
         assert_weights(_weights(model), truth)
@@ -88,10 +86,6 @@ def judge(chain, result):
         architecture.loss(model).backward()
         optimizer.step()
         assert_resumed(before, _snapshot(model, optimizer), truth)
-
-
-def _has_saved_names(chain):
-    return False
 
 
 def judge_pretrained(chain, result):

@@ -44,7 +44,7 @@ def _parts(name, values):
 def _split_qkv(rows, config, order):
     heads = config.num_attention_heads
     groups = getattr(config, "num_key_value_heads", heads)
-    runs = groups if order == "interleaved" else order  # or else the number of [Q|K|V] blocks
+    runs = groups if order == "interleaved" else 1
     width = len(rows) // (heads + 2 * groups)
     cuts = [width * heads // runs, width * (heads + groups) // runs]
     parts = np.split(rows.reshape(runs, -1, *rows.shape[1:]), cuts, axis=1)

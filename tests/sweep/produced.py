@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from tests.support import hub, jobs, snapshot
 from tests.support.jobs import Job
 from tests.sweep.architectures import DemoGpt, Hub, Lora
-from tests.sweep.sample import HF, Sample
+from tests.sweep.sample import HF, PRETRAINED, Sample
 from tests.sweep.truth import Truth
 from tools.ranks import launch, torch
 
@@ -35,7 +35,9 @@ def _hub_folder(kind, folder):
     (model := hub.build(kind, **FAMILIES[kind])).save_pretrained(folder / "model")
     tensors = {(name, "fp32"): parameter.detach().numpy() for name, parameter in model.named_parameters()}
     truth, config = Truth(tensors, tokens=hub.TOKENS, logits=hub.logits(model)), model.config
-    return Sample(f"hf-{kind}", folder / "model", truth, Hub(truth, config), Job(), HF, HF, config, folder / "model")
+    return Sample(
+        f"hf-{kind}", folder / "model", truth, Hub(truth, config), Job(), HF, PRETRAINED, config, folder / "model"
+    )
 
 
 def _zero_run(kind, job, folder, is_lora=False):

@@ -2,7 +2,25 @@
 
 import re
 
-REASONS = {}
+
+def _stock_loader_is_wrong(chain):
+    sample, job = chain.sample, chain.last.job
+    is_untrained = sample.scheme == "lora" or any(state == "value" for _, state in sample.truth.tensors)
+    is_misread = job.stage in (0, 3) or job.model == "moe" or job.zero.get("round_robin_gradients")
+    return "to" not in chain.last.options and (is_untrained or is_misread or sample.truth.calls)
+
+
+REASONS = {
+    "no adapter": ("has no LoRA tensors", lambda chain: chain.last.to == "peft" and chain.sample.scheme != "lora"),
+    "no such model": (
+        "(lacks a|has no) config.json",
+        lambda chain: chain.sample.config is None and chain.last.scheme != chain.sample.scheme,
+    ),
+    "unmerged adapter": ("it is a LoRA run", lambda chain: chain.sample.scheme == "lora" != chain.last.scheme),
+    "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
+    "corrupt source": ("optimizer's state is corrupt", lambda chain: "corrupt" in chain.sample.traits),
+    "optimizer without names": ("listed by position", lambda chain: "unnamed optimizer" in chain.sample.traits),
+}
 
 
 def reason_for(error, chain):

@@ -8,6 +8,7 @@ from tests.sweep.architectures import StandIn
 from tests.sweep.truth import Truth
 
 HF, CORE, MEGATRON_DEEPSPEED = "hf", "megatron-core", ("megatron", "megatron-pipeline")
+PRETRAINED = "pretrained"  # the names in a folder of transformers, which differ from those in memory
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Sample:
     architecture: StandIn | None  # None if only Megatron can build it
     job: Job  # its precision, stage, optimizer and ZeRO options
     format: str = "deepspeed"
-    scheme: str = "own"  # or one of --names, or lora
+    scheme: str = "own"  # or one of --names, PRETRAINED or "lora"
     config: object = None  # of transformers, if a class there computes the model
     base: Path | None = None  # a folder with that
     scheduler: str | None = None  # its class

@@ -26,8 +26,9 @@ _ZERO_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size
 
 
 def _tensors(case):
-    files = [case / name for name in ("truth.safetensors", "buffers.safetensors") if (case / name).exists()]
-    return {tuple(key.split("/")): values for file in files for key, values in load_file(file).items()}
+    tensors = {tuple(key.split("/")): values for key, values in load_file(case / "truth.safetensors").items()}
+    buffers = load_file(case / "buffers.safetensors") if (case / "buffers.safetensors").exists() else {}
+    return tensors | {(key.partition("/")[0], "value"): values for key, values in buffers.items()}
 
 
 def _facts(case):
@@ -147,7 +148,7 @@ def _megatron_deepspeed(case, folder):
     facts = _facts(case)
     scheme = "megatron" if "nopipe" in case.name else "megatron-pipeline"
     known = {"vocabulary": facts["vocab"]["original"], "steps": facts["saved_at_step"]}
-    order = 1 if "blocks" in facts["qkv_layout"] else "interleaved"
+    order = "blocks" if "blocks" in facts["qkv_layout"] else "interleaved"
     return _megatron(case.name, case / "ckpt", folder, _tensors(case), scheme, order, **known)
 
 
@@ -173,7 +174,7 @@ def _with_logits(case, folder):
     scheme = CORE if case is hub.CORE else "megatron-pipeline" if case.facts["layout"]["pipeline"] else "megatron"
     known = {"tokens": case.truth["tokens"], "logits": case.truth["logits"][..., : case.facts["vocab_size"]]}
     known |= {"steps": 2 if case is hub.CORE else 4, "config": AutoConfig.for_model(**settings)}
-    order = 1 if "blocks" in case.name else "interleaved"
+    order = "blocks" if "blocks" in case.name else "interleaved"
     return _megatron(case.name, case.checkpoint, folder, tensors, scheme, order, **known)
 
 
@@ -190,7 +191,7 @@ def _earlier_release(name, folder):
         truth = Truth({key: values for key, values in tensors.items() if key[1] in ("fp32", "value")})
     architecture = StandIn(truth, [list(versions.TRAINED)], {"head.weight": "embed.weight"})
     format_, job = name.partition("-")[0], Job(stage=3, dtype="bf16")
-    return Sample(name.split("/")[0], versions.FORMATS / name, truth, architecture, job, format_, scheduler="LambdaLR")
+    return Sample(name.split("/")[0], versions.FORMATS / name, truth, architecture, job, format_, scheduler="StepLR")
 
 
 def _verl(folder):

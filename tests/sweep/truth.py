@@ -28,6 +28,12 @@ class Truth:
     def weights(self):
         return {name: values for (name, state), values in self.tensors.items() if state in ("fp32", "value")}
 
+    @property
+    def counts(self):
+        """The steps and samples that a Megatron goes on from. A run without counts is given a batch of 4."""
+        steps = self.steps or self.optimizer_step
+        return steps, self.samples or 4 * steps
+
 
 def rounded(values, dtype):
     values = np.asarray(values)
@@ -44,7 +50,8 @@ def assert_weights(found, truth, dtype="fp32"):
         np.testing.assert_array_equal(rounded(found[name], dtype), rounded(expected, dtype), err_msg=name, strict=True)
 
 
-def assert_logits(found, truth, tolerance=1e-4):
+def assert_logits(found, truth, dtype="fp32"):
+    tolerance = 1e-4 if dtype == "fp32" else 0.1 * float(truth.logits.abs().max())
     torch.testing.assert_close(torch.as_tensor(found), truth.logits, atol=tolerance, rtol=0)
 
 
