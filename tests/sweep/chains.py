@@ -105,6 +105,8 @@ def extended(chain, to, names, pick, is_last):
             options["pp_cuts"] = partition_uniform(8, job.pp)
         if not chain.is_deepspeeds or names or pick.random() < 0.5:
             options["ds_config"] = job.ds_config()
+        if sample.rows and chain.is_deepspeeds:
+            options["padded_vocab_size"] = sample.rows
         if not has_optimizer and not names:
             options["weights_only"] = True
     elif to != "universal" or not is_last:  # the stock loader gets only what `convert` writes without --to

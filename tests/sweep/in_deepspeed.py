@@ -40,7 +40,7 @@ def judge(chain, result):
             model=model,
             model_parameters=list(model.parameters()),
             optimizer=lambda _: jobs.OPTIMIZERS[job.optimizer](architecture.groups(model)),
-            lr_scheduler=SCHEDULERS[sample.scheduler],
+            lr_scheduler=SCHEDULERS[sample.scheduler] if step.has_optimizer else None,
             config=job.ds_config() | {"checkpoint": {"load_universal": is_universal}},
         )[0]
         how = {"load_optimizer_states": False} if is_universal else {"load_module_only": True}

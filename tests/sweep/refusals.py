@@ -2,6 +2,8 @@
 
 import re
 
+from tests.sweep.sample import MEGATRON_DEEPSPEED
+
 
 def _stock_loader_is_wrong(chain):
     sample, job = chain.sample, chain.last.job
@@ -10,7 +12,16 @@ def _stock_loader_is_wrong(chain):
     return "to" not in chain.last.options and (is_untrained or is_misread or sample.truth.calls)
 
 
+def _megatron_lacks_a_setting(chain):
+    truth, kind = chain.sample.truth, getattr(chain.sample.config, "model_type", None)
+    decays_norms = any(
+        each.get("weight_decay") and truth.weights[name].ndim == 1 for name, each in truth.options.items()
+    )
+    return chain.last.scheme in MEGATRON_DEEPSPEED and (decays_norms or kind not in ("gpt2", "llama", "mistral"))
+
+
 REASONS = {
+    "setting that the target lacks": ("has no flag for|decays the weights of biases", _megatron_lacks_a_setting),
     "no adapter": ("has no LoRA tensors", lambda chain: chain.last.to == "peft" and chain.sample.scheme != "lora"),
     "no such model": (
         "(lacks a|has no) config.json",

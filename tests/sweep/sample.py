@@ -24,6 +24,7 @@ class Sample:
     base: Path | None = None  # a folder with that
     scheduler: str | None = None  # its class
     degrees: dict = field(default_factory=dict)  # each of tp, pp and ep that its own job can take
+    rows: int | None = None  # of its job's vocabulary, if the save pads it otherwise
     traits: set = field(default_factory=set)  # the grounds on which it may be refused
 
     @property

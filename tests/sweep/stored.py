@@ -191,7 +191,8 @@ def _earlier_release(name, folder):
         truth = Truth({key: values for key, values in tensors.items() if key[1] in ("fp32", "value")})
     architecture = StandIn(truth, [list(versions.TRAINED)], {"head.weight": "embed.weight"})
     format_, job = name.partition("-")[0], Job(stage=3, dtype="bf16")
-    return Sample(name.split("/")[0], versions.FORMATS / name, truth, architecture, job, format_, scheduler="StepLR")
+    known = {"scheduler": "StepLR", "rows": 7 if format_ == "universal" else None}
+    return Sample(name.split("/")[0], versions.FORMATS / name, truth, architecture, job, format_, **known)
 
 
 def _verl(folder):
