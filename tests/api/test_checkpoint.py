@@ -25,7 +25,9 @@ def opened(request, tmp_path_factory):
     """Opens a sample as it was saved, and in a second run of the test as it was converted."""
     if request.param == "source":
         return lambda case: unickpt.open(sample(case))
-    return lambda case: unickpt.open(unickpt.convert(sample(case), tmp_path_factory.mktemp("converted") / "out"))
+    return lambda case: unickpt.open(
+        unickpt.convert(sample(case), tmp_path_factory.mktemp("out") / "step", to="universal")
+    )
 
 
 def truth(case, file="truth"):

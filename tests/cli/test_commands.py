@@ -79,14 +79,14 @@ def test_convert_makes_the_parents_of_dst_and_points_to_it(cli, tmp_path):
 
 @pytest.mark.parametrize("command", ["convert", "inspect", "verify"])
 def test_tag_overrides_latest(command, saved, copy, cli):
-    copy(tag_of(sample(FROZEN)), "saved/other")
+    copy(tag_of(sample("ds0.20-zero1-bf16-dp11")), "saved/other")
     status, out, _ = cli(command, saved, "--tag", "other")
     assert status == 0 and str(saved / "other") in out and "global_step3" not in out
 
 
 def test_an_earlier_output_is_replaced_only_with_force(cli, tmp_path):
     output = tmp_path / "out"
-    cli("convert", sample(FROZEN), output)
+    cli("convert", sample(FROZEN), output, "--to", "universal")
     before = digests(tmp_path)
     status, _, err = cli("convert", sample(PLAIN), output)
     assert status == 2 and "--force" in err
@@ -212,9 +212,7 @@ def test_for_deepspeed_writes_bare_tensors_before_0_19_3(version, is_bare, cli, 
 @pytest.mark.parametrize(
     ("case", "note"),
     [
-        ("ds0.16-bf16opt-dp3", "--for-deepspeed 0.16.9"),
         (FROZEN, "frozen parameters (frozen.weight, frozen.bias)"),
-        ("ds0.14-zero3-bf16-dp3-frozen-tied", "does not restore buffers"),
         ("ds0.20-moe-zero2-bf16-ep2-dp2", "MoE experts"),
         ("ds0.20-zero3-bf16-dp3-extrastate", "extra state (fc1._extra_state)"),
         ("ds0.20-zero2-bf16-dp3-roundrobin", "round_robin_gradients"),
@@ -224,7 +222,7 @@ def test_for_deepspeed_writes_bare_tensors_before_0_19_3(version, is_bare, cli, 
     ],
 )
 def test_the_summary_has_a_note_only_where_it_applies(case, note, cli, tmp_path):
-    assert note in cli("convert", sample(case), tmp_path / "out", "--dry-run")[1]
+    assert note in cli("convert", sample(case), tmp_path / "out", "--to", "universal", "--dry-run")[1]
     status, out, _ = cli("convert", sample(PLAIN), tmp_path / "out", "--dry-run")
     assert status == 0 and note not in out
 

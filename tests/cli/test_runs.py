@@ -134,5 +134,6 @@ def test_diff_says_which_side_has_nan(tmp_path):
     assert difference.detail.endswith("relative inf; 1 NaN in B")
 
 
-def test_names_that_need_no_translation_are_said_to(run, cli, tmp_path):
-    assert "not Megatron's" in cli("reshape", run, tmp_path / "new/step", "--names", "hf", "--dry-run")[2]
+def test_names_are_not_taken_for_transformers_without_a_configuration(run, cli, tmp_path):
+    status, _, err = cli("reshape", run, tmp_path / "new/step", "--names", "hf", "--dry-run")
+    assert status == 2 and "lacks a config.json" in err

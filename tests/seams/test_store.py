@@ -113,7 +113,7 @@ def memory(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("command", "options"),
     [
-        (unickpt.convert, {}),
+        (unickpt.convert, {"to": "universal"}),
         (unickpt.convert, {"to": "safetensors", "dtype": "bf16"}),
         (unickpt.convert, {"to": "dcp"}),
         (unickpt.convert, {"to": "torch", "with_optimizer": True}),

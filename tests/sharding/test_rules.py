@@ -56,7 +56,7 @@ def joined_as_neox(name, state, first, second):
 
 def test_the_neox_example_joins_a_neox_checkpoint(tmp_path, cli):
     saved, shards = at_tp2(tmp_path / "saved", NEOX_SHARDS)
-    status, out, err = cli("convert", saved, tmp_path / "out", "--rules", NEOX)
+    status, out, err = cli("convert", saved, tmp_path / "out", "--rules", NEOX, "--to", "universal")
     assert status == 0 and "warning" not in err
     assert str(NEOX) in out and "summed tensor (2.attention.dense.bias, 2.mlp.dense_4h_to_h.bias)" in out
     for checkpoint in (unickpt.open(saved, rules=NEOX), unickpt.open(tmp_path / "out")):
@@ -146,9 +146,11 @@ def test_a_rule_that_does_not_fit_its_tensor(keys, cause, rules, tmp_path):
         unickpt.open(saved, rules=rules(f"match = 'w'; placement = 'split'; {keys}"))
 
 
-def test_a_pattern_that_matches_no_whole_name_is_a_warning(rules):
-    checkpoint = unickpt.open(sample("ds0.20-zero1-bf16-dp11"), rules=rules("match = 'fc1'; placement = 'first'"))
-    assert "'fc1' matches no tensor" in checkpoint.warnings[0]
+def test_a_pattern_has_to_match_a_whole_name_unless_it_is_optional(rules):
+    saved, rule = sample("ds0.20-zero1-bf16-dp11"), "match = 'fc1'; placement = 'first'"
+    with pytest.raises(unickpt.PlacementError, match="'fc1' matches no tensor"):
+        unickpt.open(saved, rules=rules(rule))
+    assert not unickpt.open(saved, rules=rules(f"{rule}; optional = true")).warnings
 
 
 @pytest.mark.parametrize(
