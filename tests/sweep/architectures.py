@@ -154,6 +154,8 @@ class Hub(StandIn):
 
 
 class Lora(Hub):
+    pretrained = None  # the folder of the model that it adapts
+
     def build(self, job=None):
         import peft  # only this sample needs it
 

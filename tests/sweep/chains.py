@@ -1,11 +1,13 @@
 """Draws chains of commands from a seed, and runs them as a user would."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 from deepspeed.runtime.utils import partition_uniform
 
 import unickpt
 from tests.support.jobs import Job
+from tests.sweep.architectures import Hub
 from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED, PRETRAINED, Sample
 
 TORCH_FORMATS = ("dcp", "torch", "lightning", "safetensors")
@@ -46,8 +48,27 @@ class Chain:
     @property
     def is_deepspeeds(self):
         """Whether it has never left DeepSpeed's formats, nor its names."""
-        formats = {self.sample.format, *(step.to for step in self.steps)}
-        return formats <= {"deepspeed", "universal"} and all(step.scheme == self.sample.scheme for step in self.steps)
+        return self.formats <= {"deepspeed", "universal"} and all(
+            step.scheme == self.sample.scheme for step in self.steps
+        )
+
+    @property
+    def formats(self):
+        return {self.sample.format, *(step.to for step in self.steps)}
+
+    @property
+    def truth(self):
+        """Without what a format on the way has no place for."""
+        truth = self.sample.truth
+        if "safetensors" in self.formats:
+            truth = replace(truth, calls={})
+        return replace(truth, samples=None, loss_scale=None) if "lightning" in self.formats else truth
+
+    @property
+    def architecture(self):
+        own = Hub(None, self.sample.config) if self.is_merged else copy(self.sample.architecture)
+        own.truth = self.truth
+        return own
 
     @property
     def is_merged(self):
@@ -70,6 +91,8 @@ def _degrees(chain, to, scheme):
 
 def _draw_job(chain, to, scheme, has_optimizer, pick):
     own, degrees = chain.sample.job, _degrees(chain, to, scheme)
+    if scheme in (CORE, *MEGATRON_DEEPSPEED):
+        own = Job(dtype=own.dtype)
     while True:
         job = own.but(dp=pick.choice((1, 2, 2, 3)), tp=1, pp=1, ep=1)
         job = job.but(**{key: pick.choice(each) for key, each in degrees.items()})
@@ -97,13 +120,15 @@ def extended(chain, to, names, pick, is_last):
     job, options = _draw_job(chain, to, scheme, has_optimizer, pick), {"names": names} if names else {}
     if names in MEGATRON_DEEPSPEED and is_last and pick.random() < 0.5:
         job = job.but(dtype="fp32")  # where the logits are exact
+    if not has_optimizer and not is_last:
+        job = job.but(dtype="fp32")  # without masters, a 16-bit job's files round the weights
     if names in MEGATRON_DEEPSPEED:
         options["qkv"] = pick.choice(("interleaved", "blocks")) if _is_gpt2(sample) else "interleaved"
     if to == "deepspeed":
         options |= {"dp": job.dp, "tp": job.tp, "pp": job.pp, "ep": job.ep, "zero_stage": job.stage}
         if "pp" in sample.degrees and job.pp > 1:
             options["pp_cuts"] = partition_uniform(8, job.pp)
-        if not chain.is_deepspeeds or names or pick.random() < 0.5:
+        if not chain.is_deepspeeds or names or not has_optimizer or pick.random() < 0.5:
             options["ds_config"] = job.ds_config()
         if sample.rows and chain.is_deepspeeds:
             options["padded_vocab_size"] = sample.rows

@@ -31,19 +31,22 @@ def _logits(model, tokens):
         )
 
 
+def _groups(optimizer):
+    return {(each["lr"], each["weight_decay"], each.get("step")) for each in optimizer.param_groups if each["params"]}
+
+
 def _work(flags, tokens, has_optimizer):
     server.LENGTH = len(tokens[0])
-    _, model, optimizer, _, progress = parts = server.set_up([f"--seq-length={server.LENGTH}", *flags])
-    groups = [group for group in optimizer.param_groups if group["params"]]
+    args, model, optimizer, _, progress = parts = server.set_up([f"--seq-length={server.LENGTH}", *flags])
     report = {
         "counts": (progress.iteration, progress.consumed_train_samples),
-        "groups": [{key: value for key, value in group.items() if key != "params"} for group in groups],
-        "loss scale": float(optimizer.get_loss_scale()),
+        "loss scale": float(optimizer.get_loss_scale()) if args.fp16 else None,
         "logits": _logits(model, torch.tensor(tokens)),
         "before": server.live_state(model, optimizer) if has_optimizer else [],
     }
+    loaded = _groups(optimizer)
     server.train(*parts)
-    return report | {"after": server.live_state(model, optimizer)}
+    return report | {"after": server.live_state(model, optimizer), "groups": (loaded, _groups(optimizer))}
 
 
 if __name__ == "__main__":

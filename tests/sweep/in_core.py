@@ -3,12 +3,11 @@
 import shlex
 
 import numpy as np
-import pytest
 
 from tests.megatron_core.conftest import _whole
 from tests.megatron_core.test_resume import launch_flags
 from tests.sweep.megatron_names import in_transformers
-from tests.sweep.truth import assert_logits, assert_states, assert_stepped
+from tests.sweep.truth import assert_logits, assert_megatron_resumed
 
 
 def _own_flags(config):
@@ -38,7 +37,7 @@ def _flags(chain, results):
 
 
 def judge(chain, results, core):
-    sample, step, truth, job = chain.sample, chain.last, chain.sample.truth, chain.last.job
+    sample, step, truth, job = chain.sample, chain.last, chain.truth, chain.last.job
     flags = _flags(chain, results)
     print(" ", shlex.join(flags))
     reports = core(job.world, flags, truth.tokens.tolist(), step.has_optimizer)
@@ -51,14 +50,4 @@ def judge(chain, results, core):
         in_transformers(_whole([{"state": report[when]} for report in reports]), sample.config)
         for when in ("before", "after")
     )
-    assert_states(before, truth)
-    report, saved = reports[0], next(iter(truth.options.values()))
-    groups = [group for report in reports for group in report["groups"]]
-    assert {group.get("step") for group in groups} == {truth.optimizer_step}, "the optimizer's step"
-    decays = {group["weight_decay"] for group in groups}
-    assert decays == {each["weight_decay"] for each in truth.options.values()}, "the weight decay"
-    assert report["counts"] == truth.counts
-    assert job.dtype != "fp16" or report["loss scale"] == truth.loss_scale
-    (rate,) = {group["lr"] for group in groups}
-    assert "--override-opt-param-scheduler" in flags or rate == pytest.approx(saved["lr"])
-    assert_stepped(before, after, truth, rate)
+    assert_megatron_resumed(reports, before, after, truth, "--override-opt-param-scheduler" in flags)

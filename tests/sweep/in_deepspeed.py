@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from deepspeed.runtime.lr_schedules import WarmupLR
 
 from tests.support import jobs, snapshot
-from tests.sweep.architectures import Hub
 from tests.sweep.truth import assert_logits, assert_resumed, assert_weights
 from tools.ranks import deepspeed, launch, torch
 
@@ -30,8 +29,8 @@ def _take(engine, job):
 
 
 def judge(chain, result):
-    sample, step, truth, job = chain.sample, chain.last, chain.sample.truth, chain.last.job
-    architecture = Hub(truth, sample.config) if chain.is_merged else sample.architecture
+    sample, step, truth, job = chain.sample, chain.last, chain.truth, chain.last.job
+    architecture = chain.architecture
     is_universal = step.to == "universal"
 
     def work():

@@ -5,11 +5,10 @@ import shlex
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from tests.support.megatron import CHECKOUTS
 from tests.sweep.megatron_names import in_transformers
-from tests.sweep.truth import assert_logits, assert_states, assert_stepped
+from tests.sweep.truth import assert_logits, assert_megatron_resumed
 
 # By the order of QKV rows that each has.
 BY_ORDER = {
@@ -47,7 +46,7 @@ def _whole(reports, when, config, order):
     """Each TP rank has its own [gate|up], and in the order `blocks` its own [Q|K|V]."""
     pieces, tensors = {}, {}
     for report in reports:
-        for key, (dim, values) in report[when]["shards"].items():
+        for key, (dim, values) in report[when].items():
             # The first stage's copy of a tied module counts: the last never trains its positions.
             pieces.setdefault(key, (dim, {}))[1].setdefault(report["tp rank"], values)
     for (name, state), (dim, by_rank) in pieces.items():
@@ -60,7 +59,7 @@ def _whole(reports, when, config, order):
 
 
 def judge(chain, results, megatron):
-    sample, step, truth, job = chain.sample, chain.last, chain.sample.truth, chain.last.job
+    sample, step, truth, job = chain.sample, chain.last, chain.truth, chain.last.job
     flags = _flags(chain, results)
     print(" ", shlex.join(flags))
     reports = megatron(job.world, job.ds_config(), flags, truth.tokens.tolist())
@@ -70,12 +69,4 @@ def judge(chain, results, megatron):
     if not step.has_optimizer:
         return
     before, after = (_whole(reports, when, sample.config, step.options["qkv"]) for when in ("before", "after"))
-    assert_states(before, truth)
-    rates, decays, steps = map(set, zip(*reports[0]["before"]["groups"], strict=True))
-    assert steps == {truth.optimizer_step}, "the optimizer's step"
-    assert decays == {each["weight_decay"] for each in truth.options.values()}, "the weight decay"
-    assert reports[0]["counts"] == truth.counts
-    assert job.dtype != "fp16" or reports[0]["loss scale"] == truth.loss_scale
-    (rate,), saved = rates, next(iter(truth.options.values()))
-    assert "--override-opt_param-scheduler" in flags or rate == pytest.approx(saved["lr"])
-    assert_stepped(before, after, truth, rate)
+    assert_megatron_resumed(reports, before, after, truth, "--override-opt_param-scheduler" in flags)

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_st
 from tests.support import hub
 from tests.support.optimizers import ELEMENT_WISE
 from tests.support.snapshot import Snapshot
-from tests.sweep.architectures import CountingNode, Hub
+from tests.sweep.architectures import CountingNode
 from tests.sweep.truth import assert_logits, assert_resumed, assert_weights
 from tools.ranks import torch
 
@@ -70,8 +70,8 @@ _LOADERS = {"dcp": _load_dcp, "torch": _load_torch, "lightning": _load_lightning
 
 
 def judge(chain, result):
-    sample, step, truth = chain.sample, chain.last, chain.sample.truth
-    architecture = Hub(truth, sample.config) if chain.is_merged else sample.architecture
+    step, truth = chain.last, chain.truth
+    architecture = chain.architecture
     model = architecture.build()
     optimizer = ELEMENT_WISE[step.job.optimizer](architecture.groups(model)) if step.has_optimizer else None
     _LOADERS[step.to](result.destination, model, optimizer)
@@ -89,7 +89,7 @@ def judge(chain, result):
 
 
 def judge_pretrained(chain, result):
-    truth, model = chain.sample.truth, hub.load(result.destination)
+    truth, model = chain.truth, hub.load(result.destination)
     assert model.config.model_type == chain.sample.config.model_type
     assert_logits(hub.logits(model, truth.tokens), truth)
     if not chain.is_merged:
@@ -99,5 +99,5 @@ def judge_pretrained(chain, result):
 def judge_adapter(chain, result):
     import peft  # it takes seconds
 
-    model = peft.PeftModel.from_pretrained(hub.load(chain.sample.base), result.destination)
-    assert_logits(hub.logits(model, chain.sample.truth.tokens), chain.sample.truth)
+    model = peft.PeftModel.from_pretrained(hub.load(chain.architecture.pretrained), result.destination)
+    assert_logits(hub.logits(model, chain.truth.tokens), chain.truth)

@@ -20,13 +20,13 @@ class Stepped(Exception):
 
 
 def _state(engine):
-    """This rank's shards, by (name, state), each with the dimension that TP cuts."""
+    """This rank's shards, by (name, state) and each with the dimension that TP cuts, and its groups."""
     names, shards, groups = {tensor: name for name, tensor in engine.module.named_parameters()}, {}, set()
     for tensor, group, state, values, step in snapshot._local_states(engine):
         dim = tensor.partition_dim if getattr(tensor, "tensor_model_parallel", False) else None
         shards[names[tensor], state] = dim, values
         groups.add((group["lr"], group["weight_decay"], step and int(step)))
-    return {"shards": shards, "groups": groups}
+    return shards, groups
 
 
 def _work(training, command, tokens):
@@ -44,11 +44,13 @@ def _work(training, command, tokens):
 
     def one_step(forward, data, model, *rest):
         args, engine = get_args(), model[0]
-        report = {"before": _state(engine), "counts": (args.iteration, args.consumed_train_samples)}
-        report["loss scale"] = getattr(engine.optimizer, "cur_scale", None)
+        report = {"counts": (args.iteration, args.consumed_train_samples)}
+        report["loss scale"] = engine.optimizer.cur_scale if args.fp16 else None
+        report["before"], loaded = _state(engine)
         train_step(forward, data, model, *rest)
+        report["after"], stepped = _state(engine)
         rank = parallel_state.get_tensor_model_parallel_rank()
-        raise Stepped(report | {"after": _state(engine), "logits": logits[:1], "tp rank": rank})
+        raise Stepped(report | {"groups": (loaded, stepped), "logits": logits[:1], "tp rank": rank})
 
     tensor_parallel.vocab_parallel_cross_entropy, training.train_step, sys.argv = observed_loss, one_step, command
     try:

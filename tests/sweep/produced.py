@@ -1,5 +1,6 @@
 """The samples that real producers make while the test runs."""
 
+import shutil
 from functools import partial
 
 import torch.distributed.checkpoint as dcp
@@ -46,7 +47,9 @@ def _zero_run(kind, job, folder, is_lora=False):
     if is_lora:
         (adapted := architecture.build()).save_pretrained(folder / "adapter")
         model = hub.randomised(type(adapted).from_pretrained(model, folder / "adapter", is_trainable=True))
-        model.peft_config["default"].save_pretrained(folder / "run")
+        architecture.pretrained, base = base, shutil.copytree(base, folder / "base with the adapter's settings")
+        for place in (folder / "run", base):
+            model.peft_config["default"].save_pretrained(place)
 
     def work():
         fp16 = {"fp16": {"enabled": True, "initial_scale_power": 8}} if job.dtype == "fp16" else {}

@@ -8,7 +8,12 @@ from tests.sweep.sample import MEGATRON_DEEPSPEED
 def _stock_loader_is_wrong(chain):
     sample, job = chain.sample, chain.last.job
     is_untrained = sample.scheme == "lora" or any(state == "value" for _, state in sample.truth.tensors)
-    is_misread = job.stage in (0, 3) or job.model == "moe" or job.zero.get("round_robin_gradients")
+    is_misread = (
+        job.stage in (0, 3)
+        or not chain.last.has_optimizer
+        or job.model == "moe"
+        or job.zero.get("round_robin_gradients")
+    )
     return "to" not in chain.last.options and (is_untrained or is_misread or sample.truth.calls)
 
 
@@ -17,7 +22,7 @@ def _megatron_lacks_a_setting(chain):
     decays_norms = any(
         each.get("weight_decay") and truth.weights[name].ndim == 1 for name, each in truth.options.items()
     )
-    return chain.last.scheme in MEGATRON_DEEPSPEED and (decays_norms or kind not in ("gpt2", "llama", "mistral"))
+    return decays_norms or (chain.last.scheme in MEGATRON_DEEPSPEED and kind not in ("gpt2", "llama", "mistral"))
 
 
 REASONS = {
@@ -29,6 +34,10 @@ REASONS = {
     ),
     "unmerged adapter": ("it is a LoRA run", lambda chain: chain.sample.scheme == "lora" != chain.last.scheme),
     "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
+    "pipeline from an export": (
+        "does not keep the list of the pipeline's layer files",
+        lambda chain: "pp" in chain.sample.degrees and not chain.is_deepspeeds,
+    ),
     "corrupt source": ("optimizer's state is corrupt", lambda chain: "corrupt" in chain.sample.traits),
     "optimizer without names": ("listed by position", lambda chain: "unnamed optimizer" in chain.sample.traits),
 }

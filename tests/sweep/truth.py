@@ -63,13 +63,13 @@ def assert_states(found, truth):
         np.testing.assert_array_equal(found[key], values, err_msg=str(key), strict=True)
 
 
-def assert_stepped(before, after, truth, rate=None):
+def assert_stepped(before, after, truth, speed=1):
     """The further step was Adam's next: from the loaded moments, with the saved betas and the count that follows."""
     for name, options in truth.options.items():
         if (name, "exp_avg_sq") not in before:
             assert not np.array_equal(after[name, "fp32"], before[name, "fp32"]), name
             continue
-        (first, second), step, lr = options["betas"], truth.optimizer_step + 1, rate or options["lr"]
+        (first, second), step, lr = options["betas"], truth.optimizer_step + 1, speed * options["lr"]
         old, new = (
             [side[name, state].astype(np.float64) for state in ("fp32", "exp_avg", "exp_avg_sq")]
             for side in (before, after)
@@ -83,6 +83,25 @@ def assert_stepped(before, after, truth, rate=None):
         decayed = expected - lr * options["weight_decay"] * old[0]
         gap = np.minimum(abs(new[0] - expected), abs(new[0] - decayed))
         assert (gap <= 1e-3 * lr + 3e-7 * abs(old[0])).all(), f"{name}: is off by {gap.max():.1e} after a step"
+
+
+def assert_megatron_resumed(reports, before, after, truth, has_own_schedule):
+    """A report has a rank's counts and loss scale, and its groups' (rate, decay, step) before and after the step."""
+    assert_states(before, truth)
+    assert reports[0]["counts"] == truth.counts, f"the counts: {reports[0]['counts']}, and were {truth.counts}"
+    assert reports[0]["loss scale"] in (None, truth.loss_scale), "the loss scale"
+    saved = {(each["lr"], each["weight_decay"] * each.get("wd_mult", 1)) for each in truth.options.values()}
+    speeds = []
+    for at, when in enumerate(("before", "after")):
+        groups = {group for report in reports for group in report["groups"][at]}
+        assert {step for *_, step in groups} == {truth.optimizer_step + at}, f"the optimizer's step {when}: {groups}"
+        assert {decay for _, decay, _ in groups} == {decay for _, decay in saved}, f"the decay {when}: {groups}"
+        # After another trainer the schedule is the job's own, which leaves the groups' rates in proportion.
+        ratios = [rate / old for rate, decay, _ in groups for old, same in saved if same == decay]
+        np.testing.assert_allclose(ratios, ratios[0], err_msg=f"the rates {when}: {groups}, and were {saved}")
+        speeds.append(ratios[0])
+    assert has_own_schedule or abs(speeds[0] - 1) < 1e-6, "the rate"
+    assert_stepped(before, after, truth, speeds[0])
 
 
 def assert_resumed(before, after, truth):
