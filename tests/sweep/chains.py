@@ -26,7 +26,7 @@ class Step:
     has_optimizer: bool
 
     def __str__(self):
-        options = {key: value for key, value in self.options.items() if key != "ds_config"}
+        options = {key: value for key, value in self.options.items() if key not in ("ds_config", "rules")}
         return f"{self.to} {options}{' with ds_config' * ('ds_config' in self.options)} for {self.job}"
 
 
@@ -124,6 +124,8 @@ def extended(chain, to, names, pick, is_last):
         job = job.but(dtype="fp32")  # without masters, a 16-bit job's files round the weights
     if names in MEGATRON_DEEPSPEED:
         options["qkv"] = pick.choice(("interleaved", "blocks")) if _is_gpt2(sample) else "interleaved"
+    if sample.job.rules and last.to == "deepspeed":  # DeepSpeed's files do not tell how TP cuts this model
+        options["rules"] = sample.job.rules
     if to == "deepspeed":
         options |= {"dp": job.dp, "tp": job.tp, "pp": job.pp, "ep": job.ep, "zero_stage": job.stage}
         if "pp" in sample.degrees and job.pp > 1:

@@ -29,7 +29,7 @@ def _flags(chain, results):
     if "--num-layers" not in printed:
         given = [line for result in results for line in result.advice if "--num-layers" in line]
         printed = f"{given[-1][given[-1].index('--') :] if given else _own_flags(sample.config)} {printed}"
-    flags = f"""--lr 0.003 {printed} --vocab-size {sample.config.vocab_size} --seed 5
+    flags = f"""--lr 0.003 {printed} --vocab-size {sample.config.vocab_size} --seed 5 --train-iters 1000
         --tensor-model-parallel-size {job.tp} --pipeline-model-parallel-size {job.pp}
         --expert-model-parallel-size {job.ep}"""
     flags += "" if "--override-opt" in flags else " --use-checkpoint-opt-param-scheduler"

@@ -33,6 +33,7 @@ def _flags(chain, results):
     sample, step, job = chain.sample, chain.last, chain.last.job
     given = [line for result in results for line in result.advice if "--num-layers" in line]
     model = given[-1][given[-1].index("--") :] if given else _own_flags(sample.config)
+    model = model.replace("--no-pipeline-parallel", "")
     advice = " ".join(line for line in results[-1].advice if "--num-layers" not in line and "--qkv" not in line)
     printed = re.findall(r"--[\w-]+(?: [\d.e-]*\d)?", advice.replace("--load ", ""))
     flags = f"""{model} {" ".join(printed)} --load {Path(results[-1].destination).parent} --seed 5

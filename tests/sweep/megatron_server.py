@@ -62,7 +62,7 @@ def _work(training, command, tokens):
 def _run(training, checkout, ranks, config, flags, tokens):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.json")).write_text(json.dumps(config))
-        settings = server.SETTINGS | {"deepspeed_config": path, "seq-length": len(tokens[0]), "train-iters": 20}
+        settings = server.SETTINGS | {"deepspeed_config": path, "seq-length": len(tokens[0]), "train-iters": 1000}
         command = [f"{checkout}/pretrain_gpt.py", "--deepspeed", *server.UNFUSED]
         command += [*(f"--{key}={value}" for key, value in settings.items()), *flags]
         return launch(ranks, lambda: _work(training, command, tokens), join=False, timeout=60)

@@ -100,7 +100,7 @@ def assert_megatron_resumed(reports, before, after, truth, has_own_schedule):
         ratios = [rate / old for rate, decay, _ in groups for old, same in saved if same == decay]
         np.testing.assert_allclose(ratios, ratios[0], err_msg=f"the rates {when}: {groups}, and were {saved}")
         speeds.append(ratios[0])
-    assert has_own_schedule or abs(speeds[0] - 1) < 1e-6, "the rate"
+    assert speeds[0] > 0.1 if has_own_schedule else abs(speeds[0] - 1) < 1e-6, "the rate"
     assert_stepped(before, after, truth, speeds[0])
 
 
