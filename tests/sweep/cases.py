@@ -28,7 +28,7 @@ def drawn(seed, samples):
     return chains.draw(samples(name), pick.choice((2, 3)), pick, bool(in_megatron.BY_ORDER))
 
 
-def _judge(chain, results, servers):
+def judge(chain, results, servers):
     """Returns the consumer's name, or None if there is none."""
     step, result = chain.last, results[-1]
     if step.to == CORE and chain.sample.config and MEGATRON_CORE.exists():
@@ -42,12 +42,12 @@ def _judge(chain, results, servers):
     if step.scheme == PRETRAINED:
         in_torch.judge_pretrained(chain, result)
         return "transformers"
-    consumer, judge = {
+    consumer, check = {
         "peft": ("PEFT", in_torch.judge_adapter),
         "deepspeed": ("DeepSpeed", in_deepspeed.judge),
         "universal": ("DeepSpeed", in_deepspeed.judge),
     }.get(step.to, ("torch", in_torch.judge))
-    judge(chain, result)
+    check(chain, result)
     return consumer
 
 
@@ -61,5 +61,5 @@ def outcome_of(chain, folder, servers):
             reason = refusals.reason_for(error, replace(chain, steps=chain.steps[: at + 1]))
             assert reason, f"command {at + 1} was refused for no listed reason: {error}"
             return f"refused: {reason}"
-    consumer = _judge(chain, results, servers)
+    consumer = judge(chain, results, servers)
     return f"right: {consumer}" if consumer else "not judged"

@@ -100,6 +100,8 @@ def _draw_job(chain, to, scheme, has_optimizer, pick):
             break
     if to == "universal":  # `convert` answers for a job with the source's stage
         stage = chain.last.job.stage if chain.last.to in ("deepspeed", "universal") else 1
+        # DeepSpeed's universal loader fails, on any folder, where a rank holds only a group's padding.
+        job = job.but(dp=1) if "tiny group" in chain.sample.traits else job
     elif "pp" in chain.sample.degrees or scheme == "megatron-pipeline" or own.dtype == "bf16opt":
         stage = 1
     else:

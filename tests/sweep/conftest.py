@@ -24,9 +24,9 @@ def servers():
 
 def pytest_terminal_summary(terminalreporter):
     reports = [each for kind in ("passed", "failed") for each in terminalreporter.stats.get(kind, ())]
-    found = [(dict(each.user_properties), each.passed) for each in reports if getattr(each, "when", "") == "call"]
-    counts = Counter(case.get("outcome", "wrong") for case, _ in found if "sweep" in case)
+    found = [dict(each.user_properties) for each in reports if getattr(each, "when", "") == "call"]
+    counts = Counter(case.get("outcome", "wrong") for case in found if "sweep" in case)
     if counts:
         terminalreporter.section(f"sweep: {counts.total()} cases")
-        for outcome, count in sorted((Counter(wrong=0) | counts).items()):
+        for outcome, count in sorted(({"wrong": 0} | counts).items()):
             terminalreporter.write_line(f"{count:6} {outcome}")

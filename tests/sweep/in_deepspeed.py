@@ -33,12 +33,20 @@ def judge(chain, result):
     architecture = chain.architecture
     is_universal = step.to == "universal"
 
+    def groups_of(model):
+        """With torch's default settings, so that a lost one shows. An elastic checkpoint saves none."""
+        groups = architecture.groups(model)
+        if "no settings" in sample.traits:
+            for group, names in zip(groups, architecture.names, strict=True):
+                group |= {key: truth.options[names[0]][key] for key in ("lr", "weight_decay")}
+        return groups
+
     def work():
         model = architecture.build(job)
         engine = deepspeed.initialize(
             model=model,
             model_parameters=list(model.parameters()),
-            optimizer=lambda _: jobs.OPTIMIZERS[job.optimizer](architecture.groups(model)),
+            optimizer=lambda _: jobs.OPTIMIZERS[job.optimizer](groups_of(model)),
             lr_scheduler=SCHEDULERS[sample.scheduler] if step.has_optimizer else None,
             config=job.ds_config() | {"checkpoint": {"load_universal": is_universal}},
         )[0]

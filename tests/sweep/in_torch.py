@@ -60,10 +60,11 @@ def _load_lightning(path, model, optimizer):
 
 
 def _load_safetensors(path, model, optimizer):
-    """The format has no extra state, and transformers ties its own head."""
+    """The format has no extra state, and needs only one name of a tied tensor."""
     outcome = model.load_state_dict(load_file(f"{path}/model.safetensors"), strict=False)
-    missing = {name for name in outcome.missing_keys if not name.endswith("._extra_state")}
-    assert not outcome.unexpected_keys and missing <= set(getattr(model, "all_tied_weights_keys", ())), outcome
+    own = {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
+    loaded = {each for name, each in own.items() if name not in outcome.missing_keys}
+    assert not outcome.unexpected_keys and loaded == set(own.values()), outcome
 
 
 _LOADERS = {"dcp": _load_dcp, "torch": _load_torch, "lightning": _load_lightning, "safetensors": _load_safetensors}
@@ -73,7 +74,8 @@ def judge(chain, result):
     step, truth = chain.last, chain.truth
     architecture = chain.architecture
     model = architecture.build()
-    optimizer = ELEMENT_WISE[step.job.optimizer](architecture.groups(model)) if step.has_optimizer else None
+    kind = step.job.optimizer.replace("fused", "adamw")  # a job without DeepSpeed has torch's
+    optimizer = ELEMENT_WISE[kind](architecture.groups(model)) if step.has_optimizer else None
     _LOADERS[step.to](result.destination, model, optimizer)
     if not chain.is_merged:
         assert_weights(_weights(model), truth)

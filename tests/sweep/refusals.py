@@ -1,45 +1,60 @@
-"""The refusals that can be defended; docs/sweep.md does. Each needs its words, and grounds that the sweep can see."""
+"""The refusals that docs/sweep.md defends. Each needs its words, and grounds that the sweep itself can see."""
 
 import re
 
-from tests.sweep.sample import MEGATRON_DEEPSPEED
+from tests.sweep.sample import CORE, MEGATRON_DEEPSPEED, PRETRAINED
+
+
+def _has_no_adapter(chain):
+    return chain.last.to == "peft" and chain.sample.scheme != "lora"
+
+
+def _has_no_class(chain):
+    return chain.sample.config is None and chain.last.scheme != chain.sample.scheme
+
+
+def _is_unmerged(chain):
+    return chain.sample.scheme == "lora" and chain.last.scheme not in ("lora", "adapter", PRETRAINED)
+
+
+def _megatron_lacks_a_setting(chain):
+    sample, scheme = chain.sample, chain.last.scheme
+    groups = sample.truth.options if chain.last.has_optimizer else {}
+    decays_norms = any(each.get("weight_decay") and sample.truth.weights[key].ndim == 1 for key, each in groups.items())
+    has_other_layers = getattr(sample.config, "model_type", None) not in ("gpt2", "llama", "mistral")
+    return (scheme in MEGATRON_DEEPSPEED and has_other_layers) or (
+        scheme in (CORE, *MEGATRON_DEEPSPEED) and decays_norms
+    )
 
 
 def _stock_loader_is_wrong(chain):
     sample, job = chain.sample, chain.last.job
-    is_untrained = sample.scheme == "lora" or any(state == "value" for _, state in sample.truth.tensors)
-    is_misread = (
-        job.stage in (0, 3)
-        or not chain.last.has_optimizer
-        or job.model == "moe"
-        or job.zero.get("round_robin_gradients")
-    )
-    return "to" not in chain.last.options and (is_untrained or is_misread or sample.truth.calls)
+    has_untrained = sample.scheme == "lora" or sample.truth.calls or any(s == "value" for _, s in sample.truth.tensors)
+    has_no_zero = job.stage == 0 or not chain.last.has_optimizer
+    is_misread = job.stage == 3 or job.model == "moe" or job.zero.get("round_robin_gradients")
+    return "to" not in chain.last.options and (has_untrained or has_no_zero or is_misread)
 
 
-def _megatron_lacks_a_setting(chain):
-    truth, kind = chain.sample.truth, getattr(chain.sample.config, "model_type", None)
-    decays_norms = any(
-        each.get("weight_decay") and truth.weights[name].ndim == 1 for name, each in truth.options.items()
-    )
-    return decays_norms or (chain.last.scheme in MEGATRON_DEEPSPEED and kind not in ("gpt2", "llama", "mistral"))
+def _lost_its_layers(chain):
+    return "pp" in chain.sample.degrees and not chain.is_deepspeeds
+
+
+def _has_trait(trait):
+    return lambda chain: trait in chain.sample.traits
 
 
 REASONS = {
-    "setting that the target lacks": ("has no flag for|decays the weights of biases", _megatron_lacks_a_setting),
-    "no adapter": ("has no LoRA tensors", lambda chain: chain.last.to == "peft" and chain.sample.scheme != "lora"),
-    "no such model": (
-        "(lacks a|has no) config.json",
-        lambda chain: chain.sample.config is None and chain.last.scheme != chain.sample.scheme,
-    ),
-    "unmerged adapter": ("it is a LoRA run", lambda chain: chain.sample.scheme == "lora" != chain.last.scheme),
+    "no adapter": ("has no LoRA tensors", _has_no_adapter),
+    "unknown model": ("(lacks a|has no) config.json|but not its `args`|no table has .* experts", _has_no_class),
+    "unmerged adapter": ("it is a LoRA run", _is_unmerged),
+    "setting that Megatron lacks": ("has no flag for|decays the weights of biases", _megatron_lacks_a_setting),
     "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
-    "pipeline from an export": (
-        "does not keep the list of the pipeline's layer files",
-        lambda chain: "pp" in chain.sample.degrees and not chain.is_deepspeeds,
+    "pipeline from an export": ("does not keep the list of the pipeline's layer files", _lost_its_layers),
+    "incomplete optimizer": (
+        "listed by position|lacks the groups' hyperparameters|one step for all parameters, and these have none",
+        _has_trait("incomplete optimizer"),
     ),
-    "corrupt source": ("optimizer's state is corrupt", lambda chain: "corrupt" in chain.sample.traits),
-    "optimizer without names": ("listed by position", lambda chain: "unnamed optimizer" in chain.sample.traits),
+    "corrupt source": ("optimizer's state is corrupt", _has_trait("corrupt")),
 }
 
 

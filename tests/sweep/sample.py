@@ -25,7 +25,7 @@ class Sample:
     scheduler: str | None = None  # its class
     degrees: dict = field(default_factory=dict)  # each of tp, pp and ep that its own job can take
     rows: int | None = None  # of its job's vocabulary, if the save pads it otherwise
-    traits: set = field(default_factory=set)  # the grounds on which it may be refused
+    traits: set = field(default_factory=set)  # what is odd about it, such as grounds for a refusal
 
     @property
     def has_optimizer(self):

@@ -17,12 +17,13 @@ from tests.support.paths import DATA, cases
 from tests.sweep.architectures import Hub, Mixture, Pipeline, StandIn
 from tests.sweep.megatron_names import in_transformers
 from tests.sweep.sample import CORE, HF, Sample
-from tests.sweep.truth import Truth, assert_logits
+from tests.sweep.truth import Truth, assert_logits, rounded
 
 STATES = ("fp32", "exp_avg", "exp_avg_sq")
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-_ZERO_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
+_OPTIMIZERS = {"adagrad": "adagrad", "amsgrad": "amsgrad", "sgd": "sgd", "fusedadam": "fused", "offload": "fused"}
+_ZERO_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size", "elastic_checkpoint")
 
 
 def _tensors(case):
@@ -69,7 +70,7 @@ def _deepspeed(case, folder):
     job = Job(
         stage=facts["layout"]["zero_stage"],
         dtype="bf16opt" if "bf16opt" in name else facts["layout"]["dtype"],
-        optimizer=next((kind for kind in ("adagrad", "amsgrad", "sgd") if kind in name), "adamw"),
+        optimizer=next((kind for word, kind in _OPTIMIZERS.items() if word in name), "adamw"),
         zero={key: zero[key] for key in _ZERO_OPTIONS if key in zero},
     )
     kind = Pipeline if "-pipe-" in name else Mixture if "-moe-" in name else StandIn
@@ -81,17 +82,26 @@ def _deepspeed(case, folder):
         sample.job, sample.degrees = job.but(model="moe"), {"ep": (1, 2, 4)}
     elif "-autotp-" in name:
         sample.job, sample.scheme, sample.degrees = job.but(model="llama"), HF, {"tp": (1, 2)}
-        heads = 6 if "uneven" in name else 4
-        (rows, width), (_, inner) = (truth.weights[f"model.{key}.weight"].shape for key in _LLAMA_SIZES)
-        sizes = {"vocab_size": rows, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 2}
-        sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2, "max_position_embeddings": 16}
-        _with_class(sample, AutoConfig.for_model("llama", tie_word_embeddings=bool(facts["aliases"]), **sizes), folder)
+        _with_class(sample, _llama(truth.weights, heads=6 if "uneven" in name else 4), folder)
     if not any(case.glob("ckpt/*/*optim_states.pt")):
-        sample.traits.add("unnamed optimizer")
+        sample.traits.add("incomplete optimizer")
+        # Its masters lie among the optimizer's unnamed state, so what can be had are the model's own weights.
+        truth.tensors = {(key, "fp32"): rounded(values, job.dtype) for key, values in truth.weights.items()}
+    if job.stage < 3 and job.zero.get("elastic_checkpoint"):
+        sample.traits |= {"incomplete optimizer", "no settings"}
+    if "tinygroup" in name:
+        sample.traits.add("tiny group")
     return sample
 
 
-_LLAMA_SIZES = ("embed_tokens", "layers.0.mlp.down_proj")
+def _llama(weights, heads):
+    rows, (width, inner) = (
+        len(weights["model.embed_tokens.weight"]),
+        weights["model.layers.0.mlp.down_proj.weight"].shape,
+    )
+    sizes = {"vocab_size": rows, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2, "max_position_embeddings": 16}
+    return AutoConfig.for_model("llama", tie_word_embeddings="lm_head.weight" not in weights, **sizes)
 
 
 def _place_in_model(listed, name):
@@ -164,7 +174,10 @@ def _megatron_core(key, folder, name=None, path=None):
 
 
 def _without_args(case, folder):
-    return _megatron(case.name, case / "ckpt", folder, _tensors(case), CORE, steps=3)
+    """Its plain optimizer has no step either."""
+    sample = _megatron(case.name, case / "ckpt", folder, _tensors(case), CORE, steps=3)
+    sample.traits.add("incomplete optimizer")
+    return sample
 
 
 def _with_logits(case, folder):

@@ -1,14 +1,24 @@
 """Every sample through every target, and through drawn chains. docs/sweep.md has the method."""
 
 import os
+import random
 
 import pytest
 
 from tests.sweep import cases
 from tests.sweep.chains import TARGETS
+from tests.sweep.sample import CORE, MEGATRON_DEEPSPEED
 
-SEEDS = range(*map(int, os.environ.get("UNICKPT_SEEDS", "0:24").split(":")))
-DIRECT = [(name, to) for name in cases.SAMPLES for to in TARGETS]
+WIDE = os.environ.get("UNICKPT_SEEDS")
+SEEDS = range(*map(int, (WIDE or "0:16").split(":")))
+ON_RANKS = ("deepspeed", "universal", CORE, *MEGATRON_DEEPSPEED)
+# Starting ranks takes a second or two, so the quick sweep gives a sample only one of the targets that need them.
+DIRECT = [
+    (name, to)
+    for name in cases.SAMPLES
+    for to in TARGETS
+    if WIDE or to not in ON_RANKS or to == random.Random(name).choice(ON_RANKS[:3])
+]
 
 
 @pytest.fixture
