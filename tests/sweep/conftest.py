@@ -13,7 +13,7 @@ def samples(tmp_path_factory):
     return cache(lambda name: SAMPLES[name](tmp_path_factory.mktemp("sample")))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def servers():
     """Starts a Megatron when a case first needs it."""
     from tests.sweep.serving import started

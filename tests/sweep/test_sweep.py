@@ -12,12 +12,12 @@ from tests.sweep.sample import CORE, MEGATRON_DEEPSPEED
 WIDE = os.environ.get("UNICKPT_SEEDS")
 SEEDS = range(*map(int, (WIDE or "0:16").split(":")))
 ON_RANKS = ("deepspeed", "universal", CORE, *MEGATRON_DEEPSPEED)
-# Starting ranks takes a second or two, so the quick sweep gives a sample only one of the targets that need them.
+# Starting ranks takes a second or two, so the quick sweep gives a sample at most one of the targets that need them.
 DIRECT = [
     (name, to)
     for name in cases.SAMPLES
     for to in TARGETS
-    if WIDE or to not in ON_RANKS or to == random.Random(name).choice(ON_RANKS[:3])
+    if WIDE or to not in ON_RANKS or to == random.Random(name).choice([*ON_RANKS[:3], None])
 ]
 
 
