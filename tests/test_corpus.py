@@ -32,7 +32,7 @@ def assert_identical(found, expected, key):
 def test_source_and_output_match_the_truth(case, tmp_path):
     truth, facts = load_file(case / "truth.safetensors"), json.loads((case / "case.json").read_text())
     padded = load_file(case / "truth_padded.safetensors") if (case / "truth_padded.safetensors").exists() else {}
-    output = unickpt.convert(case / "ckpt", tmp_path / "out")
+    output = unickpt.convert(case / "ckpt", tmp_path / "out", to="universal")
     assert but_for_batch_norm(output.warnings) == []
     for path in (case / "ckpt", output):
         checkpoint = unickpt.open(path)
@@ -77,10 +77,10 @@ def assert_training_state(checkpoint, facts, live):
 @pytest.mark.parametrize("case", [case for case in CASES if has_no_names(case)], ids=lambda case: case.name)
 def test_an_optimizer_without_names_is_refused_and_its_weights_can_be_had(case, tmp_path):
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="stage 0.*--weights-only"):
-        unickpt.convert(case / "ckpt", tmp_path / "out")
+        unickpt.convert(case / "ckpt", tmp_path / "out", to="universal")
     assert list(tmp_path.iterdir()) == []
     assert unickpt.verify(case / "ckpt").ok
-    checkpoint = unickpt.open(unickpt.convert(case / "ckpt", tmp_path / "out", weights_only=True))
+    checkpoint = unickpt.open(unickpt.convert(case / "ckpt", tmp_path / "out", to="universal", weights_only=True))
     for key, expected in load_file(case / "truth.safetensors").items():
         if key.endswith("/fp32"):
             name = key.removesuffix("/fp32").replace("tied_modules.embed", "0")

@@ -65,9 +65,9 @@ def test_it_is_read_and_not_written(cloud, tmp_path, monkeypatch):
     put_run(cloud)
     cloud.files |= {"run2/latest": b"other", "run.txt": b"a name that begins alike"}
     url = f"{cloud.root}/run"
-    assert unickpt.diff(SAVED, unickpt.convert(url, tmp_path / "out")).same and unickpt.verify(url).ok
+    assert unickpt.diff(SAVED, unickpt.convert(url, tmp_path / "out", to="universal")).same and unickpt.verify(url).ok
     with pytest.raises(unickpt.OutputError, match="is only read"):
-        unickpt.convert(url)
+        unickpt.convert(url, to="universal")
     with pytest.raises(unickpt.CheckpointNotFoundError, match="does not exist"):
         unickpt.open(f"{url}/typo")
 

@@ -79,8 +79,8 @@ def test_a_checkpoint_may_be_a_whole_bucket(bucket, cli):
         bucket.s3.put_object(Bucket=bucket.prefix, Key=name, Body=data)
     assert unickpt.diff(ZERO2, f"s3://{bucket.prefix}").same and unickpt.verify(f"s3://{bucket.prefix}/").ok
     assert all(request.path.startswith(f"/{bucket.prefix}") for request in bucket.proxy.requests)
-    assert "Give a folder in it" in cli("convert", ZERO2, f"s3://{bucket.prefix}")[2]
-    assert "Give a folder in it" in cli("convert", f"s3://{bucket.prefix}")[2]
+    assert "Give a folder in it" in cli("convert", "--to", "universal", ZERO2, f"s3://{bucket.prefix}")[2]
+    assert "Give a folder in it" in cli("convert", "--to", "universal", f"s3://{bucket.prefix}")[2]
 
 
 def test_rights_to_the_checkpoints_own_prefix_are_enough(bucket):

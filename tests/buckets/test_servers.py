@@ -103,7 +103,7 @@ def test_a_refusal_under_sse_kms_names_the_key(refusal, cause, bucket):
         unickpt.convert(ZERO2, bucket / "new/out", to="dcp")
 
 
-def test_an_answer_that_is_no_listing_is_no_empty_prefix(bucket):
-    bucket.proxy.intercept = lambda request: (200, "Welcome")
+def test_an_answer_that_is_no_listing_is_no_empty_prefix(bucket, monkeypatch):
+    monkeypatch.setattr("unickpt.storage.s3.listing.pages", lambda *_, **__: [{}])  # as botocore parses a web page
     with pytest.raises(StorageError, match="is no listing"):
         unickpt.open(bucket / "run")

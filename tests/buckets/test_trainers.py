@@ -101,18 +101,14 @@ def test_what_only_the_trainer_reads_is_sent_to_a_disk(bucket, tmp_path):
 
 
 @pytest.mark.parametrize("back_end", ["ddp", "zero", "trainer"])
-def test_a_save_to_a_url_does_not_pass_for_an_upload(back_end, tmp_path, monkeypatch, caplog):
-    def save(accelerator):
-        accelerator.save_state("s3://runs/next")
-        return caplog.text
-
+def test_a_save_to_a_url_does_not_pass_for_an_upload(back_end, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if back_end == "trainer":
-        log = train("ddp", 1, "s3://runs/next", log=caplog)[1]
-    else:
-        log = accelerated(back_end, 1, None, resumes=False, after=save)
-    assert log.count(f"NOTHING IS SAVED TO s3://runs/next. The framework takes it for the local folder {tmp_path}") == 1
-    assert os.listdir("s3:/runs/next")
+    with pytest.raises(RankError, match=f"s3://runs/next: the framework cannot save to a URL.*{tmp_path}"):
+        if back_end == "trainer":
+            train("ddp", 1, "s3://runs/next")
+        else:
+            accelerated(back_end, 1, None, resumes=False, after=lambda job: job.save_state("s3://runs/next"))
+    assert back_end == "trainer" or os.listdir("s3:/runs/next")  # the step is kept
 
 
 def test_lightning_goes_on_as_the_uninterrupted_run(bucket, tmp_path):

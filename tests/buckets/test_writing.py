@@ -67,7 +67,7 @@ def test_many_workers_fill_one_object(large, bucket, tmp_path):
 def test_the_default_output_and_an_empty_file(bucket, copy, tmp_path):
     (folder := copy(ZERO2, "trainer")).joinpath("empty").touch()
     url = bucket.upload(folder)
-    assert unickpt.verify(unickpt.convert(url)).path.endswith("_universal")
+    assert unickpt.verify(unickpt.convert(url, to="universal")).path.endswith("_universal")
     unickpt.reshape(url, bucket / "new/out", dp=2, keep_layout=True)
     assert_tidy(bucket, on_a_disk(tmp_path, unickpt.reshape, folder, dp=2, keep_layout=True))
 
@@ -119,7 +119,9 @@ def test_after_a_kill_the_same_command_goes_on_from_the_finished_parts(large, bu
 
 def test_another_command_aborts_what_a_killed_one_left(bucket, tmp_path):
     assert killed(
-        bucket, lambda request: "partNumber" in request.path, lambda: unickpt.convert(ZERO2, bucket / "new/out")
+        bucket,
+        lambda request: "partNumber" in request.path,
+        lambda: unickpt.convert(ZERO2, bucket / "new/out", to="universal"),
     )
     assert bucket.uploads()
     unickpt.convert(ZERO3, bucket / "new/out", to="dcp")
@@ -224,7 +226,7 @@ def test_force_replaces_neither_the_source_nor_a_strangers_files(bucket):
     bucket.put("new/notes.txt", b"mine")
     for destination, cause in ((url, "is the source"), (bucket / "new", "not an earlier output")):
         with pytest.raises(OutputError, match=cause):
-            unickpt.convert(url, destination, force=True)
+            unickpt.convert(url, destination, to="universal", force=True)
     assert {request.method for request in bucket.proxy.requests} == {"GET"}
 
 
@@ -259,14 +261,14 @@ def test_a_pointer_does_not_go_back(bucket):
 def test_credentials_that_may_only_read(bucket, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.READER)
     with pytest.raises(StorageError, match="access is denied.*PutObject"):
-        unickpt.convert(bucket.upload(ZERO2))
+        unickpt.convert(bucket.upload(ZERO2), to="universal")
 
 
 def test_a_server_that_ignores_conditions_gets_a_warning(bucket, caplog, monkeypatch):
     unickpt.convert(ZERO2, bucket / "new/first", to="dcp")
     assert "ignores the conditions" not in caplog.text
-    call = lease.call
-    monkeypatch.setattr(lease, "call", lambda *args, IfNoneMatch=None, **more: call(*args, **more))
+    upload = lease.upload
+    monkeypatch.setattr(lease, "upload", lambda *args, IfNoneMatch=None, **more: upload(*args, **more))
     unickpt.convert(ZERO2, bucket / "new/second", to="dcp")
     assert "ignores the conditions" in caplog.text
 
@@ -278,11 +280,11 @@ def test_a_rerun_writes_all_again_if_the_unfinished_folder_was_removed(bucket, t
         completed.extend([request] * (request.method == "POST" and "uploadId" in request.path))
         return len(completed) > 2
 
-    assert killed(bucket, is_fatal, lambda: unickpt.convert(ZERO2, bucket / "new/out"))
+    assert killed(bucket, is_fatal, lambda: unickpt.convert(ZERO2, bucket / "new/out", to="universal"))
     for name in bucket.files("new/out"):
         bucket.delete(f"new/out/{name}")
-    unickpt.convert(ZERO2, bucket / "new/out")
-    assert_tidy(bucket, on_a_disk(tmp_path, unickpt.convert, ZERO2))
+    unickpt.convert(ZERO2, bucket / "new/out", to="universal")
+    assert_tidy(bucket, on_a_disk(tmp_path, unickpt.convert, ZERO2, to="universal"))
 
 
 def test_another_programs_upload_is_left_alone(bucket):
@@ -292,9 +294,9 @@ def test_another_programs_upload_is_left_alone(bucket):
 
 
 def test_outputs_that_a_disk_would_refuse_or_misplace(bucket, cli):
-    assert "which is a file" in cli("convert", ZERO2, f"{bucket.upload(ZERO2)}/latest/out")[2]
+    assert "which is a file" in cli("convert", "--to", "universal", ZERO2, f"{bucket.upload(ZERO2)}/latest/out")[2]
     for typo in ("s3//checkpoints/out", "s3:checkpoints/out"):
-        assert "mistyped URL" in cli("convert", ZERO2, typo)[2]
+        assert "mistyped URL" in cli("convert", "--to", "universal", ZERO2, typo)[2]
     assert not os.listdir()
 
 
@@ -302,7 +304,7 @@ def test_a_signal_ends_a_command_whose_server_has_stalled(bucket, monkeypatch):
     from unickpt.cli import main
 
     monkeypatch.setattr(main, "_GRACE_SECONDS", 0.2)
-    monkeypatch.setattr(sys, "argv", ["unickpt", "convert", str(ZERO2), bucket / "new/out", "-q"])
+    monkeypatch.setattr(sys, "argv", ["unickpt", "convert", "--to", "universal", str(ZERO2), bucket / "new/out", "-q"])
     process = FORK.Process(target=lambda: sys.exit(main.main()))
     has_stalled, is_over = threading.Event(), threading.Event()
 

@@ -54,7 +54,7 @@ def save(case, source, folder):
     if how != "universal":
         return torch_jobs.uninterrupted(case, kind, folder, how)
     expected = torch_jobs.uninterrupted(case, kind, folder.with_name("dcp"), "dcp")
-    unickpt.convert(folder.with_name("dcp"), folder / "step3")
+    unickpt.convert(folder.with_name("dcp"), folder / "step3", to="universal")
     return expected
 
 

@@ -179,7 +179,7 @@ def test_also_reads_gathered_folders_as_one(first, others, saved, cli, tmp_path)
     source, also = source + first, [word for path in more for word in ("--also", path + others)]
     assert cli("verify", source)[0] == 1 and cli("verify", source, *also)[0] == 0
     assert "DP3" in cli("inspect", source, *also)[1]
-    assert cli("convert", source, tmp_path / "out/step", *also)[0] == 0
+    assert cli("convert", "--to", "universal", source, tmp_path / "out/step", *also)[0] == 0
     assert cli("reshape", source, tmp_path / "new/step", "--dp", 2, *also)[0] == 0
     assert cli("diff", source, tmp_path / "new", *also)[0] == 0
     jobs.assert_reads_as(unickpt.open(tmp_path / "out"), run.before)
@@ -194,7 +194,7 @@ def test_force_does_not_replace_a_part_of_the_source(saved, tmp_path):
     shutil.copytree(whole, tmp_path / "b")
     (whole / "unickpt_state.pt").unlink()
     with pytest.raises(unickpt.OutputError, match="is the source"):
-        unickpt.convert(whole, tmp_path / "b", also=tmp_path / "b", force=True)
+        unickpt.convert(whole, tmp_path / "b", also=tmp_path / "b", force=True, to="universal")
 
 
 def test_distributed_workers_read_mostly_their_own_disks(tmp_path, monkeypatch):

@@ -82,7 +82,9 @@ def test_a_huge_tensor_is_spread_and_headers_are_parsed_once(small_tasks, tmp_pa
 
 def test_without_the_flag_one_rank_of_a_job_works_alone(tmp_path):
     def work():
-        return torch.distributed.get_rank() or unickpt.verify(unickpt.convert(ZERO3, tmp_path / "out")).ok
+        return (
+            torch.distributed.get_rank() or unickpt.verify(unickpt.convert(ZERO3, tmp_path / "out", to="universal")).ok
+        )
 
     assert launch(2, work, timeout=60) == [True, 1]
 
@@ -96,7 +98,7 @@ def test_checksums_are_combined_across_workers(small_tasks, copy, tmp_path):
             torch_load.load(str(shard)).records.values(), key=lambda record: (record.name[-1].isdigit(), record.size)
         ).name,
     )
-    first, *others = on_workers(3, "convert", shard.parent, tmp_path / "out" / "tag", "-q")
+    first, *others = on_workers(3, "convert", "--to", "universal", shard.parent, tmp_path / "out" / "tag", "-q")
     assert first[0] == 2 and shard.name in first[2] and others == [(2, "", "")] * 2
     assert not (tmp_path / "out").exists()
     first, *others = on_workers(3, "verify", shard.parent, "-q")
@@ -118,7 +120,7 @@ def test_a_worker_that_fails_ends_all_with_its_error(tmp_path):
         if rank == 2:
             fail_after(3, lambda: 1 / 0)
 
-    first, *others = on_workers(3, "convert", ZERO3, tmp_path / "out", "-q", prepare=prepare)
+    first, *others = on_workers(3, "convert", "--to", "universal", ZERO3, tmp_path / "out", "-q", prepare=prepare)
     assert first == (2, "", "error: Rank 2 failed: ZeroDivisionError: division by zero\n")
     assert others == [(2, "", "")] * 2 and not (tmp_path / "out").exists()
 
@@ -132,7 +134,7 @@ def test_an_output_that_is_not_shared_is_detected_at_the_start(tmp_path):
             os.path.lexists = lambda path: not str(path).startswith(hidden) and exists(path)
             LocalStore.exists = staticmethod(os.path.lexists)
 
-    first, _ = on_workers(2, "convert", ZERO3, tmp_path / "out", "-q", prepare=prepare)
+    first, _ = on_workers(2, "convert", "--to", "universal", ZERO3, tmp_path / "out", "-q", prepare=prepare)
     assert first[0] == 2 and "worker 1 does not see" in first[2] and list(tmp_path.iterdir()) == []
 
 
@@ -141,7 +143,10 @@ def test_srun_needs_no_more_than_its_own_variables(tmp_path):
         del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["MASTER_ADDR"]
         os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS="2", SLURM_STEP_NODELIST="127.0.0.[1-2]")
 
-    assert [status for status, _, _ in on_workers(2, "convert", ZERO3, tmp_path / "out", prepare=prepare)] == [0, 0]
+    assert [
+        status
+        for status, _, _ in on_workers(2, "convert", "--to", "universal", ZERO3, tmp_path / "out", prepare=prepare)
+    ] == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +171,7 @@ def test_a_node_that_remembers_the_new_parent_as_absent_comes_to_see_it(tmp_path
         os.path.lexists = lambda path: not str(path).startswith(tuple(absent)) and exists(path)
         os.scandir = lambda path: (str(path) == str(tmp_path) and absent.clear(), scandir(path))[1]
 
-    results = on_workers(2, "convert", ZERO3, tmp_path / "new/out", "-q", prepare=prepare)
+    results = on_workers(2, "convert", "--to", "universal", ZERO3, tmp_path / "new/out", "-q", prepare=prepare)
     assert [status for status, _, _ in results] == [0, 0] and unickpt.diff(ZERO3, tmp_path / "new/out").same
 
 

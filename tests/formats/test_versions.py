@@ -29,7 +29,7 @@ def test_the_current_version_has_a_sample():
 
 @pytest.mark.parametrize("converted_again", [False, True])
 def test_version_1_opens_whole(converted_again, tmp_path):
-    path = unickpt.convert(VERSION_1, tmp_path / "out") if converted_again else VERSION_1
+    path = unickpt.convert(VERSION_1, tmp_path / "out", to="universal") if converted_again else VERSION_1
     report = unickpt.verify(path)
     assert (report.problems, report.warnings) == ([], [])
     checkpoint = unickpt.open(path)
@@ -59,7 +59,7 @@ def test_version_1_opens_whole(converted_again, tmp_path):
 
 
 def test_version_1_keeps_each_ranks_client_state(tmp_path):
-    unickpt.convert(VERSION_1, tmp_path / "out")
+    unickpt.convert(VERSION_1, tmp_path / "out", to="universal")
     for name, seed in [(manifest.model_file(1), [1, 0]), *((manifest.client_file(mp, 1), [mp, 1]) for mp in (0, 1))]:
         assert torch.load(tmp_path / "out" / name)["seed"].tolist() == seed
 

@@ -118,9 +118,9 @@ def test_positions_in_a_process_wide_buffer_do_not_move_to_other_stages(with_te_
         assert any("global_fp8_buffer is emptied" in note for note in output.notes) == (length == 0)
 
 
-def test_a_state_that_needs_its_positions_starts_anew_on_other_stages(with_te_state, tmp_path):
+def test_a_state_that_needs_its_positions_is_reset_on_other_stages_only_on_request(with_te_state, tmp_path):
     def load(engine):
-        unickpt.load(engine, tmp_path)
+        unickpt.load(engine, tmp_path, strict=False)
         state = next(module.fp8 for module in engine.module.modules() if hasattr(module, "fp8"))
         return state and list(state[4])
 
@@ -131,8 +131,11 @@ def test_a_state_that_needs_its_positions_starts_anew_on_other_stages(with_te_st
     assert attempt(TP1.but(dp=2), load)[0].result == ["FWD_AMAX_1"]
     first, second = attempt(TP1.but(pp=2), load)
     assert (first.error, first.result, second.result) == (None, None, None) and "scales start anew" in first.log
-    notes = unickpt.reshape(tmp_path, tmp_path / "new/step", pp=2, pp_cuts=[4]).notes
-    assert sum("scales start anew" in note for note in notes) == 1
+    assert "Resume with PP1" in refused(TP1.but(pp=2), tmp_path, unickpt.ModelMismatchError)
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="holds only for PP1.*--extra-state drop"):
+        unickpt.reshape(tmp_path, tmp_path / "new/step", pp=2, pp_cuts=[4])
+    account = unickpt.reshape(tmp_path, tmp_path / "new/step", pp=2, pp_cuts=[4], extra_state="drop").account
+    assert ("extra state", "asked") in [(entry.item, entry.reason) for entry in account]
     with pytest.raises(unickpt.UsageError, match="cannot do without its global_fp8_buffer"):
         unickpt.convert(tmp_path, extra_state="compact")
 

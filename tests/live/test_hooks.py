@@ -215,26 +215,18 @@ def keeping_a_copy(module):
 
 
 @pytest.mark.parametrize(
-    ("add_hook", "elsewhere"),
-    [
-        (doubling_in_place, "refused"),
-        (replacing_data, "refused"),
-        (looking_at_values, "not run"),
-        (keeping_a_copy, "anchor"),
-    ],
+    ("add_hook", "is_movable"),
+    [(doubling_in_place, False), (replacing_data, False), (looking_at_values, True), (keeping_a_copy, True)],
 )
-def test_hooks_that_do_more_than_rename_are_run_by_deepspeed_or_named(add_hook, elsewhere, tmp_path, caplog):
+def test_hooks_that_do_more_than_rename_take_effect_or_are_refused(add_hook, is_movable, tmp_path):
     def make(stage=0):
         add_hook(module := model("a", "b"))
         return engine_of(module, stage)
-
-    def load_with_a_note(engine, folder):
-        unickpt.load(engine, folder)
-        assert elsewhere in caplog.text
 
     unhooked = saved(tmp_path, lambda: engine_of(model("a", "b"), 0), world=1)
     assert (
         resumed(tmp_path, make, 1) == resumed(tmp_path, make, 1, deepspeed.DeepSpeedEngine.load_checkpoint) != unhooked
     )
-    outcome = resumed(tmp_path, lambda: make(stage=2), 1, load_with_a_note)
-    assert isinstance(outcome, unickpt.UnsupportedEngineError if elsewhere == "refused" else float)
+    outcome = resumed(tmp_path, lambda: make(stage=2), 1)
+    assert outcome == pytest.approx(resumed(tmp_path, make, 1)) or not is_movable
+    assert isinstance(outcome, float if is_movable else unickpt.UnsupportedEngineError)

@@ -89,7 +89,7 @@ def test_the_fused_fp16_wrapper_is_a_source_and_a_target(original, monkeypatch, 
 
 def test_a_universal_folder_restores_what_the_stock_loader_loses(original, tmp_path):
     run = original(SOURCES[1])
-    unickpt.convert(run.folder, tmp_path / "universal")
+    unickpt.convert(run.folder, tmp_path / "universal", to="universal")
     assert_goes_on(resumed_by_plugin(TARGETS[1], tmp_path), run)
 
 

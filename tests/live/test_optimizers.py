@@ -202,13 +202,15 @@ def test_exports_keep_a_step_that_lives_in_the_group(tmp_path):
         assert [group["step"] for group in state["param_groups"]] == [3, 3]
 
 
-@pytest.mark.parametrize(("scheduler", "is_named"), [("warmup", True), ("step", False)])
-def test_an_export_names_a_schedule_that_torch_would_restart(scheduler, is_named, tmp_path, caplog):
-    leg(replace(PLAIN, scheduler=scheduler), tmp_path / "saved", 3, load=None)
-    for to in ("dcp", "lightning"):
-        assert ("STAY AT STEP 0" in str(unickpt.convert(tmp_path / "saved", tmp_path / to, to=to).notes)) == is_named
-    checkpoint.load({"lr_scheduler": None}, storage_reader=unickpt.storage_reader(tmp_path / "saved"))
-    assert ("STAY AT STEP 0" in caplog.text) == is_named
+def test_an_export_of_deepspeeds_schedule_moves_one_of_torchs_to_its_step(tmp_path):
+    leg(replace(PLAIN, scheduler="warmup"), saved := tmp_path / "saved", 3, load=None)
+    output = unickpt.convert(saved, tmp_path / "dcp", to="dcp")
+    assert unickpt.open(output).lr_scheduler == unickpt.open(saved).lr_scheduler
+    for source in ({"checkpoint_id": output.destination}, {"storage_reader": unickpt.storage_reader(saved)}):
+        checkpoint.load(state := {"lr_scheduler": {"last_epoch": 0}}, **source)
+        assert state["lr_scheduler"]["last_epoch"] == 3
+    lightning = torch.load(unickpt.convert(saved, tmp_path / "run.ckpt", to="lightning"), weights_only=False)
+    assert lightning["lr_schedulers"][0]["last_epoch"] == 3
 
 
 def test_a_reshaped_dcp_reaches_its_milestones_and_names_a_shared_counter(tmp_path):

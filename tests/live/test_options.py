@@ -144,9 +144,10 @@ def test_a_parameter_can_be_thawed_or_frozen(original):
     np.testing.assert_array_equal(frozen.after.working["middle.weight"], thawed.before.working["middle.weight"])
 
 
-def test_extra_state_that_only_one_side_has_needs_no_flag(original):
-    assert "first._extra_state" in loaded(TARGET.but(features=("frozen",)), original(SOURCE).folder).log
-    assert "first._extra_state" in loaded(TARGET, original(SOURCE.but(features=("frozen",))).folder).log
+def test_extra_state_that_only_one_side_has_is_a_mismatch(original):
+    for job, source in [(TARGET.but(features=("frozen",)), SOURCE), (TARGET, SOURCE.but(features=("frozen",)))]:
+        assert "first._extra_state" in refused(job, original(source).folder, unickpt.ModelMismatchError)
+        assert "first._extra_state" in loaded(job, original(source).folder, load_module_strict=False).log
 
 
 def test_another_optimizer_is_refused_unless_it_starts_afresh(original):
@@ -156,7 +157,7 @@ def test_another_optimizer_is_refused_unless_it_starts_afresh(original):
 
 
 def test_a_checkpoint_without_optimizer_state_does_not_pass_for_a_resume(original, tmp_path):
-    unickpt.convert(original(SOURCE).folder, tmp_path / "weights", weights_only=True)
+    unickpt.convert(original(SOURCE).folder, tmp_path / "weights", to="universal", weights_only=True)
     assert "load_optimizer_states=False" in refused(TARGET, tmp_path, unickpt.ModelMismatchError)
 
 
@@ -169,7 +170,7 @@ def test_a_checkpoint_from_before_the_first_step_loads(tmp_path):
 
 
 def test_groups_that_were_merged_keep_the_jobs_values_where_they_disagree(original):
-    outcome = loaded(TARGET.but(features=(*SOURCE.features, "one group")), original(SOURCE).folder)
+    outcome = loaded(TARGET.but(features=(*SOURCE.features, "one group")), original(SOURCE).folder, strict=False)
     assert "different lr, weight_decay" in outcome.log
     assert outcome.after.options["last.bias"]["weight_decay"] == 0.1
 
@@ -210,16 +211,6 @@ def test_strided_parameters_are_filled(tmp_path):
     jobs.launch(1, work)
 
 
-def test_a_target_without_rules_is_cut_by_its_parameters_attributes(original):
-    job = Job("gpt", dp=1)
-    run = original(job)
-    outcome = loaded(job.but(tp=2), run.folder)
-    for name in ("2.up.weight", "2.down.weight", "2.down.bias", "tied_modules.vocabulary.weight"):
-        np.testing.assert_array_equal(outcome.after.tensors[name, "exp_avg"], run.before.tensors[name, "exp_avg"])
-    assert "No rule gives the blocks" in outcome.log and "2.qkv.weight" in outcome.log
-    assert "No rule" not in loaded(job.but(tp=2), run.folder, rules=job.rules).log
-
-
 @pytest.mark.old_deepspeed
 @pytest.mark.parametrize(
     "source", [Job("gpt", tp=2, pp=2, dp=1, features=("frozen",)), Job("llama", tp=2, dp=1)], ids=str
@@ -237,14 +228,17 @@ def test_a_shard_with_the_size_of_the_saved_tensor_is_not_taken_for_a_copy(monke
     monkeypatch.setattr(gpt, "build", lambda sizes, *rest: build(replace(sizes, vocabulary_multiple=64), *rest))
     source, name = Job("gpt", dp=1), "tied_modules.vocabulary.weight"
     jobs.uninterrupted(source, tmp_path)
-    assert name in refused(source.but(tp=2), tmp_path, unickpt.ModelMismatchError)
+    split = f"[[rule]]\nmatch = '{name}'\nplacement = 'split'\ndim = 0\n"
+    (rules := tmp_path / "rules.toml").write_text(split + source.rules.read_text())
+    assert name in refused(source.but(tp=2), tmp_path, unickpt.ModelMismatchError, rules=rules)
 
 
-def test_a_cut_that_nothing_describes_shows_the_rule_to_write(original, monkeypatch):
+def test_a_cut_that_nothing_describes_shows_the_rule_to_write(original, monkeypatch, tmp_path):
     folder = original(Job("gpt", dp=1)).folder
     edit_model(monkeypatch, lambda model: vars(getattr(model, "2").down.weight).update(partition_dim=-1))
     monkeypatch.setattr(jobs.snapshot, "take", lambda *_: jobs.snapshot.Snapshot())
-    message = refused(Job("gpt", dp=1, tp=2), folder, unickpt.PlacementError)
+    (rules := tmp_path / "rules.toml").write_text(Job("gpt").rules.read_text().replace(r"(out|down)\.w", r"out\.w"))
+    message = refused(Job("gpt", dp=1, tp=2), folder, unickpt.PlacementError, rules=rules)
     assert "2.down.weight is cut over TP2" in message and r"match = '\d+\.down\.weight'" in message
 
 

@@ -77,7 +77,7 @@ def test_each_zero3_rank_gets_its_own_buffers_and_extra_state(tmp_path):
     job = {"dp": 2, "stage": 3, "model": RankAware}
     expected = run(tmp_path, **job)
     np.testing.assert_array_equal(run(tmp_path, unickpt.load, **job), expected)
-    assert any("DP rank 0's" in warning for warning in unickpt.convert(tmp_path).warnings)
+    assert any("DP rank 0's" in warning for warning in unickpt.convert(tmp_path, to="universal").warnings)
 
 
 class Wrapping(torch.optim.Optimizer):

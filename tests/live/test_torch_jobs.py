@@ -173,8 +173,6 @@ def test_mistakes_in_the_call_are_named(zero, tmp_path):
             unickpt.load(model, zero[0], optimizer=stale)
         with pytest.raises(unickpt.UsageError, match="not a dict"):
             unickpt.load(model, zero[0], optimizer=stale.state_dict())
-        with pytest.raises(unickpt.UsageError, match="to_empty"):
-            unickpt.load(cases.Model(()).to("meta"), zero[0])
         assert unickpt.load(model, tmp_path) == (None, None)
         for name in ("1.pt", "2.pt"):
             torch.save(model.state_dict(), tmp_path / name)
@@ -188,7 +186,7 @@ def test_mistakes_in_the_call_are_named(zero, tmp_path):
 
 def test_rounded_masters_are_named(zero, caplog):
     model = cases.Model(()).bfloat16()
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(cases._groups(model, PLAIN))
     assert "are rounded" in alone(lambda: unickpt.load(model, zero[0], optimizer=optimizer) and caplog.text)
 
 

@@ -85,7 +85,7 @@ def test_the_library_of_release_0_16_goes_on_from_a_save_of_0_21(core, old_core,
 def test_masters_stay_fp32_whichever_way_they_came_and_what_is_lost_shows(core, tmp_path, copy):
     model = f"{LLAMA} --bf16"
     original = core(f"{model} {RATES}", steps=3, save=tmp_path / "run")
-    universal = unickpt.convert(tmp_path / "run", tmp_path / "universal/step3")
+    universal = unickpt.convert(tmp_path / "run", tmp_path / "universal/step3", to="universal")
     assert unickpt.diff(tmp_path / "run", universal).same
     result = unickpt.convert(universal, tmp_path / "new", to="megatron-core")
     assert_same_state(core(f"{model} --seed 5 {launch_flags(result)}").state, original.state)

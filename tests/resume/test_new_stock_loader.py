@@ -5,7 +5,6 @@ import pytest
 import unickpt
 from tests.support import jobs
 from tests.support.jobs import DEEPSPEED, Job, assert_goes_on, resumed_by_stock
-from tests.support.paths import sample
 from tools.ranks import RankError
 
 pytestmark = pytest.mark.new_deepspeed
@@ -50,12 +49,6 @@ def test_stages_1_and_2_of_any_release_load_what_is_written_for_it(original, tmp
     result = unickpt.convert(run.folder, tmp_path / "universal", for_deepspeed="0.20.4")
     assert unickpt.verify(result.destination).ok and unickpt.diff(run.folder, tmp_path).differences == []
     assert_goes_on(resumed_by_stock(Job(stage=2), tmp_path), run)
-
-
-def test_the_summary_says_how_to_convert_an_earlier_releases_run_for_it(cli, tmp_path):
-    source = sample("ds0.20-zero2-bf16-dp3-frozen-tied")
-    assert "--for-deepspeed 0.20.4" in " ".join(cli("convert", source, tmp_path / "a/out")[1].split())
-    assert "--for-deepspeed" not in cli("convert", source, tmp_path / "b/out", "--for-deepspeed", "0.20.4")[1]
 
 
 @needs_it

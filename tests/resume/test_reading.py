@@ -38,7 +38,7 @@ JOBS = [
 @pytest.mark.parametrize("job", JOBS, ids=str)
 def test_source_and_output_hold_the_jobs_state(job, original, tmp_path):
     run = original(job)
-    output = unickpt.convert(run.folder, tmp_path / "out", rules=job.rules)
+    output = unickpt.convert(run.folder, tmp_path / "out", to="universal", rules=job.rules)
     for checkpoint in (unickpt.open(run.folder, rules=job.rules), unickpt.open(output)):
         assert_reads_as(checkpoint, run.before)
         assert (checkpoint.layout.tp, checkpoint.layout.pp, checkpoint.layout.dp, checkpoint.layout.ep) == (
@@ -57,7 +57,7 @@ def test_source_and_output_hold_the_jobs_state(job, original, tmp_path):
 
 def test_each_zero3_rank_keeps_its_own_client_state(tmp_path):
     jobs.uninterrupted(Job(stage=3), tmp_path, client_state=lambda: {"rank": torch.distributed.get_rank()})
-    output = unickpt.convert(tmp_path)
+    output = unickpt.convert(tmp_path, to="universal")
     assert torch.load(f"{output.destination}/ranks/mp_0_dp_1.pt") == {"rank": 1}
 
 

@@ -35,7 +35,7 @@ PAIRS = [
 @pytest.mark.parametrize(("source", "target"), PAIRS, ids=str)
 def test_goes_on_as_the_uninterrupted_run(source, target, original, tmp_path):
     run = original(source)
-    unickpt.convert(run.folder, tmp_path / "universal", rules=source.rules)
+    unickpt.convert(run.folder, tmp_path / "universal", to="universal", rules=source.rules)
     resumed = resumed_by_stock(target, tmp_path)
     assert_goes_on(resumed, run)
     assert set(resumed.results) == {jobs.CLIENT_STATE["epoch"]}
@@ -85,7 +85,9 @@ def test_the_summary_warns_where_the_stock_loader_reports_success_and_loads_noth
         return bool(path) and all(map(jobs.torch.equal, before, engine.module.parameters()))
 
     for job in (Job(dp=1, stage=0), Job(dp=1)):
-        notes = unickpt.convert(original(job).folder, tmp_path / "universal", force=True, weights_only=True).notes
+        notes = unickpt.convert(
+            original(job).folder, tmp_path / "universal", to="universal", force=True, weights_only=True
+        ).notes
         (loads_nothing,) = jobs.resumed(job, load, checkpoint={"load_universal": True}).results
         assert loads_nothing == any("reads no weights" in note for note in notes) == (job.stage == 0)
 

@@ -22,7 +22,7 @@ def stopped(cli, tmp_path):
     def run(folder, *words, flags=()):
         before = sorted(tmp_path.rglob("*")), digests(tmp_path)
         for argv, statuses in [
-            (["convert", folder, tmp_path / "new/output"], [2]),
+            (["convert", "--to", "universal", folder, tmp_path / "new/output"], [2]),
             (["verify", folder], [1, 2]),
             (["diff", folder, folder], [2]),
         ]:
@@ -40,7 +40,7 @@ def passed(cli, tmp_path):
 
     def run(folder, *words, flags=()):
         output = tmp_path / "new/output"
-        for argv in (["convert", folder, output], ["verify", folder], ["diff", folder, output]):
+        for argv in (["convert", "--to", "universal", folder, output], ["verify", folder], ["diff", folder, output]):
             status, out, err = cli(*argv, "--quiet", *flags)
             assert status == 0 and all(str(word) in err for word in words), (argv[0], out + err)
         return output

@@ -156,7 +156,7 @@ def test_no_flipped_bit_anywhere_in_a_shard_changes_the_result_silently(copy):
 @pytest.mark.parametrize("cause", ["data", "CRC-32", "truncated", "missing", "swapped"])
 def test_a_damaged_output(cause, stopped, tmp_path):
     output = tmp_path / "universal"
-    unickpt.convert(sample(STAGE2), output)
+    unickpt.convert(sample(STAGE2), output, to="universal")
     path = min(output.glob("zero/*/exp_avg.pt"))
     others = {
         "data": flip_data_bit,
@@ -314,7 +314,7 @@ def test_verify_lists_every_problem(case, missing, truncated, flipped, copy):
 
 
 def test_verify_lists_a_missing_and_a_corrupt_file_of_an_output(tmp_path):
-    unickpt.convert(sample(STAGE2), tmp_path / "output")
+    unickpt.convert(sample(STAGE2), tmp_path / "output", to="universal")
     missing, flipped, *_ = sorted(tmp_path.glob("output/zero/*/fp32.pt"))
     missing.unlink()
     flip_data_bit(flipped)

@@ -47,13 +47,13 @@ def fail_reads(monkeypatch, is_time, code=errno.ESTALE):
 
 @pytest.fixture
 def clean(tmp_path_factory):
-    return digests(Path(unickpt.convert(NEW, tmp_path_factory.mktemp("clean") / "output")))
+    return digests(Path(unickpt.convert(NEW, tmp_path_factory.mktemp("clean") / "output", to="universal")))
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
 def test_a_read_that_fails_now_and_then_is_tried_again(code, clean, tmp_path, monkeypatch):
     fail_reads(monkeypatch, lambda number: number % 7 == 0, code)
-    assert digests(Path(unickpt.convert(NEW, tmp_path / "output", workers=1))) == clean
+    assert digests(Path(unickpt.convert(NEW, tmp_path / "output", to="universal", workers=1))) == clean
 
 
 @pytest.mark.parametrize("to", ["safetensors", "dcp", "torch"])
@@ -75,8 +75,8 @@ def test_storage_that_stays_away_costs_no_finished_file(side, clean, tmp_path, m
         else:
             patch.setattr(os, "rename", lambda old, new, real=os.rename: real(old, new) if "probe" in old else fail())
         with pytest.raises(unickpt.UnickptError, match="Check its storage"):
-            unickpt.convert(NEW, tmp_path / "output")
-    assert unickpt.convert(NEW, tmp_path / "output").bytes_written == 0
+            unickpt.convert(NEW, tmp_path / "output", to="universal")
+    assert unickpt.convert(NEW, tmp_path / "output", to="universal").bytes_written == 0
     assert digests(tmp_path / "output") == clean
 
 
@@ -86,7 +86,7 @@ def test_a_file_system_without_locks_is_written(code, clean, tmp_path, monkeypat
         raise failure(code)
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    assert digests(Path(unickpt.convert(NEW, tmp_path / "output"))) == clean
+    assert digests(Path(unickpt.convert(NEW, tmp_path / "output", to="universal"))) == clean
 
 
 @pytest.mark.parametrize("lacking", ["renaming folders", "moving folders", "writing backwards"])
@@ -105,7 +105,7 @@ def test_a_mounted_object_store_is_refused_before_any_work(lacking, tmp_path, mo
 
     before_each_call(answer, monkeypatch.setattr)
     with pytest.raises(unickpt.OutputError, match="mounted object store"):
-        unickpt.convert(NEW, tmp_path / "output")
+        unickpt.convert(NEW, tmp_path / "output", to="universal")
     assert sum(written) < 200 and os.listdir(tmp_path) == []
 
 
@@ -120,7 +120,7 @@ def test_two_nodes_that_both_get_the_lock_do_not_mix(first_ends_first, tmp_path,
         before_each_call(
             lambda name, path, *_: str(path).endswith("fp32.pt") and (is_waiting.set(), may_go_on.wait(PATIENCE))
         )
-        sys.exit(main(["convert", "--quiet", "--force", str(NEW), str(destination)]))
+        sys.exit(main(["convert", "--to", "universal", "--quiet", "--force", str(NEW), str(destination)]))
 
     child, commit = in_child(work), output.Output._commit
     assert is_waiting.wait(PATIENCE)
@@ -142,14 +142,14 @@ def test_a_stalled_run_does_not_empty_the_files_of_the_one_that_took_over(clean,
 
     def work():
         monkeypatch.setattr(LocalStaging, "part", stalled)
-        unickpt.convert(NEW, tmp_path / "output", workers=1)
+        unickpt.convert(NEW, tmp_path / "output", to="universal", workers=1)
 
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     is_waiting, may_go_on, part, commit = FORK.Event(), FORK.Event(), LocalStaging.part, output.Output._commit
     child = in_child(work)
     assert is_waiting.wait(PATIENCE)
     monkeypatch.setattr(output.Output, "_commit", lambda job: (may_go_on.set(), child.join(PATIENCE), commit(job)))
-    assert digests(Path(unickpt.convert(NEW, tmp_path / "output"))) == clean
+    assert digests(Path(unickpt.convert(NEW, tmp_path / "output", to="universal"))) == clean
 
 
 PAIR = {"to": "torch", "with_optimizer": True}

@@ -35,7 +35,7 @@ FORK = multiprocessing.get_context("fork")
 def expected(tmp_path_factory):
     folder = tmp_path_factory.mktemp("expected")
     for name, source in (("new", NEW), ("old", OLD)):
-        unickpt.convert(source, folder / name)
+        unickpt.convert(source, folder / name, to="universal")
     return {name: digests(folder / name) for name in ("new", "old")} | {"old folder": folder / "old"}
 
 
@@ -72,7 +72,7 @@ def convert_until(is_time, output, source=NEW, **options):
     def work():
         journal._PAUSE_SECONDS = 0.001
         before_each_call(lambda *call: is_time(*call) and die())
-        unickpt.convert(source, output, **options)
+        unickpt.convert(source, output, **{"to": "universal"} | options)
 
     return ended(in_child(work))
 
@@ -115,7 +115,7 @@ def kill_and_rerun(is_time, folder, expected, force, can_swap=True):
 
     was_finished = pointer.read_text() == "output"
     try:
-        unickpt.convert(NEW, output, force=force)
+        unickpt.convert(NEW, output, force=force, to="universal")
     except unickpt.OutputError as error:
         assert was_finished and "already exists" in str(error)
     assert digests(output) == expected["new"] and pointer.read_text() == "output"
@@ -133,7 +133,7 @@ def test_a_kill_at_any_moment_loses_nothing(mode, expected, tmp_path, monkeypatc
     calls = []
     with monkeypatch.context() as patch:
         before_each_call(lambda *call: calls.append(call), patch.setattr)
-        unickpt.convert(NEW, tmp_path / "counted")
+        unickpt.convert(NEW, tmp_path / "counted", to="universal")
     writing = next(at for at, call in enumerate(calls) if is_commit(*call))
     rng = Random(mode)
     points = [nth_call(number) for number in rng.sample(range(writing), 8)]
@@ -148,7 +148,7 @@ def test_kill_after_kill_still_ends_well(expected, tmp_path):
     output, rng = tmp_path / "output", Random(0)
     for _ in range(8):
         assert convert_until(nth_call(rng.randrange(10, 70)), output) == -signal.SIGKILL
-    unickpt.convert(NEW, output)
+    unickpt.convert(NEW, output, to="universal")
     assert digests(output) == expected["new"] and sorted(os.listdir(tmp_path)) == ["latest_universal", "output"]
 
 
@@ -157,16 +157,16 @@ def test_a_rerun_keeps_the_finished_files_but_not_a_touched_one(expected, tmp_pa
     touched = min(tmp_path.glob(".output.unickpt-partial/new/zero/*/fp32.pt"))
     size = touched.stat().st_size
     os.truncate(touched, 10)
-    assert unickpt.convert(NEW, tmp_path / "output").bytes_written == size
+    assert unickpt.convert(NEW, tmp_path / "output", to="universal").bytes_written == size
     assert digests(tmp_path / "output") == expected["new"]
 
 
 def test_a_rerun_that_lacks_force_keeps_the_finished_files(tmp_path):
-    unickpt.convert(OLD, tmp_path / "output")
+    unickpt.convert(OLD, tmp_path / "output", to="universal")
     convert_until(is_manifest, tmp_path / "output", force=True)
     with pytest.raises(unickpt.OutputError, match="--force"):
-        unickpt.convert(NEW, tmp_path / "output")
-    assert unickpt.convert(NEW, tmp_path / "output", force=True).bytes_written == 0
+        unickpt.convert(NEW, tmp_path / "output", to="universal")
+    assert unickpt.convert(NEW, tmp_path / "output", to="universal", force=True).bytes_written == 0
 
 
 def set_moments(value):
@@ -186,7 +186,7 @@ def test_nothing_is_kept_of_a_source_that_has_changed(keeps_time, copy, tmp_path
     edit(path, set_moments(2))
     if keeps_time:
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert unickpt.convert(path.parent, tmp_path / "output").bytes_reused == 0
+    assert unickpt.convert(path.parent, tmp_path / "output", to="universal").bytes_reused == 0
     assert unickpt.diff(path.parent, tmp_path / "output").same
 
 
@@ -196,11 +196,11 @@ def test_a_rerun_still_finds_the_damage_that_the_first_run_read(copy, tmp_path):
 
     def work():
         Pool.check = lambda pool: die()
-        unickpt.convert(tag, tmp_path / "output")
+        unickpt.convert(tag, tmp_path / "output", to="universal")
 
     assert ended(in_child(work)) == -signal.SIGKILL
     with pytest.raises(unickpt.DamagedCheckpointError, match=f"{SHARD}.*CRC-32"):
-        unickpt.convert(tag, tmp_path / "output")
+        unickpt.convert(tag, tmp_path / "output", to="universal")
     assert os.listdir(tmp_path) == ["saved"]
 
 
@@ -209,14 +209,14 @@ def test_an_output_that_was_emptied_after_the_kill_is_written_again(expected, tm
     convert_until(lambda name, path, *_: str(path).endswith("/pointer"), output)
     for path in list(output.iterdir()):
         (shutil.rmtree if path.is_dir() else os.unlink)(path)
-    unickpt.convert(NEW, output)
+    unickpt.convert(NEW, output, to="universal")
     assert digests(output) == expected["new"]
 
 
 def test_a_full_disk_is_caught_before_starting(cli, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    status, _, err = cli("convert", NEW, tmp_path / "new/output")
+    status, _, err = cli("convert", "--to", "universal", NEW, tmp_path / "new/output")
     assert status == 2 and "only 1,000 free" in err and os.listdir(tmp_path) == []
 
 
@@ -231,7 +231,7 @@ def test_a_disk_that_fills_up_is_a_clean_error(call, allowed, cli, tmp_path, mon
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before_each_call(fill, monkeypatch.setattr)
-    status, _, err = cli("convert", NEW, tmp_path / "output", "--force")
+    status, _, err = cli("convert", "--to", "universal", NEW, tmp_path / "output", "--force")
     assert status == 2 and "Free some space" in err
     assert (digests(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
@@ -240,7 +240,7 @@ def test_a_real_limit_on_file_size_is_a_clean_error(tmp_path):
     def work():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         with pytest.raises(unickpt.OutputError, match="Free some space"):
-            unickpt.convert(NEW, tmp_path / "output")
+            unickpt.convert(NEW, tmp_path / "output", to="universal")
 
     assert ended(in_child(work)) == 0 and os.listdir(tmp_path) == []
 
@@ -261,14 +261,14 @@ def test_a_signal_ends_a_command_that_would_go_on(command, number, expected, tmp
 
         Pool.advance = endless
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-        others = {"convert": [output], "verify": [], "diff": [NEW]}[command]
+        others = {"convert": [output, "--to", "universal"], "verify": [], "diff": [NEW]}[command]
         sys.exit(main([command, "--quiet", *map(str, [NEW, *others])]))
 
     child = in_child(work)
     assert is_working.wait(PATIENCE)
     os.kill(child.pid, number)
     assert ended(child) == 128 + number and not output.exists()
-    unickpt.convert(NEW, output)
+    unickpt.convert(NEW, output, to="universal")
     assert digests(output) == expected["new"] and sorted(os.listdir(tmp_path)) == ["latest_universal", "output"]
 
 
@@ -302,7 +302,7 @@ def test_two_conversions_into_one_output_do_not_mix(has_locks, expected, tmp_pat
 
     def work():
         before_each_call(lambda *call: is_manifest(*call) and (is_waiting.set(), may_go_on.wait(PATIENCE)))
-        sys.exit(main(["convert", "--quiet", str(NEW), str(output)]))
+        sys.exit(main(["convert", "--to", "universal", "--quiet", str(NEW), str(output)]))
 
     child = in_child(work)
     assert is_waiting.wait(PATIENCE)
@@ -342,7 +342,9 @@ def test_a_source_that_changes_once_it_is_open_is_an_error(command, name, change
 
     for module in ("formats.opening", "formats.verification"):
         monkeypatch.setattr(importlib.import_module(f"unickpt.{module}"), "run_checks", audit_then_change)
-    status, out, err = cli(command, tag, *{"convert": [tmp_path / "output"], "verify": [], "diff": [NEW]}[command])
+    status, out, err = cli(
+        command, tag, *{"convert": [tmp_path / "output", "--to", "universal"], "verify": [], "diff": [NEW]}[command]
+    )
     assert status == (1 if command == "verify" else 2) and name in out + err
     assert os.listdir(tmp_path) == ["saved"]
 
@@ -359,5 +361,5 @@ def test_force_replaces_only_an_earlier_output(kind, copy, cli, tmp_path):
     else:
         shutil.copytree(tag_of(OLD), output, dirs_exist_ok=True)
     before = digests(tmp_path)
-    status, _, err = cli("convert", source, output, "--force")
+    status, _, err = cli("convert", "--to", "universal", source, output, "--force")
     assert status == 2 and "Choose another output" in err and digests(tmp_path) == before

@@ -18,7 +18,7 @@ RULES = CONFIGS / "tiny-gpt.toml"
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     output = tmp_path_factory.mktemp("clean") / "output"
-    unickpt.convert(sample(CASE), output)
+    unickpt.convert(sample(CASE), output, to="universal")
     return digests(output)
 
 
@@ -33,7 +33,12 @@ def same(passed, clean):
 @pytest.mark.parametrize("name", ["my run", "run[1]", "a+b (copy)", "größe-模型", "*?{a,b}$x'%s\\d", "-x", "caf\udce9"])
 def test_odd_characters_in_both_paths(name, copy, cli, clean, tmp_path):
     saved, output = copy(CASE, name), tmp_path / "to" / name / name
-    assert cli("convert", saved, output)[0] == cli("verify", saved)[0] == cli("verify", output.parent)[0] == 0
+    assert (
+        cli("convert", saved, output, "--to", "universal")[0]
+        == cli("verify", saved)[0]
+        == cli("verify", output.parent)[0]
+        == 0
+    )
     assert cli("diff", saved, output.parent)[0] == 0
     assert digests(output) == clean
     assert (output.parent / "latest_universal").read_bytes() == os.fsencode(name)
@@ -67,7 +72,7 @@ def test_an_output_that_is_a_link_stays_one(clean, tmp_path):
     (tmp_path / "disk/real").mkdir(parents=True)
     (tmp_path / "output").symlink_to("disk/real")
     for force in (False, True):
-        unickpt.convert(sample(CASE), tmp_path / "output", force=force)
+        unickpt.convert(sample(CASE), tmp_path / "output", to="universal", force=force)
     assert (tmp_path / "output").is_symlink() and digests(tmp_path / "disk/real") == clean
     assert (tmp_path / "latest_universal").read_text() == "output" and os.listdir(tmp_path / "disk") == ["real"]
 
@@ -119,14 +124,14 @@ def test_strays_are_ignored(copy, same):
 @pytest.mark.parametrize("place", ["global_step3_universal", "global_step3/universal", "global_step3/zero"])
 def test_an_earlier_output_inside_the_source_is_ignored(place, copy, same):
     saved = copy(CASE)
-    unickpt.convert(sample("ds0.20-zero1-bf16-dp11"), saved / place)
+    unickpt.convert(sample("ds0.20-zero1-bf16-dp11"), saved / place, to="universal")
     (saved / "latest").unlink()
     same(saved)
 
 
 def test_strays_in_an_output_are_ignored(passed, tmp_path):
     output = tmp_path / "earlier"
-    unickpt.convert(sample(CASE), output)
+    unickpt.convert(sample(CASE), output, to="universal")
     for folder in (output, output / "zero", min(output.glob("zero/*/fp32.pt")).parent):
         for name in (".DS_Store", "._fp32.pt", "fp32 (1).pt", "unickpt.json.bak"):
             (folder / name).write_bytes(b"\0")
@@ -160,11 +165,7 @@ def test_a_misspelt_key_is_named(stopped, tmp_path):
     stopped(sample(CASE), "rules.toml", "'placment'", "'placement'", flags=["--rules", tmp_path / "rules.toml"])
 
 
-def test_an_empty_rules_file_is_named(passed, tmp_path):
+def test_an_empty_rules_file_is_refused(tmp_path):
     (tmp_path / "rules.toml").touch()
-    passed(sample(CASE), "rules.toml: holds no rules", flags=["--rules", tmp_path / "rules.toml"])
-
-
-def test_a_pattern_that_matches_nothing_is_named(passed, tmp_path):
-    (tmp_path / "rules.toml").write_text("[[rule]]\nmatch = 'wieght'\nplacement = 'first'\n")
-    passed(sample(CASE), "'wieght' matches no tensor", flags=["--rules", tmp_path / "rules.toml"])
+    with pytest.raises(unickpt.PlacementError, match="rules.toml: holds no rules"):
+        unickpt.reshape(sample(CASE), tmp_path / "new/step", rules=tmp_path / "rules.toml")

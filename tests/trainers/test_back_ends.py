@@ -62,7 +62,10 @@ def test_a_subclass_that_loads_the_model_itself_still_gets_the_optimizer(trained
 @pytest.mark.parametrize("back_end", ["ddp", "zero2"])
 def test_an_optimizer_is_not_restarted_in_silence(back_end, trained, copy, tmp_path, caplog):
     (folder := copy(trained("ddp")[0])).joinpath("optimizer.pt").unlink()
-    assert "STARTS AFRESH" in train(back_end, 1, tmp_path / "out", resume=folder, log=caplog)[1]
+    with pytest.raises(RankError, match="holds no optimizer"):
+        train(back_end, 1, tmp_path / "out", resume=folder)
+    log = train(back_end, 1, tmp_path / "out", resume=folder, log=caplog, save_only_model=True)[1]
+    assert "starts afresh" in log
 
 
 def test_a_lost_zero_folder_does_not_pass_for_a_save_of_the_weights(trained, copy, tmp_path):

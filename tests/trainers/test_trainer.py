@@ -48,5 +48,5 @@ def test_a_reshaped_folder_resumes_as_it_stands(method, tmp_path):
     source, folder = tmp_path / "original" / "checkpoint-3", tmp_path / "reshaped" / "checkpoint-3"
     for force in (False, True):
         unickpt.reshape(source, folder, dp=3, zero_stage=3, keep_layout=True, force=force)
-    assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()}
+    assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()} | {".unickpt-files"}
     assert train(3, tmp_path / "resumed", 3, method, folder, with_plugin=False) == pytest.approx(original, abs=2e-4)

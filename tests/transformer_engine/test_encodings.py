@@ -104,7 +104,7 @@ def test_nested_pickles_are_held_to_the_same_rules(encoding, tmp_path):
         return tmp_path / "model.pt"
 
     with pytest.raises(unickpt.UnsafeCheckpointError, match="mkdir"):
-        unickpt.convert(saved((os.mkdir, (str(tmp_path / "ran"),))), tmp_path / "out")
+        unickpt.convert(saved((os.mkdir, (str(tmp_path / "ran"),))), tmp_path / "out", to="universal")
     assert "mkdir" in unickpt.verify(tmp_path / "model.pt").problems[0]
-    assert "Marks" in unickpt.convert(saved((Marks, (1,))), tmp_path / "out").warnings[0]
+    assert "Marks" in unickpt.convert(saved((Marks, (1,))), tmp_path / "out", to="universal").warnings[0]
     assert not (tmp_path / "ran").exists()

@@ -57,6 +57,6 @@ def test_equal_states_keep_their_bytes(encoding, tmp_path):
     assert fp8.raw(exported(tmp_path, values)[0]) == fp8.raw(values[0])
 
 
-def test_other_state_that_differs_is_reported(tmp_path):
-    value, notes = exported(tmp_path, [{"calls": 1}, {"calls": 2}])
-    assert value == {"calls": 1} and "different extra state" in notes[0]
+def test_other_state_that_differs_is_refused(tmp_path):
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="different extra state"):
+        exported(tmp_path, [{"calls": 1}, {"calls": 2}])

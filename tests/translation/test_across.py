@@ -152,7 +152,7 @@ def outcome(build, folder, stage=1, **options):
 def test_the_summary_says_so_and_a_rename_wins():
     summary, _ = outcome(LLAMA.model, LLAMA.checkpoint)
     assert "(TP2 x PP2 x DP1, ZeRO-1)" in summary and "translated from megatron-pipeline to hf" in summary
-    assert "schedule and random state do not carry over" in summary
+    assert "Left out: schedule: the job's own scheduler continues from step 4" in summary
     error, _ = outcome(LLAMA.model, LLAMA.checkpoint, rename={"1.word_embeddings": "model.embed_tokens"})
     assert isinstance(error, unickpt.ModelMismatchError) and "2.input_layernorm" in str(error)
 

@@ -58,6 +58,7 @@ def test_megatrons_names_are_never_exported_as_a_transformers_model(tmp_path):
     source = unickpt.convert(core_sample("0.21-dpreshardable-gpt-pp2-dp2"), tmp_path / "weights", to="safetensors")
     path = tmp_path / "weights/model.safetensors"
     save_file({name.replace("linear_qkv", "linear_kv_up_proj"): t for name, t in load_file(path).items()}, path)
+    (tmp_path / "weights/model.safetensors.index.json").unlink()
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="no table.*linear_kv_up_proj"):
         unickpt.convert(source, tmp_path / "hf", to="hf", base=hub.saved(tmp_path / "base", "glm4_moe"))
 
@@ -85,7 +86,10 @@ def test_the_order_of_qkv_rows_is_given_or_the_runs_own(tmp_path):
     with pytest.raises(unickpt.UsageError, match="--qkv"):
         unickpt.reshape(source, tmp_path / "there/step", names="megatron-pipeline")
     away = unickpt.convert(hub.GPT_PIPELINE.checkpoint, tmp_path / "away", to="dcp", names="hf")
-    back, name = unickpt.reshape(away, tmp_path / "back/step", names="megatron-pipeline"), "2.self_attention"
+    back, name = (
+        unickpt.reshape(away, tmp_path / "back/step", names="megatron-pipeline", zero_stage=1),
+        "2.self_attention",
+    )
     found, saved = (unickpt.open(each) for each in (back, hub.GPT_PIPELINE.checkpoint))
     assert (found.read(f"{name}.query_key_value.weight") == saved.read(f"{name}.query_key_value.weight")).all()
 
@@ -156,7 +160,7 @@ def test_an_export_gets_only_the_files_of_the_model(to, tmp_path):
         (source / name).write_text(text)
     unickpt.convert(source, tmp_path / "out", to=to)
     found = {path.name for path in (tmp_path / "out").iterdir() if not path.name.startswith(".")}
-    assert found == {*own, "config.json", "generation_config.json", "model.safetensors"}
+    assert found == {*own, "config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"}
 
 
 def test_the_list_has_the_files_of_every_tokenizer_of_transformers():

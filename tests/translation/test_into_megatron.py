@@ -35,7 +35,7 @@ def test_the_files_are_those_that_megatron_wrote(case, tmp_path):
     options |= {"names": "megatron-pipeline" if layout["pipeline"] else "megatron"}
     unickpt.reshape(tmp_path / "hf", tmp_path / "new/step", qkv="interleaved" if case is LLAMA else "blocks", **options)
     names = sorted(path.name for path in own.glob("*model_states.pt"))
-    assert sorted(path.name for path in (tmp_path / "new/step").iterdir()) == names
+    assert sorted(path.name for path in (tmp_path / "new/step").glob("*.pt")) == names
     for name in names:
         expected, found = (megatron_files.load(folder / name) for folder in (own, tmp_path / "new/step"))
         if name.startswith("mp_rank"):

@@ -88,7 +88,7 @@ def change_dcp(rng: Random, folder: Path) -> None:
 
 
 def change_safetensors(rng: Random, folder: Path) -> None:
-    path = rng.choice(sorted(folder.iterdir()))
+    path = rng.choice(sorted(folder.glob("model*")))
     if rng.random() < 0.2:
         change_bytes(rng, path)
         return

@@ -34,7 +34,7 @@ def _file_steps(path: Path) -> list[Callable[[], object]]:
 
 
 def _rules_steps(path: Path) -> list[Callable[[], object]]:
-    return [lambda: load_rules(path).unmatched(["2.attention.dense.weight", "tied_modules.vocabulary.weight"])]
+    return [lambda: load_rules(path).unmatched(["2.attention.dense.weight", "tied_modules.vocabulary.weight"], {})]
 
 
 def checkpoint_steps(path: Path) -> list[Callable[[], object]]:

@@ -34,7 +34,7 @@ class Delivery(NamedTuple):
     """What an output or a job gets."""
 
     anchors: Iterable[Hashable]  # of all its tensors' pieces, listed on demand
-    items: Set[Item]  # the small items that it holds as the index has them
+    items: Set[Item]  # the small items that it holds as the index has them, and an optimizer that it copies as saved
     omissions: Sequence[Omission] = ()
 
 
@@ -50,6 +50,8 @@ def check_transform(source: Index, result: Index) -> None:
                 lost.append((item, tensor.name))
     values = _list_small_items(result)
     changed = [key for key, value in _list_small_items(source).items() if values.get(key) != value]
+    if not source.state_names:  # the count of an optimizer that was not read
+        changed = [key for key in changed if key[0] != "optimizer step"]
     _refuse(source, [*lost, *(key for key in changed if not _is_excused(key, omissions))])
 
 
@@ -58,7 +60,7 @@ def close_account(index: Index, delivery: Delivery) -> list[AccountEntry]:
     omissions = [each for each in delivery.omissions if each.names is not None or each.item not in delivery.items]
     if "optimizer state" not in delivery.items and not _is_excused(("optimizer state", ""), omissions):
         raise_all([UnsupportedCheckpointError(message) for message in index.messages("unread")])
-    lost = _find_undelivered(index, delivery.anchors, omissions)
+    lost = _find_undelivered(index, delivery, omissions)
     small = _list_small_items(index)
     lost += [key for key in small if key[0] not in delivery.items and not _is_excused(key, omissions)]
     _refuse(index, lost)
@@ -107,7 +109,7 @@ def _list_states(index: Index, omissions: Sequence[Omission]) -> Iterator[tuple[
                 yield item, tensor, state
 
 
-def _find_undelivered(index: Index, anchors: Iterable[Hashable], omissions: Sequence[Omission]) -> list[_Key]:
+def _find_undelivered(index: Index, delivery: Delivery, omissions: Sequence[Omission]) -> list[_Key]:
     """It stops listing as soon as all have been seen, since the plan for a large job has billions of pieces."""
     excused = {id(view) for omission in omissions for view in omission.views}
     has_masters = bool(index.state_names) and not _is_excused(("optimizer state", ""), omissions)
@@ -115,11 +117,11 @@ def _find_undelivered(index: Index, anchors: Iterable[Hashable], omissions: Sequ
     stand_ins: dict[Hashable, Hashable] = {}  # without an optimizer, the model's own copy will do for the master
     for item, tensor, state in _list_states(index, omissions):
         view = tensor.states[state]
-        if id(view) not in excused and (anchor := find_first_anchor(view)) is not None:
+        if id(view) not in excused and item not in delivery.items and (anchor := find_first_anchor(view)) is not None:
             wanted[anchor] = item, tensor
             if item == "weights" and tensor.working and not (has_masters and len(tensor.states) > 1):
                 stand_ins[find_first_anchor(tensor.working)] = anchor
-    for anchor in anchors if wanted else ():
+    for anchor in delivery.anchors if wanted else ():
         if wanted.pop(stand_ins.get(anchor, anchor), None) and not wanted:
             break
     return [(item, tensor.name) for item, tensor in wanted.values()]

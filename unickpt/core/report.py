@@ -23,6 +23,7 @@ Item = Literal[
 # The only grounds for leaving something out: a flag, a target that has no such thing, or a consumer that has it anyway.
 Reason = Literal["asked", "no place", "redundant"]
 ITEMS: tuple[Item, ...] = get_args(Item)
+TRAINING_ITEMS = frozenset(ITEMS[1:])
 SMALL_ITEMS = frozenset(ITEMS[2:])  # those that are neither weights nor one value for each of their elements
 
 

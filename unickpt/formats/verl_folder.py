@@ -14,7 +14,7 @@ from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.geometry import Box, Shape, ceil_div
 from unickpt.core.index import Index
 from unickpt.core.objects import Inert, StoredTensor, fields
-from unickpt.core.report import ITEMS, SMALL_ITEMS
+from unickpt.core.report import SMALL_ITEMS, TRAINING_ITEMS
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, parsing
 from unickpt.formats.pytorch.names import INNER_NAME
@@ -88,7 +88,7 @@ def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Pl
         f"To resume, put {destination} in the place of {os.path.basename(index.path)} in a copy of its global_step "
         f"folder, and launch on {ranks} ranks with {size}. A critic's folder takes a reshape of its own."
     ]
-    holds = set(ITEMS) if with_optimizer else SMALL_ITEMS - {"optimizer step"}
+    holds = TRAINING_ITEMS if with_optimizer else SMALL_ITEMS - {"optimizer step"}
     return Plan(files, advice=advice, notes=notes, holds=holds)
 
 

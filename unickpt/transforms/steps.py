@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from unickpt.core.index import Index
-from unickpt.core.objects import as_count, own_copy
+from unickpt.core.objects import StoredTensor, as_count, own_copy
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 
@@ -29,8 +31,8 @@ def settle_steps(index: Index) -> Index:
 
 
 def counted_in_states(index: Index) -> Index:
-    """For torch's and DeepSpeed's Adam, after one that counted in its groups."""
-    steps = index.steps
+    """For torch's and DeepSpeed's Adam, after one that counted in its groups. torch's steps only from a tensor."""
+    steps = {name: StoredTensor.of(np.float32(step)) for name, step in index.steps.items()}
     uncounted = [t for t in index.model.with_role("trained") if t.name in steps and STEP not in t.scalars]
     changed = {t.name: replace(t, scalars=t.scalars | {STEP: steps[t.name]}) for t in uncounted if len(t.states) > 1}
     return index.with_model(tensors={**index.tensors, **changed})

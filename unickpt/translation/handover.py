@@ -13,6 +13,7 @@ from unickpt.errors import SALVAGE, UnsupportedCheckpointError, UsageError, list
 from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.megatron import training as megatron
 from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.core_groups import join_expert_groups
 from unickpt.frameworks.megatron.schemes import CORE
 from unickpt.transforms.attention import QkvOrder
 from unickpt.transforms.steps import counted_in_states
@@ -58,7 +59,7 @@ def out_of_megatron(index: Index, config: Config | None, target: Target, order: 
     _require_groups(index, target)
     groups = [
         Group(megatron.without_own_options(group.options, back.get("for_apex", ())), group.names)
-        for group in index.training.groups
+        for group in join_expert_groups(index.training.groups)
     ]
     counts_in_groups = any(STEP in group.options for group in groups)
     if not (counts_in_groups and target.is_live):

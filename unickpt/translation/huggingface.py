@@ -7,8 +7,9 @@ from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.core.report import Report
 from unickpt.errors import ModelMismatchError, UsageError, listed
+from unickpt.frameworks.huggingface import config as hub_config
 from unickpt.frameworks.huggingface import hub_names, peft
-from unickpt.frameworks.huggingface.config import Config, architecture_of, flattened
+from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, Config, architecture_of, flattened
 from unickpt.frameworks.megatron.schemes import COMMON_NAMES, EMBEDDING, Naming
 from unickpt.frameworks.megatron.settings import ROUTING, Settings, check_settings, differences, expected_shapes
 from unickpt.transfer.samples import are_equal
@@ -234,7 +235,11 @@ def with_hub_names(index: Index, config: Config) -> Index:
 
 
 def with_names_in_memory(index: Index, config: Config) -> Index:
-    """Under the names that a transformers 5 job has, with its experts stacked."""
+    """Under the names that a transformers 5 job has, with its experts stacked and a tied head named."""
+    names, is_causal = index.model.names, (architecture_of(config) or "").endswith(CAUSAL_ENDINGS)
+    embeddings = [name for name in index.tensors if hub_config.EMBEDDING.fullmatch(name)]
+    if is_causal and len(embeddings) == 1 and not any(map(hub_config.HEAD.fullmatch, names)):
+        index = index.with_model(aliases={**index.model.aliases, "lm_head.weight": embeddings[0]})
     rows = hub_names.TABLES.get(config["model_type"])
     return tables.fuse(index, rows) if rows else index
 

@@ -280,7 +280,9 @@ def _settings_for(common: Common, naming: Naming) -> Settings:
 
 def _args_for(index: Index, settings: Settings, rows: int, target: Target) -> dict[str, Any]:
     args = core_args(settings) if target.naming.scheme == CORE else args_of(settings)
-    if handover.kept_args(index).get("padded_vocab_size") == rows:
+    kept = handover.kept_args(index)
+    has_same_rule = target.naming.scheme == CORE or kept.get("tensor_model_parallel_size") == target.tp
+    if kept.get("padded_vocab_size") == rows and has_same_rule:
         return args
     is_usual = target.naming.scheme == CORE and not rows % megatron.USUAL_MULTIPLE
     multiple = megatron.USUAL_MULTIPLE if is_usual else max(rows // target.tp, 1)

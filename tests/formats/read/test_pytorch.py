@@ -54,16 +54,18 @@ def test_a_bare_state_dict_keeps_a_name_that_begins_with_model(trained, tmp_path
 def test_a_training_checkpoint_is_sorted_into_model_optimizer_and_client_state(keys, trained, tmp_path):
     rest = {"epoch": 3, "rng": torch.arange(500), "best": {"loss": 0.5}}
     torch.save(dict(zip(keys, (part.state_dict() for part in trained), strict=True)) | rest, tmp_path / "run.pt")
-    for path in (tmp_path / "run.pt", unickpt.convert(tmp_path / "run.pt")):
+    for path in (tmp_path / "run.pt", unickpt.convert(tmp_path / "run.pt", to="universal")):
         client = assert_holds(path, *trained).client_state
         assert (client.keys(), client["best"], client["rng"][-1]) == (rest.keys(), rest["best"], 499)
 
 
-def test_an_optimizer_that_may_be_another_models_is_carried_and_not_guessed_at(trained, tmp_path):
+def test_an_optimizer_that_may_be_another_models_is_not_guessed_at(trained, tmp_path):
     state = trained[1].state_dict()
     del state["param_groups"][0]["param_names"]
     torch.save({"model": trained[0].state_dict(), "optimizer": state, "other": state}, tmp_path / "run.pt")
-    checkpoint = assert_holds(unickpt.convert(tmp_path / "run.pt"), trained[0])
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="by position.*--weights-only"):
+        unickpt.convert(tmp_path / "run.pt")
+    checkpoint = assert_holds(tmp_path / "run.pt", trained[0])
     assert checkpoint.info("model.0.weight").states == ("fp32",)
     assert np.array_equal(checkpoint.client_state["optimizer"]["state"][0]["exp_avg"], state["state"][0]["exp_avg"])
     assert "by position" in unickpt.open(tmp_path / "run.pt").warnings[0]
@@ -182,7 +184,7 @@ def test_damage_is_named_and_leaves_no_output(kind, copy, tmp_path):
     case, damage, message = DAMAGE[kind]
     damage(folder := copy(sample(case)))
     with pytest.raises(DamagedCheckpointError, match=message):
-        unickpt.convert(folder, tmp_path / "out" / "tag")
+        unickpt.convert(folder, tmp_path / "out" / "tag", to="universal")
     assert not (tmp_path / "out").exists() and not unickpt.verify(folder).ok
 
 

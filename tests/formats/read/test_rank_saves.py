@@ -74,6 +74,7 @@ def test_fsdp_over_uneven_tp_shards_is_read_and_filled(tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"short")])
 def test_verify_needs_every_swap_file_of_nvme_offload(damage, copy):
-    assert unickpt.verify(folder := copy(DATA / "nvme" / "ckpt")).ok
+    folder = copy(DATA / "nvme" / "ckpt")
+    assert unickpt.verify(folder).ok
     damage(path := folder / "global_step3/offloaded_tensors/rank01/exp_avg-0_2.tensor.swp")
     assert [problem.partition(": ")[0] for problem in unickpt.verify(folder).problems] == [str(path)]

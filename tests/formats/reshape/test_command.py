@@ -24,7 +24,7 @@ def test_a_dry_run_prints_the_layouts_the_files_and_the_batch_size(cli, tmp_path
     for text in ("TP2 x PP2 x DP2", "TP4 x PP1 x DP3", "bf16_zero_pp_rank_2_mp_rank_03_optim_states.pt", "KiB"):
         assert text in output
     assert "global batch size 8 no longer divides" in output and "Assumed" in output
-    assert "from 112 to 128 rows, and the new rows are zeros" in output and "--padded-vocab-size 112" in output
+    assert "from 112 to 128 rows, and each new one is the mean row" in output and "--padded-vocab-size 112" in output
 
 
 @pytest.mark.parametrize("cuts", [["0,2,5"], ["2", "5"], ["[0, 2, 5, 8]"]])

@@ -69,7 +69,7 @@ def assert_same(ours, theirs, where):
 
 def assert_same_files(ours, theirs, job):
     names = {path.name for path in theirs.iterdir() if not path.name.startswith("expp_")}
-    assert {path.name for path in ours.iterdir()} == names
+    assert {path.name for path in ours.glob("*.pt")} == names
     for name in names:
         mine, live = (torch.load(folder / name, weights_only=False) for folder in (ours, theirs))
         if name.startswith("layer"):
@@ -110,7 +110,7 @@ def test_goes_on_as_the_uninterrupted_run_from_the_shards_that_a_live_engine_sav
 @pytest.mark.parametrize(("source", "target"), [EVERY_RELEASE[1], EVERY_RELEASE[5], EVERY_RELEASE[6]], ids=str)
 def test_a_universal_source_and_the_recorded_options_serve_as_well(source, target, original, tmp_path):
     run = original(source)
-    universal = unickpt.convert(run.folder, tmp_path / "universal", rules=source.rules)
+    universal = unickpt.convert(run.folder, tmp_path / "universal", to="universal", rules=source.rules)
     result = reshape(universal, tmp_path / "out" / "step", target, ds_config=None, rules=None)
     assert any(note.startswith("Assumed from the source's recorded options") for note in result.notes)
     assert_goes_on(resumed_by_stock(target, tmp_path / "out", universal=False), run)

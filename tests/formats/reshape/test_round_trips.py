@@ -30,10 +30,11 @@ def test_random_models_and_layouts(seed, tmp_path):
         cut = 12 // tp * draw.randint(1, 2)
         shapes[f"{kind}{at}"] = {"column": (cut, size), "row": (size, cut), "gated": (2 * cut,), "norm": (size,)}[kind]
     rules = tmp_path / "rules.toml"
-    rules.write_text(
+    text = (
         "rule = [{match='column.', placement='split', dim=0}, {match='row.', placement='split', dim=1}, "
         "{match='gated.', placement='split', dim=0, blocks=2}, {match='norm.', placement='replicated'}]"
     )
+    rules.write_text(text.replace("}", ", optional=true}"))
     back = {"dp": draw.randint(1, 12), "tp": tp, "zero_stage": draw.choice([1, 3])}
     values = synthetic.random_values(shapes, lambda name: name.startswith("norm"))
     source = synthetic.write(tmp_path / "source", shapes, values, back["dp"], tp, back["zero_stage"])

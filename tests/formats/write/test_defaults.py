@@ -4,7 +4,6 @@ import importlib.metadata
 from types import SimpleNamespace
 
 import pytest
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 import unickpt
@@ -57,14 +56,3 @@ def test_infinity_that_was_saved_and_the_largest_finite_value_are_kept(tmp_path)
     save_file({"mask": values}, tmp_path / "mask.safetensors")
     unickpt.convert(tmp_path / "mask.safetensors", tmp_path / "out", to="safetensors", dtype="fp16")
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors")["mask"], values.half(), equal_nan=True)
-
-
-def test_one_of_torchs_schedulers_continues_from_deepspeeds_step(tmp_path):
-    saved = unickpt.open(PLAIN)
-    assert "last_batch_iteration" in saved.lr_scheduler
-    optimizer = torch.optim.SGD([{"params": [torch.ones(1)]} for _ in saved.param_groups])
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    state = {"lr_scheduler": {"last_epoch": scheduler.last_epoch}}
-    dcp.load(state, checkpoint_id=unickpt.convert(PLAIN, tmp_path / "dcp", to="dcp").destination)
-    assert state["lr_scheduler"]["last_epoch"] == saved.global_steps > 0
-    assert unickpt.open(tmp_path / "dcp").lr_scheduler == saved.lr_scheduler

@@ -78,9 +78,15 @@ def belongs_to_launch(index: Index, entry: str) -> bool:
     return bool(megatron_of(index)) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
 
 
+def list_decay_flags(index: Index) -> list[str]:
+    """A scheduler that the job's flags override sets every group's weight decay anew, by default to 0.01."""
+    decays = [group.options.get("weight_decay") for group in index.training.groups if group.options.get("wd_mult") == 1]
+    return [f"--weight-decay {decay}" for decay in decays[:1] if isinstance(decay, (int, float))]
+
+
 def launch_advice(index: Index, folder: str, *flags: str) -> str | None:
     is_foreign = KEPT in index.training.client_state and "--finetune" not in flags
-    more = _AFTER_ANOTHER_TRAINER if is_foreign else ()
+    more = [*_AFTER_ANOTHER_TRAINER, *list_decay_flags(index)] if is_foreign else []
     return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags, *more])
 
 

@@ -26,6 +26,19 @@ def distinct(groups: Iterable[_Options]) -> list[_Options]:
     return list(found.values())
 
 
+def join_expert_groups(groups: Iterable[Group]) -> list[Group]:
+    """With EP the experts have twins of the other groups. Another trainer keeps them all together."""
+    joined: list[Group] = []
+    for group in sorted(groups, key=lambda group: bool(group.options.get(FOR_EXPERTS))):
+        settings = fingerprint(group.options | {FOR_EXPERTS: False})
+        twins = [each for each in joined if group.options.get(FOR_EXPERTS) and fingerprint(each.options) == settings]
+        if twins:
+            twins[0].names.extend(group.names)
+        else:
+            joined.append(Group(group.options, list(group.names)))
+    return joined
+
+
 def with_members(groups: list[_Options], shapes: Mapping[str, Shape], args: Mapping[str, Any]) -> list[Group] | None:
     """By the rules of its stock optimizer. None if these are not the groups that they give."""
     if len(groups) == 1:

@@ -15,6 +15,7 @@ from unickpt.errors import (
     listed,
 )
 from unickpt.formats.notices import log
+from unickpt.frameworks.deepspeed.names import LATEST
 from unickpt.live.loading import load_into
 from unickpt.live.request import Request
 from unickpt.storage import source, stores
@@ -61,7 +62,8 @@ def is_without_optimizer(folder: str) -> bool:
     files, folders = source.list_folder(absolute(folder))
     is_model = any(name.endswith((".safetensors", ".bin")) and "model" in name for name in files)
     is_model |= back_end_of(folder) == "fsdp"
-    return is_model and back_end_of(folder) != "deepspeed" and not any("optim" in name for name in (*files, *folders))
+    has_state = LATEST in files or any("optim" in name for name in (*files, *folders))  # the tag may have been lost
+    return is_model and back_end_of(folder) != "deepspeed" and not has_state
 
 
 def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool:

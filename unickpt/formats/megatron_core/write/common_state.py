@@ -15,6 +15,7 @@ from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
 from unickpt.formats.megatron_core.write.optimizer import is_plain, optimizer_entry
 from unickpt.frameworks.megatron import dist_checkpoint as core
+from unickpt.frameworks.megatron.args import list_decay_flags
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.megatron.flags import format_flag
 from unickpt.frameworks.megatron.module_order import is_expert
@@ -87,7 +88,8 @@ class CommonState:
         self.flags += ["--use-distributed-optimizer", *(format_flag(flag, rate) for flag, rate in rates.items())]
         if self._scheduler:
             self.common["opt_param_scheduler"] = self._scheduler
-            self.flags += ["--override-opt-param-scheduler"] * (not self._scheduler_is_own)
+        if self._scheduler and not self._scheduler_is_own:
+            self.flags += ["--override-opt-param-scheduler", *list_decay_flags(self._index)]
         if rates and not self._scheduler_is_own:
             self.notes.append(
                 "Megatron finds its groups by --lr and --min-lr, so keep those below, and add the flags of your "

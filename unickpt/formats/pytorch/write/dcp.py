@@ -18,7 +18,7 @@ from unickpt.core.geometry import Box, Shape, ceil_div, flat_boxes
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.payload import Payload
-from unickpt.core.report import SMALL_ITEMS, Report
+from unickpt.core.report import SMALL_ITEMS, TRAINING_ITEMS, Report
 from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
@@ -48,7 +48,8 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     files = layout.files({key: item.path for key, item in items.items() if item.path})
     files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
     way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
-    return Plan(files, advice=[f"To load it: {way}"], notes=report.notes, holds=SMALL_ITEMS, omissions=report.omissions)
+    holds = TRAINING_ITEMS if own else SMALL_ITEMS
+    return Plan(files, advice=[f"To load it: {way}"], notes=report.notes, holds=holds, omissions=report.omissions)
 
 
 def items_of(index: Index, notes: list[str]) -> dict[str, DcpItem]:

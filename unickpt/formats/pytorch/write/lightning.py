@@ -9,7 +9,7 @@ from unickpt.core.index import Index
 from unickpt.core.report import SMALL_ITEMS, Item, Report
 from unickpt.core.scheduler import for_groups
 from unickpt.errors import UnsupportedCheckpointError
-from unickpt.formats.pytorch.names import INNER_NAME
+from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE
 from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
@@ -39,6 +39,8 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     version = _OLDEST_OF_THIS_FORM if "loops" in client else _BEFORE_LOOPS
     root: dict[Any, Any] = {_VERSION: version, "epoch": 0, "global_step": index.progress.step} | client
     root["state_dict"] = model_state(index, options.weight_dtype, options.exclude_frozen, report)
+    own = state_dicts.training_state(index, options.weight_dtype)
+    root[TRAINING_STATE] = {key: own[key] for key in ("roles", "aliases", "dtypes", "precision")}  # all plain data
     holds: set[Item] = state_dicts.list_shown_items(index) | {"step", "client state", "extra state"}
     if index.state_names or index.optimizer_step is not None:
         root["optimizer_states"] = _optimizers(index)
