@@ -1,11 +1,10 @@
-"""Draws chains of commands from a seed, and runs them as a user would."""
+"""Draws chains of commands from a seed."""
 
 from copy import copy
 from dataclasses import dataclass, replace
 
 from deepspeed.runtime.utils import partition_uniform
 
-import unickpt
 from tests.support.jobs import Job
 from tests.sweep.architectures import Hub
 from tests.sweep.sample import CORE, HF, MEGATRON_DEEPSPEED, PRETRAINED, Sample
@@ -185,26 +184,3 @@ def draw(sample, length, pick, with_megatron=False):
         is_last = at == length - 1
         chain = extended(chain, *pick.choice(_moves(chain, is_last, with_megatron)), pick, is_last)
     return chain
-
-
-def _answers(sample):
-    """What the user can add when a refusal asks for it."""
-    known = {"base": sample.base, "rules": sample.job.rules, "global_batch_size": 4}
-    return {key: value for key, value in known.items() if value}
-
-
-def run_step(sample, step, source, folder):
-    """Starts with no more flags than the layout needs, so that a guess would show. Raises the last refusal."""
-    options, answers = dict(step.options), _answers(sample)
-    command = unickpt.reshape if step.to == "deepspeed" else unickpt.convert
-    name = {"torch": "model.pt", "lightning": "model.ckpt"}.get(step.to, "step")
-    while True:
-        try:
-            return command(source, folder / name, **options)
-        except unickpt.UnickptError as error:
-            assert not folder.exists() or not any(folder.iterdir()), f"a refusal left {list(folder.rglob('*'))}"
-            asked = [key for key in answers if f"--{key.replace('_', '-')}" in str(error) and key not in options]
-            if not asked:
-                raise
-            options[asked[0]] = answers[asked[0]]
-            print(f"  {step.to} asked for {asked[0]}")

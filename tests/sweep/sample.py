@@ -1,12 +1,18 @@
 """A checkpoint, its truth, and what its user knows."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.support.jobs import Job
-from tests.sweep.architectures import StandIn
-from tests.sweep.truth import Truth
+import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
+from safetensors.numpy import load_file
 
+from tests.support import hub
+from tests.support.jobs import Job
+from tests.sweep.architectures import Hub, StandIn
+from tests.sweep.truth import Truth, assert_logits
+
+STATES = ("fp32", "exp_avg", "exp_avg_sq")
 HF, CORE, MEGATRON_DEEPSPEED = "hf", "megatron-core", ("megatron", "megatron-pipeline")
 PRETRAINED = "pretrained"  # the names in a folder of transformers, which differ from those in memory
 
@@ -30,3 +36,26 @@ class Sample:
     @property
     def has_optimizer(self):
         return bool(self.truth.options)
+
+
+def true_tensors(case):
+    tensors = {tuple(key.split("/")): values for key, values in load_file(case / "truth.safetensors").items()}
+    buffers = load_file(case / "buffers.safetensors") if (case / "buffers.safetensors").exists() else {}
+    return tensors | {(key.partition("/")[0], "value"): values for key, values in buffers.items()}
+
+
+def facts_of(case):
+    return json.loads((case / "case.json").read_text())
+
+
+def with_class(sample, config, folder):
+    """Gives it the class of transformers that computes it, and that class's logits for the true masters."""
+    truth, sample.config, sample.base = sample.truth, config, folder / "base"
+    sample.architecture = Hub(truth, config)
+    config.architectures = [type(sample.architecture.build()).__name__]
+    config.save_pretrained(sample.base)
+    if truth.tokens is None:
+        truth.tokens = hub.TOKENS[:, : config.max_position_embeddings] % config.vocab_size
+        truth.logits = sample.architecture.logits(truth.weights)
+    assert_logits(sample.architecture.logits(truth.weights), truth)
+    return sample

@@ -1,56 +1,24 @@
-"""The samples that lie in tests/data, and in $UNICKPT_CORPUS."""
+"""The samples in tests/data and $UNICKPT_CORPUS, but for Megatron's."""
 
-import json
 from functools import partial
 
-import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
 import numpy as np
-from safetensors.numpy import load_file
 from transformers import AutoConfig
 
 import unickpt
 from tests.formats import test_versions as versions
-from tests.megatron_core import test_reading as core
-from tests.support import hub
 from tests.support.jobs import Job
-from tests.support.paths import DATA, cases
-from tests.sweep.architectures import Hub, Mixture, Pipeline, StandIn
-from tests.sweep.megatron_names import in_transformers
-from tests.sweep.sample import CORE, HF, Sample
-from tests.sweep.truth import Truth, assert_logits, rounded
+from tests.support.paths import cases
+from tests.sweep.architectures import Mixture, Pipeline, StandIn
+from tests.sweep.sample import HF, STATES, Sample, facts_of, true_tensors, with_class
+from tests.sweep.truth import Truth, rounded
 
-STATES = ("fp32", "exp_avg", "exp_avg_sq")
-NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 _OPTIMIZERS = {"adagrad": "adagrad", "amsgrad": "amsgrad", "sgd": "sgd", "fusedadam": "fused", "offload": "fused"}
 _ZERO_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size", "elastic_checkpoint")
 
 
-def _tensors(case):
-    tensors = {tuple(key.split("/")): values for key, values in load_file(case / "truth.safetensors").items()}
-    buffers = load_file(case / "buffers.safetensors") if (case / "buffers.safetensors").exists() else {}
-    return tensors | {(key.partition("/")[0], "value"): values for key, values in buffers.items()}
-
-
-def _facts(case):
-    return json.loads((case / "case.json").read_text())
-
-
-def _with_class(sample, config, folder):
-    """Gives it the class of transformers that computes it, and that class's logits for the true masters."""
-    truth, sample.config, sample.base = sample.truth, config, folder / "base"
-    sample.architecture = Hub(truth, config)
-    config.architectures = [type(sample.architecture.build()).__name__]
-    config.save_pretrained(sample.base)
-    if truth.tokens is None:
-        truth.tokens = hub.TOKENS[:, : config.max_position_embeddings] % config.vocab_size
-        truth.logits = sample.architecture.logits(truth.weights)
-    assert_logits(sample.architecture.logits(truth.weights), truth)
-    return sample
-
-
 def _deepspeed(case, folder):
-    facts, name = _facts(case), case.name
+    facts, name = facts_of(case), case.name
     live, zero = facts["live"], facts["ds_config"].get("zero_optimization", {})
     group_of = dict(live["param_group_of"])
     if "-pipe-" in name or "-moe-" in name:  # these list the parameters rank by rank
@@ -58,7 +26,7 @@ def _deepspeed(case, folder):
     groups = [[key for key, at in group_of.items() if at == number] for number in range(len(live["param_groups"]))]
     schedule = live["lr_scheduler"]
     truth = Truth(
-        _tensors(case),
+        true_tensors(case),
         options={key: live["param_groups"][at] for key, at in group_of.items()},
         optimizer_step=(live["optimizer_step"] or [None])[0],
         steps=live["global_steps"],
@@ -82,7 +50,7 @@ def _deepspeed(case, folder):
         sample.job, sample.degrees = job.but(model="moe"), {"ep": (1, 2, 4)}
     elif "-autotp-" in name:
         sample.job, sample.scheme, sample.degrees = job.but(model="llama"), HF, {"tp": (1, 2)}
-        _with_class(sample, _llama(truth.weights, heads=6 if "uneven" in name else 4), folder)
+        with_class(sample, _llama(truth.weights, heads=6 if "uneven" in name else 4), folder)
     if not any(case.glob("ckpt/*/*optim_states.pt")):
         sample.traits.add("incomplete optimizer")
         # Its masters lie among the optimizer's unnamed state, so what can be had are the model's own weights.
@@ -95,10 +63,8 @@ def _deepspeed(case, folder):
 
 
 def _llama(weights, heads):
-    rows, (width, inner) = (
-        len(weights["model.embed_tokens.weight"]),
-        weights["model.layers.0.mlp.down_proj.weight"].shape,
-    )
+    rows = len(weights["model.embed_tokens.weight"])
+    width, inner = weights["model.layers.0.mlp.down_proj.weight"].shape
     sizes = {"vocab_size": rows, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 2, "max_position_embeddings": 16}
     return AutoConfig.for_model("llama", tie_word_embeddings="lm_head.weight" not in weights, **sizes)
@@ -113,82 +79,9 @@ def _pytorch(case, folder):
     """Their truth has no groups, so those are as unickpt reads them."""
     saved = unickpt.open(case / "ckpt")
     options = {name: group for group in saved.param_groups for name in group["params"]}
-    truth = Truth(_tensors(case), options, optimizer_step=_facts(case)["steps"])
+    truth = Truth(true_tensors(case), options, optimizer_step=facts_of(case)["steps"])
     architecture = StandIn(truth, [group["params"] for group in saved.param_groups], {})
     return Sample(case.name, case / "ckpt", truth, architecture, Job(), format="torch")
-
-
-def _config(args, tensors, vocabulary):
-    inner = next(v.shape[-1] for (name, _), v in tensors.items() if name.endswith(("fc2.weight", "4h_to_h.weight")))
-    positions, epsilon = getattr(args, "max_position_embeddings", 8), getattr(args, "layernorm_epsilon", 1e-5)
-    both = {"num_hidden_layers": args.num_layers, "hidden_size": args.hidden_size, "vocab_size": vocabulary}
-    both |= {"num_attention_heads": args.num_attention_heads, "max_position_embeddings": positions} | NO_TOKEN_IDS
-    if not args.swiglu:
-        activation = "gelu_new" if args.bias_gelu_fusion else "gelu"
-        own = {"n_inner": inner, "activation_function": activation, "layer_norm_epsilon": epsilon}
-        return AutoConfig.for_model("gpt2", **both | own | NO_DROPOUT)
-    both |= {"intermediate_size": inner, "rms_norm_eps": epsilon, "rope_theta": 10000.0}
-    both["num_key_value_heads"] = getattr(args, "num_query_groups", None) or args.num_key_value_heads
-    if isinstance(args.num_experts, int):
-        return AutoConfig.for_model("mixtral", num_local_experts=args.num_experts, **both)
-    return AutoConfig.for_model("llama", **both)
-
-
-def _megatron(name, path, folder, tensors, scheme, order="interleaved", config=None, vocabulary=48, **known):
-    """Their truth has no groups and no counts, so those are as unickpt reads them."""
-    is_corrupt = core.CORRUPT in name
-    saved = unickpt.open(path, weights_only=is_corrupt)
-    args = saved.client_state.get("args")
-    job = Job(dtype="fp16" if "-fp16" in name else "bf16")
-    truth = Truth({}, optimizer_step=known["steps"], schedule=known["steps"], samples=saved.global_samples, **known)
-    truth.loss_scale = saved.loss_scaler["cur_scale"] if job.dtype == "fp16" else None
-    sample = Sample(name, path, truth, None, job, CORE if scheme == CORE else "deepspeed", scheme, scheduler="LambdaLR")
-    sample.traits |= {"corrupt"} if is_corrupt else set()
-    if args is None or name.startswith("megatron-moe"):
-        truth.tensors, truth.options = tensors, {key: {} for key, _ in tensors}
-        return sample
-    config = config or _config(args, tensors, vocabulary)
-    truth.tensors = in_transformers(tensors, config, order)
-    groups = sorted(saved.param_groups or [{}], key=lambda group: group.get("weight_decay"))
-    truth.options = {key: groups[-(values.ndim > 1)] for key, values in truth.weights.items()}
-    return _with_class(sample, config, folder)
-
-
-def _megatron_deepspeed(case, folder):
-    facts = _facts(case)
-    scheme = "megatron" if "nopipe" in case.name else "megatron-pipeline"
-    known = {"vocabulary": facts["vocab"]["original"], "steps": facts["saved_at_step"]}
-    order = "blocks" if "blocks" in facts["qkv_layout"] else "interleaved"
-    return _megatron(case.name, case / "ckpt", folder, _tensors(case), scheme, order, **known)
-
-
-def _megatron_core(key, folder, name=None, path=None):
-    parts = {}
-    for tensor, state, at, values in core.truth_of(key):
-        parts.setdefault((tensor, state), {})[at] = values
-    tensors = {}
-    for tensor, pieces in parts.items():
-        grid = [count + 1 for count in max(pieces)]
-        tensors[tensor] = np.stack([pieces[at] for at in sorted(pieces)]).reshape(*grid, *pieces[max(pieces)].shape)
-    return _megatron(name or f"mcore{key}", path or core.CASES[key] / "ckpt", folder, tensors, CORE, steps=3)
-
-
-def _without_args(case, folder):
-    """Its plain optimizer has no step either."""
-    sample = _megatron(case.name, case / "ckpt", folder, _tensors(case), CORE, steps=3)
-    sample.traits.add("incomplete optimizer")
-    return sample
-
-
-def _with_logits(case, folder):
-    """Their truth is the live logits. The masters as unickpt reads them have to give those."""
-    saved, settings = unickpt.open(case.checkpoint), NO_TOKEN_IDS | NO_DROPOUT | case.facts["config"]
-    tensors = {(name, state): saved.read(name, state) for name in saved for state in STATES}
-    scheme = CORE if case is hub.CORE else "megatron-pipeline" if case.facts["layout"]["pipeline"] else "megatron"
-    known = {"tokens": case.truth["tokens"], "logits": case.truth["logits"][..., : case.facts["vocab_size"]]}
-    known |= {"steps": 2 if case is hub.CORE else 4, "config": AutoConfig.for_model(**settings)}
-    order = "blocks" if "blocks" in case.name else "interleaved"
-    return _megatron(case.name, case.checkpoint, folder, tensors, scheme, order, **known)
 
 
 def _earlier_release(name, folder):
@@ -217,15 +110,8 @@ def _verl(folder):
     return Sample("verl-1", versions.FORMATS / "verl-1", truth, StandIn(truth, [["weight"]], {}), Job(), "verl")
 
 
-_READERS = {"ds0.": _deepspeed, "dcp-": _pytorch, "olmo-": _pytorch, "megatron-": _megatron_deepspeed}
-_READERS["mcore-"] = _without_args
+_READERS = {"ds0.": _deepspeed, "dcp-": _pytorch, "olmo-": _pytorch}
 _EARLIER = ("universal-1", "dcp-1", "safetensors-1", "torch-1/model.pt", "lightning-1/model.ckpt")
 
-# Each takes a folder of its own, and returns the sample.
 STORED = {case.name: partial(read, case) for prefix, read in _READERS.items() for case in cases(prefix)}
-STORED |= {case.name: partial(_with_logits, case) for case in (*hub.DEEPSPEED_CASES, hub.CORE)}
-STORED |= {f"mcore{key}": partial(_megatron_core, key) for key in sorted(core.CASES)}
 STORED |= {name.split("/")[0]: partial(_earlier_release, name) for name in _EARLIER} | {"verl-1": _verl}
-STORED["megatron-core-1"] = partial(
-    _megatron_core, core.BUCKETS, name="megatron-core-1", path=DATA / "formats/megatron-core-1"
-)

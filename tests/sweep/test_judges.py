@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import unickpt
 from tests.megatron_core.test_reading import change
-from tests.sweep import cases, chains, refusals
+from tests.sweep import cases, refusals
 from tools.ranks import torch
 
 
@@ -49,7 +49,7 @@ def lose_cores_step(folder):
 )
 def test_a_planted_fault_shows(to, plant, words, samples, servers, tmp_path):
     chain = cases.direct("llama-gqa-pipe-tp2pp2-untied", to, samples)
-    result = chains.run_step(chain.sample, chain.last, chain.sample.path, tmp_path)
+    result = cases.run_step(chain.sample, chain.last, chain.sample.path, tmp_path)
     if not cases.judge(chain, [result], servers):
         pytest.skip("`make test` installs Megatron-Core")
     plant(Path(result.destination))
