@@ -48,8 +48,8 @@ class Experts(MoE):
 class StandIn:
     """Has a stored sample's names, shapes, ties and groups. The code of its model was not kept."""
 
-    def __init__(self, truth, groups, aliases):
-        self.truth, self.names, self.aliases = truth, groups, aliases
+    def __init__(self, truth, groups, aliases, frozen=()):
+        self.truth, self.names, self.aliases, self.frozen = truth, groups, aliases, frozen
 
     def build(self, job=None):
         return self._tree(self.aliases)
@@ -61,7 +61,7 @@ class StandIn:
                 is_float = values.dtype.kind not in "biu"
                 made[name] = torch.randn(values.shape) if is_float else torch.zeros_like(torch.tensor(values))
                 is_trained = any(name in names for names in self.names)
-                if is_trained or name.split(".")[0] == "frozen":
+                if is_trained or name in self.frozen:
                     made[name] = nn.Parameter(made[name], requires_grad=is_trained)
         for name, tensor in (made | {alias: made[name] for alias, name in aliases.items()}).items():
             *path, last = name.removeprefix(prefix).split(".")

@@ -101,6 +101,7 @@ def _draw_job(chain, to, scheme, has_optimizer, pick):
         stage = chain.last.job.stage if chain.last.to in ("deepspeed", "universal") else 1
         # DeepSpeed's universal loader fails, on any folder, where a rank holds only a group's padding.
         job = job.but(dp=1) if "tiny group" in chain.sample.traits else job
+        job = job.but(zero={}) if "lightning" in chain.formats else job  # which keeps no DeepSpeed configuration
     elif "pp" in chain.sample.degrees or scheme == "megatron-pipeline" or own.dtype == "bf16opt":
         stage = 1
     else:
@@ -125,7 +126,8 @@ def extended(chain, to, names, pick, is_last):
         job = job.but(dtype="fp32")  # without masters, a 16-bit job's files round the weights
     if names in MEGATRON_DEEPSPEED:
         options["qkv"] = pick.choice(("interleaved", "blocks")) if _is_gpt2(sample) else "interleaved"
-    if sample.job.rules and last.to == "deepspeed":  # DeepSpeed's files do not tell how TP cuts this model
+    # Only a universal folder records how TP cuts such a model.
+    if sample.job.rules and (last.to == "deepspeed" or (last.to != "universal" == to)):
         options["rules"] = sample.job.rules
     if to == "deepspeed":
         options |= {"dp": job.dp, "tp": job.tp, "pp": job.pp, "ep": job.ep, "zero_stage": job.stage}

@@ -9,8 +9,9 @@ def _has_no_adapter(chain):
     return chain.last.to == "peft" and chain.sample.scheme != "lora"
 
 
-def _has_no_class(chain):
-    return chain.sample.config is None and chain.last.scheme != chain.sample.scheme
+def _is_unknown(chain):
+    is_described = chain.sample.config is not None and "short args" not in chain.sample.traits
+    return not is_described and chain.last.scheme != chain.sample.scheme
 
 
 def _is_unmerged(chain):
@@ -35,8 +36,9 @@ def _stock_loader_is_wrong(chain):
     return "to" not in chain.last.options and (has_untrained or has_no_zero or is_misread)
 
 
-def _lost_its_layers(chain):
-    return "pp" in chain.sample.degrees and not chain.is_deepspeeds
+def _was_exported(chain):
+    lost_args = any(step.to == "torch" and step.scheme in MEGATRON_DEEPSPEED for step in chain.steps[:-1])
+    return lost_args or ("pp" in chain.sample.degrees and not chain.is_deepspeeds)
 
 
 def _has_trait(trait):
@@ -45,11 +47,14 @@ def _has_trait(trait):
 
 REASONS = {
     "no adapter": ("has no LoRA tensors", _has_no_adapter),
-    "unknown model": ("(lacks a|has no) config.json|but not its `args`|no table has .* experts", _has_no_class),
+    "unknown model": (
+        "(lacks a|has no) config.json|but not its `args`|`args` do not tell|no table has .* experts",
+        _is_unknown,
+    ),
     "unmerged adapter": ("it is a LoRA run", _is_unmerged),
     "setting that Megatron lacks": ("has no flag for|decays the weights of biases", _megatron_lacks_a_setting),
     "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
-    "pipeline from an export": ("does not keep the list of the pipeline's layer files", _lost_its_layers),
+    "lost in an export": ("does not keep the list of the pipeline's layer files|but not its `args`", _was_exported),
     "incomplete optimizer": (
         "listed by position|lacks the groups' hyperparameters|one step for all parameters, and these have none",
         _has_trait("incomplete optimizer"),

@@ -42,7 +42,7 @@ def _deepspeed(case, folder):
         zero={key: zero[key] for key in _ZERO_OPTIONS if key in zero},
     )
     kind = Pipeline if "-pipe-" in name else Mixture if "-moe-" in name else StandIn
-    architecture = kind(truth, groups, facts["aliases"])
+    architecture = kind(truth, groups, facts["aliases"], frozen=("frozen.weight", "frozen.bias"))
     sample = Sample(name, case / "ckpt", truth, architecture, job, scheduler=facts["lr_scheduler_class"])
     if kind is Pipeline:
         sample.degrees = {"pp": (1, 2, 3)}
@@ -95,7 +95,8 @@ def _earlier_release(name, folder):
     truth = Truth(tensors, dict.fromkeys(versions.TRAINED, group), 5, schedule=5, calls={"qkv._extra_state": 5})
     if name == "safetensors-1":
         truth = Truth({key: values for key, values in tensors.items() if key[1] in ("fp32", "value")})
-    architecture = StandIn(truth, [list(versions.TRAINED)], {"head.weight": "embed.weight"})
+    frozen = () if name.startswith("lightning") else ("frozen",)  # that file does not tell it from a buffer
+    architecture = StandIn(truth, [list(versions.TRAINED)], {"head.weight": "embed.weight"}, frozen)
     format_, job = name.partition("-")[0], Job(stage=3, dtype="bf16")
     known = {"scheduler": "StepLR", "rows": 7 if format_ == "universal" else None}
     return Sample(name.split("/")[0], versions.FORMATS / name, truth, architecture, job, format_, **known)

@@ -47,6 +47,7 @@ def _megatron(name, path, folder, tensors, scheme, order="interleaved", config=N
     if args is None or name.startswith("megatron-moe"):
         truth.tensors, truth.options = tensors, {key: {} for key, _ in tensors}
         return sample
+    sample.traits |= set() if hasattr(args, "max_position_embeddings") else {"short args"}
     config = config or _config(args, tensors, vocabulary)
     truth.tensors = in_transformers(tensors, config, order)
     groups = sorted(saved.param_groups or [{}], key=lambda group: group.get("weight_decay"))
