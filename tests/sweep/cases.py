@@ -14,9 +14,10 @@ from tests.sweep.stored_by_megatron import MEGATRONS
 
 SAMPLES = STORED | MEGATRONS | PRODUCED  # each takes a folder of its own, and returns the sample
 MEGATRON_CORE = Path(sys.prefix) / "megatron-core"
+_WITHOUT_CONSUMER = ("megatron-moe", "mcore-torchdist")
 # A chain through names has more to get wrong, and the corpus would crowd those samples out.
 _PLAIN = [name for name in STORED if "autotp" not in name]
-_RICH = [name for name in SAMPLES if name not in _PLAIN]
+_RICH = [name for name in SAMPLES if name not in _PLAIN and not name.startswith(_WITHOUT_CONSUMER)]
 
 
 def direct(name, to, samples):

@@ -24,7 +24,7 @@ def _config(args, tensors, vocabulary):
     both = {"num_hidden_layers": args.num_layers, "hidden_size": args.hidden_size, "vocab_size": vocabulary}
     both |= {"num_attention_heads": args.num_attention_heads, "max_position_embeddings": positions} | NO_TOKEN_IDS
     if not args.swiglu:
-        activation = "gelu_new" if args.bias_gelu_fusion else "gelu"
+        activation = "gelu_new" if getattr(args, "bias_gelu_fusion", False) else "gelu"
         own = {"n_inner": inner, "activation_function": activation, "layer_norm_epsilon": epsilon}
         return AutoConfig.for_model("gpt2", **both | own | NO_DROPOUT)
     both |= {"intermediate_size": inner, "rms_norm_eps": epsilon, "rope_theta": 10000.0}
