@@ -54,6 +54,18 @@ def test_under_nccl_the_ranks_talk_over_gloo_if_they_can(has_route, original):
     assert resumed.results == [{not has_route}] * 2
 
 
+def test_no_collective_uses_the_current_device_which_a_ddp_job_need_not_set(tmp_path, monkeypatch):
+    def work():
+        pretend_nccl(monkeypatch)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: pytest.fail("every rank's would be GPU 0"))
+        unickpt.load(model := torch.nn.Linear(2, 2), tmp_path)
+        return model.weight.tolist()
+
+    torch.save(saved := torch.nn.Linear(2, 2).state_dict(), tmp_path / "model.pt")
+    assert jobs.launch(2, work) == [saved["weight"].tolist()] * 2
+
+
 class WholeLinear(torch.nn.Linear):
     parallel_mode = None
 

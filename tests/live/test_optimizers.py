@@ -1,6 +1,7 @@
 """Optimizers other than torch's Adam, on the layout that saved them and on others."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -330,3 +331,27 @@ def test_experts_resume_from_a_save_that_records_only_the_path_of_its_configurat
     folder = copy(run.folder)
     edit(tag_of(folder) / "mp_rank_00_model_states.pt", lambda root: root.update(ds_config="ds_config.json"))
     jobs.assert_goes_on(jobs.resumed_by_plugin(job, folder), run)
+
+
+def test_deepspeeds_fused_adam_without_zero_gives_every_parameter_the_step_that_it_used(tmp_path):
+    from deepspeed.ops.adam import fused_adam
+
+    def start(optimizer):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        config = {"train_micro_batch_size_per_gpu": 1}
+        return deepspeed.initialize(model=model, optimizer=optimizer(model.parameters()), config=config)[0]
+
+    def save():
+        with mock.patch.object(fused_adam, "FusedAdamBuilder"):  # its own counting, without the CUDA kernel
+            engine = start(fused_adam.FusedAdam)
+        for _ in range(5):
+            engine.backward(engine(torch.ones(1, 2)).sum())
+            engine.step()
+        engine.save_checkpoint(str(tmp_path))
+
+    def load():
+        unickpt.load(engine := start(torch.optim.AdamW), tmp_path)
+        return [int(state["step"]) for state in engine.optimizer.state.values()]
+
+    launch(1, save)
+    assert launch(1, load) == [[5] * 4]

@@ -23,7 +23,7 @@ def test_step_and_vocabulary_survive(case, tmp_path):
     assert unickpt.diff(case.checkpoint, back).differences == []
     case.assert_is(unickpt.convert(core, tmp_path / "hf", to="hf").destination)
     assert json.loads((tmp_path / "hf/config.json").read_text())["vocab_size"] == hub.VOCABULARY
-    with pytest.raises(unickpt.UsageError, match="smaller than the vocabulary"):
+    with pytest.raises(unickpt.ModelMismatchError, match="has 101 tokens in 112 rows"):
         unickpt.convert(core, tmp_path / "cut", to="hf", padded_vocab_size=64)
 
 

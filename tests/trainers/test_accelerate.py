@@ -1,6 +1,7 @@
 """accelerate's `load_state` resumes on another world size."""
 
 import os
+from functools import partial
 
 import pytest
 from accelerate import Accelerator, DeepSpeedPlugin
@@ -42,9 +43,12 @@ def test_it_goes_on_as_the_uninterrupted_run(tmp_path):
     assert train(3, 3, tmp_path, resumes=True) == pytest.approx(original[3:], abs=1e-5)
 
 
-@pytest.mark.parametrize(("pace", "dp", "warns"), [(2, 3, True), (2, 2, False), (1, 3, False)])
-def test_a_reshape_warns_if_the_schedule_changes_its_pace(pace, dp, warns, tmp_path):
+@pytest.mark.parametrize(("pace", "dp", "changes"), [(2, 3, True), (2, 2, False), (1, 3, False)])
+def test_a_reshape_is_refused_if_the_schedule_changes_its_pace(pace, dp, changes, tmp_path):
     train(2, 2, tmp_path / "old", resumes=False, pace=pace)
     (tmp_path / "old/random_states_1.pkl").write_bytes((tmp_path / "old/random_states_0.pkl").read_bytes())
-    notes = unickpt.reshape(tmp_path / "old", tmp_path / "new", dp=dp, keep_layout=True).notes
-    assert ("step it 2 times" in str(notes)) == warns
+    reshape = partial(unickpt.reshape, tmp_path / "old", tmp_path / "new", dp=dp, keep_layout=True)
+    if changes:
+        with pytest.raises(unickpt.UnsupportedCheckpointError, match="step it 2 times"):
+            reshape()
+    assert ("step it 2 times" in str(reshape(strict=not changes).notes)) == changes

@@ -41,12 +41,12 @@ def test_it_goes_on_as_the_uninterrupted_run(method, stages, tmp_path):
         assert ends[1].read(name, "exp_avg") == pytest.approx(ends[0].read(name, "exp_avg"), abs=1e-4)
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-def test_a_reshaped_folder_resumes_as_it_stands(method, tmp_path):
+@pytest.mark.parametrize(("method", "stage"), [("full", 3), ("lora", 3), ("qlora", 2)])
+def test_a_reshaped_folder_resumes_as_it_stands(method, stage, tmp_path):
     models.llama().save_pretrained(tmp_path / "base")
     original = train(2, tmp_path / "original", 2, method)
     source, folder = tmp_path / "original" / "checkpoint-3", tmp_path / "reshaped" / "checkpoint-3"
     for force in (False, True):
-        unickpt.reshape(source, folder, dp=3, zero_stage=3, keep_layout=True, force=force)
+        unickpt.reshape(source, folder, dp=3, zero_stage=stage, keep_layout=True, force=force)
     assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()} | {".unickpt-files"}
-    assert train(3, tmp_path / "resumed", 3, method, folder, with_plugin=False) == pytest.approx(original, abs=2e-4)
+    assert train(3, tmp_path / "resumed", stage, method, folder, with_plugin=False) == pytest.approx(original, abs=2e-4)

@@ -71,7 +71,11 @@ def close_account(index: Index, delivery: Delivery) -> list[AccountEntry]:
         counts["optimizer state"] = len(index.model.with_role("trained"))  # the reader has skipped it already
     counts |= {item: 1 for item, _ in small}
     counts["client state"] = sum(item == "client state" for item, _ in small)
-    left_out = list_omissions(index)
+    whole = {omission.item for omission in omissions if omission.names is None}
+    left_out = [entry for entry in list_omissions(index) if entry.item not in whole]
+    for entry in list_omissions(index):  # where the whole kind is left out, that is the reason to give
+        if entry.item in whole:
+            counts[entry.item] = counts.get(entry.item) or entry.count
     for omission in omissions:
         if omission.names or counts.get(omission.item):
             left_out.append(entry := _describe(omission, counts.get(omission.item, 0)))

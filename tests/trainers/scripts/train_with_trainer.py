@@ -1,11 +1,11 @@
-"""An ordinary Trainer script, which knows nothing of unickpt: OUTPUT_DIR STAGE full|lora [CHECKPOINT]."""
+"""An ordinary Trainer script, which knows nothing of unickpt: OUTPUT_DIR STAGE full|lora|qlora [CHECKPOINT]."""
 
 import json
 import os
 import sys
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 output, stage, method, *checkpoint = sys.argv[1:]
 world = int(os.environ["WORLD_SIZE"])
@@ -30,10 +30,17 @@ arguments = TrainingArguments(
 )
 base = os.path.join(os.path.dirname(output), "base")
 torch.manual_seed(2 if checkpoint else 1)  # so that whatever is not restored shows
-if method == "lora":
+if "lora" in method:
     from peft import LoraConfig, get_peft_model
 
-    model = LlamaForCausalLM.from_pretrained(base)
+    options = {}
+    if method == "qlora":
+        import bitsandbytes
+
+        bitsandbytes.nn.modules.has_avx512bf16 = lambda: False  # that kernel needs wider layers
+        quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        options = {"quantization_config": quantization, "device_map": {"": "cpu"}}
+    model = LlamaForCausalLM.from_pretrained(base, **options)
     model = get_peft_model(model, LoraConfig(r=3, target_modules=["q_proj", "v_proj", "down_proj"]))
 else:
     model = LlamaForCausalLM(LlamaConfig.from_pretrained(base))
