@@ -10,8 +10,9 @@ def _has_no_adapter(chain):
 
 
 def _is_unknown(chain):
-    is_described = chain.sample.config is not None and "short args" not in chain.sample.traits
-    return not is_described and chain.last.scheme != chain.sample.scheme
+    sample, scheme = chain.sample, chain.last.scheme
+    lacks_context = "no context length" in sample.traits and scheme in MEGATRON_DEEPSPEED
+    return (sample.config is None or lacks_context) and scheme != sample.scheme
 
 
 def _is_unmerged(chain):

@@ -47,7 +47,8 @@ def _megatron(name, path, folder, tensors, scheme, order="interleaved", config=N
     if args is None or name.startswith("megatron-moe"):
         truth.tensors, truth.options = tensors, {key: {} for key, _ in tensors}
         return sample
-    sample.traits |= set() if hasattr(args, "max_position_embeddings") else {"short args"}
+    if args.swiglu and not hasattr(args, "max_position_embeddings"):  # nor does a rotary model's tensor tell it
+        sample.traits.add("no context length")
     config = config or _config(args, tensors, vocabulary)
     truth.tensors = in_transformers(tensors, config, order)
     groups = sorted(saved.param_groups or [{}], key=lambda group: group.get("weight_decay"))
