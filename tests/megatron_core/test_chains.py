@@ -61,3 +61,9 @@ def test_a_run_that_counts_no_samples_needs_its_batch_size(core, tmp_path):
         unickpt.convert(run, tmp_path / "core", to="megatron-core")
     result = unickpt.convert(run, tmp_path / "core", to="megatron-core", global_batch_size=4)
     assert core(f"{launch_flags(result)} --vocab-size {hub.VOCABULARY}").progress[:2] == (2, 8)
+
+
+def test_a_norm_under_two_keys_is_still_one_tensor_in_a_copy(tmp_path):
+    source = hub.saved(tmp_path / "source", "mixtral")
+    copied = unickpt.convert(unickpt.convert(source, tmp_path / "core", to="megatron-core"), tmp_path / "dcp", to="dcp")
+    assert unickpt.diff(source, unickpt.convert(copied, tmp_path / "back", to="hf")).same

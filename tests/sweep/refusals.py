@@ -23,9 +23,10 @@ def _megatron_lacks_a_setting(chain):
     sample, scheme = chain.sample, chain.last.scheme
     groups = sample.truth.options if chain.last.has_optimizer else {}
     decays_norms = any(each.get("weight_decay") and sample.truth.weights[key].ndim == 1 for key, each in groups.items())
+    has_two_rates = len({each.get("lr") for each in groups.values()}) > 1
     has_other_layers = getattr(sample.config, "model_type", None) not in ("gpt2", "llama", "mistral")
     return (scheme in MEGATRON_DEEPSPEED and has_other_layers) or (
-        scheme in (CORE, *MEGATRON_DEEPSPEED) and decays_norms
+        scheme in (CORE, *MEGATRON_DEEPSPEED) and (decays_norms or has_two_rates)
     )
 
 
@@ -53,7 +54,10 @@ REASONS = {
         _is_unknown,
     ),
     "unmerged adapter": ("it is a LoRA run", _is_unmerged),
-    "setting that Megatron lacks": ("has no flag for|decays the weights of biases", _megatron_lacks_a_setting),
+    "setting that Megatron lacks": (
+        "has no flag for|decays the weights of biases|has one for all",
+        _megatron_lacks_a_setting,
+    ),
     "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
     "lost in an export": ("does not keep the list of the pipeline's layer files|but not its `args`", _was_exported),
     "incomplete optimizer": (

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from unickpt.core.index import Index
-from unickpt.core.objects import Global, Inert, fields, fingerprint
+from unickpt.core.objects import Global, Inert, fields, fingerprint, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.report import Report
 from unickpt.core.scheduler import position_state
@@ -179,4 +179,9 @@ def _as_megatron_groups(index: Index, groups: list[Group], report: Report) -> li
             problem = f"{index.path}: its run decays the weights of biases and norms, which Megatron does not."
             report.refuse_if_strict(UnsupportedCheckpointError, problem, "you accept that")
         result += [Group(saved[names[0]] | own, names)] if names else []
+    if index.state_names and len(rates := {number(group.options.get("lr")) for group in result}) > 1:
+        problem = (
+            f"{index.path}: its groups have the learning rates {listed(list(rates))}, and Megatron has one for all."
+        )
+        report.refuse_if_strict(UnsupportedCheckpointError, problem, "you accept that")
     return result

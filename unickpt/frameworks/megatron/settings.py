@@ -163,6 +163,7 @@ def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Setti
         "positions": "learned" if POSITIONS in shapes else "rotary",
     }
     shown |= {"kv_channels": attention[-1] // settings["num_attention_heads"]} if attention else {}
+    shown |= {"max_position_embeddings": shapes[POSITIONS][0]} if POSITIONS in shapes else {}
     return shown | settings
 
 

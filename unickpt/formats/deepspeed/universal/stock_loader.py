@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from unickpt.core.index import Index
+from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
@@ -194,6 +194,8 @@ def _lost_state(index: Index) -> Iterator[Limit]:
         yield Limit(f"It does not restore the optimizer's {listed(scalars)}.", is_silent=True)
     if index.model.with_role("trained") and not index.state_names and index.optimizer_step is None:
         yield Limit("There is no optimizer state: load with load_optimizer_states=False.")
+        if index.origin.framework is Framework.PYTORCH:
+            yield Limit("Nothing then tells frozen parameters and buffers, which it would not restore.", is_silent=True)
 
 
 def _layout_limits(index: Index) -> Iterator[Limit]:

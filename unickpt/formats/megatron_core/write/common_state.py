@@ -19,7 +19,7 @@ from unickpt.frameworks.megatron.args import list_decay_flags
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.megatron.flags import format_flag
 from unickpt.frameworks.megatron.module_order import is_expert
-from unickpt.frameworks.megatron.training import is_own_entry
+from unickpt.frameworks.megatron.training import is_own_entry, scheduler_state
 
 _CONTENT = {
     "distrib_optim_sharding_type": core.FULLY_RESHARDABLE,
@@ -33,7 +33,7 @@ _SHARED_RNG = re.compile(r"rng_state/shard_([0-9]+)\.([0-9]+)_([0-9]+)\.([0-9]+)
 class CommonState:
     """`common` goes in common.pt, and `items` in the DCP."""
 
-    def __init__(self, index: Index, ep: int | None) -> None:
+    def __init__(self, index: Index, ep: int | None, aliases: dict[str, str]) -> None:
         self._index, self._client = index, dict(index.training.client_state)
         self._args = fields(self._client.get("args"))
         self.has_optimizer = bool(index.state_names)
@@ -44,6 +44,8 @@ class CommonState:
         rest = {key: value for key, value in self._client.items() if key not in self.items and key != "train_state"}
         self.common = {key: value for key, value in rest.items() if is_own_entry(key) or is_plain(value)}
         self.items[OWN_ITEM] = [self._own_item({key: value for key, value in rest.items() if key not in self.common})]
+        if aliases:  # they share their bytes here, but not in a copy
+            self.items[OWN_ITEM][0]["aliases"] = aliases
         self.common["content_metadata"] = {"singleton_local_shards": False} | fields(rest.get("content_metadata"))
         self.common["content_metadata"] |= _CONTENT
         self.common.setdefault("checkpoint_version", 3.0)
@@ -86,9 +88,10 @@ class CommonState:
         entry, chained, rates = optimizer_entry(self._index, fields(self._scheduler), ep)
         self.common["optimizer"] = entry
         self.flags += ["--use-distributed-optimizer", *(format_flag(flag, rate) for flag, rate in rates.items())]
-        if self._scheduler:
-            self.common["opt_param_scheduler"] = self._scheduler
-        if self._scheduler and not self._scheduler_is_own:
+        counts = {"consumed_train_samples": self._index.progress.samples or 0}
+        placeholder = scheduler_state(None, self._index.training.groups, counts, None)  # the loader insists on one
+        self.common["opt_param_scheduler"] = self._scheduler or placeholder
+        if not self._scheduler_is_own:
             self.flags += ["--override-opt-param-scheduler", *list_decay_flags(self._index)]
         if rates and not self._scheduler_is_own:
             self.notes.append(

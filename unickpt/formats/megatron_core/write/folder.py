@@ -56,7 +56,7 @@ class Options(WriteOptions):
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     with interpreting(index.path, "a checkpoint for Megatron-Core"):
-        state, files = CommonState(index, options.ep), dcp.DcpFiles()
+        state, files = CommonState(index, options.ep, _list_aliases(index)), dcp.DcpFiles()
         _check_place(path, state.has_optimizer)
         for key, view, dtype in _tensors(index, state_dicts.ExportOptions(options.dtype).weight_dtype):
             files.add(key, view, dtype, same_keys=False)
@@ -95,7 +95,7 @@ def _tokenizer(index: Index) -> dict[str, OutputFile]:
 
 def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]:
     quantised = state_dicts.weight_dtypes(index, "cast")
-    names = {name: name for name in index.tensors} | dict(index.model.aliases) | _other_spec_names(index)
+    names = {name: name for name in index.tensors} | _list_aliases(index)
     for key, name in names.items():
         tensor = index.tensors[name]
         own = dtype if dtype and quantised[name] == "cast" and tensor.role != "buffer" else tensor.dtype
@@ -103,6 +103,10 @@ def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]
         yield key, (is_saved and tensor.working) or tensor.weight, own
         for state, view in tensor.states.items() if len(tensor.states) > 1 else ():
             yield f"optimizer.state.{'param' if state == MASTER else state}.{key}", view, "float32"
+
+
+def _list_aliases(index: Index) -> dict[str, str]:
+    return dict(index.model.aliases) | _other_spec_names(index)
 
 
 def _other_spec_names(index: Index) -> dict[str, str]:

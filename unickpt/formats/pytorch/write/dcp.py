@@ -40,6 +40,8 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
+    if index.state_names:
+        state_dicts.require_settings(index)
     report, own = Report(), None if dtype or exclude_frozen else index.detail(DcpInfo)
     items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, report)
     layout = DcpFiles()

@@ -146,6 +146,17 @@ def param_groups(index: Index) -> list[dict[str, Any]]:
     ]
 
 
+def require_settings(index: Index) -> None:
+    """torch's load replaces the job's groups by the saved ones, so these have to be whole."""
+    if index.origin.framework is Framework.DEEPSPEED and any(
+        "lr" not in each.options for each in index.training.groups
+    ):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: lacks the groups' hyperparameters, as an elastic checkpoint does, and torch's optimizers "
+            "need them. unickpt.load resumes it with the job's own, and --weights-only leaves the optimizer out."
+        )
+
+
 def add_position(index: Index, scheduler: Any) -> Any:
     """DeepSpeed's or Megatron's scheduler state, with the keys without which one of torch's would stay at step 0."""
     own = fields(scheduler)

@@ -75,6 +75,7 @@ def model_state(index: Index, dtype: str | None, exclude_frozen: bool, report: R
 
 def optimizer_state(index: Index, only: range | None = None) -> dict[str, Any]:
     """Of all groups, or of `only` these."""
+    state_dicts.require_settings(index)
     groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
     if only is not None:
         groups = groups[only.start : only.stop]
