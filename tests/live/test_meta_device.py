@@ -97,3 +97,10 @@ def test_a_parameter_that_the_checkpoint_lacks_gets_no_uninitialised_memory(save
     with pytest.raises(unickpt.ModelMismatchError, match=r"(?s)Nothing gives values to.*gain"):
         unickpt.load(model, saved, load_module_strict=False)
     assert model.weight.is_meta
+
+
+def test_a_meta_tensor_in_a_list_is_refused(saved):
+    model = nn.Linear(3, 3, device="meta")
+    model.tables = [torch.ones(3, device="meta")]
+    with pytest.raises(unickpt.UnsupportedEngineError, match="No checkpoint holds tables"):
+        unickpt.load(model, saved)

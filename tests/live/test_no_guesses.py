@@ -155,6 +155,9 @@ def put(folder, name, contents):
 def test_logs_and_configuration_are_a_first_launch(tmp_path):
     for name in ("config.yaml", "runs/events.out.tfevents.1.node", "slurm-7", "training_args.bin", "wandb/run.wandb"):
         put(tmp_path, name, b"text")
+    for name in ("core.1234", "mlflow.db-wal", "samples/1.wav", "tokenizer/source.spm", "logs/latest/0", "args.pkl"):
+        put(tmp_path, name, b"\x7fELF\x02\x01\x00\x00\x00")
+    (tmp_path / "debug.log").symlink_to("gone")
     for folder in (tmp_path, tmp_path / "yet to be made"):
         assert unickpt.load(nn.Linear(2, 2), folder) == (None, None)
 
@@ -164,6 +167,12 @@ def test_what_may_be_a_save_is_no_first_launch(name, tmp_path):
     put(tmp_path, name, b"PK\x03\x04\x00")
     with pytest.raises(unickpt.CheckpointNotFoundError, match=name):
         unickpt.load(nn.Linear(2, 2), tmp_path)
+
+
+def test_a_load_that_fills_nothing_is_no_success(tmp_path):
+    torch.save({"tokens": torch.arange(9)}, tmp_path / "train_cache.pt")
+    with pytest.raises(unickpt.ModelMismatchError, match="tokens"):
+        unickpt.load(nn.Linear(2, 2), tmp_path, load_module_strict=False)
 
 
 def test_a_step_that_does_not_exist_is_no_first_launch(tmp_path):

@@ -69,7 +69,7 @@ def test_a_folder_that_does_not_answer(call, prefix, code, copy, tmp_path, monke
 
 def test_a_step_behind_a_dangling_link_or_in_a_closed_folder(copy, tmp_path, monkeypatch):
     (tmp_path / "checkpoint-500").symlink_to(tmp_path / "unmounted")
-    with pytest.raises(unickpt.UnickptError, match="dangling link"):
+    with pytest.raises(unickpt.UnickptError, match="checkpoint-500 in it may be a save"):
         load(tmp_path)
     (tmp_path / "checkpoint-500").unlink()
     closed = str(copy(SAVED, "checkpoint-500"))

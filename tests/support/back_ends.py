@@ -16,9 +16,11 @@ ZERO = {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
 
 
 def build(kind, seed):
-    torch.manual_seed(0 if "lora" in kind else seed)
+    torch.manual_seed(0 if "lora" in kind or kind == "prompt" else seed)
     model = models.mixtral() if kind == "mixtral" else models.llama()
     torch.manual_seed(seed)
+    if kind == "prompt":
+        return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     if "lora" in kind:
         config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
         return peft.get_peft_model(model, config, "mine" if kind == "named lora" else "default")

@@ -146,3 +146,8 @@ def test_accelerate_passes_on_the_options_of_an_engine(tmp_path):
     assert accelerated("zero", 1, tmp_path, True, after=state) == (3, 3)
     assert accelerated("zero", 1, tmp_path, True, after=state, load_lr_scheduler_states=False) == (3, 0)
     assert accelerated("zero", 1, tmp_path, True, after=state, load_module_only=True) == (0, 0)
+
+
+def test_a_learned_prompt_resumes_as_without_the_plugin(tmp_path):
+    expected = train("ddp", 1, tmp_path / "run", "prompt")[0]
+    assert train("ddp", 1, tmp_path / "out", "prompt", tmp_path / "run/checkpoint-3")[0] == pytest.approx(expected)

@@ -52,8 +52,8 @@ def test_a_vocabulary_that_fits_on_one_rank_is_still_cut(megatron):
     folder, original = megatron.original("gpt", (1, 1, 2))
     resumed = megatron.resume("gpt", (2, 1, 1), folder, "--universal-checkpoint", with_plugin=True, multiple=PADDED)
     first = str(SAVED_AT + 1)
-    # Logits of zero add less to the softmax than a second copy of the vocabulary, which would add log 2.
-    assert 0 < resumed[-1][first]["loss"] - original[-1][first]["loss"] < 0.65
+    # Mean rows add less to the softmax than a second copy of the vocabulary, which would add log 2.
+    assert 0 < resumed[-1][first]["loss"] - original[-1][first]["loss"] < 0.68
 
 
 @pytest.mark.parametrize(("target", "ep"), [((1, 1, 4), 4), ((1, 1, 1), 1)], ids=str)

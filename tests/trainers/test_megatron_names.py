@@ -62,7 +62,7 @@ def test_a_family_of_ones_own(megatron, tmp_path):
     family(megatron, "llama")
     rope = {"rope_theta": 500.0, "partial_rotary_factor": 0.5, "rope_type": "default"}
     source = hub.saved(tmp_path / "hf", "gpt_neox", use_parallel_residual=False, rope_parameters=rope)
-    options = {"names": "megatron", "tp": 2, "family": CONFIGS / "gpt-neox-family.toml"}
+    options = {"names": "megatron", "qkv": "interleaved", "tp": 2, "family": CONFIGS / "gpt-neox-family.toml"}
     flags = unickpt.reshape(source, tmp_path / "new/step", padded_vocab_size=PADDED, **options).advice[0]
     reports = megatron.resume(flags.partition(": ")[2], (2, 1, 1), tmp_path / "new", "--finetune", bf16=False)
     assert_starts_as(reports, hub.load(source), 2)

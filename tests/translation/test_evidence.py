@@ -175,3 +175,12 @@ def test_a_configuration_above_another_run_is_not_its_own(tmp_path):
     shutil.copytree(hub.LLAMA.checkpoint / "global_step4", tmp_path / "project/step")
     unickpt.convert(tmp_path / "project/step", tmp_path / "out", to="safetensors")
     assert not (tmp_path / "out/config.json").exists()
+
+
+def test_layers_that_were_saved_beside_the_backbone_are_not_dropped(tmp_path):
+    source = hub.saved(tmp_path / "run", "llama")
+    (source / "modules.json").write_text("[]")
+    (source / "2_Dense").mkdir()
+    save_file({"linear.weight": torch.ones(2, 2)}, source / "2_Dense/model.safetensors")
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="2_Dense.*--no-strict"):
+        unickpt.convert(source, tmp_path / "out", to="hf")

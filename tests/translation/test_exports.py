@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import OrderedDict
 
 import peft
 import pytest
@@ -318,3 +319,19 @@ def test_the_new_head_of_a_reward_model_goes_into_its_adapter(has_base, tmp_path
     torch.save(model.state_dict(), run / "model.pt")
     unickpt.convert(run, tmp_path / "adapter", to="peft", base=base if has_base else None)
     assert hub.logits(peft.PeftModel.from_pretrained(reward_model(1), tmp_path / "adapter")).equal(hub.logits(model))
+
+
+def test_without_a_base_an_adapter_keeps_statistics_and_embeddings(tmp_path):
+    def build(seed):
+        torch.manual_seed(0)
+        layers = {"embed_tokens": torch.nn.Embedding(5, 4), "proj": torch.nn.Linear(4, 4)}
+        model = torch.nn.Sequential(OrderedDict(layers | {"norm": torch.nn.BatchNorm1d(4)}))
+        model.embed_tokens.weight.data[-1] = seed  # a new token
+        return torch.nn.Sequential(torch.nn.Sequential(model))
+
+    model, tokens = peft.get_peft_model(build(1), peft.LoraConfig(target_modules=["proj"])), torch.arange(5)
+    model(tokens)
+    model.peft_config["default"].save_pretrained(run := tmp_path / "run")
+    torch.save(model.state_dict(), run / "model.pt")
+    unickpt.convert(run, tmp_path / "adapter", to="peft")
+    assert peft.PeftModel.from_pretrained(build(2), tmp_path / "adapter").eval()(tokens).equal(model.eval()(tokens))

@@ -13,13 +13,12 @@ _MARK_OF_A_SAVE = re.compile(
     r"|\.unickpt-unfinished|\..*\.unickpt-partial"
 )
 _LOG_OR_CONFIG = re.compile(
-    r"\..*|training_args\.bin|events\.out\.tfevents\..*|.*(token|piece).*\.model|.*(idx|index)\.npy|Thumbs\.db"
-    r"|.*\.(json|jsonl|ya?ml|toml|ini|cfg|txt|md|csv|tsv|log|out|err|py|pyc|sh|jinja|wandb|html|pdf|png|jpe?g|svg|gif)"
-    r"|.*\.(log|json|jsonl|txt)\.gz|.*\.(db|sqlite|arrow|parquet|lock|pid)|latest-run"
+    r"\..*|(\w+_)?(args|config|hparams)\.(bin|pkl|pt)|events\.out\.tfevents\..*|latest-run"
+    r"|.*\.(json|jsonl|ya?ml|toml|txt|md|csv|log|out|err|py|sh|wandb|lock|pid|npz|xlsx|whl|zip)"
 )
 _OF_WEIGHTS = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|distcp|pkl)(\W.*)?")
 _DEEPEST = 8  # links can make a loop
-_HEAD_BYTES = 512
+_OF_A_SAVE = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]|.{4}\x00{4}\{|\x89HDF", re.DOTALL)
 
 
 def is_log_or_config(name: str) -> bool:
@@ -27,7 +26,7 @@ def is_log_or_config(name: str) -> bool:
 
 
 def require_no_save(folder: str) -> None:
-    """Raises unless the folder is yet to be made, or holds only logs and configuration."""
+    """Raises unless the folder is yet to be made, or holds nothing that may be a save."""
     if not source.is_folder(folder):
         if _STEP.fullmatch(os.path.basename(folder)):
             raise CheckpointNotFoundError(
@@ -42,23 +41,22 @@ def require_no_save(folder: str) -> None:
 
 
 def _find_traces(folder: str, depth: int) -> Iterator[str]:
-    """The paths that are not known to be anything else than a save."""
+    """The paths that are named or begin as a save's files do."""
     files, folders = source.list_folder(folder)
-    for name in (*files, *folders):
+    for name in (*files, *(name for name in folders if name.startswith("."))):
         path = os.path.join(folder, name)
         if _MARK_OF_A_SAVE.fullmatch(name):
             yield path
     for name in files:
         path = os.path.join(folder, name)
-        if not is_log_or_config(name) and (_OF_WEIGHTS.fullmatch(name) or _STEP.fullmatch(name) or not _is_text(path)):
+        if not is_log_or_config(name) and (_OF_WEIGHTS.fullmatch(name) or _STEP.fullmatch(name) or _holds_data(path)):
             yield path
     for name in folders if depth else ():
         if not name.startswith(".") and source.may_list(path := os.path.join(folder, name)):
             yield from _find_traces(path, depth - 1)
 
 
-def _is_text(path: str) -> bool:
-    """Logs have all kinds of names. Pickles, archives and tensor files all begin with bytes that no text has."""
+def _holds_data(path: str) -> bool:
+    """Whether it begins as a zip, a pickle, safetensors or HDF5. A link to nothing raises: a save may be there."""
     with source.open_binary(path) as file:
-        head = file.read(_HEAD_BYTES)
-    return not head.startswith(b"\x80") and not re.search(rb"[\x00-\x06]", head)
+        return bool(_OF_A_SAVE.match(file.read(16)))

@@ -85,7 +85,8 @@ class MatchReport:
         fatal = _about("The shapes differ for", [*self.misshapen, *self.longer], "of the tensors")
         fatal += _about("Nothing gives values to", self.unfilled, "tensors on the meta device")
         trained = {tensor.name for tensor in index.model.with_role("trained")}
-        matches_nothing = bool(trained) and trained <= set(unexpected) and request.custom_load_fn is None
+        wanted = trained or set(index.tensors)
+        matches_nothing = bool(wanted) and wanted <= set(unexpected) and request.custom_load_fn is None
         strictly = request.match_strictly or (
             request.needs_trained and (self.missing_trained or unequal or self.lost_ties)
         )
@@ -95,9 +96,11 @@ class MatchReport:
                 advice += " If you have added rows, as for new tokens, grow=True (--grow) keeps the saved ones."
             if self.lost_ties:
                 advice += " Tie the parameters again before you build the optimizer."
+            if unequal:
+                advice += " Untie these parameters, since one would get the other's values."
             if self.unfilled:
                 advice += " A tensor that the checkpoint does not fill has to be built on a real device."
-            if not fatal and not matches_nothing and not request.needs_trained:
+            if not (fatal or matches_nothing or unequal or request.needs_trained):
                 advice += " load_module_strict=False loads the rest."
             raise ModelMismatchError(
                 f"{index.path}: does not fit the model. Nothing was loaded. {advice}", *fatal, *tolerable

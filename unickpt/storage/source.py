@@ -55,16 +55,18 @@ def is_denied(path: str) -> bool:
     return store_for(path).is_denied(path)
 
 
+def list_contents(folder: str) -> Listing:
+    """Without the folders in it that are empty."""
+    files, folders = list_folder(folder)
+    return Listing(files, [name for name in folders if any(list_folder(os.path.join(folder, name)))])
+
+
 def require_searchable(folder: str, depth: int) -> None:
-    """Raises if a checkpoint could hide under a folder: in one that cannot be listed, or behind a dangling link."""
+    """Raises if a checkpoint could hide under a folder, in one that cannot be listed."""
     if not depth or not is_folder(folder):
         return
     store_for(folder).require_way_to(folder)
-    files, folders = list_folder(folder)
-    for name in files:
-        if not name.startswith("."):
-            stamp(os.path.join(folder, name))
-    for name in folders:
+    for name in list_folder(folder).folders:
         if not name.startswith(".") and name != "lost+found":
             require_searchable(os.path.join(folder, name), depth - 1)
 

@@ -43,8 +43,18 @@ def has_adapter(index: Index) -> bool:
     return any(map(peft.is_adapters_own, index.tensors))
 
 
+def require_lora(index: Index) -> None:
+    """Raises for a run of another of PEFT's methods."""
+    if not has_adapter(index) and any(name.startswith(peft.PREFIX) for name in index.tensors):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: is a PEFT run, but not of LoRA, the one method that unickpt exports. Load it into the "
+            "model with unickpt.load, and call save_pretrained."
+        )
+
+
 def adapter_of(index: Index, base: Base | None, report: Report) -> Adapter:
     index = without_wrappers(index)
+    require_lora(index)
     if not has_adapter(index):
         raise UsageError(f"{index.path}: has no LoRA tensors. For a whole model, use --to hf.")
     if index.model.lost:

@@ -1,5 +1,6 @@
 """What `--to hf` writes: a model under the names of `save_pretrained`, with its configuration and its tokenizer."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from unickpt.core.placement import VALUE
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError, interpreting, listed
+from unickpt.formats.pytorch.recognising import has_model_file
 from unickpt.formats.pytorch.write import hub_files, state_dicts
 from unickpt.formats.pytorch.write.hub_config import correct_config
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
@@ -28,7 +30,7 @@ from unickpt.storage import source
 from unickpt.transforms import tables
 from unickpt.transforms.renaming import without_wrappers
 from unickpt.translation import huggingface, merging
-from unickpt.translation.adapter import adapter_of, has_adapter, with_only
+from unickpt.translation.adapter import adapter_of, has_adapter, require_lora, with_only
 from unickpt.translation.base import Base, with_files
 from unickpt.translation.class_check import check_class
 from unickpt.translation.common import HF, StatedConfig, Target, Translated, without_constants
@@ -41,6 +43,9 @@ TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
 def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int | None, strict: bool) -> Index:
     companions, report = _companions(index, base), Report(strict)
     require_known_names(index)
+    if modules := _list_further_modules(index):
+        problem = f"{index.path}: also has the trained modules {listed(modules)}, for which its class has no place."
+        report.refuse_if_strict(UnsupportedCheckpointError, problem, "the backbone alone will do")
     with interpreting(index.path, "a transformers model"):
         if saved_naming(index).scheme == HF:
             index, config = _Export(index, base, families, report).run()
@@ -54,6 +59,14 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
         report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
     index = with_files(index, companions.values()).with_omissions(report.omissions)
     return index.with_detail(HubFolder(config, companions, report.notes))
+
+
+def _list_further_modules(index: Index) -> list[str]:
+    """sentence-transformers saves the layers after its backbone in folders of their own."""
+    if not source.exists(os.path.join(index.path, "modules.json")):
+        return []
+    folders = {name: os.path.join(index.path, name) for name in source.list_folder(index.path).folders}
+    return [name for name, path in folders.items() if name[0].isdigit() and has_model_file(source.list_folder(path))]
 
 
 def _count_tokens(paths: dict[str, str]) -> int:
@@ -82,12 +95,13 @@ class _Export:
 
     def __init__(self, index: Index, base: Base | None, families: Sequence[Family], report: Report) -> None:
         self._index, self._base, self._report = without_wrappers(index), base, report
+        require_lora(self._index)
         given = base.config if base and (base.has_config or not saved_config(index)) else None
         if not (stated := saved_config(index, given)):
             lacking = "the frozen weights and config.json" if has_adapter(index) else "a config.json"
             raise UsageError(
                 f"{index.path}: lacks {lacking} that from_pretrained needs. Give --base, the folder of the model that "
-                "the run began with."
+                "the run began with. If the run changed the configuration, that folder has to have the run's."
             )
         self._stated: StatedConfig = stated
         self._may_resize = stated is not given or has_adapter(index)

@@ -24,7 +24,10 @@ def as_peft(index: Index, base: Base | None, strict: bool) -> Index:
     if adapter.others:
         report.note(f"The frozen adapter {listed(adapter.others)} is left out.")
     weights = base.weights() if base else None
-    kept = [*_list_resized(adapter, base), *_list_new(adapter, state_dicts.weights(weights) if weights else None)]
+    kept = [
+        *_list_resized(adapter, base, report),
+        *_list_new(adapter, state_dicts.weights(weights) if weights else None),
+    ]
     adapter.learned |= {key: adapter.frozen[key] for key in kept}
     rest = [tensor for key, tensor in adapter.frozen.items() if key not in adapter.learned]
     report.omit_tensors(rest, "redundant", "they are the base's")
@@ -35,12 +38,14 @@ def as_peft(index: Index, base: Base | None, strict: bool) -> Index:
     return index.with_omissions(report.omissions).with_detail(folder)
 
 
-def _list_resized(adapter: Adapter, base: Base | None) -> list[str]:
-    """PEFT saves frozen embeddings with an adapter once they are resized. So does a run that saves only its adapter."""
+def _list_resized(adapter: Adapter, base: Base | None, report: Report) -> list[str]:
+    """PEFT saves frozen embeddings with an adapter once they are resized. Only the base shows that they were not."""
     embeddings = [key for key in adapter.frozen if is_vocabulary(peft.base_name(key))]
     has_rest = any(key not in embeddings and tensor.role != "buffer" for key, tensor in adapter.frozen.items())
     rows = base.config.values.get("vocab_size") if base and base.has_config else None
-    return [key for key in embeddings if not has_rest or rows not in (None, adapter.frozen[key].shape[0])]
+    if embeddings and has_rest and rows is None:
+        report.note("It has the embeddings, since the run may have resized them. --base leaves them out if it has not.")
+    return [key for key in embeddings if not has_rest or rows != adapter.frozen[key].shape[0]]
 
 
 def _list_new(adapter: Adapter, theirs: Mapping[str, Tensor] | None) -> list[str]:
@@ -56,7 +61,9 @@ def _list_new(adapter: Adapter, theirs: Mapping[str, Tensor] | None) -> list[str
     outside = [key for key in frozen if not _IN_A_LAYER.search(key) and not is_vocabulary(peft.base_name(key))]
     if theirs is None:
         backbones = {_get_top_module(key) for key in adapter.learned | adapter.frozen if _IN_A_LAYER.search(key)}
-        return [key for key in outside if _get_top_module(key) not in backbones or ".pooler." in key]
+        heads = [key for key in outside if _get_top_module(key) not in backbones or ".pooler." in key]
+        buffers = [key for key, tensor in frozen.items() if tensor.role == "buffer" or ".running_" in key]
+        return [*heads, *(key for key in buffers if ".weight." not in key)]  # those are a quantiser's scales
     others = {key: theirs.get(hub_names.name_among(theirs, peft.base_name(key))) for key in frozen}
     # Without an optimizer a state dict does not show what else was trained, and batch norms move even when frozen.
     doubtful = [key for key, tensor in frozen.items() if key in outside or tensor.role != "frozen"]

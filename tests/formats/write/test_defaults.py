@@ -1,6 +1,7 @@
 """With no flag, an output is right for its consumer, or it is refused."""
 
 import importlib.metadata
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -56,3 +57,14 @@ def test_infinity_that_was_saved_and_the_largest_finite_value_are_kept(tmp_path)
     save_file({"mask": values}, tmp_path / "mask.safetensors")
     unickpt.convert(tmp_path / "mask.safetensors", tmp_path / "out", to="safetensors", dtype="fp16")
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors")["mask"], values.half(), equal_nan=True)
+
+
+def test_force_works_once_the_files_of_others_are_moved_out(tmp_path):
+    convert = partial(unickpt.convert, PLAIN, tmp_path / "out", to="safetensors", force=True)
+    convert()
+    (tmp_path / "out/evals").mkdir()
+    (result := tmp_path / "out/evals/result.json").write_text("{}")
+    with pytest.raises(unickpt.OutputError, match="evals/result.json"):
+        convert()
+    result.unlink()
+    assert convert().bytes_written

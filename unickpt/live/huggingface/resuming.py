@@ -16,6 +16,7 @@ from unickpt.errors import (
 )
 from unickpt.formats.notices import log
 from unickpt.frameworks.deepspeed.names import LATEST
+from unickpt.frameworks.huggingface.config import read_json
 from unickpt.live.loading import load_into
 from unickpt.live.request import Request
 from unickpt.storage import source, stores
@@ -75,6 +76,7 @@ def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool
     try:
         if back_end_of(folder) == "ddp":
             _refuse_named_adapters(folder, is_own)
+            _refuse_prompts(folder)
         if load_into(job, replace(request, match_strictly=request.match_strictly and not is_lenient))[0] is None:
             raise CheckpointNotFoundError(f"{folder}: holds no checkpoint. Give the folder of one step.")
     except (
@@ -103,6 +105,14 @@ def _refuse_named_adapters(folder: str, is_own: bool) -> None:
         raise UnsupportedCheckpointError(
             f"{folder}: has the adapter {listed(names)} in a folder of its own, which unickpt does not read.{remedy}"
         )
+
+
+def _refuse_prompts(folder: str) -> None:
+    """PEFT saves the prompt that an encoder computes. Only where that is a plain table can its own load restore it."""
+    if has_file(folder, "adapter_config.json"):
+        config = read_json(os.path.join(absolute(folder), "adapter_config.json"))
+        if config.get("peft_type") in ("PROMPT_TUNING", "PREFIX_TUNING") and not config.get("prefix_projection"):
+            raise UnsupportedCheckpointError(f"{folder}: holds a learned prompt, which only PEFT's own load takes.")
 
 
 def _hand_over(error: UnickptError, is_main: bool) -> None:

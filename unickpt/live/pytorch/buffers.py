@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from unickpt.errors import UnsupportedEngineError, listed
 
@@ -23,7 +24,8 @@ def compute_unsaved(root: Any) -> dict[int, Computed]:
     was wholly written, and not at random. Raises for any other.
     """
     places = list(_list_unsaved(root))
-    if not places:
+    unknown = list(_list_nested(root))
+    if not places and not unknown:
         return {}
     trials = [_Trial(root, places, number) for number in (0, 1)]
     computed: dict[int, Computed] = {}
@@ -31,7 +33,8 @@ def compute_unsaved(root: Any) -> dict[int, Computed]:
         tensor, (first, second) = getattr(owner, key), (trial.read(owner, key) for trial in trials)
         if first is not None and second is not None and torch.equal(first, second):
             computed[id(tensor)] = Computed(name, tensor, first)
-    if unknown := [name for name, owner, key in places if id(getattr(owner, key)) not in computed]:
+    unknown += [name for name, owner, key in places if id(getattr(owner, key)) not in computed]
+    if unknown:
         raise UnsupportedEngineError(
             f"No checkpoint holds {listed(unknown)}, on the meta device, and neither a reset_parameters() nor "
             "transformers' _init_weights() computes the same values each time. Nothing was changed. Assign the real "
@@ -48,6 +51,16 @@ def _list_unsaved(root: Any) -> Iterator[tuple[str, Any, str]]:
         for key, value in (*module._buffers.items(), *vars(module).items()):
             if torch.is_tensor(value) and value.is_meta and id(value) not in saved and value.grad_fn is None:
                 yield f"{path}.{key}".lstrip("."), module, key
+
+
+def _list_nested(root: Any) -> Iterator[str]:
+    """The attributes that keep meta tensors of their own in a list or a dict."""
+    known = {id(each) for each in (*root.parameters(), *root.buffers())}
+    for path, module in root.named_modules():
+        for key, value in vars(module).items():
+            inner = tree_leaves(value) if isinstance(value, (list, tuple, dict)) else ()
+            if any(torch.is_tensor(each) and each.is_meta and id(each) not in known for each in inner):
+                yield f"{path}.{key}".lstrip(".")
 
 
 def _is_persistent(module: Any, key: str) -> bool:

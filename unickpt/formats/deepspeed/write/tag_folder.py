@@ -149,7 +149,7 @@ def _file(name: str, root: Any, family: Family) -> _File:
 def is_output(path: str) -> bool:
     if not source.is_folder(path):
         return False
-    files, folders = source.list_folder(path)
+    files, folders = source.list_contents(path)
     names = [name for name in files if not name.startswith(".")]
     return bool(names) and not folders and all(is_checkpoint_file(name) and _is_marked(path, name) for name in names)
 

@@ -203,7 +203,7 @@ class DcpFiles:
 def is_output(path: str) -> bool:
     if not source.is_folder(path):
         return False
-    files, folders = source.list_folder(path)
+    files, folders = source.list_contents(path)
     if set(folders) - {TOKENIZER} or METADATA not in files:
         return False
     with source.open_binary(os.path.join(path, METADATA)) as file:

@@ -46,7 +46,7 @@ class Companions(NamedTuple):
 def find(index: Index) -> Companions:
     """A Trainer saves them above the tag, and verl and Megatron-Core in a folder inside.
 
-    Any other folder above counts only if it is the run's own: it points to its saves, or the user has named it.
+    Any other folder above counts only if it is the run's own: a Trainer's, one with a pointer, or one that was named.
     """
     parent = os.path.dirname(index.path)
     own = [index.path, *(os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))]
@@ -57,6 +57,7 @@ def find(index: Index) -> Companions:
     is_of_the_run = (
         not source.is_folder(index.path)
         or is_inside(parent, index.origin.given_path or index.path)
+        or source.exists(os.path.join(index.path, TRAINER_STATE))
         or any(source.exists(os.path.join(parent, name)) for name in (*POINTERS, TRACKER))
     )
     return Companions(in_folder(parent) if is_of_the_run else {}, are_own=False)

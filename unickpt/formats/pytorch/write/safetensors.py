@@ -114,7 +114,7 @@ def weight_files(
 def is_output(path: str, weights: re.Pattern[str] = _SHARD, listing: str = INDEX_FILE) -> bool:
     if not source.is_folder(path):
         return False
-    files, folders = source.list_folder(path)
+    files, folders = source.list_contents(path)
     shards, companions = [name for name in files if weights.fullmatch(name)], hub_files.in_folder(path)
     is_ours = (name in (*shards, listing, *companions) or name[0] == "." for name in files)
     if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
