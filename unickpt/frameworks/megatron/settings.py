@@ -157,7 +157,7 @@ def _positions(args: dict[str, Any]) -> str | None:
 def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Settings:
     """Adds the settings that the arguments lack, and the tensors show. `shapes` are by common name."""
     has_norm_bias, attention = "final_layernorm.bias" in shapes, shapes.get("layers.0.self_attention.dense.weight", ())
-    shown = {
+    shown: Settings = {
         "add_bias_linear": "layers.0.self_attention.dense.bias" in shapes,
         "normalization": "layernorm" if has_norm_bias else "rmsnorm",
         "positions": "learned" if POSITIONS in shapes else "rotary",
