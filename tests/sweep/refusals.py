@@ -25,8 +25,9 @@ def _megatron_lacks_a_setting(chain):
     decays_norms = any(each.get("weight_decay") and sample.truth.weights[key].ndim == 1 for key, each in groups.items())
     has_two_rates = len({each.get("lr") for each in groups.values()}) > 1
     has_other_layers = getattr(sample.config, "model_type", None) not in ("gpt2", "llama", "mistral")
-    has_other_groups = decays_norms or len({each.get("lr") for each in groups.values()}) > 1
-    return scheme in (CORE, *MEGATRON_DEEPSPEED) and (has_other_groups or (has_other_layers and scheme != CORE))
+    return (scheme in MEGATRON_DEEPSPEED and has_other_layers) or (
+        scheme in (CORE, *MEGATRON_DEEPSPEED) and (decays_norms or has_two_rates)
+    )
 
 
 def _stock_loader_is_wrong(chain):

@@ -51,7 +51,9 @@ def _megatron(name, path, folder, tensors, scheme, order="interleaved", config=N
         sample.traits.add("no context length")
     config = config or _config(args, tensors, vocabulary)
     truth.tensors = in_transformers(tensors, config, order)
-    groups = sorted(saved.param_groups or [{}], key=lambda group: group.get("weight_decay"))
+    groups = sorted(
+        saved.param_groups or [{}], key=lambda group: group.get("weight_decay", 0) * group.get("wd_mult", 1)
+    )
     truth.options = {key: groups[-(values.ndim > 1)] for key, values in truth.weights.items()}
     return with_class(sample, config, folder)
 
