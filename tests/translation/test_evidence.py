@@ -184,3 +184,20 @@ def test_layers_that_were_saved_beside_the_backbone_are_not_dropped(tmp_path):
     save_file({"linear.weight": torch.ones(2, 2)}, source / "2_Dense/model.safetensors")
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="2_Dense.*--no-strict"):
         unickpt.convert(source, tmp_path / "out", to="hf")
+
+
+def test_a_null_in_the_base_does_not_replace_the_runs_setting(tmp_path):
+    config = json.loads(
+        Path(unickpt.convert(hub.LLAMA.checkpoint, tmp_path / "base", to="hf"), "config.json").read_text()
+    )
+    (tmp_path / "base/config.json").write_text(json.dumps(config | {"rope_theta": None}))
+    hub.LLAMA.assert_is(
+        unickpt.convert(hub.LLAMA.checkpoint, tmp_path / "out", to="hf", base=tmp_path / "base").destination
+    )
+
+
+def test_the_names_of_transformers_include_a_tied_head_in_any_format(tmp_path):
+    base = hub.saved(tmp_path / "base", "qwen2", tie_word_embeddings=True)
+    plain = unickpt.convert(base, tmp_path / "plain", to="dcp")
+    named = unickpt.convert(plain, tmp_path / "named", to="dcp", names="hf", base=base)
+    assert unickpt.open(named).aliases == {"lm_head.weight": "model.embed_tokens.weight"}

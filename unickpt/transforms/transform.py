@@ -17,7 +17,7 @@ Transform = Callable[[Index], Index]
 def transformed(index: Index, transforms: Iterable[Transform]) -> Index:
     """Applies them in turn. Once the tensors have changed, no shortcut through the state as it was saved is left."""
     result = reduce(lambda index, transform: transform(index), transforms, index)
-    if result.tensors is index.tensors:
+    if result.tensors is index.tensors and result.model.aliases == index.model.aliases:
         return result
     details = {kind: detail for kind, detail in result.details.items() if not isinstance(detail, AsSaved)}
     return replace(result, details=details).with_training(rank_optimizer=None, dp_modules={})

@@ -196,7 +196,7 @@ def _merged(derived: Config, given: StatedConfig | None, report: Report) -> Conf
         report.note("Megatron records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
         return derived | _NO_TOKEN_IDS
     stated = flattened(given.values)
-    merged = given.values | {key: value for key, value in derived.items() if key not in stated}
+    merged = given.values | {key: value for key, value in derived.items() if stated.get(key) is None}
     return merged | {"architectures": derived["architectures"]}
 
 

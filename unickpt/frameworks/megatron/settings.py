@@ -64,7 +64,7 @@ def settings_of(megatron: MegatronInfo, naming: Naming) -> Settings:
     found |= {"activation": _activation(args, naming), "tied": not args.get("untie_embeddings_and_output_weights")}
     found |= {"normalization": args["normalization"].lower()} if "normalization" in args else {}
     found["add_qkv_bias"] &= not args.get("add_bias_linear")  # Core sets the one with the other
-    if (positions := _positions(args)) not in (None, "rotary"):
+    if (positions := _positions(args, naming)) not in (None, "rotary"):
         found = {key: value for key, value in found.items() if key != "rope_theta"}
         found |= {key: PLAIN_VALUES[key] for key in _ROTARY}
     return found | ({"positions": positions} if positions else {})
@@ -146,12 +146,14 @@ def _activation(args: dict[str, Any], naming: Naming) -> str:
     return next((name for flag, name in chosen.items() if args.get(flag)), "gelu")
 
 
-def _positions(args: dict[str, Any]) -> str | None:
+def _positions(args: dict[str, Any], naming: Naming) -> str | None:
     if args.get("use_rotary_position_embeddings"):
         return "rotary"
     if kind := args.get("position_embedding_type"):
         return _POSITIONS.get(kind, str(kind))
-    return None if "add_position_embedding" not in args else "learned" if args["add_position_embedding"] else "none"
+    if "add_position_embedding" not in args or (naming.scheme == CORE and args["add_position_embedding"]):
+        return None  # Megatron-Core's default is true for any kind
+    return "learned" if args["add_position_embedding"] else "none"
 
 
 def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Settings:
