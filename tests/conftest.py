@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     """Every forked rank would otherwise spend a fifth of its time on these imports."""
-    for name in ("deepspeed.engine", "deepspeed.hook", "loading") if "tools.ranks" in sys.modules else ():
+    for name in ("adapters.deepspeed.engine", "patches.deepspeed", "load") if "tools.ranks" in sys.modules else ():
         import_module(f"unickpt.live.{name}")
 
 

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
     from unickpt.api.reshape import reshape
     from unickpt.api.verify import verify
     from unickpt.api.writing import Result
+    from unickpt.checkpoint.verify import Verification
     from unickpt.core.account import AccountEntry
     from unickpt.core.layout import Layout
-    from unickpt.formats.verification import Verification
 
 __version__ = "0.1.0"
 __all__ = [
@@ -78,7 +78,7 @@ _MODULES = {
     "api.writing": "Result",
     "core.account": "AccountEntry",
     "core.layout": "Layout",
-    "formats.verification": "Verification",
+    "checkpoint.verify": "Verification",
 }
 
 if not TYPE_CHECKING:

@@ -8,15 +8,14 @@ import pytest
 import unickpt
 from tests.support import hub
 from tests.support.paths import sample
+from unickpt.checkpoint.find import locate
 from unickpt.core.account import check_transform
-from unickpt.core.rearranging import narrow
+from unickpt.core.edits import renamed, without
 from unickpt.core.report import Report
 from unickpt.core.training import RankState
+from unickpt.core.view_ops import narrow
 from unickpt.formats import registry
-from unickpt.formats.locate import locate
 from unickpt.formats.options import ReadOptions
-from unickpt.transforms.renaming import renamed
-from unickpt.transforms.transform import without
 
 FP16, FROZEN = sample("ds0.10-zero2-fp16-dp3"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 TRAINING = {"optimizer state", "optimizer step", "step", "samples", "loss scale", "schedule", "client state"}

@@ -16,7 +16,7 @@ from tests.support.paths import DATA, sample
 from tools import s3_server
 from tools.ranks import RankError, launch, torch
 from unickpt import DamagedCheckpointError, StorageError
-from unickpt.formats.trainer_folder import scheduler_beside
+from unickpt.frameworks.huggingface.trainer_folder import scheduler_beside
 
 MEGATRON, ZERO2 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 

@@ -122,7 +122,7 @@ def test_a_pointer_that_cannot_be_fetched_is_an_error(run, cli, monkeypatch):
         raise unickpt.StorageError(f"{path}: cannot be reached.")
 
     (run / "latest").write_text("checkpoint-5")
-    monkeypatch.setattr("unickpt.formats.locate.read_pointer", fail)
+    monkeypatch.setattr("unickpt.checkpoint.find.read_pointer", fail)
     status, _, errors = cli("inspect", run, "--all")
     assert status == 2 and "cannot be reached" in errors
 

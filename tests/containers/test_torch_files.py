@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.files import plain, save
-from unickpt.containers import pickler, rebuild, torch_load, zip_writer
+from unickpt.containers import pickler, rebuild, torch_load
+from unickpt.containers import torch_save as zip_writer
 from unickpt.containers.unpickler import Unpickler
 from unickpt.core.dtypes import NUMPY
 from unickpt.core.objects import fingerprint

@@ -152,7 +152,7 @@ def test_a_first_launch_starts_afresh_on_empty_disks(tmp_path):
 
 
 def test_deepspeed_is_handed_the_load_only_where_each_node_has_all_files(saved, tmp_path):
-    from unickpt.live.deepspeed import engine as adapter
+    from unickpt.live.adapters.deepspeed import engine as adapter
 
     def refuse(*_):
         raise unickpt.UnsupportedEngineError("as with NVMe offload")
@@ -198,7 +198,7 @@ def test_force_does_not_replace_a_part_of_the_source(saved, tmp_path):
 
 
 def test_distributed_workers_read_mostly_their_own_disks(tmp_path, monkeypatch):
-    from unickpt.transfer import nodes
+    from unickpt.distributed import nodes
 
     shapes = {f"layer{number}": (300, 400) for number in range(20)}
     tag = synthetic.write(tmp_path / "whole", shapes, synthetic.random_values(shapes), dp=2)

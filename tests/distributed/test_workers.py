@@ -12,14 +12,14 @@ from tests.support.files import digests, flip_bit, tag_of
 from tests.support.paths import sample
 from tools import synthetic
 from tools.ranks import launch, torch
-from unickpt.api import cluster
-from unickpt.api.cluster import first_host
 from unickpt.cli.main import main
 from unickpt.containers import torch_load
+from unickpt.distributed import launch as cluster
+from unickpt.distributed.launch import first_host
 from unickpt.storage.local import staging_folder
 from unickpt.storage.local.store import LocalStore
 from unickpt.transfer.copying import Copier
-from unickpt.transfer.tasks import batch_size
+from unickpt.transfer.plan import batch_size
 
 MEGATRON, ZERO3 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero3-bf16-dp3-extrastate")
 
@@ -27,7 +27,7 @@ MEGATRON, ZERO3 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero3-bf
 @pytest.fixture
 def small_tasks(monkeypatch):
     """So that several workers write into one file."""
-    monkeypatch.setattr("unickpt.transfer.tasks.TASK_BYTES", 4096)
+    monkeypatch.setattr("unickpt.transfer.plan.TASK_BYTES", 4096)
 
 
 def on_workers(count, *argv, prepare=lambda rank: None):

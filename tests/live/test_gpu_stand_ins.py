@@ -31,7 +31,7 @@ def pretend_nccl(monkeypatch):
     for name in ("all_gather_object", "gather_object", "broadcast_object_list"):
         monkeypatch.setattr(dist, name, partial(watched, getattr(dist, name)))
     monkeypatch.setattr(dist, "get_backend", lambda group=None: "nccl")
-    monkeypatch.setattr("unickpt.live.filling.is_addressable", lambda tensor: False)
+    monkeypatch.setattr("unickpt.live.fill.is_addressable", lambda tensor: False)
     return used
 
 

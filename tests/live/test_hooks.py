@@ -181,7 +181,7 @@ def test_deepspeed_gets_no_file_that_is_not_trusted(tmp_path):
 
 def test_deepspeed_gets_no_shards_of_parameters_in_another_order(tmp_path, monkeypatch):
     expected = saved(tmp_path, lambda: engine_of(model("a", "b"), 2))
-    monkeypatch.setattr("unickpt.live.deepspeed.engine.find_partitions", lambda *_: {}["a new attribute"])
+    monkeypatch.setattr("unickpt.live.adapters.deepspeed.engine.find_partitions", lambda *_: {}["a new attribute"])
     assert resumed(tmp_path, lambda: engine_of(model("a", "b"), 2)) == expected
     assert isinstance(resumed(tmp_path, lambda: engine_of(model("b", "a"), 2)), unickpt.UnsupportedEngineError)
     assert isinstance(resumed(tmp_path, lambda: engine_of(model("a", "b"), 2), 1), unickpt.UnsupportedEngineError)

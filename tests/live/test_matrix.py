@@ -118,7 +118,7 @@ def test_ranks_that_all_have_local_rank_0_get_their_own_partitions(original):
 
 
 def test_a_device_is_filled_through_a_small_host_buffer(original, monkeypatch):
-    from unickpt.live import filling
+    from unickpt.live import fill as filling
 
     monkeypatch.setattr(filling, "is_addressable", lambda tensor: False)
     monkeypatch.setattr(jobs.torch.distributed, "get_backend", lambda *_: "nccl")

@@ -8,7 +8,7 @@ from tests.support.files import edit, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import attempt
 from tools.ranks import torch
-from unickpt.live.optimizer import PartitionState, set_group_steps
+from unickpt.live.optim.state import PartitionState, set_group_steps
 
 
 def after_loading(job, folder, look, **options):

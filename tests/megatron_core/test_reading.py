@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import unickpt
 from tests.support.paths import DATA, core_sample
 from tools.ranks import launch, torch
-from unickpt.formats.locate import locate
+from unickpt.checkpoint.find import locate
 from unickpt.formats.options import ReadOptions
 
 FOLDERS = [DATA / "mcore", Path(f"{os.environ.get('UNICKPT_CORPUS')}-mcore")]

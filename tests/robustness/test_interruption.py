@@ -18,10 +18,11 @@ import pytest
 import unickpt
 from tests.support.files import digests, edit, flip_data_bit, overwrite, tag_of
 from tests.support.paths import sample
+from unickpt.checkpoint import open as opening
 from unickpt.cli.main import main
-from unickpt.formats import opening
 from unickpt.storage.local import sink
-from unickpt.transfer import journal, tasks
+from unickpt.transfer import journal
+from unickpt.transfer import plan as tasks
 from unickpt.transfer.pool import Pool
 
 NEW, OLD = sample("ds0.20-zero2-bf16-dp3-frozen-tied"), sample("ds0.20-zero1-bf16-dp11")

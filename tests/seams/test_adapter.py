@@ -10,10 +10,10 @@ from tests.support import jobs, models
 from tests.support.jobs import Job
 from tools import gpt
 from tools.ranks import launch, torch
-from unickpt.live import trainers
-from unickpt.live.adapter import Adapter, RankCoordinates
-from unickpt.live.module import survey
-from unickpt.live.partitions import OptimizerAdapter
+from unickpt.live.adapters import registry as trainers
+from unickpt.live.adapters.base import Adapter, RankCoordinates
+from unickpt.live.model.tensors import survey
+from unickpt.live.optim.partitions import OptimizerAdapter
 
 
 class PlainTorch(Adapter):

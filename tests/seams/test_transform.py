@@ -10,12 +10,12 @@ from tests.support import jobs
 from tests.support.jobs import Job
 from tests.support.paths import sample
 from unickpt.api.writing import Planned, Writing
+from unickpt.checkpoint.find import locate
+from unickpt.checkpoint.open import open_index, options_for
+from unickpt.core.edits import replace_tensors
 from unickpt.core.placement import Placement
-from unickpt.core.rearranging import concat, narrow
-from unickpt.formats.locate import locate
-from unickpt.formats.opening import open_index, options_for
+from unickpt.core.view_ops import concat, narrow
 from unickpt.formats.registry import writers
-from unickpt.transforms.transform import replace_tensors
 
 SAVED = Job("gpt", tp=2, dp=2)
 

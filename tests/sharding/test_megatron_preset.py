@@ -7,7 +7,7 @@ import unickpt
 from tests.support.files import edit, tag_of
 from tests.support.paths import sample
 from unickpt.core.objects import Inert
-from unickpt.formats.deepspeed.read.placer import Placer
+from unickpt.formats.deepspeed.read.assemble import Placer
 from unickpt.sharding.rules import Rules
 
 CASE = "megatron-gpt-bf16-tp2pp2dp2"

@@ -11,7 +11,8 @@ from tests.support.files import digests, flip_data_bit
 from tools import gpt
 from tools.benchmark.sources import synthesize
 from unickpt.core.records import Record, Span
-from unickpt.transfer import copying, output, read_cache, tasks
+from unickpt.transfer import copying, output, read_cache
+from unickpt.transfer import plan as tasks
 
 SIZES = gpt.Sizes(vocabulary=500, width=96, heads=12, layers=2, context=8, vocabulary_multiple=4)
 CASES = {

@@ -10,7 +10,7 @@ from tests.support.files import digests
 from tools import synthetic
 from unickpt.cli.main import main
 from unickpt.core.checks import FileCheck, Lazy
-from unickpt.core.issues import Issue
+from unickpt.core.report import Issue
 from unickpt.transfer import checking, forks
 
 SHAPES = {"a": (5, 19), "b": (880,)}

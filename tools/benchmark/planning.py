@@ -19,8 +19,8 @@ from unickpt.core.view import Shard
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo
+from unickpt.transfer.plan import batch_size, plan_batches
 from unickpt.transfer.sharing import share_of
-from unickpt.transfer.tasks import batch_size, plan_batches
 
 STATES = (MASTER, "exp_avg", "exp_avg_sq")
 WORKERS = 64

@@ -13,10 +13,10 @@ from tools.fuzz import changes, samples
 from tools.fuzz.changes import extra_state
 from tools.fuzz.samples import OTHER
 from unickpt.api.describe import describe
+from unickpt.checkpoint.find import locate
 from unickpt.cli import reports
 from unickpt.containers import torch_load
 from unickpt.core.objects import fingerprint
-from unickpt.formats.locate import locate
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.transformer_engine.growth import compacted, emptied
 from unickpt.frameworks.transformer_engine.merging import joined

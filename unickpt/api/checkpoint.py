@@ -10,6 +10,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from unickpt.checkpoint.find import locate
+from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.session import Also, reaching
 from unickpt.core.dtypes import Array, for_users
 from unickpt.core.geometry import Box, Shape
 from unickpt.core.index import Index
@@ -19,13 +22,9 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnknownTensorError, UsageError, listed
-from unickpt.formats.locate import locate
 from unickpt.formats.notices import Notices
-from unickpt.formats.opening import open_index, options_for
-from unickpt.formats.reaching import Also, reaching
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
-from unickpt.frameworks.transformer_engine.encodings import decode
-from unickpt.frameworks.transformer_engine.layout import by_name
+from unickpt.frameworks.transformer_engine.encodings import by_name, decode
 from unickpt.frameworks.transformer_engine.merging import joined
 from unickpt.storage import source
 from unickpt.storage.source import PathLike

@@ -7,18 +7,18 @@ from typing import Any
 
 from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
+from unickpt.checkpoint.find import locate
+from unickpt.checkpoint.open import around_damaged_shards, open_index, options_for
+from unickpt.checkpoint.session import Also
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.deepspeed.universal import stock_loader
-from unickpt.formats.locate import locate
-from unickpt.formats.opening import around_damaged_shards, open_index, options_for
 from unickpt.formats.options import WriteOptions
-from unickpt.formats.reaching import Also
 from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine import growth
+from unickpt.models.qkv import QkvOrder
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
-from unickpt.transforms.attention import QkvOrder
 
 
 def convert(

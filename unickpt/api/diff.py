@@ -7,25 +7,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from unickpt.api import training_state
+from unickpt.checkpoint.find import locate
+from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.session import Also, reaching
 from unickpt.core.dtypes import Array, numeric
+from unickpt.core.edits import renamed
 from unickpt.core.geometry import Box, flat_boxes, with_dim
 from unickpt.core.index import Index
 from unickpt.core.names import unwrapped
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError
-from unickpt.formats.locate import locate
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
-from unickpt.formats.opening import open_index, options_for
-from unickpt.formats.reaching import Also, reaching
 from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.models.canonical import Translated
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
 from unickpt.storage.stores import access
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
-from unickpt.transforms.renaming import renamed
-from unickpt.translation.common import Translated
 
 _CHUNK_ELEMENTS = 1 << 17
 
@@ -131,8 +131,8 @@ def _compared(
 
 
 def _under_one_scheme(first: Index, second: Index, family: PathLike | None, notices: Notices) -> tuple[Index, Index]:
-    from unickpt.translation.comparing import under_one_scheme
-    from unickpt.translation.family_files import load_families
+    from unickpt.models.compare import under_one_scheme
+    from unickpt.models.family import load_families
 
     families = load_families(family)
     try:

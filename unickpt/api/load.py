@@ -5,12 +5,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from unickpt.core.edits import Rename
 from unickpt.errors import UsageError
-from unickpt.live import lightning, patching
+from unickpt.live.patches import lightning, patching
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.storage.source import PathLike
-from unickpt.transforms.renaming import Rename
 
 
 def load(
@@ -37,7 +37,7 @@ def load(
 
     `engine` is a DeepSpeed engine, or a torch module with its `optimizer` and `lr_scheduler`, or lists of these two.
     """
-    from unickpt.live.loading import load_into
+    from unickpt.live.load import load_into
 
     if hasattr(tag, "param_groups"):
         raise UsageError("The third argument is the tag. Pass the optimizer as optimizer=.")
@@ -75,10 +75,10 @@ def storage_reader(
     strict: bool = True,
 ) -> Any:
     """For `dcp.load(state, storage_reader=...)`: any checkpoint, under the keys that `convert --to dcp` writes."""
-    from unickpt.formats.locate import locate
-    from unickpt.formats.opening import options_for
-    from unickpt.formats.reaching import reaching
-    from unickpt.live.storage_reader import CheckpointReader
+    from unickpt.checkpoint.find import locate
+    from unickpt.checkpoint.open import options_for
+    from unickpt.checkpoint.session import reaching
+    from unickpt.live.dcp_reader import CheckpointReader
 
     with reaching(path) as folder:
         index = locate(folder, tag).read(options_for(rules, weights_only))
@@ -99,7 +99,7 @@ def install(
 
     Calling it again replaces them.
     """
-    from unickpt.translation.family_files import load_families
+    from unickpt.models.family import load_families
 
     load_rules(rules)  # a mistake shows now, not once the model has been built
     load_families(family)
@@ -113,9 +113,9 @@ def install(
         import_module(f"unickpt.live.{name}").install(argument)
 
     patching.undo_all()
-    patching.after_import("deepspeed", partial(hook, "deepspeed.hook", partial(load, **options)))
-    patching.after_import("transformers.trainer", partial(hook, "huggingface.trainer", request_for))
-    patching.after_import("accelerate", partial(hook, "huggingface.accelerator", request_for))
+    patching.after_import("deepspeed", partial(hook, "patches.deepspeed", partial(load, **options)))
+    patching.after_import("transformers.trainer", partial(hook, "patches.hf_trainer", request_for))
+    patching.after_import("accelerate", partial(hook, "patches.accelerate", request_for))
     for module in lightning.MODULES:
         patching.after_import(module, partial(lightning.install, module))
 

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
 from unickpt.core.account import check_transform
+from unickpt.core.edits import transformed
 from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UsageError, listed
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface.config import is_vocabulary
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
-from unickpt.frameworks.megatron.schemes import CORE, Naming, naming_of
+from unickpt.models.canonical import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
+from unickpt.models.megatron import repadded
+from unickpt.models.qkv import QkvOrder
+from unickpt.models.schemes import CORE, Naming, naming_of
 from unickpt.storage.source import PathLike
-from unickpt.transforms.attention import QkvOrder
-from unickpt.transforms.transform import transformed
-from unickpt.translation.common import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
-from unickpt.translation.megatron import repadded
 
 if TYPE_CHECKING:
-    from unickpt.translation.base import Base
-    from unickpt.translation.family import Family
+    from unickpt.export.base_model import Base
+    from unickpt.models.family import Family
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Names:
         if self._target == CORE and (CoreInfo in index.details or naming_of(index.tensors) == Naming(CORE)):
             result = repadded(index, self.padded_vocab_size)
         else:
-            from unickpt.translation.base import Base
-            from unickpt.translation.family_files import load_families
+            from unickpt.export.base_model import Base
+            from unickpt.models.family import load_families
 
             base, families = None if self.base is None else Base.at(self.base, strict), load_families(self.family)
             result = self._translate(index, base, families, strict, tp)
@@ -85,13 +85,14 @@ class Names:
     def _translate(
         self, index: Index, base: "Base | None", families: Sequence["Family"], strict: bool, tp: int | None
     ) -> Index:
-        from unickpt.translation import export, huggingface, peft_export, translate
-        from unickpt.translation.base import with_files
+        from unickpt.export import hf, peft
+        from unickpt.export.base_model import with_files
+        from unickpt.models import huggingface, translate
 
         if self.to == "peft":
-            return peft_export.as_peft(index, base, strict)
+            return peft.as_peft(index, base, strict)
         if self.to == "hf":
-            return export.as_hf(index, base, families, self.padded_vocab_size, strict)
+            return hf.as_hf(index, base, families, self.padded_vocab_size, strict)
         target = Target(
             Naming(self._target),
             self.qkv,
@@ -102,7 +103,7 @@ class Names:
             batch_size=self.global_batch_size,
         )
         if self._target == HF and not translate.needs_translation(index, target):
-            folder = export.as_hf(index, base, families, None, strict).detail(HubFolder)  # it proves the names
+            folder = hf.as_hf(index, base, families, None, strict).detail(HubFolder)  # it proves the names
             assert folder
             config = folder.config
             index = index.with_detail(Translated("", "", index.saved_layout, [], family=config["model_type"]))

@@ -8,10 +8,10 @@ from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import Any
 
+from unickpt.checkpoint.find import Located, every_checkpoint, folders_between, locate, other_steps, series_of
 from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
-from unickpt.formats.locate import Located, every_checkpoint, folders_between, locate, other_steps, series_of
 from unickpt.formats.options import ReadOptions
 from unickpt.storage import source
 from unickpt.storage.ahead import map_ahead

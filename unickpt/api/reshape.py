@@ -9,25 +9,26 @@ from typing import Any
 
 from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
+from unickpt.checkpoint.find import locate, other_engines
+from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.session import Also
+from unickpt.core.edits import with_job_names
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.errors import OutputError, UnickptError, UsageError, interpreting, raise_all
-from unickpt.formats import framework_folder, verl_folder
+from unickpt.export import trainer_folder
+from unickpt.export.trainer_folder import OtherEngines
+from unickpt.formats import verl
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
-from unickpt.formats.framework_folder import OtherEngines
-from unickpt.formats.locate import locate, other_engines
-from unickpt.formats.opening import open_index, options_for
-from unickpt.formats.reaching import Also
 from unickpt.frameworks.deepspeed.names import check_tag_name
 from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.frameworks.megatron.schemes import CORE
 from unickpt.frameworks.transformer_engine import growth
+from unickpt.models.qkv import QkvOrder
+from unickpt.models.schemes import CORE
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 from unickpt.transfer.destination import is_inside
-from unickpt.transforms.attention import QkvOrder
-from unickpt.transforms.renaming import with_job_names
 
 _LARGEST_CONFIG = 1 << 20
 
@@ -94,7 +95,7 @@ def reshape(
         index, others = open_engine(locate(folder, tag).path), OtherEngines()
         for path in other_engines(index.path):
             other = locate(path).read(options_for(rules, weights_only=True))
-            others.append(other if framework_folder.loads_as_it_is(other, wanted) else open_engine(path))
+            others.append(other if trainer_folder.loads_as_it_is(other, wanted) else open_engine(path))
             raise_all(others[-1].refusals if others[-1] is not other else ())
         stamps = {path: stamp for each in (index, *others) for path, stamp in each.origin.stamps.items()}
         return index.with_detail(others).with_origin(stamps=stamps)
@@ -105,7 +106,7 @@ def reshape(
 
     def plan_files(index: Index) -> Planned:
         with interpreting(index.path, "a checkpoint that can be reshaped"):
-            if is_as_saved and verl_folder.is_verls(index):
+            if is_as_saved and verl.is_verls(index):
                 return _verl_folder(index, index.layout.dp if dp is None else dp, weights_only, absolute(dst))
             has_optimizer = not weights_only and (names is None or any(group.names for group in index.training.groups))
             write = partial(_whole_folder, strict=strict) if keep_layout else _tag_folder
@@ -120,8 +121,8 @@ def reshape(
 
 def _verl_folder(index: Index, ranks: int, weights_only: bool, destination: str) -> Planned:
     _check_outside(destination, index.path)
-    plan = verl_folder.plan(index, ranks, not weights_only, destination)
-    return Planned(destination, plan, verl_folder.is_output, Layout(dp=ranks, zero_stage=None), "verl")
+    plan = verl.plan(index, ranks, not weights_only, destination)
+    return Planned(destination, plan, verl.is_output, Layout(dp=ranks, zero_stage=None), "verl")
 
 
 def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Planned:
@@ -135,9 +136,9 @@ def _tag_folder(index: Index, wanted: ReshapeOptions, destination: str) -> Plann
 def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str, strict: bool) -> Planned:
     layout = resolve(index, wanted).layout
     _check_outside(destination, os.path.dirname(index.path))
-    plan = framework_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp, strict)
+    plan = trainer_folder.plan(index, wanted, layout.tp * layout.pp * layout.dp, strict)
     plan.advice = tag_folder.resume_advice(index, destination)
-    return Planned(destination, plan, framework_folder.is_output, layout)
+    return Planned(destination, plan, trainer_folder.is_output, layout)
 
 
 def _check_outside(destination: str, folder: str) -> None:

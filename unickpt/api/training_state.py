@@ -9,7 +9,6 @@ from unickpt.core.dtypes import raw_bytes
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import Inert, StoredTensor, fields, fingerprint, number
 from unickpt.core.optimizer_state import NOT_SETTINGS
-from unickpt.core.scheduler import for_groups
 from unickpt.core.training import KEPT
 from unickpt.core.view import View
 from unickpt.errors import listed
@@ -17,8 +16,9 @@ from unickpt.frameworks.deepspeed import loss_scaler
 from unickpt.frameworks.megatron.args import belongs_to_launch, entries_to_compare
 from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.models.canonical import Translated
+from unickpt.training.scheduler import for_groups
 from unickpt.transfer.reader import ViewReader
-from unickpt.translation.common import Translated
 
 _ABSENT = Inert("absent")
 _ENGINE_STATE = ("global_steps", "global_samples", "skipped_steps", "data_sampler", "random_ltd")

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from unickpt.api.cluster import communicator_for
-from unickpt.formats.reaching import Also, reaching
-from unickpt.formats.verification import Verification, verify_all
+from unickpt.checkpoint.session import Also, reaching
+from unickpt.checkpoint.verify import Verification, verify_all
+from unickpt.distributed.launch import communicator_for
 from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
 

@@ -6,22 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from unickpt.api.cluster import communicator_for
+from unickpt.checkpoint.open import read_step
+from unickpt.checkpoint.session import Also, reaching
 from unickpt.core.account import AccountEntry, Delivery, close_account
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.core.report import ITEMS, Omission, Reason
+from unickpt.distributed.launch import communicator_for
 from unickpt.errors import raise_all
 from unickpt.formats.notices import Notices, carried_warnings, without_checksums
-from unickpt.formats.reaching import Also, reaching
-from unickpt.formats.steps import read_step
+from unickpt.models.canonical import Translated
 from unickpt.storage.source import PathLike
 from unickpt.storage.stores import own_store_for
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.output import Output
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.pool import Pool
-from unickpt.translation.common import Translated
 
 _IN_A_BUCKET = "Most other loaders take no URL: download it for them, or resume through unickpt, which does."
 

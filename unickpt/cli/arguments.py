@@ -8,8 +8,8 @@ from unickpt import __version__
 from unickpt.formats.pytorch.write.state_dicts import DTYPES
 from unickpt.formats.registry import writers
 from unickpt.frameworks.transformer_engine.growth import Treatment
-from unickpt.transforms.attention import QkvOrder
-from unickpt.translation.common import SCHEMES
+from unickpt.models.canonical import SCHEMES
+from unickpt.models.qkv import QkvOrder
 
 _CHECKPOINT = "a checkpoint's folder, file or URL, or a folder above one, such as a save directory or checkpoint-N"
 _FAMILY = "a table for a model of none of the built-in families"

@@ -17,17 +17,17 @@ from dataclasses import asdict
 from typing import Any
 
 import unickpt
-from unickpt.api.cluster import communicator_for
 from unickpt.api.describe import describe
 from unickpt.api.overview import overview
+from unickpt.checkpoint.find import locate
+from unickpt.checkpoint.open import options_for
+from unickpt.checkpoint.session import reaching
 from unickpt.cli import arguments, reports
-from unickpt.formats.locate import locate
+from unickpt.distributed.communicator import Communicator
+from unickpt.distributed.launch import communicator_for
 from unickpt.formats.notices import log
-from unickpt.formats.opening import options_for
-from unickpt.formats.reaching import reaching
 from unickpt.terminal import printable_lines
 from unickpt.transfer import forks
-from unickpt.transfer.communicator import Communicator
 
 _ERROR = 2
 _GRACE_SECONDS = 15

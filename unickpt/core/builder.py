@@ -6,9 +6,9 @@ from typing import Any
 
 from unickpt.core.checks import FileCheck
 from unickpt.core.index import Framework, Index, Model, Origin
-from unickpt.core.issues import Issue
 from unickpt.core.layout import Layout
 from unickpt.core.optimizer_state import RankOptimizer, WholeStates, opened
+from unickpt.core.report import Issue
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState, Training
 from unickpt.core.view import View

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from unickpt.core.issues import Issue
+from unickpt.core.report import Issue
 
 Header = TypeVar("Header")
 

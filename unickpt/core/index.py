@@ -7,13 +7,12 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from unickpt.core.checks import FileCheck
-from unickpt.core.issues import Issue, Severity
 from unickpt.core.layout import Layout
 from unickpt.core.objects import as_count, fields, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.placement import MASTER
 from unickpt.core.progress import Progress
-from unickpt.core.report import Omission
+from unickpt.core.report import Issue, Omission, Severity
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import KEPT, SHARDING_INFO, Training
 from unickpt.core.view import View

@@ -9,9 +9,9 @@ from unickpt.core.details import AsSaved
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape, is_contiguous
-from unickpt.core.issues import Issue
 from unickpt.core.objects import Inert, StoredTensor, fields, fingerprint, number, walk
 from unickpt.core.placement import MASTER
+from unickpt.core.report import Issue
 from unickpt.core.view import View
 from unickpt.errors import listed
 

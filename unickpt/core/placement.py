@@ -78,3 +78,16 @@ class Placement:
         if self.kind == "sum" and state in (MASTER, VALUE):
             return replace(local, divisor=local.divisor * len(tiling.tiles))
         return local
+
+
+def fits_shape(placement: Placement, shape: tuple[int, ...]) -> bool:
+    """Whether a whole tensor of this shape can have the placement."""
+    if placement.kind != "split":
+        return placement.vocab_size is None
+    sizes = (*placement.blocks, placement.vocab_size or 1, placement.vocab_multiple or 1)
+    return (
+        placement.dim in range(len(shape))
+        and all(type(size) is int and 0 < size < 2**40 for size in sizes)
+        and shape[placement.dim] % sum(placement.blocks) == 0
+        and (placement.vocab_size or 0) <= shape[0]
+    )

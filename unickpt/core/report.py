@@ -1,13 +1,14 @@
-"""What a transform, a writer or a load has to tell: its notes, and the items that it leaves out on purpose."""
+"""What a reader, a transform or a writer has to tell: issues, notes, and the items that it leaves out on purpose."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
-from unickpt.errors import UnickptError
+from unickpt.errors import UnickptError, UnsupportedCheckpointError
 
+Severity = Literal["warning", "suspect", "unread", "uncuttable", "unusable"]
 Item = Literal[
     "weights",
     "optimizer state",
@@ -25,6 +26,31 @@ Reason = Literal["asked", "no place", "redundant"]
 ITEMS: tuple[Item, ...] = get_args(Item)
 TRAINING_ITEMS = frozenset(ITEMS[1:])
 SMALL_ITEMS = frozenset(ITEMS[2:])  # those that are neither weights nor one value for each of their elements
+
+
+class Issue(NamedTuple):
+    """One finding.
+
+    A `suspect` is a sign of damage that --no-strict overrules. `unread` is an optimizer that the index lacks, and an
+    output would too. `uncuttable` state holds only on the layout that saved it. An `unusable` checkpoint can still be
+    described and verified.
+    """
+
+    severity: Severity
+    problems: tuple[str, ...]
+    error_type: type[UnickptError] = UnsupportedCheckpointError
+
+    @classmethod
+    def each(cls, severity: Severity, messages: Iterable[str]) -> list["Issue"]:
+        return [cls(severity, (message,)) for message in messages]
+
+    @classmethod
+    def unusable(cls, error: UnickptError) -> "Issue":
+        return cls("unusable", error.problems, type(error))
+
+    @classmethod
+    def uncuttable(cls, path: str, cause: str) -> "Issue":
+        return cls("uncuttable", (f"{path}: {cause}, so it cannot be cut for another layout.",))
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from unickpt.core.edits import Transform
 from unickpt.core.index import Index
 from unickpt.errors import SALVAGE, UnickptError
 from unickpt.sharding.rules import Rules
-from unickpt.transforms.transform import Transform
 
 GroupNames = list[tuple[str, bool]]  # each parameter's name, and whether it is trainable
 

@@ -13,8 +13,8 @@ from unickpt.formats.deepspeed.universal import read as universal
 from unickpt.formats.deepspeed.universal import write as universal_writer
 from unickpt.formats.megatron_core.write import folder as core_writer
 from unickpt.formats.options import ReadOptions, WriteOptions
-from unickpt.formats.pytorch.names import FILE_SUFFIXES
-from unickpt.formats.pytorch.recognising import (
+from unickpt.formats.pytorch.names import (
+    FILE_SUFFIXES,
     has_dcp_inside,
     has_flat_parameters,
     has_model_file,

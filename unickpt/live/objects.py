@@ -16,7 +16,7 @@ from unickpt.core.dtypes import itemsize
 from unickpt.core.objects import Global, Inert, LargeBytes, Size, Storage, StoredTensor, is_long_and_flat, walk
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError, listed
-from unickpt.live.filling import host_array
+from unickpt.live.fill import host_array
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.values import bytes_of, numpy_value
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unickpt.core.edits import Rename
 from unickpt.errors import ModelMismatchError
 from unickpt.storage.source import PathLike
-from unickpt.transforms.renaming import Rename
 
 
 @dataclass(frozen=True)

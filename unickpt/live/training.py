@@ -4,15 +4,15 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import number
-from unickpt.core.scheduler import for_groups, is_scheduler_state
 from unickpt.core.training import Group, RankState, per_rank_client_state
 from unickpt.errors import ModelMismatchError, UsageError, listed
-from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
-from unickpt.live.adapter import Adapter
+from unickpt.formats.pytorch.details import OptimizerInfo
+from unickpt.live.adapters.base import Adapter
 from unickpt.live.objects import ObjectBuilder
+from unickpt.live.optim.scheduler import apply_last_rates, fitted, load_scheduler, paired, position_of
 from unickpt.live.request import Request
-from unickpt.live.scheduler import apply_last_rates, fitted, load_scheduler, paired, position_of
 from unickpt.storage.source import PathLike
+from unickpt.training.scheduler import for_groups, is_scheduler_state
 
 
 def steps_taken(index: Index, saved: RankState) -> int:

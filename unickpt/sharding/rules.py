@@ -1,4 +1,4 @@
-"""Rules files: the user's word on how tensors are cut."""
+"""Rules files: the user's word on how TP shards tensors. Read and apply them, and print examples to complete."""
 
 import difflib
 import re
@@ -9,12 +9,16 @@ from math import gcd
 from typing import Any
 
 from unickpt.core import limits
-from unickpt.core.placement import Placement
+from unickpt.core.index import Index
+from unickpt.core.placement import Placement, fits_shape
+from unickpt.core.report import Issue
 from unickpt.errors import PlacementError, UnickptError
 from unickpt.sharding.patterns import Pattern
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
+from unickpt.terminal import printable
 
+_SHOWN_RULES = 6
 if sys.version_info >= (3, 11):
     import tomllib
 else:
@@ -24,6 +28,32 @@ _KINDS = ("replicated", "split", "average", "sum", "first")
 _SPLIT_KEYS = ("dim", "blocks", "vocab_size", "vocab_multiple")
 _LARGEST_FILE = 1 << 20
 _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # comes along when rules are copied from a page
+
+
+def rule_examples(problems: dict[str, str]) -> list[str]:
+    """The first few of these problems, given by tensor name, that need different rules, each with its rule."""
+    firsts: dict[str, str] = {}
+    for name, problem in problems.items():
+        firsts.setdefault(_rule_for(name), printable(problem))  # a line break in a name would begin a rule of its own
+    return [f"{problem}. Say how in a file for --rules:\n{rule}" for rule, problem in firsts.items()][:_SHOWN_RULES]
+
+
+def _rule_for(name: str) -> str:
+    """A rule for the user to complete, which covers the tensor in every layer."""
+    parts = (r"\d+" if re.fullmatch("[0-9]+", part) else "".join(map(_escape, part)) for part in name.split("."))
+    pattern = r"\.".join(parts)
+    return (
+        f"    [[rule]]\n    match = '{pattern}'\n"
+        '    placement = "split"  # or "replicated", "average", "sum", "first"\n'
+        "    dim = 0  # for a split: 0 if column-parallel, 1 if row-parallel"
+    )
+
+
+def _escape(char: str) -> str:
+    """TOML's literal strings have no escapes, so what they or a terminal cannot hold takes the pattern's own."""
+    if char.isprintable() and char not in "' ":
+        return re.escape(char)
+    return f"\\x{ord(char):02x}" if ord(char) < 256 else f"\\U{ord(char):08x}"
 
 
 @dataclass(frozen=True)
@@ -168,3 +198,22 @@ def ratios(sizes: list[int]) -> tuple[int, ...]:
         raise ValueError("its recorded blocks are not a short list of sizes")
     divisor = gcd(*sizes)
     return tuple(size // divisor for size in sizes)
+
+
+def apply_rules(index: Index, rules: Rules) -> Index:
+    """Gives whole tensors the placements by which the rules would cut them."""
+    tensors, misfits, rules_used = dict(index.tensors), [], index.origin.rules_used
+    for name, tensor in index.tensors.items():
+        placement = rules.find(name)
+        if placement and not (placement == Placement("split") and tensor.placement.vocab_size):
+            if fits_shape(placement, tensor.weight.shape):
+                tensors[name] = replace(tensor, placement=placement)
+            else:
+                misfits.append(
+                    f"{rules.origin}: '{placement}' does not fit {name}, whose shape is {list(tensor.weight.shape)}. "
+                    "Correct that rule, or put one for this tensor before it."
+                )
+            rules_used = list(dict.fromkeys([rules.origin, *rules_used]))
+    problems = misfits + rules.unmatched(tensors, index.model.aliases)
+    index = index.with_model(tensors=tensors).with_origin(rules_used=rules_used)
+    return index.with_issues([Issue.unusable(PlacementError(*problems))] if problems else [])

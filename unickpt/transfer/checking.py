@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unickpt.core.checks import FileCheck
-from unickpt.core.issues import Issue
+from unickpt.core.report import Issue
 from unickpt.errors import DamagedCheckpointError
 from unickpt.transfer import forks
 from unickpt.transfer.pool import Pool

@@ -1,7 +1,8 @@
-"""Writes the tasks of one batch in step, so that the source bytes that they share are read once."""
+"""Write the tasks of one batch in step, so that source bytes are read once, and then the files' headers."""
 
+from bisect import bisect_right
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from math import prod
 from typing import NamedTuple
@@ -14,13 +15,34 @@ from unickpt.core.geometry import ceil_div, is_contiguous
 from unickpt.core.payload import Payload
 from unickpt.core.view import View
 from unickpt.storage.store import Sink, Staging
-from unickpt.transfer.frames import Frame
+from unickpt.transfer.plan import Batch, Part, Task
 from unickpt.transfer.read_cache import SHARED_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
-from unickpt.transfer.tasks import Batch, Part, Task
 from unickpt.transfer.transposing import is_transposed
 
 _Round = list[tuple[Task, Part]]  # parts that may be made from the same bytes
+
+
+class Frame:
+    """A file's headers, for these checksums of its sources."""
+
+    def __init__(self, file: OutputFile, crcs: Sequence[int]) -> None:
+        self.pieces = sorted(piece for piece in file.frame(crcs) if piece[1])
+
+    def within(self, task: Task) -> Iterator[tuple[int, bytes]]:
+        first = max(bisect_right(self.pieces, task.start, key=lambda piece: piece[0]) - 1, 0)
+        for at in range(first, len(self.pieces)):
+            offset, data = self.pieces[at]
+            if offset >= task.stop:
+                return
+            if clipped := data[max(task.start - offset, 0) : task.stop - offset]:
+                yield max(offset, task.start), clipped
+
+
+def waiting_for_checksums(file: OutputFile, blank: Frame, tasks: Sequence[Task]) -> Iterator[Task]:
+    """The tasks whose part of the frame is not known before all of the file's data has been read."""
+    other = Frame(file, [0xFFFFFFFF] * len(file.sources))
+    return (task for task in tasks if list(blank.within(task)) != list(other.within(task)))
 
 
 class _Piece(NamedTuple):

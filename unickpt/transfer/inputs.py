@@ -19,8 +19,7 @@ from unickpt.storage.store import Stamp
 from unickpt.storage.stores import access, store_for
 from unickpt.transfer.destination import WriteRequest, is_inside
 from unickpt.transfer.journal import Done
-from unickpt.transfer.plan import Plan
-from unickpt.transfer.tasks import Task
+from unickpt.transfer.plan import Plan, Task
 
 _TAIL_BYTES = 4 << 10
 _SUMMED_BYTES = 64 << 20  # a larger file is known by its times, as the source's are

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from unickpt.core.records import Record
 from unickpt.storage.store import Staging
 from unickpt.transfer.checksums import Entry
-from unickpt.transfer.tasks import Task
+from unickpt.transfer.plan import Task
 
 _PAUSE_SECONDS = 0.25  # the files that finish meanwhile share one flush of the file system's own journal
 

@@ -13,17 +13,15 @@ from unickpt.errors import OutputError, UnickptError, UsageError, changed_error,
 from unickpt.storage import source
 from unickpt.storage.store import Staging, Stamp
 from unickpt.storage.stores import own_store_for
-from unickpt.transfer.copying import Copier, source_crcs, write_frame
+from unickpt.transfer.copying import Copier, Frame, source_crcs, waiting_for_checksums, write_frame
 from unickpt.transfer.destination import WriteRequest
-from unickpt.transfer.frames import Frame, waiting_for_checksums
 from unickpt.transfer.inputs import digest_inputs, digest_plan, has_same_checksums, stamp_copied_files
 from unickpt.transfer.inventory import INVENTORY, render_inventory
 from unickpt.transfer.journal import Done, Journal, finished_batches
-from unickpt.transfer.plan import Plan
+from unickpt.transfer.plan import Batch, Plan, Task, batch_size, plan_batches
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader, spans_in_order
 from unickpt.transfer.sharing import share_of
-from unickpt.transfer.tasks import Batch, Task, batch_size, plan_batches
 
 _BLOCK_BYTES = 4096
 _OWNERSHIP_SECONDS = 1.0  # between two looks at the token

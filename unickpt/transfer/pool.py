@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 from unickpt.containers.torch_load import checksum_error
 from unickpt.core.records import Span
+from unickpt.distributed.communicator import Communicator
 from unickpt.errors import DamagedCheckpointError, UsageError
 from unickpt.storage.stores import access
 from unickpt.transfer.checksums import ChecksumTracker
-from unickpt.transfer.communicator import Communicator
 from unickpt.transfer.forks import cores
 from unickpt.transfer.neighbours import Neighbours, grouped
+from unickpt.transfer.plan import TASK_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.sharing import share_of
-from unickpt.transfer.tasks import TASK_BYTES
 
 Job = TypeVar("Job")
 

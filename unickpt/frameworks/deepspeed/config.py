@@ -1,4 +1,4 @@
-"""The DeepSpeed configuration that a checkpoint records."""
+"""The DeepSpeed configuration that a checkpoint records, and how its Muon marks a group."""
 
 from math import prod
 from typing import Any
@@ -9,6 +9,7 @@ from unickpt.errors import counted
 from unickpt.frameworks.deepspeed.info import info_of
 
 PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}  # by the key that switches each on
+MOMENTUM = "momentum_buffer"
 
 
 def saved_config(index: Index) -> dict[str, Any]:
@@ -56,3 +57,8 @@ def batch_note(before: int, micro: int, dp: int) -> str:
         else f"choose a micro-batch size that divides {before // dp}"
     )
     return f"The global batch size {before} no longer divides into DP{dp} x micro-batch {micro}: {remedy}."
+
+
+def is_whole_matrix_group(options: dict[str, Any]) -> bool:
+    """Whether it is Muon's, which under ZeRO-1 and 2 without offload keeps each matrix that a partition touches."""
+    return options.get("use_muon") is True

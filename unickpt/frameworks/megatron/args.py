@@ -7,7 +7,6 @@ from unickpt.core.index import Index
 from unickpt.core.objects import Inert, as_count
 from unickpt.core.training import KEPT
 from unickpt.frameworks.megatron.dist_checkpoint import SHARDING_TYPE, CoreInfo
-from unickpt.frameworks.megatron.schemes import naming_of
 
 OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
 QKV_BLOCKS = "ds_sequence_parallel_fpdt"
@@ -50,11 +49,6 @@ def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
 
 def megatron_of(index: Index) -> MegatronInfo | None:
     return megatron_in(index.training.client_state)
-
-
-def is_from_megatron(index: Index) -> bool:
-    """Whether the files or the names show that its tensors are Megatron's."""
-    return CoreInfo in index.details or bool(megatron_of(index) or naming_of(set(index.model.names)))
 
 
 def iteration_of(index: Index) -> int | None:

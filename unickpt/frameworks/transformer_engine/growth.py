@@ -8,13 +8,13 @@ from unickpt.core.index import Index
 from unickpt.core.names import is_extra_state
 from unickpt.core.report import Omission
 from unickpt.errors import UsageError
-from unickpt.frameworks.transformer_engine import layout
+from unickpt.frameworks.transformer_engine import encodings
 from unickpt.frameworks.transformer_engine.encodings import decode
 
 Treatment = Literal["keep", "compact", "drop"]
 
 _POINT_INTO_BUFFER = ("global_fp8_buffer_pos_fwd", "global_fp8_buffer_pos_bwd", "autocast_id_fwd", "autocast_id_bwd")
-_NEEDS_ITS_BUFFER = f"the state of Transformer Engine 0.1 and 0.2 cannot do without its {layout.GLOBAL_BUFFER}"
+_NEEDS_ITS_BUFFER = f"the state of Transformer Engine 0.1 and 0.2 cannot do without its {encodings.GLOBAL_BUFFER}"
 
 
 def check_treatment(treatment: str) -> None:
@@ -25,35 +25,38 @@ def check_treatment(treatment: str) -> None:
 def compacted(value: Any, path: str) -> Any:
     """The state with an empty buffer and no positions in it. Releases up to 1.5 need the key, and fail on those."""
     decoded = decode(value, path)
-    if not layout.longest_buffer(decoded.state):
+    if not encodings.longest_buffer(decoded.state):
         return value
     if isinstance(decoded.state, list):
         raise UsageError(f"{path}: {_NEEDS_ITS_BUFFER}. Use --extra-state keep, or drop to start the scales anew.")
-    changes: dict[str, Any] = {layout.GLOBAL_BUFFER: {}}
-    if isinstance(variables := decoded.state.get(layout.VARIABLES), dict):
-        changes[layout.VARIABLES] = {key: item for key, item in variables.items() if key not in _POINT_INTO_BUFFER}
-    return decoded.encode(layout.with_changes(decoded.state, changes))
+    changes: dict[str, Any] = {encodings.GLOBAL_BUFFER: {}}
+    if isinstance(variables := decoded.state.get(encodings.VARIABLES), dict):
+        changes[encodings.VARIABLES] = {key: item for key, item in variables.items() if key not in _POINT_INTO_BUFFER}
+    return decoded.encode(encodings.with_changes(decoded.state, changes))
 
 
 def is_fp8_state(value: Any, path: str) -> bool:
-    return layout.recipe_of(decode(value, path).state) is not None
+    return encodings.recipe_of(decode(value, path).state) is not None
 
 
 def needs_its_stages(value: Any, path: str) -> bool:
     """Whether another PP would cost it its scales."""
     state = decode(value, path).state
-    return isinstance(state, list) and layout.longest_buffer(state) > 0
+    return isinstance(state, list) and encodings.longest_buffer(state) > 0
 
 
 def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     """The state for another PP. Its positions in the buffer hold only for the modules that shared a process."""
     state = decode(value, path).state
-    if not layout.longest_buffer(state):
+    if not encodings.longest_buffer(state):
         return value
     if isinstance(state, list):
         change, note = emptied, f"The FP8 scales start anew: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP."
     else:
-        change, note = compacted, f"The {layout.GLOBAL_BUFFER} is emptied, since PP changes. Scales and histories stay."
+        change, note = (
+            compacted,
+            f"The {encodings.GLOBAL_BUFFER} is emptied, since PP changes. Scales and histories stay.",
+        )
     if note not in notes:
         notes.append(note)
     return change(value, path)
@@ -62,7 +65,7 @@ def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
 def emptied(value: Any, path: str) -> Any:
     """What the module saves with FP8 off. Other modules' state is left as it is."""
     decoded = decode(value, path)
-    return decoded.encode(None) if layout.recipe_of(decoded.state) else value
+    return decoded.encode(None) if encodings.recipe_of(decoded.state) else value
 
 
 def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Index:

@@ -7,7 +7,7 @@ import numpy as np
 from unickpt.core.dtypes import NUMPY, Array, assign, numeric
 from unickpt.core.geometry import ceil_div
 from unickpt.core.objects import StoredTensor, fingerprint
-from unickpt.frameworks.transformer_engine import layout
+from unickpt.frameworks.transformer_engine import encodings
 from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.transfer.values import values_of
 
@@ -28,7 +28,7 @@ def for_rank(values: list[Any], rank: int, ranks: int, path: str) -> tuple[Any, 
         state = _join(states, 0)
     except ValueError:
         return merged[0], False
-    is_fp8 = any(map(layout.recipe_of, states))
+    is_fp8 = any(map(encodings.recipe_of, states))
     return (merged[0] if content_of(state) == content_of(states[0]) else decoded[0].encode(state)), is_fp8
 
 
@@ -61,13 +61,13 @@ def _like(tensor: StoredTensor, values: Array) -> StoredTensor:
 
 
 def _join(states: list[Any], depth: int) -> Any:
-    first, entries = states[0], [layout.by_name(state) for state in states]
+    first, entries = states[0], [encodings.by_name(state) for state in states]
     if not entries[0] or depth > 3:
         return first
-    if not layout.directions(first):
+    if not encodings.directions(first):
         return first | {key: _join([each.get(key) for each in entries], depth + 1) for key in entries[0]}
     changes: dict[str, Any] = {}
-    for direction in layout.directions(first):
+    for direction in encodings.directions(first):
         scale, history, inverse = (f"{kind}_{direction}" for kind in ("scale", "amax_history", "scale_inv"))
         scales, histories = (_stacked([each.get(key) for each in entries]) for key in (scale, history))
         # A rank that has seen nothing in a column still has the initial scale of 1 there, which bounds nothing.
@@ -79,9 +79,11 @@ def _join(states: list[Any], depth: int) -> Any:
             with np.errstate(divide="ignore"):
                 own = numeric(_values(entries[0][inverse]))
                 changes[inverse] = _like(entries[0][inverse], np.where(smallest == scales[0], own, 1 / smallest))
-    if layout.longest_buffer(first):
-        changes[layout.GLOBAL_BUFFER] = _join_buffers([layout.by_name(e.get(layout.GLOBAL_BUFFER)) for e in entries])
-    return layout.with_changes(first, changes)
+    if encodings.longest_buffer(first):
+        changes[encodings.GLOBAL_BUFFER] = _join_buffers(
+            [encodings.by_name(e.get(encodings.GLOBAL_BUFFER)) for e in entries]
+        )
+    return encodings.with_changes(first, changes)
 
 
 def _join_buffers(buffers: list[dict[Any, Any]]) -> dict[Any, Any]:

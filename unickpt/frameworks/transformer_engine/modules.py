@@ -6,8 +6,7 @@ import sys
 from typing import Any
 
 from unickpt.errors import UnsafeCheckpointError
-from unickpt.frameworks.transformer_engine.encodings import Decoded
-from unickpt.frameworks.transformer_engine.layout import recipe_of
+from unickpt.frameworks.transformer_engine.encodings import Decoded, recipe_of
 
 _ATTENTION_KEYS = ("core_attention._extra_state", "core_attention.fused_attention._extra_state")
 _OPT_IN = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"

@@ -8,7 +8,7 @@ from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.view import View
 from unickpt.errors import listed
-from unickpt.frameworks.transformer_engine import layout
+from unickpt.frameworks.transformer_engine import encodings
 from unickpt.frameworks.transformer_engine.encodings import buffer_of, decode, is_byte_tensor, unlisted
 from unickpt.terminal import size
 from unickpt.transfer.reader import ViewReader
@@ -46,12 +46,12 @@ def summarise(index: Index, thoroughly: bool) -> dict[str, Summary]:
 def _summarise(value: Any, path: str, ordinary: int, thoroughly: bool) -> Summary:
     inner = unlisted(value)
     amount = len(buffer_of(inner) or b"") + sum(t.span.size for t, _ in walk(value) if isinstance(t, StoredTensor))
-    if amount > _QUICKLY_DECODED and not thoroughly and layout.GLOBAL_BUFFER.encode() in _start_of(inner):
+    if amount > _QUICKLY_DECODED and not thoroughly and encodings.GLOBAL_BUFFER.encode() in _start_of(inner):
         return Summary("BytesIO" if buffer_of(inner) else "pickled uint8 tensor", "DelayedScaling", amount, True)
     decoded = decode(value, path)
-    has_grown = layout.longest_buffer(decoded.state) > ordinary
+    has_grown = encodings.longest_buffer(decoded.state) > ordinary
     return Summary(
-        decoded.encoding, layout.recipe_of(decoded.state), amount, has_grown, trust.unknown_names(decoded.state)
+        decoded.encoding, encodings.recipe_of(decoded.state), amount, has_grown, trust.unknown_names(decoded.state)
     )
 
 
@@ -68,7 +68,7 @@ def growth_warnings(path: str, summaries: dict[str, Summary]) -> list[str]:
         return []
     return [
         f"{path}: the FP8 state of {listed(list(grown), 3)} has grown to {size(sum(grown.values()))}: its "
-        f"{layout.GLOBAL_BUFFER} gained an entry with every step. The cause is one fp8_autocast around the whole "
+        f"{encodings.GLOBAL_BUFFER} gained an entry with every step. The cause is one fp8_autocast around the whole "
         "training loop; enter it anew for each forward pass. `unickpt convert --extra-state compact` removes that "
         "buffer, and keeps the scales and amax histories."
     ]

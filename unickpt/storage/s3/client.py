@@ -1,4 +1,4 @@
-"""Requests to S3, and what its refusals mean. Credentials, regions and endpoints are boto3's business."""
+"""Requests to S3, its listings, and what its refusals mean. Credentials, regions and endpoints are boto3's business."""
 
 import base64
 import hashlib
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from unickpt.errors import StorageError, UsageError
-from unickpt.storage.objects.reading import PAUSES
+from unickpt.storage.objects.reading import PAUSES, Entry
 from unickpt.storage.objects.store import Denied
 
 try:
@@ -197,3 +197,31 @@ def _refusal(operation: str, path: str, answer: Answer) -> StorageError:
     is_passing = status == 429 or (status >= 500 and code not in UNKNOWN)
     advice = "Run the same command again later." if is_passing else "Check the server's settings."
     return StorageError(f"{path}: {_host()} answers {request} with {code[:40]} ({status}). {advice}")
+
+
+def version_of(answer: Answer) -> str:
+    return str(answer["ETag"]).strip('"')
+
+
+def entries_under(folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]:
+    prefix = f"{split(folder)[1]}/".lstrip("/")
+    for page in pages("list_objects_v2", folder, (), Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
+        if "Name" not in page and "IsTruncated" not in page:  # botocore takes any XML for an empty listing
+            raise StorageError(f"{folder}: the server's answer is no listing. Check AWS_ENDPOINT_URL and any proxy.")
+        for item in page.get("Contents", ()):
+            yield item["Key"][len(prefix) :], Entry(item["Size"], version_of(item), item["LastModified"].timestamp())
+        for item in page.get("CommonPrefixes", ()):
+            yield item["Prefix"][len(prefix) : -1], None
+
+
+def sizes_under(folder: str) -> dict[str, int]:
+    """Of its files at any depth. A key that only marks a folder is none."""
+    found = entries_under(folder, deep=True)
+    return {name: entry.size for name, entry in found if entry and name.rpartition("/")[2]}
+
+
+def uploads_under(folder: str) -> Iterator[tuple[str, str]]:
+    """The path and the id of each unfinished upload. A directory bucket lists them by folders only."""
+    bucket, prefix = split(f"{folder}/")
+    for page in pages("list_multipart_uploads", folder, ("AccessDenied", "NotImplemented"), Prefix=prefix):
+        yield from ((f"s3://{bucket}/{item['Key']}", item["UploadId"]) for item in page.get("Uploads", ()))

@@ -17,9 +17,8 @@ from typing import Any
 from unickpt.errors import DamagedCheckpointError, OutputError, StorageError, StorageFailure, busy_error
 from unickpt.storage import stores
 from unickpt.storage.s3 import client
-from unickpt.storage.s3.client import call, each, read_whole
+from unickpt.storage.s3.client import call, each, read_whole, sizes_under, uploads_under
 from unickpt.storage.s3.lease import Lease
-from unickpt.storage.s3.listing import sizes_under, uploads_under
 from unickpt.storage.s3.uploads import PartSink, Upload, Uploads, abort
 from unickpt.storage.store import UNFINISHED, PartName, Sink, Staging
 

@@ -9,8 +9,7 @@ from unickpt.errors import OutputError, StorageError, UsageError, changed_error,
 from unickpt.storage.objects.reading import Body, Entry
 from unickpt.storage.objects.store import Denied, ObjectStore
 from unickpt.storage.s3 import client
-from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, split
-from unickpt.storage.s3.listing import entries_under, version_of
+from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, entries_under, split, version_of
 from unickpt.storage.s3.staging import S3Staging
 from unickpt.storage.s3.uploads import plan_of
 from unickpt.storage.store import FileStatus, Staging

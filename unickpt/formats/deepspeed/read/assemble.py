@@ -1,22 +1,86 @@
-"""Joins what the ranks hold into whole tensors."""
+"""Join the ranks' shards into whole tensors, by the user's rules, the checkpoint's own records or the preset."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from unickpt.core.builder import IndexBuilder
+from unickpt.core.geometry import Shape
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.tensor import Tensor
-from unickpt.core.view import Shard, View
+from unickpt.core.view import Shard, Tiling, View
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, listed
-from unickpt.formats.deepspeed.read.comparing import are_near
-from unickpt.formats.deepspeed.read.placer import BY_AUTOTP, Decision, Placer
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
+from unickpt.frameworks.deepspeed import recorded
 from unickpt.frameworks.deepspeed.names import TIED
+from unickpt.frameworks.deepspeed.recorded import Recorded
+from unickpt.frameworks.megatron.args import megatron_in
 from unickpt.frameworks.megatron.layers import is_trained_on_first_stage_only
-from unickpt.sharding.examples import rule_examples
-from unickpt.transfer import samples
+from unickpt.models.tp_rules import has_gate, preset_rules
+from unickpt.sharding.rules import Rules, rule_examples
+from unickpt.transfer import compare
+from unickpt.transfer.compare import are_near
 from unickpt.transfer.reader import ViewReader
+
+BY_AUTOTP = "dim 0 for what AutoTP's patterns leave out"
+_BY_MAPS = "the checkpoint's affine maps"
+
+
+class Decision(NamedTuple):
+    """A placement, what gave it, and the exact boxes where those are recorded."""
+
+    placement: Placement
+    origin: str
+    tiling: Tiling | None = None
+
+
+class Placer:
+    """Decides the placements of one checkpoint's tensors."""
+
+    def __init__(self, rules: Rules, info: dict[str, Any], client_state: dict[Any, Any], path: str) -> None:
+        self.rules = rules
+        self.recorded = Recorded(info, path)
+        self.megatron = megatron_in(client_state)
+        self._preset = preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
+        self._knows_nothing = not (rules.rules or info or self.megatron)
+
+    def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
+        """The first source's answer. Raises ValueError if what the checkpoint records does not fit the shards."""
+        if self._knows_nothing:
+            return None
+        preset = self._preset.find(name)
+        if preset and self.megatron and has_gate(name, sum(sum(shape[:1]) for shape in shard_shapes), self.megatron):
+            preset = replace(preset, blocks=(1, 1))
+        if placement := self.rules.find(name):
+            return Decision(self._with_vocabulary(name, placement, preset), self.rules.origin)
+        if tiling := self.recorded.find_map(name):
+            if list(shard_shapes) == [tiling.shape] != list(tiling.shard_shapes):  # joined since the map was made
+                return Decision(recorded.simplest_placement(tiling), _BY_MAPS, Tiling.replicated(tiling.shape))
+            if list(tiling.shard_shapes) != list(shard_shapes):
+                raise ValueError("its shards do not have the shapes that its affine map records")
+            return Decision(recorded.simplest_placement(tiling), _BY_MAPS, tiling)
+        found = self.recorded.find(name, shard_shapes)
+        if isinstance(found, Tiling):
+            return Decision(recorded.simplest_placement(found), "the checkpoint's patterns", found)
+        if found and found != preset:
+            return Decision(found, "the checkpoint's patterns")
+        if preset:
+            return Decision(preset, self._preset.origin)
+        if self.recorded.vocabulary.find(name):
+            return Decision(self._with_vocabulary(name, Placement("split"), None), "the checkpoint's patterns")
+        if is_parameter and self.recorded.omits_only_columns and not self.megatron:
+            return Decision(Placement("split"), BY_AUTOTP)
+        return None
+
+    def _with_vocabulary(self, name: str, placement: Placement, preset: Placement | None) -> Placement:
+        """A plain split keeps the padding that the checkpoint is known to have."""
+        if placement != Placement("split"):
+            return placement
+        if preset and preset.vocab_size:
+            return preset
+        return replace(placement, vocab_size=self.recorded.vocab_size if self.recorded.vocabulary.find(name) else None)
+
 
 _UNKNOWN = Decision(Placement(), "")
 _FIRST_STAGE = (0,)
@@ -99,7 +163,7 @@ class Assembler:
                 return Decision(Placement("replicated"), "")
             raise ValueError("nothing says how")
         if decision.origin == BY_AUTOTP and len(weights) > 1 and self._reader:
-            if samples.are_identical_and_varied(self._reader, weights):
+            if compare.are_identical_and_varied(self._reader, weights):
                 raise ValueError("the checkpoint's patterns omit it, and its shards are identical, unlike a split's")
         try:
             decision.tiling or decision.placement.tiling([shard.shape for shard in weights])
@@ -127,7 +191,7 @@ class Assembler:
         if _are_near(reader, copies, [MASTER], _SAME):
             return first
         states = [state for state in first.shards[0] if state != MASTER]
-        moved = [copy for copy in copies if samples.any_nonzero(reader, _shards_of(copy, states))]
+        moved = [copy for copy in copies if compare.any_nonzero(reader, _shards_of(copy, states))]
         if len(moved) == 1:  # the other stages never use it
             return moved[0]
         chosen, stages = (moved or copies)[0], listed([copy.stage for copy in copies])

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from unickpt.core.checks import FileCheck
-from unickpt.core.issues import Issue
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import differing_keys, differs_by_rank
+from unickpt.core.report import Issue
 from unickpt.errors import RESTORE, interpreting
 from unickpt.formats.deepspeed.read import zero_shard
 from unickpt.formats.deepspeed.read.flats import FlatBuffer
@@ -17,7 +17,7 @@ from unickpt.formats.deepspeed.read.model_file import RankModelFile
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.zero_shard import ShardHeader, ZeroShard
 from unickpt.storage.ahead import map_ahead
-from unickpt.transfer import samples
+from unickpt.transfer.compare import count_mismatches
 from unickpt.transfer.reader import ViewReader
 
 Weights = dict[str, dict[int, Any]]  # the module's values by name, then TP rank
@@ -100,7 +100,7 @@ def _compare_with_weights(buffer: FlatBuffer, rank: int, weights: Weights) -> st
     def compare(path: str) -> str | None:
         found = sorted(by_file[path], key=lambda entry: -len(entry[0]))[:_SAMPLED_PARAMETERS]
         with ViewReader(checksums=False) as reader:
-            counts = [samples.count_mismatches(reader, master, value.shard, part) for part, _, master, value in found]
+            counts = [count_mismatches(reader, master, value.shard, part) for part, _, master, value in found]
         name = found[counts.index(max(counts))][1]
         return mismatch(buffer.shards[rank].path, name, path) if is_mismatch(counts) else None
 

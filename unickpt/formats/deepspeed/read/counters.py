@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import as_count
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.report import Issue
 from unickpt.errors import RESTORE
-from unickpt.formats import progress
 from unickpt.formats.deepspeed.read.checks import disagreements
 from unickpt.formats.deepspeed.read.model_file import ModelFile
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
-from unickpt.formats.progress import SavedStep
 from unickpt.frameworks.deepspeed.info import info_of
 from unickpt.frameworks.deepspeed.names import step_in_tag
 from unickpt.frameworks.megatron.args import iteration_of
+from unickpt.training import step_checks
+from unickpt.training.step_checks import SavedStep
 
 
 def progress_of(shard: ZeroShard) -> SavedStep:
@@ -74,10 +74,10 @@ def _compare_with_optimizer(
         partitions = save.shards[0][0].header.partitions
         if not any(STEP in partition.scalars for partition in partitions):
             counts |= {count * size for count in counts for size in Counter(p.group for p in partitions).values()}
-    verdict = progress.judge(optimizer, counts, index.training.scheduler)
+    verdict = step_checks.judge(optimizer, counts, index.training.scheduler)
     if not has_weights or (verdict == "other step" and optimizer.step is not None):
-        facts = progress.describe(optimizer, save.models[0].path, steps)
-        return progress.issues_of(verdict, facts, may_be_torn=_tag_step(index) not in counters)
+        facts = step_checks.describe(optimizer, save.models[0].path, steps)
+        return step_checks.issues_of(verdict, facts, may_be_torn=_tag_step(index) not in counters)
     return []
 
 

@@ -1,13 +1,15 @@
-"""What a save's model files say about the run."""
+"""What a save says about the run: in its model files, or through its shards if it records no configuration."""
 
 from collections import Counter
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
-from unickpt.core.index import Framework
+from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor
+from unickpt.formats.deepspeed.read.flats import FlatBuffer
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.options import ReadOptions
@@ -69,3 +71,27 @@ def _precision(save: RankFiles, stored: ModuleValues) -> str:
 def model_dtype(index: IndexBuilder, stored: ModuleValues, name: str) -> str:
     value = next(iter(stored.values.get(name, {}).values()), None)
     return value.dtype if isinstance(value, StoredTensor) else index.precision
+
+
+def infer_options(index: Index, buffers: list[FlatBuffer]) -> dict[str, Any]:
+    """ZeRO's options that the shards show to be on. One that matters, and that they leave open, is None."""
+    if index.layout.zero_stage == 3:
+        is_split = len(buffers) > index.layout.tp * sum(map(len, index.training.stage_groups))
+        return {"sub_group_size": None} if is_split else {}
+    options = {
+        "parameter_alignment": any(buffer.flat.offsets[-1] != sum(buffer.flat.numels) for buffer in buffers),
+        "round_robin_gradients": _is_shuffled(buffers),
+        "elastic_checkpoint": not any("lr" in group.options for group in index.training.groups),
+    }
+    return {key: is_on for key, is_on in options.items() if is_on is not False}
+
+
+def _is_shuffled(buffers: list[FlatBuffer]) -> bool | None:
+    """The slice mappings describe the order before the shuffle, which moves the second parameter and not the first."""
+    for buffer in buffers:
+        flat = buffer.flat
+        if 1 < flat.ranks < len(flat.numels) and flat.numels[1] and "deepspeed_experts" not in buffer.parameters[1][0]:
+            if mappings := buffer.shards[flat.offsets[1] // flat.width].mapped_sizes():
+                others = [name for name in mappings[buffer.number] if name != buffer.parameters[0][0]]
+                return others[:1] != [buffer.parameters[1][0]]
+    return None

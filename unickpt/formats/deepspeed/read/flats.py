@@ -8,10 +8,10 @@ from math import prod
 from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape
-from unickpt.core.issues import Issue
 from unickpt.core.optimizer_state import RankOptimizer, Share, element_wise_options, not_element_wise
 from unickpt.core.placement import MASTER
 from unickpt.core.records import Span
+from unickpt.core.report import Issue
 from unickpt.core.training import Group
 from unickpt.core.view import Shard
 from unickpt.errors import RESTORE, DamagedCheckpointError
@@ -20,9 +20,8 @@ from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.deepspeed.read.zero_shard import SavedPartition, ShardHeader, ZeroShard
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.deepspeed.config import is_offloaded
+from unickpt.frameworks.deepspeed.config import MOMENTUM, is_offloaded, is_whole_matrix_group
 from unickpt.frameworks.deepspeed.experts import global_name, group_ep_size, parse_expert_name
-from unickpt.frameworks.deepspeed.muon import MOMENTUM, is_whole_matrix_group
 
 
 @dataclass

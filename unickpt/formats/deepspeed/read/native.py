@@ -6,33 +6,31 @@ from dataclasses import replace
 from unickpt.core import limits
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import is_torch_form
 from unickpt.core.placement import MASTER
+from unickpt.core.report import Issue
 from unickpt.core.training import Group
 from unickpt.errors import DamagedCheckpointError, interpreting
-from unickpt.formats import trainer_folder
-from unickpt.formats.deepspeed.read import checks, counters, experts, positional, stage0, swap_files
-from unickpt.formats.deepspeed.read.assemble import Assembler
-from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
+from unickpt.formats.deepspeed.read import checks, counters, experts, stage0, swap_files
+from unickpt.formats.deepspeed.read.assemble import Assembler, Placer
+from unickpt.formats.deepspeed.read.description import describe, infer_options, model_dtype, version_of
 from unickpt.formats.deepspeed.read.flats import FlatBuffer, FlatReader, ShardOptimizers
 from unickpt.formats.deepspeed.read.folder import Folder
-from unickpt.formats.deepspeed.read.inferred import infer_options
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
-from unickpt.formats.deepspeed.read.placer import Placer
-from unickpt.formats.deepspeed.read.positional import PositionalOptimizer
 from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
+from unickpt.formats.deepspeed.read.stage0 import PositionalOptimizer, open_optimizers, require_every_ep_rank
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.deepspeed.read.tied_layers import TiedLayers
 from unickpt.formats.deepspeed.read.untrained import sort_untrained
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.progress import SavedStep
 from unickpt.frameworks.deepspeed import loss_scaler
 from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
-from unickpt.transfer import samples
+from unickpt.frameworks.huggingface import trainer_folder
+from unickpt.training.step_checks import SavedStep
+from unickpt.transfer import compare
 from unickpt.transfer.reader import ViewReader
 
 
@@ -131,7 +129,7 @@ class _Builder:
 
     def _read_without_zero(self) -> None:
         save, index = self._save, self._index
-        optimizers = {} if self._options.salvage else positional.open_optimizers(save)
+        optimizers = {} if self._options.salvage else open_optimizers(save)
         index.is_by_position = bool(optimizers) or save.models[0].optimizer is not None
         index.optimizer = Wrapper.NO_ZERO.value if index.is_by_position else ""
         if not optimizers:
@@ -140,7 +138,7 @@ class _Builder:
         self._progress = [each.progress for each in optimizers.values() if save.folder.expert_optimizers]
         index.layout = replace(index.layout, ep=1 + max(ep for _, ep in optimizers))
         if not self._options.weights_only:
-            index.layout = replace(index.layout, ep=positional.require_every_ep_rank(save, optimizers, self._stored))
+            index.layout = replace(index.layout, ep=require_every_ep_rank(save, optimizers, self._stored))
             self._name_positions(optimizers)
 
     def _name_positions(self, optimizers: dict[tuple[int, int], PositionalOptimizer]) -> None:
@@ -159,7 +157,7 @@ class _Builder:
         index.optimizer_state = loss_scaler.from_wrapper(next(iter(optimizers.values())).saved)
         for name, copies in self._trained.items():
             master, weight = copies[0].shards[0][MASTER], weights[name][0]
-            if self._reader and checks.is_mismatch([samples.count_mismatches(self._reader, master, weight.shard)]):
+            if self._reader and checks.is_mismatch([compare.count_mismatches(self._reader, master, weight.shard)]):
                 index.doubts.append(checks.mismatch(save.models[0].path, name, weight.record.path))
 
     def _fill_empty_shards(self) -> None:

@@ -10,12 +10,12 @@ from unickpt.core import limits
 from unickpt.core.layout import Layout
 from unickpt.core.objects import fields
 from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, UnsupportedCheckpointError, listed
-from unickpt.formats import trainer_folder
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.model_file import ModelFile, RankModelFile
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.names import layer_of
+from unickpt.frameworks.huggingface import trainer_folder
 from unickpt.frameworks.megatron.args import megatron_in
 from unickpt.storage.ahead import map_ahead
 

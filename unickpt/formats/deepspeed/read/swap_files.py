@@ -9,9 +9,9 @@ from unickpt.containers.rebuild import SwappedTensor
 from unickpt.core.checks import FileCheck
 from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat
-from unickpt.core.issues import Issue
 from unickpt.core.objects import fields
 from unickpt.core.placement import MASTER
+from unickpt.core.report import Issue
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError
 from unickpt.formats.deepspeed.read.folder import SWAP_FOLDER
 from unickpt.formats.deepspeed.read.rank_files import RankFiles

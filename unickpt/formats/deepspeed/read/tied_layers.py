@@ -8,11 +8,11 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER
 from unickpt.errors import listed
 from unickpt.formats.deepspeed.read import checks
-from unickpt.formats.deepspeed.read.comparing import have_same_values, rounds_to
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.frameworks.deepspeed.names import TIED
-from unickpt.transfer import samples
+from unickpt.transfer import compare
+from unickpt.transfer.compare import have_same_values, rounds_to
 from unickpt.transfer.reader import ViewReader
 
 _DRIFT = 0.7  # independent weights of one distribution are 1.4 times their size apart
@@ -46,7 +46,7 @@ class TiedLayers:
         masters = [copy.shards[tp][MASTER] for copy in self._trained.get(name, ())]
         return [
             master.shape == value.shape
-            and not (reader and checks.is_mismatch([samples.count_mismatches(reader, master, value.shard)]))
+            and not (reader and checks.is_mismatch([compare.count_mismatches(reader, master, value.shard)]))
             for master in masters
         ]
 
@@ -102,7 +102,7 @@ class TiedLayers:
             for name in (name for name in self._trained if name.startswith(tuple(modules))):
                 value = self._stored.values[f"{layer}.{name.removeprefix(TIED).partition('.')[2]}"][0]
                 master = self._trained[name][0].shards[0][MASTER]
-                if reader and len(master.shape) > 1 and samples.are_close(reader, master, value.shard, _DRIFT):
+                if reader and len(master.shape) > 1 and compare.are_close(reader, master, value.shard, _DRIFT):
                     yield checks.mismatch(next(master.runs()).record.path, name, value.record.path)
                     break
 

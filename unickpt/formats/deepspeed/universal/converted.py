@@ -13,17 +13,15 @@ from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.optimizer_state import STEP, without_params
 from unickpt.core.placement import MASTER, Placement
-from unickpt.core.scheduler import for_some_groups
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import Shard, View
 from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed, parsing
 from unickpt.formats.deepspeed.read import checks
-from unickpt.formats.deepspeed.read.assemble import Assembler
+from unickpt.formats.deepspeed.read.assemble import Assembler, Placer
 from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
-from unickpt.formats.deepspeed.read.placer import Placer
 from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
 from unickpt.formats.deepspeed.read.untrained import sort_untrained
 from unickpt.formats.options import ReadOptions
@@ -32,7 +30,8 @@ from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_nam
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, sub_param_placement
 from unickpt.storage import source
-from unickpt.transfer import samples
+from unickpt.training.scheduler import for_some_groups
+from unickpt.transfer import compare
 from unickpt.transfer.reader import ViewReader
 
 _AGAIN = "Convert the original checkpoint again, with unickpt."
@@ -209,7 +208,7 @@ def _compare_with_weights(reader: ViewReader, trained: dict[str, Tensor], stored
         if isinstance(weight, StoredTensor) and tensor.weight.pieces and weight.shape[1:] == tensor.shape[1:]:
             master = tensor.weight.pieces[0].copies[0].resolve()
             box = Box.whole(with_dim(master.shape, 0, min(master.shape[0], weight.shape[0])) if master.shape else ())
-            if checks.is_mismatch([samples.count_mismatches(reader, master.narrow(box), weight.shard.narrow(box))]):
+            if checks.is_mismatch([compare.count_mismatches(reader, master.narrow(box), weight.shard.narrow(box))]):
                 path = next(master.runs()).record.path
                 return [f"{path}: does not round to the 16-bit weights in {weight.record.path}. {_AGAIN}"]
     return []

@@ -12,10 +12,10 @@ from unickpt.core.checks import FileCheck, Lazy
 from unickpt.core.dtypes import itemsize
 from unickpt.core.geometry import as_shape
 from unickpt.core.index import Framework, Index, Model, Origin
-from unickpt.core.issues import Issue
 from unickpt.core.layout import Layout
-from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.placement import MASTER, VALUE, Placement, fits_shape
 from unickpt.core.records import Span, StripedBytes
+from unickpt.core.report import Issue
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group, RankState, Training
 from unickpt.core.view import Shard, View
@@ -24,8 +24,8 @@ from unickpt.formats.deepspeed.universal import manifest
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.engine_state import rank_state
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
+from unickpt.sharding.rules import apply_rules
 from unickpt.storage import source
-from unickpt.transforms.placing import apply_rules, fits
 
 DATA_RECORD = "data/0"
 _KINDS = ("unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts")
@@ -138,7 +138,7 @@ def _training(saved: dict[str, Any], state: dict[str, Any], files: dict[str, _Li
 def _placement(saved: dict[str, Any], shape: tuple[int, ...]) -> Placement:
     placement = Placement(**saved)
     placement = replace(placement, blocks=as_shape(placement.blocks[:1]) + tuple(map(int, placement.blocks[1:])))
-    if placement.kind not in _KINDS or not fits(placement, shape):
+    if placement.kind not in _KINDS or not fits_shape(placement, shape):
         raise ValueError("a placement does not fit its tensor")
     return placement
 

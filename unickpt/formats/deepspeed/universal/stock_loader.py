@@ -9,10 +9,9 @@ from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnsupportedCheckpointError, listed
-from unickpt.frameworks.deepspeed.config import zero_options
+from unickpt.frameworks.deepspeed.config import is_whole_matrix_group, zero_options
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
 from unickpt.frameworks.deepspeed.info import Version, release_of
-from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 from unickpt.frameworks.megatron.args import launch_advice, megatron_of
 
 _STAGE3_READS_DICTS = (0, 19, 3)

@@ -9,6 +9,7 @@ from typing import Any
 from unickpt.containers.output_file import OutputFile
 from unickpt.containers.tensor_files import TensorFile, TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.edits import with_job_names
 from unickpt.core.geometry import Box, Shape, row_major, with_dim
 from unickpt.core.index import Index
 from unickpt.core.objects import as_count, fingerprint
@@ -25,7 +26,6 @@ from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, release
 from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, check_tag_name, is_checkpoint_file, is_shard_file
 from unickpt.storage import source
 from unickpt.transfer.plan import Crcs, Plan
-from unickpt.transforms.renaming import with_job_names
 
 PADDING_KEY = "vocab_padding"
 _LONGEST_NAME = 255

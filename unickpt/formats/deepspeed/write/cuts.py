@@ -16,16 +16,13 @@ from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling, View
 from unickpt.errors import PlacementError, UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.deepspeed.affine import simplest_placement
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded, simplest_placement
 from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.frameworks.megatron.preset import preset_rules
-from unickpt.frameworks.megatron.vocabulary import lacking_padding_note, padded_rows, padding_note
-from unickpt.sharding.examples import rule_examples
-from unickpt.sharding.rules import Rules
+from unickpt.models.tp_rules import preset_rules
+from unickpt.models.vocabulary import lacking_padding_note, padded_rows, padding_note, with_rows
+from unickpt.sharding.rules import Rules, rule_examples
 from unickpt.sharding.slots import Cut
 from unickpt.storage import source
-from unickpt.transforms.padding import with_rows
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
 _NOT_BY_HEADS = ("mlp", "lm_head")

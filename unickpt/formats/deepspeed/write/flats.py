@@ -18,10 +18,9 @@ from unickpt.core.training import Group
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.groups import is_expert_group
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.deepspeed.config import is_offloaded
+from unickpt.frameworks.deepspeed.config import is_offloaded, is_whole_matrix_group
 from unickpt.frameworks.deepspeed.experts import count_experts, global_name, group_ep_size, parse_expert_name
 from unickpt.frameworks.deepspeed.group_order import round_robin
-from unickpt.frameworks.deepspeed.muon import is_whole_matrix_group
 from unickpt.frameworks.deepspeed.names import is_quantisation_state
 from unickpt.sharding.slots import Slot, payload, slots_of
 

@@ -9,22 +9,21 @@ from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.index import Framework, Index
 from unickpt.core.report import SMALL_ITEMS, Item, Omission
 from unickpt.core.training import KEPT, Group, per_rank_client_state
-from unickpt.formats.deepspeed.write import rank_values, stages
+from unickpt.formats.deepspeed.write import model_files, stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
 from unickpt.formats.deepspeed.write.groups import check_ep, stage_groups
+from unickpt.formats.deepspeed.write.megatron import Relayout
 from unickpt.formats.deepspeed.write.model_files import ModelFiles
 from unickpt.formats.deepspeed.write.shards import ShardWriter
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.formats.trainer_folder import scheduler_beside
 from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
+from unickpt.frameworks.huggingface.trainer_folder import scheduler_beside
 from unickpt.frameworks.megatron.args import launch_advice, megatron_of
-from unickpt.frameworks.megatron.relayout import Relayout
-from unickpt.frameworks.megatron.training import is_own_entry
+from unickpt.models.megatron_training import is_own_entry
 from unickpt.storage import source
-from unickpt.transfer.plan import Plan
-from unickpt.transfer.tasks import Family
+from unickpt.transfer.plan import Family, Plan
 
 _MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
 _IN_SHARDS: tuple[Item, ...] = ("optimizer step", "loss scale")
@@ -38,7 +37,7 @@ def _inner_name(name: str) -> str:
 
 def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> Plan:
     """Unless it `is_alone`, the files beside the source's tag folder are copied too."""
-    rank_values.require_extra_state(index, target)
+    model_files.require_extra_state(index, target)
     planner = _Planner(index, target)
     planned = list(planner.files())
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
@@ -119,7 +118,7 @@ class _Planner:
         contents, mp = self._models.model_file(place, groups, buffers, slices), self._models.source_rank(*place)
 
         def with_client(client: dict[Any, Any], dp_rank: int) -> TorchSave:
-            own = rank_values.with_own_values(contents, index, target, mp, dp_rank)
+            own = model_files.with_own_values(contents, index, target, mp, dp_rank)
             return TorchSave(own | self.relayout.client_state(client, place))
 
         shared = with_client(index.training.ranks[mp].client, 0)

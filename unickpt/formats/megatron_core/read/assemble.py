@@ -5,10 +5,10 @@ from typing import Any
 
 from unickpt.core.dtypes import numeric
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.placement import MASTER, VALUE
+from unickpt.core.report import Issue
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState
 from unickpt.core.view import View
@@ -20,9 +20,9 @@ from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.deepspeed import loss_scaler
-from unickpt.frameworks.megatron import core_groups
 from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, layout_in
-from unickpt.frameworks.megatron.module_order import is_buffer
+from unickpt.models import core_groups
+from unickpt.models.module_order import is_buffer
 from unickpt.transfer.values import values_of
 
 

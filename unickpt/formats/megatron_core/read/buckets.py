@@ -8,8 +8,8 @@ from unickpt.core.geometry import Box, round_up
 from unickpt.core.view import View
 from unickpt.errors import listed
 from unickpt.formats.megatron_core.read.saved_optimizer import Buffer, Chained
-from unickpt.frameworks.megatron.module_order import Parameter, Spec, is_expert, modules_of, stacked_dims, unknown_keys
-from unickpt.frameworks.megatron.schemes import EMBEDDING, HEAD
+from unickpt.models.module_order import Parameter, Spec, is_expert, modules_of, stacked_dims, unknown_keys
+from unickpt.models.schemes import EMBEDDING, HEAD
 
 _ALIGNMENT = 64  # of a parameter's start
 _LEAST_DEFAULT_BUCKET, _DEFAULT_BUCKET_BY_RANK = 40_000_000, 1_000_000

@@ -12,8 +12,8 @@ from unickpt.core.index import Index
 from unickpt.core.names import EXTRA_STATE
 from unickpt.core.objects import StoredTensor, as_count, fields
 from unickpt.core.placement import VALUE, Placement
-from unickpt.core.rearranging import stack
 from unickpt.core.view import View
+from unickpt.core.view_ops import stack
 from unickpt.errors import (
     RESTORE,
     SALVAGE,
@@ -29,8 +29,8 @@ from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer, m
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.megatron import dist_checkpoint as core
-from unickpt.frameworks.megatron.module_order import EXPERTS, FUSED_NORMS, LAYERS
-from unickpt.frameworks.megatron.schemes import HEAD
+from unickpt.models.module_order import EXPERTS, FUSED_NORMS, LAYERS
+from unickpt.models.schemes import HEAD
 from unickpt.storage import source
 
 _MODEL, _OPTIMIZER = "model_optim_rng.pt", "distrib_optim.pt"

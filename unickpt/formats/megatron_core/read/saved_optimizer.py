@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from unickpt.core.objects import StoredTensor, as_count, fields
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.view import View
-from unickpt.frameworks.megatron.core_groups import FOR_EXPERTS
 from unickpt.frameworks.megatron.dist_checkpoint import SHARDING_TYPE, SINGLE
+from unickpt.models.core_groups import FOR_EXPERTS
 
 _KEY = re.compile(r"((?:chained_[0-9]+\.)*)optimizer\.(?:distributed\.dp_group_idx_([0-9]+)\.(.+)|state\.(\w+)\.(.+))")
 _BUCKET = re.compile(r"gbuf_idx_([0-9]+)\.dtype_(.+)\.bucket_idx_([0-9]+)\.(\w+)")

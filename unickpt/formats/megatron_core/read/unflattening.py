@@ -7,8 +7,8 @@ from dataclasses import replace
 from operator import floordiv, mul
 
 from unickpt.core.geometry import Box
-from unickpt.core.rearranging import unflatten, unstack
 from unickpt.core.view import Piece, View
+from unickpt.core.view_ops import unflatten, unstack
 from unickpt.errors import Malformed
 from unickpt.formats.megatron_core.read.buckets import Slot
 

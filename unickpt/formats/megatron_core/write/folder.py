@@ -21,7 +21,7 @@ from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import dcp, state_dicts
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
-from unickpt.frameworks.megatron.module_order import FUSED_NORMS, LAYERS, is_expert, is_linear_weight, stacked_dims
+from unickpt.models.module_order import FUSED_NORMS, LAYERS, is_expert, is_linear_weight, stacked_dims
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 

@@ -1,10 +1,13 @@
-"""PyTorch's distributed checkpoint: `.metadata` lists chunks, each a torch file inside a `.distcp` file."""
+"""PyTorch's distributed checkpoint: `.metadata` lists chunks, each a torch file inside a data file.
+
+After a save with use_collectives=False each rank has its own metadata, and lists all that it holds.
+"""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +15,11 @@ from unickpt.containers import torch_load
 from unickpt.containers.rebuild import quantised_error, tensor_class
 from unickpt.core import limits
 from unickpt.core.checks import FileCheck, Lazy
-from unickpt.core.dtypes import itemsize
+from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.geometry import Box, Shape, as_shape
-from unickpt.core.issues import Issue
 from unickpt.core.names import is_extra_state
-from unickpt.core.objects import StoredTensor, fields
+from unickpt.core.objects import StoredTensor, fields, fingerprint
+from unickpt.core.report import Issue
 from unickpt.core.view import Deferred, Piece, Shard, View
 from unickpt.errors import (
     RESTORE,
@@ -26,15 +29,70 @@ from unickpt.errors import (
     listed,
     parsing,
 )
-from unickpt.formats.pytorch.dcp_info import DcpItem
+from unickpt.formats.pytorch.details import DcpItem
 from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, RANK_METADATA
-from unickpt.formats.pytorch.read.dcp_ranks import join_ranks
+from unickpt.formats.pytorch.read.rank_files import disagreements, own_entries
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, whole_view
-from unickpt.formats.pytorch.tree import nested
+from unickpt.formats.pytorch.tree import Path, nested, without_views
 from unickpt.storage import source
+from unickpt.transfer.compare import are_equal
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
 _CHUNKS_AT_ONCE = 32
+
+
+def join_ranks(paths: list[str], by_rank: Iterable[dict[str, DcpItem]], saved: StateDict) -> dict[str, DcpItem]:
+    """The items of all ranks. Of a whole value it takes the first rank's, and notes in `saved` where others differ."""
+    items: dict[str, DcpItem] = {}
+    pieces: dict[str, dict[Box, Piece]] = defaultdict(dict)
+    first: dict[Path, Any] = {}
+    for rank, (path, own_items) in enumerate(zip(paths, by_rank, strict=True)):
+        own: dict[Path, Any] = {}
+        with parsing(path, "DCP metadata"):
+            for key, item in own_items.items():
+                earlier = items.setdefault(key, item).value
+                if _is_part(item.value) or _is_part(earlier):
+                    _add_pieces(path, earlier, item.value, pieces[key])
+                else:
+                    own[item.path or (key,)] = without_views(item.value)
+            saved.doubts += disagreements(path, own, paths[0], first)
+            if different := own_entries(own, first, is_in_list=_has_position):
+                saved.rank_states[rank] = nested(different, lists=True)
+            first = own | first
+    for key, by_box in pieces.items():
+        items[key] = DcpItem(items[key].path, replace(items[key].value, pieces=tuple(by_box.values())))
+    return items
+
+
+def _has_position(path: Path) -> bool:
+    return any(type(key) is int for key in path)
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, View) and (len(value.pieces) > 1 or not value.is_complete)
+
+
+def _add_pieces(path: str, whole: Any, part: Any, by_box: dict[Box, Piece]) -> None:
+    """A box that several ranks hold is a replica, as under HSDP, only if its values are the same."""
+    if not (isinstance(whole, View) and isinstance(part, View)) or (whole.shape, whole.dtype) != (
+        part.shape,
+        part.dtype,
+    ):
+        raise ValueError("a tensor has another shape or type than on an earlier rank")
+    for piece in part.pieces:
+        earlier = by_box.setdefault(piece.box, piece)
+        if earlier is not piece and not _are_replicas(earlier, piece):
+            raise UnsupportedCheckpointError(
+                f"{path}: has other values than an earlier rank for the same part of {part.name}, and nothing says how "
+                "they fit together. Save the tensors as DTensors on a mesh of all the ranks."
+            )
+
+
+def _are_replicas(one: Piece, other: Piece) -> bool:
+    """By their checksums, or by their values where those are missing."""
+    first, second = (View.of("", piece.copies[0].resolve()) for piece in (one, other))
+    is_same = fingerprint(without_views(first)) == fingerprint(without_views(second))
+    return is_same or (first.dtype in FLOATS and are_equal(first, second))
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,7 @@ from unickpt.formats.pytorch.names import TRAINING_STATE, optimizer_path
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.deepspeed.config import precision_of
 from unickpt.storage import source
-from unickpt.transforms.steps import without_step
+from unickpt.training.steps import without_step
 
 
 def add_optimizer_file(path: str, saved: StateDict) -> None:

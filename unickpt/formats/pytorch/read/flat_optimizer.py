@@ -8,8 +8,8 @@ from typing import Any
 from unickpt.core.geometry import Box, ceil_div
 from unickpt.core.objects import StoredTensor
 from unickpt.core.optimizer_state import is_torch_form
-from unickpt.core.rearranging import concat, unflatten
 from unickpt.core.view import View
+from unickpt.core.view_ops import concat, unflatten
 from unickpt.formats.pytorch.read.state_dict import StateDict
 
 _LAYER = re.compile(r"(.*?\.[0-9]+)\.")

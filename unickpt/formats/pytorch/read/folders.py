@@ -9,19 +9,19 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.errors import AmbiguousCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.pytorch.names import INDEX_SUFFIX
-from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, rank_safetensors, single_files
-from unickpt.formats.pytorch.read.indexing import build_index
-from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.formats.pytorch.recognising import (
+from unickpt.formats.pytorch.names import (
     DCP_MODELS,
+    INDEX_SUFFIX,
     MODEL_FILES,
     OPTIMIZER_FILES,
     holds_weights,
     is_safetensors,
     series_in,
 )
-from unickpt.formats.trainer_folder import SCHEDULERS, TRAINER_STATE, step_in
+from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, rank_safetensors, single_files
+from unickpt.formats.pytorch.read.indexing import build_index
+from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.huggingface.trainer_folder import SCHEDULERS, TRAINER_STATE, step_in
 from unickpt.storage import source
 
 _OLMO_CONFIG = "config.yaml"

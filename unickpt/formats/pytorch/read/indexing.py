@@ -9,29 +9,26 @@ from unickpt.core import limits
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Framework, Index
-from unickpt.core.issues import Issue
 from unickpt.core.layout import Layout
 from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.objects import StoredTensor, number
-from unickpt.core.scheduler import as_before_dcp, schedulers_in
+from unickpt.core.report import Issue
 from unickpt.core.training import RankState
 from unickpt.core.view import View
 from unickpt.errors import SALVAGE, Malformed, UnsupportedCheckpointError, interpreting, listed, parsing
 from unickpt.formats.options import ReadOptions
-from unickpt.formats.pytorch.dcp_info import DcpInfo, DcpItem, ExtraStatePart
+from unickpt.formats.pytorch.details import DcpInfo, DcpItem, ExtraStatePart, OptimizerInfo, SavedOptimizer
 from unickpt.formats.pytorch.names import TRAINING_STATE
-from unickpt.formats.pytorch.optimizer_info import OptimizerInfo, SavedOptimizer
 from unickpt.formats.pytorch.read import adapters, exports, optimizers, steps
 from unickpt.formats.pytorch.read.model_entries import ModelEntries, find_model
-from unickpt.formats.pytorch.read.optimizers import Entry, Optimizer
-from unickpt.formats.pytorch.read.positions import name_positions
+from unickpt.formats.pytorch.read.optimizers import Entry, Optimizer, name_positions
 from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.formats.pytorch.read.tensors import add_groups, add_model, add_untrained
-from unickpt.formats.pytorch.read.ties import join_ties
+from unickpt.formats.pytorch.read.tensors import add_groups, add_model, add_untrained, join_ties
 from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
 from unickpt.formats.unread import unread_optimizers
 from unickpt.frameworks.deepspeed.engine_state import rank_state
-from unickpt.transforms.placing import apply_rules
+from unickpt.sharding.rules import apply_rules
+from unickpt.training.scheduler import as_before_dcp, schedulers_in
 
 
 def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:

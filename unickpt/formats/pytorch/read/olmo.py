@@ -8,8 +8,8 @@ from typing import Any
 from unickpt.core.geometry import Box, Shape, as_shape
 from unickpt.core.names import unwrapped
 from unickpt.core.objects import StoredTensor
-from unickpt.core.rearranging import unflatten
 from unickpt.core.view import Piece, Shard, View
+from unickpt.core.view_ops import unflatten
 from unickpt.errors import parsing
 from unickpt.formats.pytorch.read.rank_files import disagreements, open_ranks, rank_paths
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view

@@ -10,9 +10,9 @@ from unickpt.core import limits
 from unickpt.core.objects import StoredTensor, fingerprint, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
+from unickpt.formats.pytorch.names import RANK_FILE, holds_weights, series_in
 from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, local_part
 from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
-from unickpt.formats.pytorch.recognising import RANK_FILE, holds_weights, series_in
 from unickpt.formats.pytorch.tree import Path, dotted, is_in_list, leaves, nested
 from unickpt.storage import source
 

@@ -13,7 +13,7 @@ from unickpt.core.geometry import Box, Shape
 from unickpt.core.names import is_extra_state, is_parameter_name
 from unickpt.core.view import Piece, View
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnickptError
-from unickpt.formats.pytorch.dcp_info import DcpItem
+from unickpt.formats.pytorch.details import DcpItem
 from unickpt.storage.ahead import map_ahead
 
 MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state")

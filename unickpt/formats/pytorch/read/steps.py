@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from unickpt.core.index import Index
-from unickpt.core.issues import Issue
 from unickpt.core.objects import StoredTensor, as_count, number
 from unickpt.core.optimizer_state import STEP
+from unickpt.core.report import Issue
 from unickpt.errors import RESTORE
-from unickpt.formats import progress
-from unickpt.formats.progress import SavedStep
 from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.training import step_checks
+from unickpt.training.step_checks import SavedStep
 
 
 def compare_files(index: Index, saved: StateDict) -> Iterator[Issue]:
@@ -28,8 +28,10 @@ def compare_files(index: Index, saved: StateDict) -> Iterator[Issue]:
             path, index.optimizer_step, [number(group.options.get("lr")) for group in index.training.groups]
         )
         # fp16 skips steps, and nothing records how many.
-        verdict = progress.judge(own, {count}, index.training.scheduler)
-        yield from progress.issues_of(verdict, progress.describe(own, saved.counter_path, count), may_be_torn=False)
+        verdict = step_checks.judge(own, {count}, index.training.scheduler)
+        yield from step_checks.issues_of(
+            verdict, step_checks.describe(own, saved.counter_path, count), may_be_torn=False
+        )
 
 
 def _compare_steps(by_file: dict[str, list[int]]) -> Iterator[Issue]:

@@ -14,23 +14,23 @@ from unickpt.containers.pickler import Later
 from unickpt.containers.tensor_files import TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.dtypes import itemsize
+from unickpt.core.edits import without_wrappers
 from unickpt.core.geometry import Box, Shape, ceil_div, flat_boxes
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.payload import Payload
 from unickpt.core.report import SMALL_ITEMS, TRAINING_ITEMS, Report
-from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
-from unickpt.formats.pytorch.dcp_info import DcpInfo, DcpItem, ExtraStatePart
+from unickpt.formats.pytorch.details import DcpInfo, DcpItem, ExtraStatePart
 from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
 from unickpt.formats.pytorch.tree import Path, dotted, is_sharded
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES, TOKENIZER
 from unickpt.storage import source
+from unickpt.training.scheduler import for_groups
 from unickpt.transfer.plan import Plan
-from unickpt.transforms.renaming import without_wrappers
 
 _CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
 _FILE_BYTES = 1 << 30

@@ -12,10 +12,10 @@ from unickpt.core.report import Report
 from unickpt.errors import UsageError
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import safetensors, state_dicts
-from unickpt.formats.pytorch.write.hub_config import drop_tied_head, render_config, set_dtype
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, architecture_of
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unickpt.models.hub_config import drop_tied_head, render_config, set_dtype
 from unickpt.transfer.plan import Plan
 
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from unickpt.containers.torch_save import TorchSave
+from unickpt.core.edits import renamed, without_wrappers
 from unickpt.core.index import Index
 from unickpt.core.report import SMALL_ITEMS, Item, Report
-from unickpt.core.scheduler import for_groups
 from unickpt.errors import UnsupportedCheckpointError
+from unickpt.formats.pytorch.details import OptimizerInfo
 from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE
-from unickpt.formats.pytorch.optimizer_info import OptimizerInfo
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.formats.pytorch.write.torch_file import model_state, optimizer_state
 from unickpt.storage import source
+from unickpt.training.scheduler import for_groups
 from unickpt.transfer.plan import Plan
-from unickpt.transforms.renaming import renamed, without_wrappers
 
 SUFFIX = ".ckpt"
 _VERSION, _OLDEST_OF_THIS_FORM = "pytorch-lightning_version", "2.0.0"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from unickpt.containers import safetensors
 from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
+from unickpt.core.edits import without_wrappers
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.names import is_parameter_name
@@ -15,15 +16,15 @@ from unickpt.core.payload import Payload
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
-from unickpt.formats.pytorch.write import hub_files, state_dicts
-from unickpt.formats.pytorch.write.hub_config import correct_config, drop_tied_head, render_config, set_dtype
-from unickpt.formats.pytorch.write.hub_files import Companions
+from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.huggingface.config import CONFIG, Config, contradictions, read_json
-from unickpt.frameworks.megatron.args import is_from_megatron
+from unickpt.models import hub_files
+from unickpt.models.hub_config import correct_config, drop_tied_head, render_config, set_dtype
+from unickpt.models.hub_files import Companions
+from unickpt.models.schemes import is_from_megatron
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
-from unickpt.transforms.renaming import without_wrappers
 
 INDEX_FILE = "model.safetensors.index.json"
 _Shard = dict[str, tuple[Payload, Shape]]

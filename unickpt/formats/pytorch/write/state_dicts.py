@@ -11,7 +11,6 @@ from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, as_count, fields, own_copy
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.report import Item, Report
-from unickpt.core.scheduler import position_state
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import View
@@ -19,6 +18,7 @@ from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.options import WriteOptions
 from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
 from unickpt.frameworks.transformer_engine.merging import for_rank
+from unickpt.training.scheduler import position_state
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SCALE = re.compile(r"(?i)scal(e|ing)|(^|_)(absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")

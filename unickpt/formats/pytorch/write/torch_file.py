@@ -10,18 +10,18 @@ from typing import Any
 from unickpt.containers import torch_load
 from unickpt.containers.output_file import OutputFile
 from unickpt.containers.torch_save import NewTensor, TorchSave
+from unickpt.core.edits import without_wrappers
 from unickpt.core.index import Index
 from unickpt.core.report import SMALL_ITEMS, Item, Report
-from unickpt.core.scheduler import for_groups
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError
 from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE, optimizer_path
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.storage import source
+from unickpt.training.scheduler import for_groups
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.rendering import render
-from unickpt.transforms.renaming import without_wrappers
 
 
 @dataclass(frozen=True)

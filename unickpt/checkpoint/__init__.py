@@ -1,0 +1,1 @@
+"""Find, open and verify a checkpoint of any format."""

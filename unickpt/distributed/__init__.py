@@ -1,0 +1,1 @@
+"""The workers of one command, or the ranks of one job."""

@@ -1,0 +1,57 @@
+"""What Megatron-DeepSpeed reads beside the engine's state, for a new layout."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from unickpt.core.index import Index
+from unickpt.core.layout import Layout
+from unickpt.frameworks.megatron.args import iteration_of, megatron_in, megatron_of
+from unickpt.frameworks.megatron.rng import random_states
+from unickpt.models.vocabulary import with_multiple
+
+
+@dataclass(frozen=True)
+class Relayout:
+    """The changes to a Megatron checkpoint for a new layout. It leaves any other job's as it is."""
+
+    index: Index
+    layout: Layout
+    ep: int | None  # if the user gave it
+    chosen_rows: int | None  # of the padded vocabulary, likewise
+    rows: int | None
+
+    @property
+    def _multiple(self) -> int | None:
+        return self.chosen_rows and self.chosen_rows // self.layout.tp
+
+    @property
+    def pointers(self) -> dict[str, str]:
+        iteration = iteration_of(self.index) if megatron_of(self.index) else None
+        return {} if iteration is None else {"latest_checkpointed_iteration.txt": str(iteration)}
+
+    @property
+    def notes(self) -> list[str]:
+        is_needed = megatron_of(self.index) and self._multiple
+        return [f"Launch Megatron with --make-vocab-size-divisible-by {self._multiple}."] if is_needed else []
+
+    def client_state(self, client: dict[Any, Any], place: tuple[int, int]) -> dict[Any, Any]:
+        """The client state for one `place`, which is a stage and a TP rank."""
+        if not (megatron := megatron_in(client)):
+            return client
+        args, layout = megatron.args, self.layout
+        changes = {
+            "tensor_model_parallel_size": layout.tp,
+            "pipeline_model_parallel_size": layout.pp,
+            "transformer_pipeline_model_parallel_size": layout.pp,
+            "data_parallel_size": layout.dp,
+            "world_size": layout.tp * layout.pp * layout.dp,
+            "moe_expert_parallel_size": self.ep,
+            "zero_stage": layout.zero_stage,
+            "padded_vocab_size": self.rows,
+        }
+        state = args | {key: value for key, value in changes.items() if key in args and value is not None}
+        state = with_multiple(state, self._multiple, is_recut=layout.tp != self.index.layout.tp)
+        client = client | {"args": replace(client["args"], state=state)}
+        if isinstance(client.get("rng_state"), list) and client["rng_state"]:
+            client["rng_state"] = random_states(self.index, layout, client, place)
+        return client

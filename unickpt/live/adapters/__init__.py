@@ -1,0 +1,1 @@
+"""What a load needs to know of each kind of job."""

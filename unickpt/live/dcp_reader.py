@@ -1,0 +1,146 @@
+"""Any checkpoint as a source for `torch.distributed.checkpoint.load`."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, ReadItem, StorageReader, metadata
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.futures import Future
+
+from unickpt.containers.torch_save import TorchSave
+from unickpt.core.geometry import Box
+from unickpt.core.index import Index
+from unickpt.core.objects import StoredTensor
+from unickpt.core.payload import Payload
+from unickpt.core.records import Record
+from unickpt.core.view import View
+from unickpt.errors import DamagedCheckpointError, UsageError, raise_all
+from unickpt.formats.notices import Notices
+from unickpt.formats.pytorch.write.dcp import items_of
+from unickpt.live.fill import Destination, fill, records_of
+from unickpt.live.objects import ObjectBuilder, untrusted_error
+from unickpt.storage import source
+from unickpt.storage.stores import access
+from unickpt.transfer.checking import run_checks
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import ViewReader
+from unickpt.transfer.rendering import render
+
+_BATCH_BYTES = 256 << 20  # a planner may stage each tensor that it resolves
+
+
+class CheckpointReader(StorageReader):  # type: ignore[misc]
+    """It takes no collectives of its own: the coordinator checks the files, and shares the checksums out."""
+
+    def __init__(self, index: Index, trust: frozenset[str], verify: bool, strict: bool) -> None:
+        raise_all(index.refusals)
+        self._index, self._trust, self._verify, self._strict = index, trust, verify, strict
+        self._notes: list[str] = []
+        self._access = access()
+        self._items = items_of(index, self._notes)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        if checkpoint_id is not None:
+            raise UsageError("Give the path to unickpt.storage_reader alone, and leave checkpoint_id out.")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+    def _view(self, key: str) -> View | None:
+        value = self._items[key].value
+        return (
+            View.of(key, value.shard) if isinstance(value, StoredTensor) else value if isinstance(value, View) else None
+        )
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        entries = {key: _entry(self._view(key)) for key in self._items}
+        return metadata.Metadata(entries, {key: item.path for key, item in self._items.items() if item.path} or None)
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        return
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """DCP unpickles whatever is no tensor, with no allow-list."""
+        with ViewReader() as reader:
+            builder = ObjectBuilder(self._index.path, self._trust, reader)
+            for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
+                builder.vet(self._items[item.storage_index.fqn].value, item.storage_index.fqn)
+        if builder.untrusted:
+            raise untrusted_error(self._index.path, builder.untrusted)
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        with self._access.in_force():
+            report, notices = run_checks(self._index.origin.checks.values()), Notices(self._strict)
+        if report.damage:
+            raise DamagedCheckpointError(*report.damage)
+        index = self._index.with_issues(report.issues)
+        raise_all(index.refusals)
+        notices.judge(index.messages("suspect"))
+        notices.warn([*index.messages("warning"), *self._notes])
+        return [replace(plan, storage_data=own) for plan, own in zip(plans, self._share_records(plans), strict=True)]
+
+    def _share_records(self, plans: list[LoadPlan]) -> list[set[tuple[str, int]]]:
+        """One of the ranks that read a part of a record checks all of it."""
+        readers: dict[Record, set[int]] = defaultdict(set)
+        for rank, plan in enumerate(plans if self._verify else ()):
+            for item in (item for item in plan.items if item.type == LoadItemType.TENSOR):
+                for record in records_of(self._payload(item)):
+                    readers[record].add(rank)
+        shares: list[set[tuple[str, int]]] = [set() for _ in plans]
+        loads = [0] * len(plans)
+        for record, ranks in readers.items():
+            rank = min(ranks, key=loads.__getitem__)
+            shares[rank].add((record.path, record.offset))
+            loads[rank] += record.size
+        return shares
+
+    def _payload(self, item: ReadItem) -> Payload:
+        view = self._view(item.storage_index.fqn)
+        assert view is not None
+        return Payload.of(view.crop(Box(tuple(item.storage_offsets), tuple(item.lengths))))
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Any:
+        with self._access.in_force():
+            self._read(plan, planner)
+        done = Future()
+        done.set_result(None)
+        return done
+
+    def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
+        pool = Pool(checksums=self._verify)
+        for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
+            planner.load_bytes(item, io.BytesIO(render(TorchSave(self._items[item.storage_index.fqn].value))))
+        for batch in self._batches([item for item in plan.items if item.type == LoadItemType.TENSOR]):
+            targets = [Destination(planner.resolve_tensor(item).detach(), payload) for item, payload in batch]
+            fill(targets, pool)
+            for (item, _), target in zip(batch, targets, strict=True):
+                planner.commit_tensor(item, target.tensor)
+        pool.tracker.keep_only(plan.storage_data or set())
+        pool.check()
+        source.require_unchanged(
+            {path: stamp for path, stamp in self._index.origin.stamps.items() if path in pool.files_read}
+        )
+        Notices(self._strict).judge(pool.doubts.values())
+
+    def _batches(self, items: list[ReadItem]) -> Iterator[list[tuple[ReadItem, Payload]]]:
+        batch, size = [], 0
+        for item in items:
+            batch.append((item, payload := self._payload(item)))
+            if (size := size + payload.size) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+
+def _entry(view: View | None) -> Any:
+    if view is None:
+        return metadata.BytesStorageMetadata()
+    size = torch.Size(view.shape)
+    whole = metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return metadata.TensorStorageMetadata(metadata.TensorProperties(getattr(torch, view.dtype)), size, [whole])

@@ -1,0 +1,237 @@
+"""The steps of a load. Every rank takes each of them, and if one fails on any rank, all raise the same error."""
+
+import logging
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+from unickpt.checkpoint.open import around_damaged_shards
+from unickpt.checkpoint.session import reaching
+from unickpt.core.account import describe_omissions, list_omissions
+from unickpt.core.index import Index
+from unickpt.core.report import Issue
+from unickpt.distributed.communicator import Communicator
+from unickpt.distributed.torch_group import beside_default_group
+from unickpt.errors import (
+    DamagedCheckpointError,
+    UnickptError,
+    UnsupportedCheckpointError,
+    UnsupportedEngineError,
+    counted,
+    raise_all,
+)
+from unickpt.formats.notices import log, refuse_doubts, without_checksums
+from unickpt.live.adapters.base import Adapter
+from unickpt.live.adapters.registry import adapter_for
+from unickpt.live.fill import Destination, fill
+from unickpt.live.model.match import find_unequal_pairs
+from unickpt.live.model.match_report import MatchReport
+from unickpt.live.model.tensors import local
+from unickpt.live.objects import untrusted_error
+from unickpt.live.open import Opened, open_for
+from unickpt.live.optim.state import set_group_steps, set_options
+from unickpt.live.plan import RankPlan
+from unickpt.live.request import Loaded, Request
+from unickpt.models.canonical import Translated
+from unickpt.sharding.rules import load_rules
+from unickpt.storage import source
+from unickpt.terminal import printable, printable_lines, size
+from unickpt.transfer.checking import run_checks
+from unickpt.transfer.pool import Pool
+from unickpt.transfer.reader import ViewReader
+
+_HALF_LOADED = "The job is partly loaded: do not train with it before a load succeeds."
+
+
+def load_into(job: Any, request: Request) -> Loaded:
+    kind = adapter_for(job)
+    with beside_default_group(kind.device(job)) as comm, reaching(request.load_dir, comm=comm) as folder:
+        request = replace(request, load_dir=folder)
+        return around_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
+
+
+def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator, without_shards: bool) -> Loaded:
+    request = replace(request, without_shards=without_shards)
+    try:
+        load = _Load(kind, job, request, comm)
+        plan = load.prepare()
+    except UnsupportedEngineError as refusal:
+        return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
+    if isinstance(plan, UnickptError):
+        return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
+    return load.run(plan) if plan else _nothing_yet(request, comm)
+
+
+def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded:
+    if loaded[0] is None:
+        return _nothing_yet(request, comm)
+    _log(
+        comm,
+        logging.INFO,
+        [f"checked {os.path.dirname(loaded[0])}. It has this job's layout, and its trainer loaded it."],
+    )
+    return loaded
+
+
+def _nothing_yet(request: Request, comm: Communicator) -> tuple[None, None]:
+    _log(comm, logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
+    return None, None
+
+
+class _Load:
+    def __init__(self, kind: type[Adapter], job: Any, request: Request, comm: Communicator) -> None:
+        self._started = time.monotonic()
+        self._request = request
+        self._comm = comm
+        self._pool = Pool(comm=self._comm, checksums=request.verify)
+        self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job, request), load_rules(request.rules)))
+
+    def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
+        """Changes no values. It gives None if there is no checkpoint, and the cause if we cannot read it."""
+        if (opened := open_for(self._adapter, self._request, self._rules, self._comm)) is None:
+            return None
+        self._index = index = opened.index
+        if index.obstacles and all(isinstance(error, UnsupportedCheckpointError) for error in index.obstacles):
+            return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.obstacles for p in error.problems))
+        raise_all(index.obstacles)
+        with ExitStack() as memory:
+            plan, self._notes = self._plan(opened, memory)
+            self._notes += self._check_files(index, plan)
+        return plan
+
+    def run(self, plan: RankPlan) -> Loaded:
+        index = self._index
+        try:
+            self._notes += self._restore(index, plan)
+        except UnickptError as error:
+            raise type(error)(*error.problems[:-1], f"{error.problems[-1]}\n{_HALF_LOADED}") from error
+        loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
+        self._report(index, plan, self._notes)
+        return loaded
+
+    def _plan(self, opened: Opened, memory: ExitStack) -> tuple[RankPlan, list[str]]:
+        comm, request, index = self._comm, self._request, opened.index
+        with ViewReader(request.verify) as reader:
+            plan = comm.on_all_ranks(
+                lambda: RankPlan(index, self._adapter, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
+            )
+            report = MatchReport.joined(comm.collect(plan.report))
+            unequal = find_unequal_pairs(index, comm.broadcast(report.joined_pairs), comm)
+            notes = comm.on_rank0(lambda: report.judge(index, request, unequal))
+            comm.on_all_ranks(lambda: memory.enter_context(self._adapter.allocate(request)))
+            untrusted = {
+                name: place for part in comm.gather(comm.on_all_ranks(plan.complete)) for name, place in part.items()
+            }
+        if untrusted:
+            raise untrusted_error(index.path, untrusted)
+        self._pool.absorb(reader)
+        return plan, notes
+
+    def _check_files(self, index: Index, plan: RankPlan) -> list[str]:
+        """A rank checks the files that it is going to read, and its share of those that nobody reads."""
+        comm, paths = self._comm, list(index.origin.checks)
+        needed = comm.on_all_ranks(lambda: set(plan.files()))
+        covered = reduce(or_, comm.collect(sum(1 << at for at, path in enumerate(paths) if path in needed)), 0)
+        covered = comm.broadcast(covered)
+        spare = [path for at, path in enumerate(paths) if not covered >> at & 1][comm.rank :: comm.size]
+        mine = [index.origin.checks[path] for path in [*(path for path in paths if path in needed), *spare]]
+        results = comm.collect(comm.on_all_ranks(lambda: run_checks(mine)))
+
+        def judge() -> tuple[list[str], list[Issue]]:
+            if damage := sorted({problem for report in results for problem in report.damage}):
+                raise DamagedCheckpointError(*damage)
+            issues = tuple(sorted({issue for report in results for issue in report.issues}))
+            found, is_moved = replace(index, issues=issues), not self._adapter.has_ranks_of(index.layout)
+            doubts = self._doubted([*index.messages("suspect"), *found.messages("suspect")])
+            return doubts + found.messages("warning") * is_moved, found.uncuttable[:1]
+
+        notes, uncuttable = comm.on_rank0(judge)
+        if uncuttable:
+            comm.on_all_ranks(lambda: plan.optimizer.require_cuttable(uncuttable))
+        return notes
+
+    def _doubted(self, doubts: list[str]) -> list[str]:
+        if self._request.strict:
+            refuse_doubts(doubts)
+        return doubts
+
+    def _restore(self, index: Index, plan: RankPlan) -> list[str]:
+        comm, adapter, pool = self._comm, self._adapter, self._pool
+        adapter.optimizer.before_load()
+
+        def read() -> None:
+            targets = [*plan.weights, *plan.optimizer.targets]
+            for state, payloads in plan.optimizer.states:
+                targets += [
+                    Destination(local(tensor), payloads[name]) for name, tensor in state.install(payloads).items()
+                ]
+            adapter.synchronize()
+            fill(targets, pool)
+            adapter.synchronize()
+
+        comm.on_all_ranks(read)
+        pool.check()
+        comm.on_rank0(lambda: source.require_unchanged(index.origin.stamps))
+        notes = self._doubted(sorted(pool.doubts.values())) + without_checksums(pool.tracker.unchecked_files())
+
+        def apply() -> None:
+            plan.module.apply()
+            plan.training.apply()
+            for group, options in zip(adapter.optimizer.groups, plan.optimizer.options, strict=False):
+                set_options(group, options)
+            set_group_steps([state for state, _ in plan.optimizer.states])
+            if plan.optimizer.states:
+                adapter.optimizer.settle(plan.training.foreign_state)
+            if plan.optimizer.state_dict is not None:
+                adapter.optimizer.load_state(plan.optimizer.state_dict)
+            plan.module.finish()
+
+        if plan.loads_masters:
+            adapter.optimizer.publish()
+        comm.on_all_ranks(apply)
+        if not plan.loads_masters:
+            adapter.optimizer.adopt()
+        return notes
+
+    def _report(self, index: Index, plan: RankPlan, notes: list[str]) -> None:
+        results = self._comm.collect((plan.notes, self._pool.bytes_read, len(self._pool.files_read)))
+        if not results:
+            return
+        translation = index.detail(Translated) or Translated("", "", index.saved_layout, [])
+        names = f", translated from {translation.source} to {translation.target} names" * bool(translation.source)
+        notes = list(
+            dict.fromkeys(
+                [
+                    *index.messages("warning"),
+                    *translation.notes,
+                    *(f"Left out: {line}." for line in describe_omissions(list_omissions(index))),
+                    *notes,
+                    *(note for own, _, _ in results for note in own),
+                ]
+            )
+        )
+        request = self._request
+        has_optimizer = request.optimizer and self._adapter.optimizer.groups
+        what = (
+            f"step {plan.training.steps} from" if plan.training.steps and not request.module_only else "the weights of"
+        )
+        amount, files = sum(amount for _, amount, _ in results), max(files for _, _, files in results)
+        summary = (
+            f"loaded {what} {index.path} ({translation.layout}) into {self._adapter}{names}"
+            f"{'' if has_optimizer or request.module_only else ', without the optimizer'}. "
+            f"Read {size(amount)}, from at most {counted(files, 'file')} a rank, "
+            f"in {time.monotonic() - self._started:.1f} s{'' if request.verify else ', without checksums'}."
+        )
+        _log(self._comm, logging.WARNING if notes else logging.INFO, [summary, *notes])
+
+
+def _log(comm: Communicator, level: int, lines: list[str]) -> None:
+    if comm.rank == 0:
+        if log.level == logging.NOTSET:  # a resume is worth one line in any job's output
+            log.setLevel(logging.INFO)
+        text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])
+        log.log(level if log.hasHandlers() else logging.WARNING, "%s", text)

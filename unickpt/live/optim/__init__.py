@@ -1,0 +1,1 @@
+"""The live optimizer and its scheduler."""

@@ -1,0 +1,1 @@
+"""Make the frameworks' own loads go through unickpt."""

@@ -1,0 +1,1 @@
+"""What models are made of, and the translation between their implementations."""

@@ -1,0 +1,98 @@
+"""What Megatron's implementations call a GPT's tensors, as tables to and from one set of common names."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from unickpt.core.index import Index
+from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
+from unickpt.models.tables import Row
+
+PIPELINE, PLAIN, CORE = "megatron-pipeline", "megatron", "megatron-core"
+EMBEDDING, POSITIONS = "embedding.word_embeddings.weight", "embedding.position_embeddings.weight"
+HEAD = "output_layer.weight"
+QKV = "layers.{layer}.self_attention.query_key_value.{kind}"
+NEVER_LEARNED = ("{path}.inv_freq",)
+
+# In the order in which the model lists them: the common name, Transformer Engine's, and Megatron-Core's.
+_LAYER = (
+    ("input_layernorm.", "self_attention.layernorm_qkv.layer_norm_", "self_attention.linear_qkv.layer_norm_"),
+    ("self_attention.query_key_value.", "self_attention.layernorm_qkv.", "self_attention.linear_qkv."),
+    ("self_attention.dense.", "self_attention.proj.", "self_attention.linear_proj."),
+    ("post_attention_layernorm.", "layernorm_mlp.layer_norm_", "mlp.linear_fc1.layer_norm_"),
+    ("mlp.dense_h_to_4h.", "layernorm_mlp.fc1_", "mlp.linear_fc1."),
+    ("mlp.dense_4h_to_h.", "layernorm_mlp.fc2_", "mlp.linear_fc2."),
+)
+# Only Megatron-Core's. It stacks experts as it does layers.
+_CORE_LAYER = (
+    ("self_attention.q_layernorm.", "self_attention.q_layernorm."),
+    ("self_attention.k_layernorm.", "self_attention.k_layernorm."),
+    ("mlp.router.", "mlp.router."),
+    ("mlp.experts.dense_h_to_4h.", "mlp.experts.experts.linear_fc1."),
+    ("mlp.experts.dense_4h_to_h.", "mlp.experts.experts.linear_fc2."),
+)
+_IN_LAYER, _FINAL_NORM = "layers.{layer}.", "final_layernorm.{kind}"
+_ONE_EXPERT = [f"{_IN_LAYER}{own}{{kind}}".replace("experts.", "experts.{expert}.") for own, *_ in _LAYER + _CORE_LAYER]
+COMMON_NAMES = (EMBEDDING, POSITIONS, *_ONE_EXPERT, _FINAL_NORM, HEAD)
+EXPERT_ROWS = [Row(name.replace("{expert}.", ""), (name,)) for name in _ONE_EXPERT if "{expert}" in name]
+_TIED = "tied_modules.embed."
+_FIRST_LAYER = 2  # of a pipeline, after the cast to 16 bits and the embedding
+_PIPELINE_LAYER = re.compile(r"([0-9]{1,6})\.self_attention\.")
+
+
+class Naming(NamedTuple):
+    """A scheme, and whether the layers are Transformer Engine's, which has names of its own inside a layer."""
+
+    scheme: str
+    has_engine_layers: bool = False
+
+
+def naming_of(names: Collection[str]) -> Naming | None:
+    """None unless they are the names of a Megatron language model, or of its first pipeline stage."""
+    has_engine_layers = any(".self_attention.layernorm_qkv." in name for name in names)
+    if f"language_model.{EMBEDDING}" in names:
+        return Naming(PLAIN, has_engine_layers)
+    if any(f"{owner}word_embeddings.weight" in names for owner in (_TIED, "1.")) and any(
+        name.startswith(f"{_FIRST_LAYER}.self_attention.") for name in names
+    ):
+        return Naming(PIPELINE, has_engine_layers)
+    if EMBEDDING in names and any(name.startswith("decoder.layers.") for name in names):
+        return Naming(CORE)
+    return None
+
+
+def pipeline_depth(names: Collection[str]) -> int:
+    return len({match[1] for match in map(_PIPELINE_LAYER.match, names) if match})
+
+
+def is_tied_pipeline(names: Collection[str]) -> bool:
+    return any(name.startswith(_TIED) for name in names)
+
+
+def table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
+    """Its wholes have the scheme's names, and its parts the common ones. Only a pipeline's depend on the model."""
+    if naming.scheme == CORE:
+        names = (*_LAYER, *_CORE_LAYER, ("post_attention_layernorm.", "pre_mlp_layernorm."))  # before experts
+        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}{{kind}}",)) for own, *_, core in names]
+        return [*stacked, Row(f"decoder.{_FINAL_NORM}", (_FINAL_NORM,))]
+    if naming.scheme == PLAIN:
+        owners = {f"language_model.encoder.{_IN_LAYER}": _IN_LAYER}
+        ends = ("language_model.embedding.", "language_model.encoder.final_layernorm.", "language_model.output_layer.")
+    else:
+        owners = {f"{_FIRST_LAYER + layer}.": f"layers.{layer}." for layer in range(layers)}
+        ends = (_TIED if is_tied else "1.", f"{_FIRST_LAYER + layers}.", f"{_FIRST_LAYER + layers + 1}.lm_head.")
+    inner = [(f"{te}{{kind}}", f"{common}{{kind}}") for common, te, _ in _LAYER if naming.has_engine_layers]
+    rows = [Row(own + a, (common + b,)) for own, common in owners.items() for a, b in (*inner, ("{rest}", "{rest}"))]
+    commons = ("embedding.{rest}", _FINAL_NORM, "output_layer.{kind}")
+    return rows + [Row(own + name.partition(".")[2], (name,)) for own, name in zip(ends, commons, strict=True)]
+
+
+def tied_aliases(names: Collection[str]) -> dict[str, str]:
+    """A pipeline saves its tied embedding under the number of its first layer."""
+    return {f"1.{name.removeprefix(_TIED)}": name for name in names if name.startswith(_TIED)}
+
+
+def is_from_megatron(index: Index) -> bool:
+    """Whether the files or the names show that its tensors are Megatron's."""
+    return CoreInfo in index.details or bool(megatron_of(index) or naming_of(set(index.model.names)))

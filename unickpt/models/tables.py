@@ -1,0 +1,193 @@
+"""A mapping between two sets of names, as data. `split` applies it one way, and `fuse` the other."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import accumulate, product
+
+from unickpt.core.dtypes import FLOATS
+from unickpt.core.edits import renamed, replace_tensors
+from unickpt.core.index import Index
+from unickpt.core.objects import fingerprint
+from unickpt.core.optimizer_state import merge_scalars
+from unickpt.core.placement import Placement
+from unickpt.core.tensor import Tensor
+from unickpt.core.view import View
+from unickpt.core.view_ops import concat, narrow, stack, transpose, unstack
+from unickpt.errors import SALVAGE, UnsupportedCheckpointError, listed
+
+_NUMBER = "0|[1-9][0-9]{0,8}"
+FIELDS = {"layer": _NUMBER, "expert": _NUMBER, "kind": "weight|bias", "path": ".+", "rest": ".+"}
+_FIELD = re.compile(r"\{(\w*)\}")
+_Values = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One tensor, and the parts that it is on the other side. Names are templates over `FIELDS`.
+
+    The parts follow each other along the rows, in relative `sizes`. If their names have a number that the whole's
+    lacks, the whole stacks them by it. With `transposed`, each part is stored the other way round.
+    """
+
+    whole: str
+    parts: tuple[str, ...]
+    sizes: tuple[int, ...] = ()
+    transposed: bool = False
+
+    @property
+    def stacked_by(self) -> str | None:
+        return next(iter(fields_of(self.parts[0]) - fields_of(self.whole)), None)
+
+    @property
+    def only_renames(self) -> bool:
+        return len(self.parts) == 1 and not self.transposed and not self.stacked_by
+
+
+@cache
+def fields_of(template: str) -> frozenset[str]:
+    return frozenset(_FIELD.findall(template))
+
+
+@cache
+def _pattern(template: str) -> re.Pattern[str]:
+    words = _FIELD.split(template)
+    return re.compile("".join(f"(?P<{w}>{FIELDS[w]})" if at % 2 else re.escape(w) for at, w in enumerate(words)))
+
+
+def first_match(templates: Iterable[str], name: str) -> tuple[int, _Values] | None:
+    """The position of the first template that fits, and the values of its fields."""
+    matches = ((at, _pattern(template).fullmatch(name)) for at, template in enumerate(templates))
+    return next(((at, match.groupdict()) for at, match in matches if match), None)
+
+
+def matching(templates: Sequence[str], names: Iterable[str]) -> list[str]:
+    return [name for name in names if first_match(templates, name)]
+
+
+def in_order(templates: Sequence[str]) -> Callable[[str], tuple[int, ...]]:
+    """A key that sorts names as a module lists them: as the templates do, layer by layer, a weight before its bias."""
+    first_layered = next((at for at, template in enumerate(templates) if "layer" in fields_of(template)), 0)
+
+    def key(name: str) -> tuple[int, ...]:
+        at, values = first_match(templates, name) or (len(templates), {})
+        place = (first_layered, int(values["layer"]), at) if "layer" in values else (at, 0, 0)
+        return *place, int(values.get("expert", 0)), values.get("kind") == "bias"
+
+    return key
+
+
+def split(index: Index, rows: Sequence[Row]) -> Index:
+    """Replaces each whole by its parts. Tensors that no row names stay as they are."""
+    wholes, names, cut = [row.whole for row in rows], dict[str, str](), dict[str, list[Tensor]]()
+    for name in (*index.model.names, *index.model.absent):
+        if found := first_match(wholes, name):
+            if (row := rows[found[0]]).only_renames:
+                names[name] = row.parts[0].format(**found[1])
+            elif name in index.tensors:
+                cut[name] = _parts_of(index, index.tensors[name], row, found[1])
+    return _changed(index, names, cut)
+
+
+def fuse(index: Index, rows: Sequence[Row]) -> Index:
+    """Replaces parts by their whole, which takes the first one's place."""
+    owners = [(row, part) for row in rows for part in row.parts]
+    templates, names = [part for _, part in owners], dict[str, str]()
+    wholes: dict[tuple[Row, str], list[_Values]] = defaultdict(list)
+    for name in (*index.model.names, *index.model.absent):
+        if found := first_match(templates, name):
+            row, values = owners[found[0]][0], found[1]
+            if row.only_renames:
+                names[name] = row.whole.format(**values)
+            elif name in index.tensors:
+                wholes[row, row.whole.format(**values)].append(values)
+    settings = _settings_by_name(index)
+    joined: dict[str, list[Tensor]] = {}
+    for (row, whole), seen in wholes.items():
+        parts = _all_parts(index, row, whole, seen)
+        joined |= {part.name: [] for part in parts} | {parts[0].name: [_whole_of(index, row, whole, parts, settings)]}
+    return _changed(index, names, joined)
+
+
+def _changed(index: Index, names: Mapping[str, str], replacements: Mapping[str, list[Tensor]]) -> Index:
+    kept = (names.get(name, name) for name in index.model.names if name not in replacements)
+    counts = Counter([*kept, *(tensor.name for tensors in replacements.values() for tensor in tensors)])
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise UnsupportedCheckpointError(
+            f"{index.path}: holds {listed(twice, 3)} twice, under the names of two implementations. Keep one of them."
+        )
+    index = renamed(index, lambda name: names.get(name, name))
+    return replace_tensors(index, replacements) if replacements else index
+
+
+def _parts_of(index: Index, tensor: Tensor, row: Row, values: _Values) -> list[Tensor]:
+    shape, sizes, field = tensor.weight.shape, row.sizes or (1,) * len(row.parts), row.stacked_by
+    if len(shape) <= bool(field) or shape[bool(field)] % sum(sizes):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: {tensor.name} is {list(shape)}, which does not divide into {listed(row.parts)} in the "
+            f"ratio {':'.join(map(str, sizes))}. Check the model's configuration."
+        )
+    unit, states = shape[bool(field)] // sum(sizes), defaultdict[str, dict[str, View]](dict)
+    for state, view in tensor.states.items():
+        for number, each in enumerate(unstack(view) if field else [view]):
+            for part, start, size in zip(row.parts, accumulate(sizes, initial=0), sizes, strict=False):
+                name = part.format(**values, **{field: number} if field else {})
+                rows = replace(narrow(each, 0, start * unit, size * unit), name=name)
+                states[name][state] = transpose(rows) if row.transposed else rows
+    return [replace(tensor, name=name, states=own, placement=Placement()) for name, own in states.items()]
+
+
+def _all_parts(index: Index, row: Row, whole: str, seen: list[_Values]) -> list[Tensor]:
+    """In the order in which the whole has them."""
+    field = row.stacked_by
+    count = min(1 + max(int(values[field]) for values in seen), len(seen) + 1) if field else 1
+    names = [
+        part.format(**seen[0] | ({field: str(n)} if field else {})) for n, part in product(range(count), row.parts)
+    ]
+    if missing := [name for name in names if name not in index.tensors]:
+        raise UnsupportedCheckpointError(
+            f"{index.path}: lacks {listed(missing, 3)}, a part of {whole}. Give a checkpoint of the whole model."
+        )
+    return [index.tensors[name] for name in names]
+
+
+def _settings_by_name(index: Index) -> dict[str, tuple[bytes, int | None]]:
+    steps, groups = index.steps, [(fingerprint(group.options), group.names) for group in index.training.groups]
+    return {name: (options, steps.get(name)) for options, names in groups for name in names}
+
+
+def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: Mapping[str, object]) -> Tensor:
+    like = next((part for part in parts if part.role == "trained"), parts[0])
+    has_optimizer = any(len(part.states) > 1 or part.scalars for part in parts)
+    kinds = {(frozenset(part.states), settings.get(part.name)) for part in parts}
+    if has_optimizer and (len(kinds) > 1 or merge_scalars([part.scalars for part in parts])[1]):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: {listed([part.name for part in parts], 3)} become one parameter, but were not trained "
+            "alike: their groups or steps differ, or only some are frozen. To start the optimizer afresh, use "
+            f"{SALVAGE}, or load_optimizer_states=False in the job."
+        )
+    join = partial(_joined, row, name)
+    try:
+        states = {state: join([part.states.get(state, part.weight) for part in parts]) for state in like.states}
+    except ValueError:
+        kinds_of = [f"{part.name} ({part.weight.dtype} {list(part.shape)})" for part in parts]
+        raise UnsupportedCheckpointError(
+            f"{index.path}: the shapes or types of {listed(kinds_of, 3)} do not fit together as {name}. Check the "
+            "model's configuration."
+        ) from None
+    return replace(like, name=name, states=states, placement=Placement())
+
+
+def _joined(row: Row, name: str, views: list[View]) -> View:
+    views, count = [transpose(view) if row.transposed else view for view in views], len(row.parts)
+    if not all(view.shape for view in views):
+        raise ValueError("a part has no rows")
+    if len(types := {view.dtype for view in views}) > 1 and types <= FLOATS - {"float64"}:  # as if some are frozen
+        views = [replace(view, dtype="float32") for view in views]
+    sizes = row.sizes or (1,) * count
+    if len({view.shape[0] / sizes[at % count] for at, view in enumerate(views)}) > 1:
+        raise ValueError("the parts are not in their ratio")
+    wholes = [concat(views[at : at + count], 0) for at in range(0, len(views), count)]
+    return replace(stack(wholes) if row.stacked_by else wholes[0], name=name)

@@ -1,0 +1,1 @@
+"""The training state, whichever format holds it: steps, schedulers and optimizer positions."""

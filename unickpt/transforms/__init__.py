@@ -1,1 +1,0 @@
-"""Functions from an index to an index. They move no bytes."""

@@ -1,1 +1,0 @@
-"""From one implementation's names to another's, with the optimizer."""
