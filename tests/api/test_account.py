@@ -10,7 +10,7 @@ from tests.support import hub
 from tests.support.paths import sample
 from unickpt.checkpoint.find import locate
 from unickpt.core.account import check_transform
-from unickpt.core.edits import renamed, without
+from unickpt.core.edits import rename_tensors, without
 from unickpt.core.report import Report
 from unickpt.core.training import RankState
 from unickpt.core.view_ops import narrow
@@ -108,7 +108,7 @@ def test_a_reason_for_one_tensor_excuses_no_other():
     index, report = locate(FP16).read(ReadOptions()), Report()
     first, second = list(index.tensors)[:2]
     report.omit_tensors([index.tensors[first]], "asked", "a flag")
-    check_transform(index, renamed(without(index, [first]), "new.{}".format).with_omissions(report.omissions))
+    check_transform(index, rename_tensors(without(index, [first]), "new.{}".format).with_omissions(report.omissions))
     with pytest.raises(unickpt.UnsupportedCheckpointError, match=second):
         check_transform(index, without(index, [first, second]).with_omissions(report.omissions))
 

@@ -159,7 +159,7 @@ def test_only_a_status_makes_a_failure_a_denial(text, is_denial, cloud, monkeypa
 def test_the_last_listing_shows_a_file_that_has_changed(cloud):
     put_model(cloud, "run/last.pt")
     stores.forget(everything=True)
-    stamps = source.stamps_in(source.absolute(f"{cloud.root}/run"))
+    stamps = source.list_stamps(source.absolute(f"{cloud.root}/run"))
     source.require_unchanged(stamps)
     put_model(cloud, "run/last.pt")
     with pytest.raises(unickpt.DamagedCheckpointError, match="changed while"):

@@ -16,7 +16,7 @@ from tests.support.paths import DATA, sample
 from tools import s3_server
 from tools.ranks import RankError, launch, torch
 from unickpt import DamagedCheckpointError, StorageError
-from unickpt.frameworks.huggingface.trainer_folder import scheduler_beside
+from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 
 MEGATRON, ZERO2 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 
@@ -88,7 +88,7 @@ def test_rights_to_the_checkpoints_own_prefix_are_enough(bucket):
     bucket.proxy.intercept = lambda request: None if tag_of(ZERO2).name in request.path else (403, "AccessDenied")
     assert unickpt.verify(url).ok and bucket.proxy.counts["refused"]
     with pytest.raises(StorageError, match="may hold the schedule"):  # unless a job needs what may lie beside it
-        scheduler_beside(url)
+        find_scheduler_file(url)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from unickpt.core.dtypes import NUMPY, assign, for_users, numeric
+from unickpt.core.dtypes import NUMPY, assign, to_numeric, to_user_array
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2"])
@@ -13,5 +13,5 @@ def test_casts_round_as_torch_does(dtype):
     out = np.empty(values.shape, NUMPY[dtype])
     assign(out, values)
     expected = torch.from_numpy(values).to(getattr(torch, dtype)).float().numpy()
-    np.testing.assert_array_equal(numeric(out), expected)
-    assert for_users(out).dtype.name == dtype
+    np.testing.assert_array_equal(to_numeric(out), expected)
+    assert to_user_array(out).dtype.name == dtype

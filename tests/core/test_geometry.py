@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.memory import counting
-from unickpt.core.geometry import Box, flat_boxes
+from unickpt.core.geometry import Box, split_flat_range
 
 shapes = st.lists(st.integers(1, 6), max_size=4).map(tuple)
 
@@ -19,7 +19,7 @@ def test_flat_boxes_give_a_flat_range_in_order(shape, most, data):
     array = counting(shape)
     start = data.draw(st.integers(0, array.size))
     stop = data.draw(st.integers(start, array.size))
-    found = list(flat_boxes(shape, start, stop, most))
+    found = list(split_flat_range(shape, start, stop, most))
     assert all(0 < box.numel <= most for box in found)
     assert [value for box in found for value in np.ravel(array[box.slices])] == list(array.ravel()[start:stop])
 

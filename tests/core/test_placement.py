@@ -86,9 +86,9 @@ def test_deepspeeds_affine_maps_join_what_they_cut():
         theirs.block_gather_map((2, 8), {0: [0, 1, 3], 1: [1, 2]}, 2, 1),
     ]
     for name, their_map in [*maps.items(), *(("mapped", their_map) for their_map in irregular)]:
-        whole, tiling = counting(their_map.logical_shape), recorded.tiling_of(their_map.to_dict())
+        whole, tiling = counting(their_map.logical_shape), recorded.parse_affine_map(their_map.to_dict())
         parts = [their_map.extract(torch.from_numpy(whole), rank).numpy() for rank in range(len(tiling.tiles))]
-        placement = recorded.simplest_placement(tiling)
+        placement = recorded.find_simplest_placement(tiling)
         view = placement.join("w", "fp32", [shard(part) for part in parts], tiling)
         assert str(placement) == name
         np.testing.assert_array_equal(read(view), whole)

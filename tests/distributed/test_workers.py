@@ -15,11 +15,11 @@ from tools.ranks import launch, torch
 from unickpt.cli.main import main
 from unickpt.containers import torch_load
 from unickpt.distributed import launch as cluster
-from unickpt.distributed.launch import first_host
+from unickpt.distributed.launch import find_first_host
 from unickpt.storage.local import staging_folder
 from unickpt.storage.local.store import LocalStore
 from unickpt.transfer.copying import Copier
-from unickpt.transfer.plan import batch_size
+from unickpt.transfer.plan import measure_batch
 
 MEGATRON, ZERO3 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero3-bf16-dp3-extrastate")
 
@@ -67,7 +67,9 @@ def test_a_huge_tensor_is_spread_and_headers_are_parsed_once(small_tasks, tmp_pa
     parsed, written, load, write = [], [], torch_load.load, Copier.write
     monkeypatch.setattr(torch_load, "load", lambda path, **options: parsed.append(path) or load(path, **options))
     monkeypatch.setattr(
-        Copier, "write", lambda copier, batch, reader: written.append(batch_size(batch)) or write(copier, batch, reader)
+        Copier,
+        "write",
+        lambda copier, batch, reader: written.append(measure_batch(batch)) or write(copier, batch, reader),
     )
 
     def work():
@@ -153,7 +155,7 @@ def test_srun_needs_no_more_than_its_own_variables(tmp_path):
     ("nodes", "host"), [("a", "a"), ("a,b", "a"), ("gpu[03-07,12],b", "gpu03"), ("r[1,2]-n[08-09]", "r1-n08")]
 )
 def test_the_first_host_of_a_node_list(nodes, host):
-    assert first_host(nodes) == host
+    assert find_first_host(nodes) == host
 
 
 def test_the_flag_without_a_launcher_says_how_to_launch(cli, monkeypatch):

@@ -11,11 +11,11 @@ from tests.support.jobs import Job
 from tests.support.paths import sample
 from unickpt.api.writing import Planned, Writing
 from unickpt.checkpoint.find import locate
-from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.open import make_read_options, open_index
 from unickpt.core.edits import replace_tensors
 from unickpt.core.placement import Placement
 from unickpt.core.view_ops import concat, narrow
-from unickpt.formats.registry import writers
+from unickpt.formats.registry import list_writers
 
 SAVED = Job("gpt", tp=2, dp=2)
 
@@ -41,10 +41,10 @@ def fuse(index):
 
 
 def write(source, transform, path, to, rules=None):
-    writer = writers()[to]
+    writer = list_writers()[to]
     return Writing(False, True, False, None, None, False, source, (), [path]).run(
         to,
-        lambda found: open_index(locate(found), options_for(rules, transforms=[transform]), strict=True),
+        lambda found: open_index(locate(found), make_read_options(rules, transforms=[transform]), strict=True),
         lambda index: Planned(str(path), writer.plan(index, writer.options(), str(path)), writer.is_output),
         transform.__name__,
     )
@@ -67,13 +67,13 @@ def test_there_and_back(via, original, tmp_path):
 
 
 def test_the_fused_16_bit_weight_is_not_taken_for_a_part(original):
-    index = locate(original(SAVED.but(dtype="bf16opt")).folder).read(options_for(SAVED.rules))
+    index = locate(original(SAVED.but(dtype="bf16opt")).folder).read(make_read_options(SAVED.rules))
     name = next(name for name in index.tensors if name.endswith("qkv.weight"))
     assert index.tensors[name].working and split(index).tensors[name.replace("qkv", "q")].working is None
 
 
 def test_slips_are_refused():
-    index = locate(sample("megatron-gpt-bf16-tp2pp2dp2")).read(options_for(None))
+    index = locate(sample("megatron-gpt-bf16-tp2pp2dp2")).read(make_read_options(None))
     padded = next(tensor for tensor in index.tensors.values() if tensor.placement.vocab_size)
     other = next(tensor for tensor in index.tensors.values() if tensor is not padded)
     cropped = replace(padded, states={state: narrow(view, 0, 0, 3) for state, view in padded.states.items()})

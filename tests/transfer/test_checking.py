@@ -19,7 +19,7 @@ SHAPES = {"a": (5, 19), "b": (880,)}
 @pytest.fixture(autouse=True)
 def three_cores_for_few_files(monkeypatch):
     monkeypatch.setattr(checking, "_HEADERS_WORTH_A_PROCESS", 1)
-    monkeypatch.setattr(forks, "cores", lambda: 3)
+    monkeypatch.setattr(forks, "count_cores", lambda: 3)
 
 
 def checks_that(act, count=6):

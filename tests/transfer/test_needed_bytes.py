@@ -42,6 +42,6 @@ def test_only_one_rank_reads_every_replica(tmp_path):
     torch.save([torch.ones(100), torch.zeros(100)], tmp_path / "w.pt")
     copies = tuple(each.shard for each in torch_load.load(str(tmp_path / "w.pt")).root)
     view = View("w", (100,), "float32", (Piece(Box.whole((100,)), copies),))
-    for each, size, doubts in ((view, 800, 1), (Repeat.like(view), 400, 0)):
+    for each, size, suspects in ((view, 800, 1), (Repeat.like(view), 400, 0)):
         (pool := Pool()).run([each], lambda view, reader: reader.read(view))
-        assert (pool.bytes_read, len(pool.doubts)) == (size, doubts)
+        assert (pool.bytes_read, len(pool.suspects)) == (size, suspects)

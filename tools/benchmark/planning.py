@@ -19,7 +19,7 @@ from unickpt.core.view import Shard
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo
-from unickpt.transfer.plan import batch_size, plan_batches
+from unickpt.transfer.plan import measure_batch, plan_batches
 from unickpt.transfer.sharing import share_of
 
 STATES = (MASTER, "exp_avg", "exp_avg_sq")
@@ -84,7 +84,7 @@ def main(layers: int, width: int, tp: int, pp: int, dp: int) -> None:
     index = synthetic_index(layers, width, Layout(tp, pp, dp, zero_stage=1))
     cuts = list(range(0, layers, layers // (2 * pp)))
     plan = tag_folder.plan(index, resolve(index, ReshapeOptions(dp=dp, tp=tp // 2, pp=2 * pp, pp_cuts=cuts)), "step")
-    share_of(list(map(batch_size, plan_batches(plan.files, plan.families))), 0, WORKERS)
+    share_of(list(map(measure_batch, plan_batches(plan.files, plan.families))), 0, WORKERS)
     facts = {
         "parameters": sum(tensor.weight.numel for tensor in index.tensors.values()),
         "tensors": len(index.tensors),

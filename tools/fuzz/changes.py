@@ -19,7 +19,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.formats.deepspeed.universal import manifest
 from unickpt.formats.pytorch.names import METADATA
 from unickpt.frameworks.transformer_engine.encodings import decode
-from unickpt.transfer.values import values_of
+from unickpt.transfer.values import read_values
 
 
 def change_bytes(rng: Random, path: Path, words: list[bytes] = WORDS) -> None:
@@ -123,7 +123,7 @@ def change_fp8_state(rng: Random, path: Path) -> None:
     root, key = extra_state(path)
     decoded = decode(root[key], str(path))
     if isinstance(root[key], StoredTensor) and rng.random() < 0.4:
-        root[key] = StoredTensor.of(np.frombuffer(mutate_bytes(rng, values_of(root[key]).tobytes()), np.uint8))
+        root[key] = StoredTensor.of(np.frombuffer(mutate_bytes(rng, read_values(root[key]).tobytes()), np.uint8))
     elif rng.random() < 0.1:
         root[key] = StoredTensor.of(np.frombuffer(b"\x80\x02cos\nsystem\n.", np.uint8))
     else:

@@ -18,8 +18,8 @@ from unickpt.cli import reports
 from unickpt.containers import torch_load
 from unickpt.core.objects import fingerprint
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.transformer_engine.growth import compacted, emptied
-from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.frameworks.transformer_engine.growth import compact_state, empty_state
+from unickpt.frameworks.transformer_engine.merging import join_states
 from unickpt.sharding.rules import load_rules
 
 _RULE_WORDS = """[[rule]] [rule] match placement dim blocks vocab_size = ' " [ ] { } , \\ ( ) * + ? {9999} (?R) (?i)
@@ -40,7 +40,7 @@ def _rules_steps(path: Path) -> list[Callable[[], object]]:
 def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
     def inspect() -> object:
         found = describe(locate(path).read(ReadOptions(peek=False)), True)
-        return json.dumps(found), list(reports.inspected(found))
+        return json.dumps(found), list(reports.format_description(found))
 
     def export() -> object:
         """One format for each case, by the number of its folder."""
@@ -51,9 +51,9 @@ def checkpoint_steps(path: Path) -> list[Callable[[], object]]:
     output = path.parent / "output"
     options: dict[str, Any] = {"strict": False, "workers": 1}
     return [
-        lambda: list(reports.written(unickpt.convert(path, output, to="universal", **options))),
-        lambda: list(reports.verified(unickpt.verify(path, **options))),
-        lambda: list(reports.compared(unickpt.diff(path, output if output.exists() else OTHER, **options))),
+        lambda: list(reports.format_result(unickpt.convert(path, output, to="universal", **options))),
+        lambda: list(reports.format_verification(unickpt.verify(path, **options))),
+        lambda: list(reports.format_comparison(unickpt.diff(path, output if output.exists() else OTHER, **options))),
         inspect,
         export,
     ]
@@ -64,13 +64,13 @@ def _fp8_steps(path: Path) -> list[Callable[[], object]]:
         return [root[key] for root, key in map(extra_state, (path, path.with_suffix(".intact")))]
 
     def inspect() -> object:
-        return list(reports.inspected(describe(locate(path).read(ReadOptions()), True)))
+        return list(reports.format_description(describe(locate(path).read(ReadOptions()), True)))
 
     return [
         inspect,
-        lambda: joined(both(), str(path)),
-        lambda: joined(both()[::-1], str(path)),
-        lambda: [change(both()[0], str(path)) for change in (compacted, emptied)],
+        lambda: join_states(both(), str(path)),
+        lambda: join_states(both()[::-1], str(path)),
+        lambda: [change(both()[0], str(path)) for change in (compact_state, empty_state)],
     ]
 
 

@@ -11,24 +11,24 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from unickpt.checkpoint.find import locate
-from unickpt.checkpoint.open import open_index, options_for
-from unickpt.checkpoint.session import Also, reaching
-from unickpt.core.dtypes import Array, for_users
+from unickpt.checkpoint.open import make_read_options, open_index
+from unickpt.checkpoint.session import Also, storage_session
+from unickpt.core.dtypes import Array, to_user_array
 from unickpt.core.geometry import Box, Shape
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
-from unickpt.core.names import state_dict_key, unwrapped
+from unickpt.core.names import strip_wrappers, to_state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnknownTensorError, UsageError, listed
 from unickpt.formats.notices import Notices
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
-from unickpt.frameworks.transformer_engine.encodings import by_name, decode
-from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.frameworks.transformer_engine.encodings import decode, to_dict
+from unickpt.frameworks.transformer_engine.merging import join_states
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.values import to_python
@@ -54,7 +54,7 @@ class Checkpoint:
 
     def __init__(self, index: Index, verify: bool, strict: bool) -> None:
         self._index = index
-        self._verify, self._access = verify, access()
+        self._verify, self._access = verify, get_access()
         self._notices = Notices(strict, index.messages("warning"))
         self._verified: set[tuple[str, int]] = set()
 
@@ -97,7 +97,7 @@ class Checkpoint:
         widen = tensor.role == "trained" and view.dtype != "float64"
         with self._reader() as reader:
             values = reader.read(view.crop(box), dtype="float32" if widen else None)
-        return np.asarray(for_users(values)[rest])
+        return np.asarray(to_user_array(values)[rest])
 
     def info(self, name: str) -> TensorInfo:
         tensor = self._tensor(name)
@@ -173,11 +173,11 @@ class Checkpoint:
         """What modules returned from `get_extra_state`, by state-dict key. The TP ranks' FP8 state is joined."""
         with self._access.in_force():
             saved = self._index.model.extra_state
-            return {name: self._plain(joined(values, self.path)) for name, values in saved.items()}
+            return {name: self._plain(join_states(values, self.path)) for name, values in saved.items()}
 
     def _fp8_tensor(self, name: str, state: str, region: Region | None) -> Array:
         with self._access.in_force():
-            entries = by_name(decode(joined(self._index.model.extra_state[name], self.path), self.path).state)
+            entries = to_dict(decode(join_states(self._index.model.extra_state[name], self.path), self.path).state)
         known = [key for key, value in entries.items() if isinstance(value, StoredTensor)]
         if state not in known:
             raise UnknownTensorError(
@@ -189,7 +189,9 @@ class Checkpoint:
     @cached_property
     def _wrapped_names(self) -> dict[str, str]:
         names = [*self._index.tensors, *self._index.model.aliases]
-        return {plain(name): name for plain in (unwrapped, state_dict_key) for name in names if plain(name) != name}
+        return {
+            plain(name): name for plain in (strip_wrappers, to_state_dict_key) for name in names if plain(name) != name
+        }
 
     def _find(self, name: str) -> Tensor | None:
         return self._index.model.find(name) or self._index.model.find(self._wrapped_names.get(name, name))
@@ -212,7 +214,7 @@ class Checkpoint:
         with self._access.in_force(), ViewReader(self._verify) as reader:
             yield reader
             self._check(reader)
-            if self._access.is_far:
+            if self._access.is_remote:
                 stamps = self._index.origin.stamps
                 source.require_as_known({path: stamps[path] for path in reader.files.paths & stamps.keys()})
 
@@ -228,7 +230,7 @@ class Checkpoint:
             pool.tracker.add(entries)
             pool.check()
             self._verified.update((entry.record.path, entry.record.offset) for entry in entries)
-        self._notices.judge(reader.doubts.values())
+        self._notices.check(reader.suspects.values())
 
 
 def _resolve(region: Region | None, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
@@ -265,6 +267,6 @@ def open(
     also: Also = (),
 ) -> Checkpoint:
     """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
-    options = options_for(rules, weights_only)
-    with reaching(path, also) as folder:
+    options = make_read_options(rules, weights_only)
+    with storage_session(path, also) as folder:
         return Checkpoint(open_index(locate(folder, tag), options, strict), verify, strict)

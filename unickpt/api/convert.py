@@ -8,13 +8,13 @@ from typing import Any
 from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
 from unickpt.checkpoint.find import locate
-from unickpt.checkpoint.open import around_damaged_shards, open_index, options_for
+from unickpt.checkpoint.open import make_read_options, open_index, retry_without_damaged_shards
 from unickpt.checkpoint.session import Also
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.deepspeed.universal import stock_loader
 from unickpt.formats.options import WriteOptions
-from unickpt.formats.registry import writers
+from unickpt.formats.registry import list_writers
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.models.qkv import QkvOrder
 from unickpt.storage import source
@@ -62,12 +62,25 @@ def convert(
     growth.check_treatment(extra_state)
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
-    writer, naming = writers()[to], Names(to, names, qkv, base, family, padded_vocab_size, global_batch_size)
+    writer, naming = (
+        list_writers()[to],
+        Names(
+            to=to,
+            scheme=names,
+            qkv=qkv,
+            base=base,
+            family=family,
+            padded_vocab_size=padded_vocab_size,
+            global_batch_size=global_batch_size,
+        ),
+    )
     if padded_vocab_size is not None and not naming.are_given:
         raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")
 
     def open_source(without_shards: bool, path: str) -> Index:
-        reading = options_for(rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state)])
+        reading = make_read_options(
+            rules, weights_only, transforms=[partial(growth.apply_treatment, treatment=extra_state)]
+        )
         reading = replace(
             reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
         )
@@ -87,19 +100,29 @@ def convert(
         return Planned(path, writer.plan(index, options, path), writer.is_output, omissions=omissions)
 
     writing = Writing(
-        force, strict, dry_run, workers, "Converting" if progress else None, distributed, src, also, [dst, base]
+        force=force,
+        strict=strict,
+        dry_run=dry_run,
+        workers=workers,
+        progress="Converting" if progress else None,
+        distributed=distributed,
+        source=src,
+        also=also,
+        beside=[dst, base],
     )
-    recipe = to, options, weights_only, extra_state, *[naming] * naming.are_given
-    return around_damaged_shards(lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only)
+    recipe = to, options, weights_only, extra_state, *([naming] if naming.are_given else [])
+    return retry_without_damaged_shards(
+        lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only
+    )
 
 
 def _options_for(to: str, flags: dict[str, Any]) -> WriteOptions:
     """A flag that was not given is None."""
-    if to not in list(writers()):
-        raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(writers())}.")
+    if to not in list(list_writers()):
+        raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(list_writers())}.")
     given = {flag: value for flag, value in flags.items() if value is not None}
     for flag in given:
-        takers = [name for name, writer in writers().items() if flag in writer.options.__dataclass_fields__]
+        takers = [name for name, writer in list_writers().items() if flag in writer.options.__dataclass_fields__]
         if to not in takers:
             raise UsageError(f"--{flag.replace('_', '-')} applies only with --to {' or '.join(takers)}.")
-    return writers()[to].options(**given)
+    return list_writers()[to].options(**given)

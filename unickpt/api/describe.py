@@ -10,7 +10,7 @@ from typing import Any
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, number
 from unickpt.core.tensor import Tensor
-from unickpt.formats.notices import carried_warnings
+from unickpt.formats.notices import check_carried_data
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.transformer_engine import survey
 from unickpt.storage import source
@@ -60,7 +60,7 @@ def describe(index: Index, with_tensors: bool) -> dict[str, Any]:
         "rules_used": index.origin.rules_used,
         "stages": _stages(index),
         "problems": [*index.messages("suspect"), *(problem for error in index.refusals for problem in error.problems)],
-        "warnings": index.messages("warning") + carried_warnings(index, summaries),
+        "warnings": index.messages("warning") + check_carried_data(index, summaries),
     }
     if core := index.detail(CoreInfo):
         description["megatron_core"] = {

@@ -8,22 +8,22 @@ import numpy as np
 
 from unickpt.api import training_state
 from unickpt.checkpoint.find import locate
-from unickpt.checkpoint.open import open_index, options_for
-from unickpt.checkpoint.session import Also, reaching
-from unickpt.core.dtypes import Array, numeric
-from unickpt.core.edits import renamed
-from unickpt.core.geometry import Box, flat_boxes, with_dim
+from unickpt.checkpoint.open import make_read_options, open_index
+from unickpt.checkpoint.session import Also, storage_session
+from unickpt.core.dtypes import Array, to_numeric
+from unickpt.core.edits import rename_tensors
+from unickpt.core.geometry import Box, split_flat_range, with_dim
 from unickpt.core.index import Index
-from unickpt.core.names import unwrapped
+from unickpt.core.names import strip_wrappers
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError
-from unickpt.formats.notices import Notices, carried_warnings, without_checksums
-from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.formats.notices import Notices, check_carried_data, without_checksums
+from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models.canonical import Translated
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 
@@ -78,21 +78,21 @@ def diff(
     """Compare two checkpoints of any layouts, tensor by tensor and in their training state. `also` belongs to `a`."""
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
-    options = options_for(rules, weights_only)
-    with reaching(a, also, beside=[b]) as folder:
+    options = make_read_options(rules, weights_only)
+    with storage_session(a, also, beside=[b]) as folder:
         opened = [open_index(locate(path), options, strict, workers) for path in (folder, b)]
         pool = Pool(workers, "Comparing" if progress else None)
-        return _compared(opened, atol, family, weights_only, Notices(strict), pool)
+        return _compare_all(opened, atol, family, weights_only, Notices(strict), pool)
 
 
-def _compared(
+def _compare_all(
     opened: list[Index], atol: float, family: PathLike | None, weights_only: bool, notices: Notices, pool: Pool
 ) -> Comparison:
     keys = {job_name: name for index in opened for name, job_name in index.model.job_names.items()}
-    first, second = (renamed(index, lambda name: unwrapped(keys.get(name, name))) for index in opened)
-    if first.tensors.keys() != second.tensors.keys() or megatron_of(first):
+    first, second = (rename_tensors(index, lambda name: strip_wrappers(keys.get(name, name))) for index in opened)
+    if first.tensors.keys() != second.tensors.keys() or get_megatron(first):
         first, second = _under_one_scheme(first, second, family, notices)
-    notices.warn([*carried_warnings(first), *carried_warnings(second)])
+    notices.warn([*check_carried_data(first), *check_carried_data(second)])
     differences: list[Difference] = []
     pairs: list[tuple[str, View, View]] = []
     padding: list[tuple[str, View, View]] = []
@@ -125,18 +125,18 @@ def _compared(
         differences += _compare_training_state(first, second, pool, notes)
     pool.check()
     source.require_unchanged({**second.origin.stamps, **first.origin.stamps})
-    notices.judge(pool.doubts.values())
+    notices.check(pool.suspects.values())
     notices.warn(without_checksums(pool.tracker.unchecked_files()))
     return Comparison(first.path, second.path, len(seen), differences, notes)
 
 
 def _under_one_scheme(first: Index, second: Index, family: PathLike | None, notices: Notices) -> tuple[Index, Index]:
-    from unickpt.models.compare import under_one_scheme
+    from unickpt.models.compare import bring_to_one_scheme
     from unickpt.models.family import load_families
 
     families = load_families(family)
     try:
-        return under_one_scheme(first, second, families)
+        return bring_to_one_scheme(first, second, families)
     except (ModelMismatchError, UnsupportedCheckpointError, UsageError) as error:
         notices.warn([f"{error.problems[0]} So the two are compared under their own names."])
         return first, second
@@ -144,7 +144,7 @@ def _under_one_scheme(first: Index, second: Index, family: PathLike | None, noti
 
 def _compare_training_state(first: Index, second: Index, pool: Pool, notes: list[str]) -> Iterator[Difference]:
     with ViewReader() as reader:
-        for name, detail, counts in training_state.differences(first, second, reader):
+        for name, detail, counts in training_state.compare_training_state(first, second, reader):
             if counts:
                 yield Difference(name, None, detail)
             else:
@@ -171,7 +171,7 @@ def _pair_states(
 
 def _chunks(one: View, other: View, reader: ViewReader) -> Iterator[tuple[Array, Array]]:
     start = 0
-    for box in flat_boxes(one.shape, 0, one.numel, _CHUNK_ELEMENTS * (8 if access().is_far else 1)):
+    for box in split_flat_range(one.shape, 0, one.numel, _CHUNK_ELEMENTS * (8 if get_access().is_remote else 1)):
         elements = range(start, start := start + box.numel)
         yield reader.read(one, elements), reader.read(other, elements)
 
@@ -188,7 +188,7 @@ def _compare(state: str, one: View, other: View, atol: float, reader: ViewReader
         return None
     count, largest, norms, nans = 0, 0.0, [0.0] * 3, {"A": 0, "B": 0}
     for left, right in _chunks(one, other, reader):
-        distances = _distances(left := numeric(left), right := numeric(right))
+        distances = _distances(left := to_numeric(left), right := to_numeric(right))
         count, largest = count + int((distances > atol).sum()), max(largest, float(distances.max()))
         norms = [math.hypot(norm, _norm(values)) for norm, values in zip(norms, (distances, left, right), strict=True)]
         nans = {"A": nans["A"] + int(np.isnan(left).sum()), "B": nans["B"] + int(np.isnan(right).sum())}

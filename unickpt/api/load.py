@@ -76,12 +76,12 @@ def storage_reader(
 ) -> Any:
     """For `dcp.load(state, storage_reader=...)`: any checkpoint, under the keys that `convert --to dcp` writes."""
     from unickpt.checkpoint.find import locate
-    from unickpt.checkpoint.open import options_for
-    from unickpt.checkpoint.session import reaching
+    from unickpt.checkpoint.open import make_read_options
+    from unickpt.checkpoint.session import storage_session
     from unickpt.live.dcp_reader import CheckpointReader
 
-    with reaching(path) as folder:
-        index = locate(folder, tag).read(options_for(rules, weights_only))
+    with storage_session(path) as folder:
+        index = locate(folder, tag).read(make_read_options(rules, weights_only))
         return CheckpointReader(index, _names(trust), verify, strict)
 
 
@@ -107,17 +107,26 @@ def install(
     options |= {"verify": verify, "strict": strict, "family": family, "grow": grow}
 
     def request_for(folder: str) -> Request:
-        return Request(folder, None, True, True, True, False, None, **options)
+        return Request(
+            load_dir=folder,
+            tag=None,
+            match_strictly=True,
+            optimizer=True,
+            scheduler=True,
+            module_only=False,
+            custom_load_fn=None,
+            **options,
+        )
 
     def hook(name: str, argument: Callable[..., Any]) -> None:
         import_module(f"unickpt.live.{name}").install(argument)
 
     patching.undo_all()
-    patching.after_import("deepspeed", partial(hook, "patches.deepspeed", partial(load, **options)))
-    patching.after_import("transformers.trainer", partial(hook, "patches.hf_trainer", request_for))
-    patching.after_import("accelerate", partial(hook, "patches.accelerate", request_for))
+    patching.run_after_import("deepspeed", partial(hook, "patches.deepspeed", partial(load, **options)))
+    patching.run_after_import("transformers.trainer", partial(hook, "patches.hf_trainer", request_for))
+    patching.run_after_import("accelerate", partial(hook, "patches.accelerate", request_for))
     for module in lightning.MODULES:
-        patching.after_import(module, partial(lightning.install, module))
+        patching.run_after_import(module, partial(lightning.install, module))
 
 
 def uninstall() -> None:

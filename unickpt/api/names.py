@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
 
 from unickpt.core.account import check_transform
-from unickpt.core.edits import transformed
+from unickpt.core.edits import apply_transforms
 from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UsageError, listed
@@ -13,9 +13,9 @@ from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface.config import is_vocabulary
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.models.canonical import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
-from unickpt.models.megatron import repadded
+from unickpt.models.megatron import repad_vocabulary
 from unickpt.models.qkv import QkvOrder
-from unickpt.models.schemes import CORE, Naming, naming_of
+from unickpt.models.schemes import CORE, Naming, detect_naming
 from unickpt.storage.source import PathLike
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ class Names:
         if not self.are_given:
             return index
         model_type = None
-        if self._target == CORE and (CoreInfo in index.details or naming_of(index.tensors) == Naming(CORE)):
-            result = repadded(index, self.padded_vocab_size)
+        if self._target == CORE and (CoreInfo in index.details or detect_naming(index.tensors) == Naming(CORE)):
+            result = repad_vocabulary(index, self.padded_vocab_size)
         else:
             from unickpt.export.base_model import Base
             from unickpt.models.family import load_families
@@ -107,8 +107,8 @@ class Names:
             assert folder
             config = folder.config
             index = index.with_detail(Translated("", "", index.saved_layout, [], family=config["model_type"]))
-            return transformed(index, [lambda index: huggingface.with_names_in_memory(index, config)])
-        index = translate.translated(with_files(index, [base.config.origin] if base else []), target, families)
+            return apply_transforms(index, [lambda index: huggingface.with_names_in_memory(index, config)])
+        index = translate.translate_index(with_files(index, [base.config.origin] if base else []), target, families)
         translation = index.detail(Translated)
         if translation and translation.config:
             return huggingface.with_names_in_memory(index, translation.config)

@@ -8,7 +8,14 @@ from dataclasses import asdict
 from datetime import datetime, timezone
 from typing import Any
 
-from unickpt.checkpoint.find import Located, every_checkpoint, folders_between, locate, other_steps, series_of
+from unickpt.checkpoint.find import (
+    Located,
+    find_all_checkpoints,
+    get_series,
+    list_folders_between,
+    list_other_steps,
+    locate,
+)
 from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
@@ -20,9 +27,9 @@ _DEEPEST = 4
 _LAST_NUMBER = re.compile(r"([0-9]{1,12})\D*$")
 
 
-def overview(path: str, options: ReadOptions) -> dict[str, Any]:
+def list_checkpoints(path: str, options: ReadOptions) -> dict[str, Any]:
     """A run's checkpoints, by step."""
-    if not (found := every_checkpoint(path)):
+    if not (found := find_all_checkpoints(path)):
         locate(path)  # it says why
         raise CheckpointNotFoundError(f"{path}: holds no checkpoint.")
     default, problems = None, []
@@ -46,9 +53,9 @@ def overview(path: str, options: ReadOptions) -> dict[str, Any]:
 
 def _barely_begun(run: str, found: list[Located]) -> set[str]:
     """Folders that are named as the checkpoints are, and hold none."""
-    used = {folder for located in found for folder in folders_between(run, located.path)}
-    series = {series_of(folder): folder for folder in used}
-    return {sibling for folder in series.values() for sibling in other_steps(folder)} - used
+    used = {folder for located in found for folder in list_folders_between(run, located.path)}
+    series = {get_series(folder): folder for folder in used}
+    return {sibling for folder in series.values() for sibling in list_other_steps(folder)} - used
 
 
 def _folder_row(run: str, path: str) -> dict[str, Any]:
@@ -69,7 +76,7 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
         step = index.progress.recorded_step
         row |= {"layout": asdict(index.saved_layout), "step": row["step"] if step is None else step}
         damage = [*index.messages("suspect"), *_cut_short(index)]
-        damage += [error.problems[0] for error in index.obstacles if isinstance(error, DamagedCheckpointError)]
+        damage += [error.problems[0] for error in index.errors if isinstance(error, DamagedCheckpointError)]
         row |= {"complete": not damage, "problems": damage}
     except StorageFailure:
         raise

@@ -9,8 +9,8 @@ from typing import Any
 
 from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
-from unickpt.checkpoint.find import locate, other_engines
-from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.find import list_other_engines, locate
+from unickpt.checkpoint.open import make_read_options, open_index
 from unickpt.checkpoint.session import Also
 from unickpt.core.edits import with_job_names
 from unickpt.core.index import Index
@@ -22,7 +22,7 @@ from unickpt.formats import verl
 from unickpt.formats.deepspeed.write import tag_folder
 from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.frameworks.deepspeed.names import check_tag_name
-from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE
@@ -69,8 +69,25 @@ def reshape(
     The arguments are the command's flags; see docs/reshape.md.
     """
     growth.check_treatment(extra_state)
-    wanted = ReshapeOptions(dp, tp, pp, ep, zero_stage, _read_config(ds_config), padded_vocab_size, pp_cuts)
-    naming = Names("deepspeed", names, qkv, base, family, padded_vocab_size, global_batch_size)
+    wanted = ReshapeOptions(
+        dp=dp,
+        tp=tp,
+        pp=pp,
+        ep=ep,
+        zero_stage=zero_stage,
+        config=_read_config(ds_config),
+        padded_vocab_size=padded_vocab_size,
+        pp_cuts=pp_cuts,
+    )
+    naming = Names(
+        to="deepspeed",
+        scheme=names,
+        qkv=qkv,
+        base=base,
+        family=family,
+        padded_vocab_size=padded_vocab_size,
+        global_batch_size=global_batch_size,
+    )
     if names == CORE:
         raise UsageError(
             f"reshape writes DeepSpeed's files, which {CORE} does not load. Use `unickpt convert --to {CORE}`."
@@ -83,18 +100,18 @@ def reshape(
     is_as_saved = names is None and wanted == ReshapeOptions(dp)
 
     def open_engine(path: PathLike, tag: str | None = None) -> Index:
-        reading = options_for(
-            rules, weights_only, transforms=[partial(growth.treated, treatment=extra_state, keep_keys=True)]
+        reading = make_read_options(
+            rules, weights_only, transforms=[partial(growth.apply_treatment, treatment=extra_state, keep_keys=True)]
         )
         index = open_index(locate(path, tag), reading, strict, workers).with_origin(given_path=absolute(path))
-        return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if megatron_of(index) else 1)))
+        return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if get_megatron(index) else 1)))
 
     def open_source(folder: str) -> Index:
         if not keep_layout:
             return open_engine(folder, tag)
         index, others = open_engine(locate(folder, tag).path), OtherEngines()
-        for path in other_engines(index.path):
-            other = locate(path).read(options_for(rules, weights_only=True))
+        for path in list_other_engines(index.path):
+            other = locate(path).read(make_read_options(rules, weights_only=True))
             others.append(other if trainer_folder.loads_as_it_is(other, wanted) else open_engine(path))
             raise_all(others[-1].refusals if others[-1] is not other else ())
         stamps = {path: stamp for each in (index, *others) for path, stamp in each.origin.stamps.items()}
@@ -114,7 +131,15 @@ def reshape(
 
     recipe = wanted, extra_state, naming, weights_only
     writing = Writing(
-        force, strict, dry_run, workers, "Reshaping" if progress else None, distributed, src, also, [dst, base]
+        force=force,
+        strict=strict,
+        dry_run=dry_run,
+        workers=workers,
+        progress="Reshaping" if progress else None,
+        distributed=distributed,
+        source=src,
+        also=also,
+        beside=[dst, base],
     )
     return writing.run("framework folder" if keep_layout else "deepspeed", open_source, plan, recipe)
 

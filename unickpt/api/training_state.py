@@ -13,18 +13,18 @@ from unickpt.core.training import KEPT
 from unickpt.core.view import View
 from unickpt.errors import listed
 from unickpt.frameworks.deepspeed import loss_scaler
-from unickpt.frameworks.megatron.args import belongs_to_launch, entries_to_compare
+from unickpt.frameworks.megatron.args import belongs_to_launch, list_entries_to_compare
 from unickpt.frameworks.transformer_engine.encodings import decode
-from unickpt.frameworks.transformer_engine.merging import joined
+from unickpt.frameworks.transformer_engine.merging import join_states
 from unickpt.models.canonical import Translated
-from unickpt.training.scheduler import for_groups
+from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.reader import ViewReader
 
 _ABSENT = Inert("absent")
 _ENGINE_STATE = ("global_steps", "global_samples", "skipped_steps", "data_sampler", "random_ltd")
 
 
-def differences(first: Index, second: Index, reader: ViewReader) -> Iterator[tuple[str, str, bool]]:
+def compare_training_state(first: Index, second: Index, reader: ViewReader) -> Iterator[tuple[str, str, bool]]:
     """Each difference as a name, a description, and whether it counts."""
 
     def contents(tensor: StoredTensor) -> bytes:
@@ -48,7 +48,7 @@ def differences(first: Index, second: Index, reader: ViewReader) -> Iterator[tup
             is_of_launch = belongs_to_launch(first, name.removeprefix("client_state."))
             yield name, _both(one, other), not (is_unrecorded or is_of_launch)
     for name in dict.fromkeys([*first.model.extra_state, *second.model.extra_state]):  # one at a time: it can be large
-        one, other = (joined(each.model.extra_state.get(name, [_ABSENT]), each.path) for each in (first, second))
+        one, other = (join_states(each.model.extra_state.get(name, [_ABSENT]), each.path) for each in (first, second))
         if differ(one, other):
             if differ(one := decode(one, first.path).state, other := decode(other, second.path).state):
                 yield name, _both(one, other), True
@@ -90,9 +90,11 @@ def _state(index: Index) -> dict[str, Any]:
     state = {key: index.training.value(key) for key in _ENGINE_STATE}
     state |= {"optimizer step": index.optimizer_step, "loss scale": scaler.get("cur_scale", unscaled)}
     state |= {f"loss scaler {key}": scaler[key] for key in loss_scaler.PROGRESS if key in scaler}
-    scheduler = for_groups(index, index.training.groups)
+    scheduler = adapt_to_groups(index, index.training.groups)
     state |= {f"lr_scheduler.{key}": value for key, value in fields(scheduler).items()} or {"lr_scheduler": scheduler}
-    return state | {f"client_state.{key}": value for key, value in entries_to_compare(index).items() if key != KEPT}
+    return state | {
+        f"client_state.{key}": value for key, value in list_entries_to_compare(index).items() if key != KEPT
+    }
 
 
 def _options_by_name(index: Index) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:

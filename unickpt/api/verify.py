@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from unickpt.checkpoint.session import Also, reaching
+from unickpt.checkpoint.session import Also, storage_session
 from unickpt.checkpoint.verify import Verification, verify_all
-from unickpt.distributed.launch import communicator_for
+from unickpt.distributed.launch import open_communicator
 from unickpt.storage.source import PathLike
 from unickpt.transfer.pool import Pool
 
@@ -25,5 +25,5 @@ def verify(
     Of a folder with several engines it checks all. It lists every problem, and raises only if it cannot tell which
     checkpoint is meant.
     """
-    with communicator_for(distributed) as comm, reaching(path, also, comm) as folder:
+    with open_communicator(distributed) as comm, storage_session(path, also, comm) as folder:
         return verify_all(folder, tag, rules, strict, partial(Pool, workers, "Verifying" if progress else None, comm))

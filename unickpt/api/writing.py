@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unickpt.checkpoint.open import read_step
-from unickpt.checkpoint.session import Also, reaching
+from unickpt.checkpoint.session import Also, storage_session
 from unickpt.core.account import AccountEntry, Delivery, close_account
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.core.report import ITEMS, Omission, Reason
-from unickpt.distributed.launch import communicator_for
+from unickpt.distributed.launch import open_communicator
 from unickpt.errors import raise_all
-from unickpt.formats.notices import Notices, carried_warnings, without_checksums
+from unickpt.formats.notices import Notices, check_carried_data, without_checksums
 from unickpt.models.canonical import Translated
 from unickpt.storage.source import PathLike
-from unickpt.storage.stores import own_store_for
+from unickpt.storage.stores import get_own_store
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.output import Output
 from unickpt.transfer.plan import Plan
@@ -97,7 +97,10 @@ class Writing:
     ) -> Result:
         """Opens, plans, copies and commits. `options` are whatever decides the bytes, beside the source."""
         started, reused = time.monotonic(), 0
-        with communicator_for(self.distributed) as comm, reaching(self.source, self.also, comm, self.beside) as path:
+        with (
+            open_communicator(self.distributed) as comm,
+            storage_session(self.source, self.also, comm, self.beside) as path,
+        ):
             pool = Pool(self.workers, self.progress, comm)
             index, notices = comm.on_rank0(lambda: self._usable(open_source(path)))
             planned = comm.on_all_ranks(lambda: plan(index))
@@ -107,49 +110,53 @@ class Writing:
             ]
             recipe = repr((options, placed))
             request = WriteRequest(
-                planned.path,
-                index.origin,
-                recipe,
-                self.force,
-                planned.is_earlier,
-                len(index.tensors),
-                index.progress.recorded_step,
-                read_step,
+                destination=planned.path,
+                origin=index.origin,
+                recipe=recipe,
+                force=self.force,
+                is_earlier_output=planned.is_earlier,
+                tensors=len(index.tensors),
+                step=index.progress.recorded_step,
+                read_step=read_step,
             )
             if self.dry_run:
                 comm.on_rank0(lambda: request.check(planned.plan))
             else:
                 with Output(planned.plan, request, pool) as output:
                     reused = output.copy()
-                    notices.judge(pool.doubts.values())
+                    notices.check(pool.suspects.values())
                     output.commit()
                 notices.warn(without_checksums(pool.tracker.unchecked_files()))
             counts = comm.gather((pool.bytes_read, pool.files_read))
         translation = index.detail(Translated) or Translated("", "", index.saved_layout, [])
         return Result(
-            index.path,
-            planned.path,
-            planned.format or format_name,
-            index.origin.producer,
-            translation.layout,
-            len(index.tensors),
-            {os.path.normpath(path): file.size for path, file in planned.plan.files.items()},
-            sum(bytes_read for bytes_read, _ in counts),
-            reused,
-            len(set().union(*(paths for _, paths in counts))),
-            time.monotonic() - started,
-            self.dry_run,
-            list(index.origin.rules_used),
-            notices.warnings,
-            [*translation.notes, *planned.plan.notes],
-            planned.layout,
-            [*translation.advice, *planned.plan.advice, *[_IN_A_BUCKET] * own_store_for(planned.path).is_far],
-            (translation.source, translation.target) if translation.source else None,
-            account,
+            source=index.path,
+            destination=planned.path,
+            format=planned.format or format_name,
+            producer=index.origin.producer,
+            layout=translation.layout,
+            tensors=len(index.tensors),
+            files={os.path.normpath(path): file.size for path, file in planned.plan.files.items()},
+            bytes_read=sum(bytes_read for bytes_read, _ in counts),
+            bytes_reused=reused,
+            files_read=len(set().union(*(paths for _, paths in counts))),
+            seconds=time.monotonic() - started,
+            dry_run=self.dry_run,
+            rules_used=list(index.origin.rules_used),
+            warnings=notices.warnings,
+            notes=[*translation.notes, *planned.plan.notes],
+            new_layout=planned.layout,
+            advice=[
+                *translation.advice,
+                *planned.plan.advice,
+                *([_IN_A_BUCKET] if get_own_store(planned.path).is_remote else []),
+            ],
+            names=(translation.source, translation.target) if translation.source else None,
+            account=account,
         )
 
     def _usable(self, index: Index) -> tuple[Index, Notices]:
         raise_all(index.refusals)
         notices = Notices(self.strict, index.messages("warning"))
-        notices.warn(carried_warnings(index))
+        notices.warn(check_carried_data(index))
         return index, notices

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from unickpt.checkpoint.session import read_pointer, with_copy_checks
-from unickpt.core.edits import transformed
+from unickpt.core.edits import apply_transforms
 from unickpt.core.index import Index
 from unickpt.core.report import Issue
 from unickpt.errors import (
@@ -18,10 +18,10 @@ from unickpt.errors import (
 )
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise, refuse_unfinished
-from unickpt.formats.unread import unread_files
+from unickpt.formats.unread import describe_unread_files
 from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX
 from unickpt.frameworks.huggingface import trainer_folder
-from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, folder_of
+from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, get_folder_name
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 from unickpt.storage.store import UNFINISHED
@@ -42,11 +42,11 @@ class Located(NamedTuple):
     others: Sequence[str] = ()  # the folders of other engines, if the path that was given does not choose among them
 
     def read(self, options: ReadOptions) -> Index:
-        before = source.stamps_in(self.path)
+        before = source.list_stamps(self.path)
         if source.exists(os.path.join(folder := os.path.dirname(self.path), UNFINISHED)):
             refuse_unfinished(folder, options)
         index = with_copy_checks(settle_steps(self.format.read(self.path, options)))
-        warnings = unread_files(index, options.read_by_caller)
+        warnings = describe_unread_files(index, options.read_by_caller)
         if self.others:
             folder, tag = os.path.split(self.path)
             warnings.append(
@@ -54,8 +54,8 @@ class Located(NamedTuple):
                 f"{listed([*map(os.path.basename, self.others)])}, give its path or its tag."
             )
         index = index.with_origin(stamps={path: before.get(path) or source.stamp(path) for path in index.origin.files})
-        return transformed(
-            index.with_issues(Issue.each("warning", warnings)), () if index.obstacles else options.transforms
+        return apply_transforms(
+            index.with_issues(Issue.each("warning", warnings)), () if index.errors else options.transforms
         )
 
 
@@ -84,15 +84,15 @@ def follow_pointer(folder: str, pointer: str) -> Located | None:
         if tags
         else "Restore the folder that it should name."
     )
-    raise DamagedCheckpointError(f"{path}: {cause}. {choice}{trainer_folder.weights_in(folder)}")
+    raise DamagedCheckpointError(f"{path}: {cause}. {choice}{trainer_folder.describe_weights_file(folder)}")
 
 
-def _tracked(folder: str) -> Located | None:
+def _follow_tracker(folder: str) -> Located | None:
     """What Megatron's tracker names. Megatron-DeepSpeed writes one too, beside folders of other names."""
     if not source.exists(path := os.path.join(folder, TRACKER)):
         return None
     text = read_pointer(path)
-    if (name := folder_of(text)) and (found := recognise(os.path.join(folder, name))):
+    if (name := get_folder_name(text)) and (found := recognise(os.path.join(folder, name))):
         return Located(os.path.join(folder, name), found)
     others = [name for name in source.list_folder(folder).folders if ITERATION_FOLDER.fullmatch(name)]
     if others:
@@ -122,7 +122,7 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
         candidates += _later_steps(path, candidates[0])
     if len(candidates) == 1:
         return candidates[0]._replace(
-            others=() if tag or candidates[0].path == path else other_engines(candidates[0].path)
+            others=() if tag or candidates[0].path == path else list_other_engines(candidates[0].path)
         )
     if candidates:
         names = sorted((os.path.relpath(candidate.path, path) for candidate in candidates), key=_by_number)
@@ -140,12 +140,12 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
     )
 
 
-def every_checkpoint(path: str, depth: int = _DEPTH) -> list[Located]:
+def find_all_checkpoints(path: str, depth: int = _DEPTH) -> list[Located]:
     """All that lie at or under a path, whatever its pointers say."""
     found = _recognise_quietly(path) if source.is_folder(path) else recognise(path)
     if (found and not found.is_last_resort) or not depth or not source.is_folder(path) or not source.may_list(path):
         return [Located(path, found)] if found else []
-    inner = [each for child in _subfolders(path) for each in every_checkpoint(child, depth - 1)]
+    inner = [each for child in _subfolders(path) for each in find_all_checkpoints(child, depth - 1)]
     if found:  # the weights that a Trainer saves beside its tag folder are no checkpoint of their own
         return inner if any(not each.format.is_last_resort for each in inner) else [Located(path, found), *inner]
     files = (
@@ -159,22 +159,22 @@ def _by_number(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in _NUMBER.split(name)]
 
 
-def series_of(folder: str) -> str:
+def get_series(folder: str) -> str:
     """It is the same for neighbouring folders whose names differ only in numbers."""
     parent, name = os.path.split(folder)
     return os.path.join(parent, _NUMBER.sub("0", name))
 
 
-def other_steps(folder: str) -> list[str]:
+def list_other_steps(folder: str) -> list[str]:
     """The other folders of its series."""
     parent, name = os.path.split(folder)
     if not _NUMBER.search(name):
         return []
-    series = series_of(folder)
-    return [each for each in _subfolders(parent) if each != folder and series_of(each) == series]
+    series = get_series(folder)
+    return [each for each in _subfolders(parent) if each != folder and get_series(each) == series]
 
 
-def folders_between(path: str, inner: str) -> Iterator[str]:
+def list_folders_between(path: str, inner: str) -> Iterator[str]:
     """`inner` and its parents, as far as they lie below `path`."""
     while len(inner) > len(path):
         yield inner
@@ -185,15 +185,15 @@ def _later_steps(path: str, chosen: Located) -> list[Located]:
     """The search prefers shallow and full formats, but a run may have changed its format, as with its back end."""
     later = [
         sibling
-        for folder in folders_between(path, chosen.path)
+        for folder in list_folders_between(path, chosen.path)
         if not any(source.exists(os.path.join(os.path.dirname(folder), name)) for name in (LATEST, TRACKER))
-        for sibling in other_steps(folder)
+        for sibling in list_other_steps(folder)
         if _by_number(sibling) > _by_number(folder)
     ]
-    return [each for folder in later for each in every_checkpoint(folder) if not each.format.is_conversion]
+    return [each for folder in later for each in find_all_checkpoints(folder) if not each.format.is_conversion]
 
 
-def other_engines(path: str) -> list[str]:
+def list_other_engines(path: str) -> list[str]:
     """The DeepSpeed checkpoints beside this one that are not other steps of it, as far as their tags tell."""
     folder, tag = os.path.split(path.removesuffix(UNIVERSAL_SUFFIX))
     if not _ENGINE_TAG.fullmatch(tag):
@@ -241,10 +241,10 @@ def _search(path: str, tag: str | None, last_resort: bool) -> list[Located]:
 def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Located]:
     if tag is not None:
         if not source.exists(os.path.join(folder, tag)):  # Megatron's iteration, as its tracker has it
-            tag = folder_of(tag) or tag
+            tag = get_folder_name(tag) or tag
         found = recognise(os.path.join(folder, tag))
         return [Located(os.path.join(folder, tag), found)] if found else []
-    if latest := follow_pointer(folder, LATEST) or _tracked(folder):
+    if latest := follow_pointer(folder, LATEST) or _follow_tracker(folder):
         return [latest]
     tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
     tags = [located for located in tags if last_resort or not located.format.is_last_resort]

@@ -22,7 +22,7 @@ _LOOKED_AT = 8
 Result = TypeVar("Result")
 
 
-def options_for(rules: PathLike | None, weights_only: bool = False, **more: Any) -> ReadOptions:
+def make_read_options(rules: PathLike | None, weights_only: bool = False, **more: Any) -> ReadOptions:
     """A command's options. Only the user's `weights_only` lets lost shards pass for a save of the 16-bit weights."""
     return ReadOptions(load_rules(rules), weights_only, salvage=weights_only, **more)
 
@@ -31,26 +31,28 @@ def open_index(located: Located, options: ReadOptions, strict: bool, workers: in
     """Opens and checks every file, and reads no more than samples of tensor data. It logs the index's warnings."""
 
     def attempt(without_shards: bool) -> Index:
-        return _checked(located, replace(options, without_shards=without_shards or options.without_shards), workers)
+        return _read_and_check(
+            located, replace(options, without_shards=without_shards or options.without_shards), workers
+        )
 
-    index, notices = around_damaged_shards(attempt, options.salvage), Notices(strict)
+    index, notices = retry_without_damaged_shards(attempt, options.salvage), Notices(strict)
     notices.warn(index.messages("warning"))
-    notices.judge(index.messages("suspect"))
+    notices.check(index.messages("suspect"))
     return index.with_issues(Issue.each("warning", dict.fromkeys(index.messages("suspect"))))
 
 
-def _checked(located: Located, options: ReadOptions, workers: int | None) -> Index:
+def _read_and_check(located: Located, options: ReadOptions, workers: int | None) -> Index:
     index = located.read(options)
     raise_all(index.refusals)
     report = run_checks(index.origin.checks.values(), workers)
     if report.damage:
         raise DamagedCheckpointError(*report.damage)
     return index.with_origin(checks={}).with_issues(
-        each for each in report.issues if each.severity != "uncuttable" or not options.weights_only
+        each for each in report.issues if each.severity != "not_reshardable" or not options.weights_only
     )
 
 
-def around_damaged_shards(attempt: Callable[[bool], Result], may_salvage: bool) -> Result:
+def retry_without_damaged_shards(attempt: Callable[[bool], Result], may_salvage: bool) -> Result:
     """Runs `attempt`, and again without the optimizer shards if only they are damaged and the weights will do."""
     try:
         return attempt(False)
@@ -81,4 +83,4 @@ def read_step(folder: str) -> int | None:
             return None
         if (step := index.progress.recorded_step) is not None:
             return step
-    return None if index.obstacles else 0
+    return None if index.errors else 0

@@ -11,8 +11,8 @@ from unickpt.core.report import Issue
 from unickpt.errors import RESTORE, AmbiguousCheckpointError, CheckpointNotFoundError, DamagedCheckpointError, listed
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import OPTIMIZER_FILES
-from unickpt.frameworks.deepspeed.info import Wrapper, info_of
-from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, step_in_tag
+from unickpt.frameworks.deepspeed.info import Wrapper, get_deepspeed_info
+from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, parse_step
 from unickpt.frameworks.huggingface.trainer_folder import has_lost_weights
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
@@ -122,7 +122,7 @@ def _later_of_both(folder: str, options: ReadOptions) -> Index:
     if not found:
         raise next(iter(broken.values()), None) or CheckpointNotFoundError(f"{folder}: `latest` is no file.")
     # At the same step the original has everything, unless it takes rules that only the conversion was given.
-    best = max(found, key=lambda index: (index.progress.step, not index.obstacles, _had_rules(index, found[0])))
+    best = max(found, key=lambda index: (index.progress.step, not index.errors, _had_rules(index, found[0])))
     for pointer, failure in broken.items():
         if not _is_superseded(folder, pointer, best):
             raise failure
@@ -132,7 +132,7 @@ def _later_of_both(folder: str, options: ReadOptions) -> Index:
 
 
 def _had_rules(index: Index, original: Index) -> bool:
-    is_ours = info_of(index).wrapper is not Wrapper.STOCK_UNIVERSAL
+    is_ours = get_deepspeed_info(index).wrapper is not Wrapper.STOCK_UNIVERSAL
     return is_ours and bool(set(index.origin.rules_used) - set(original.origin.rules_used))
 
 
@@ -140,6 +140,6 @@ def _is_superseded(folder: str, pointer: str, best: Index) -> bool:
     """People delete the original once it is converted, and the conversion once the job has saved again."""
     tag = source.read_text(os.path.join(folder, pointer)).strip().rstrip("/")
     is_gone = not source.exists(os.path.join(folder, tag))
-    if (step := step_in_tag(tag.removesuffix(UNIVERSAL_SUFFIX))) is not None:
+    if (step := parse_step(tag.removesuffix(UNIVERSAL_SUFFIX))) is not None:
         return step < best.progress.step or (step == best.progress.step and is_gone)
     return is_gone and (pointer == LATEST_UNIVERSAL or os.path.basename(best.path) == tag + UNIVERSAL_SUFFIX)

@@ -16,11 +16,11 @@ from unickpt.errors import AmbiguousCheckpointError, UnickptError, WorkerLostErr
 from unickpt.formats.deepspeed.read.model_file import ModelFile
 from unickpt.formats.notices import log
 from unickpt.frameworks.deepspeed.names import MODEL_FILE
-from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE, step_in
+from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE, read_trainer_step
 from unickpt.storage import source, stores
 from unickpt.storage.gathering import OwnDisk
 from unickpt.storage.source import PathLike, absolute, is_folder
-from unickpt.storage.stores import Access, access, own_store_for
+from unickpt.storage.stores import Access, get_access, get_own_store
 
 _LONGEST_POINTER = 4096
 _REMEDY = "The nodes hold different saves under one name. Move the older files away, or resume from another tag."
@@ -29,7 +29,7 @@ Also = PathLike | Iterable[PathLike]
 
 def read_pointer(path: str) -> str:
     """What a pointer names. Only rank 0's node writes one, so a node that led an earlier launch has an old one."""
-    texts = {copy: source.read_text(copy, _LONGEST_POINTER).strip() for copy in (path, *source.other_copies(path))}
+    texts = {copy: source.read_text(copy, _LONGEST_POINTER).strip() for copy in (path, *source.list_other_copies(path))}
     if len(names := sorted(set(texts.values()))) == 1:
         return names[0]
     newest = texts[max(texts, key=lambda copy: source.stamp(copy)[1])]
@@ -47,7 +47,7 @@ def with_copy_checks(index: Index) -> Index:
     checks = {
         copy: FileCheck(partial(_compare, path, copy), [])
         for path in index.origin.files
-        for copy in source.other_copies(path)
+        for copy in source.list_other_copies(path)
     }
     return index.with_origin(checks={**index.origin.checks, **checks}) if checks else index
 
@@ -58,7 +58,7 @@ def _compare(path: str, copy: str) -> Iterator[Issue]:
     if MODEL_FILE.fullmatch(name):
         one, other = (ModelFile.open(each).counters for each in (path, copy))
     elif name == TRAINER_STATE:
-        one, other = ({"global_step": step_in(each)} for each in (path, copy))
+        one, other = ({"global_step": read_trainer_step(each)} for each in (path, copy))
     elif re.search("rank|distcp|metadata", name) or not source.exists(os.path.join(folder, TRAINER_STATE)):
         yield Issue("suspect", (f"{copy}: differs from {path}. {_REMEDY}",))
         return
@@ -69,7 +69,7 @@ def _compare(path: str, copy: str) -> Iterator[Issue]:
 
 
 @contextmanager
-def reaching(
+def storage_session(
     path: PathLike, also: Also = (), comm: Communicator | None = None, beside: Iterable[PathLike | None] = ()
 ) -> Iterator[str]:
     """The path to read. All workers enter it, each with its own spelling. `beside` are the command's other paths."""
@@ -83,9 +83,9 @@ def reaching(
         )
     )
     with collecting_seldom(), gathered(paths, comm) as (shared_path, gathering):
-        is_far = any(own_store_for(each).is_far for each in (*paths, *others))
-        is_far |= any(not isinstance(disk, OwnDisk) for disk in gathering.disks) if gathering else False
-        with Access(is_far, gathering, opened={}).in_force():
+        is_remote = any(get_own_store(each).is_remote for each in (*paths, *others))
+        is_remote |= any(not isinstance(disk, OwnDisk) for disk in gathering.disks) if gathering else False
+        with Access(is_remote, gathering, opened={}).in_force():
             try:
                 yield shared_path
             except UnickptError as error:
@@ -97,7 +97,7 @@ def reaching(
 def _reachable(given: PathLike) -> str:
     """A path that cannot be reached must not pass for one with no checkpoint yet."""
     path = absolute(given)
-    own_store_for(path).require_way_to(path)
+    get_own_store(path).require_way_to(path)
     return path
 
 
@@ -118,7 +118,7 @@ def _at_one_level(paths: list[str]) -> list[str]:
 
 def with_true_names(messages: Sequence[str]) -> list[str]:
     """With each file's path as the disk that holds it has it."""
-    if (gathering := access().gathering) is None:
+    if (gathering := get_access().gathering) is None:
         return list(messages)
     path = re.compile(rf"{re.escape(gathering.root)}/[^\n:,]*?(?=[:,.]?(?: |$))", re.MULTILINE)
     return [path.sub(lambda match: gathering.true_name(match[0]), message) for message in messages]

@@ -11,17 +11,17 @@ from unickpt.checkpoint.find import Located, locate
 from unickpt.checkpoint.session import with_true_names
 from unickpt.containers import torch_load, trust
 from unickpt.containers.torch_load import TORCH_SUFFIXES
-from unickpt.core.dtypes import FLOATS, numeric
+from unickpt.core.dtypes import FLOATS, to_numeric
 from unickpt.core.geometry import Box
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.records import Record
 from unickpt.core.tensor import Tensor
 from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
-from unickpt.formats.notices import carried, carried_warnings, without_checksums
+from unickpt.formats.notices import check_carried_data, list_carried_data, without_checksums
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED
-from unickpt.frameworks.deepspeed.names import misnamed
+from unickpt.frameworks.deepspeed.names import check_inner_name
 from unickpt.frameworks.huggingface import trainer_folder
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
@@ -29,7 +29,7 @@ from unickpt.storage.source import PathLike
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.plan import TASK_BYTES
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import ViewReader, spans_in_order
+from unickpt.transfer.reader import ViewReader, list_spans_in_order
 from unickpt.transfer.sharing import share_of
 
 _FINDINGS = (DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError)
@@ -89,9 +89,9 @@ def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
         found = comm.on_all_ranks(lambda: _scan_tensors(survey.index, pool))
         problems += sorted({problem for part in comm.gather(found) for problem in part})
     problems = pool.checksum_problems() + problems + comm.on_rank0(survey.changes)
-    doubts = sorted({*survey.doubts, *pool.doubts.values()})
+    suspects = sorted({*survey.suspects, *pool.suspects.values()})
     warnings = survey.warnings + without_checksums(comm.on_rank0(pool.tracker.unchecked_files))
-    (problems if strict else warnings).extend(doubts)
+    (problems if strict else warnings).extend(suspects)
     return Verification(
         survey.path, list(dict.fromkeys(problems)), warnings, survey.files, sum(comm.gather(pool.bytes_read))
     )
@@ -103,7 +103,7 @@ class _Survey:
     def __init__(self, located: Located, options: ReadOptions, pool: Pool) -> None:
         self.path = located.path
         self.problems: list[str] = []
-        self.doubts: list[str] = []
+        self.suspects: list[str] = []
         self.warnings: list[str] = []
         self.index: Index | None = None
         paths = []
@@ -113,7 +113,7 @@ class _Survey:
             paths = [path for path in dict.fromkeys([*index.origin.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
             issues, self.problems = run_checks(index.origin.checks.values(), pool.workers)
             self.index = index = index.with_issues(issues)
-            self.doubts = index.messages("suspect")
+            self.suspects = index.messages("suspect")
             for record in () if self.problems else _records_beside_tensors(index):
                 pool.tracker.require(record)
             self.warnings = index.messages("warning")
@@ -121,8 +121,8 @@ class _Survey:
         except _FINDINGS as error:
             self.problems += error.problems
         if located.format is DEEPSPEED:
-            paths += [path for path in trainer_folder.files_beside(located.path) if path.endswith(TORCH_SUFFIXES)]
-            self.problems += trainer_folder.problems_beside(located.path)
+            paths += [path for path in trainer_folder.list_trainer_files(located.path) if path.endswith(TORCH_SUFFIXES)]
+            self.problems += trainer_folder.check_trainer_files(located.path)
         self.files = len({*paths, *(self.index.origin.files if self.index else ())})
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
         unknown: set[str] = set()
@@ -130,7 +130,7 @@ class _Survey:
         def open_file(path: str, _: ViewReader) -> None:
             try:
                 opened[path] = file = torch_load.load(path)
-                unknown.update(trust.unknown_names(file.root))
+                unknown.update(trust.list_unknown_names(file.root))
                 file.root = None
             except _FINDINGS as error:
                 opened[path] = error
@@ -140,14 +140,14 @@ class _Survey:
             if isinstance(file, UnickptError):
                 self.problems += file.problems
                 continue
-            self.doubts += misnamed(file)
+            self.suspects += check_inner_name(file)
             for record in file.records.values():
                 if record.data is None:
                     pool.tracker.require(record)
         try:
             if self.index:  # PyTorch's own files name the classes of their shards, which the reader has consumed
                 is_deepspeed = self.index.origin.framework is Framework.DEEPSPEED
-                self.warnings += carried_warnings(self.index, elsewhere=unknown if is_deepspeed else ())
+                self.warnings += check_carried_data(self.index, elsewhere=unknown if is_deepspeed else ())
         except _FINDINGS as error:
             self.problems += error.problems
 
@@ -160,7 +160,7 @@ class _Survey:
 
 
 def _records_beside_tensors(index: Index) -> list[Record]:
-    records = [value.record for value, _ in walk(carried(index)) if isinstance(value, StoredTensor)]
+    records = [value.record for value, _ in walk(list_carried_data(index)) if isinstance(value, StoredTensor)]
     records += [
         span.record for view in index.origin.spare_copies for piece in view.pieces for span in piece.copies[0].runs()
     ]
@@ -188,7 +188,7 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
             pool.advance(chunk.nbytes)
             # A buffer may be a mask, which is minus infinity by design.
             if view.dtype in FLOATS and not is_reported:
-                wrong = np.isnan(numeric(chunk)) if tensor.role == "buffer" else ~np.isfinite(numeric(chunk))
+                wrong = np.isnan(to_numeric(chunk)) if tensor.role == "buffer" else ~np.isfinite(to_numeric(chunk))
                 if is_reported := bool(wrong.any()):
                     where = np.unravel_index(position + int(np.argmax(wrong)), view.shape)
                     piece = next(view.within(Box(tuple(map(int, where)), (1,) * len(where))))
@@ -205,6 +205,6 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
         scan,
         sum(sizes),
         shared=True,
-        spans_of=lambda job: spans_in_order(job[0].states[job[1]], job[2]),
+        spans_of=lambda job: list_spans_in_order(job[0].states[job[1]], job[2]),
     )
     return problems

@@ -18,13 +18,13 @@ from typing import Any
 
 import unickpt
 from unickpt.api.describe import describe
-from unickpt.api.overview import overview
+from unickpt.api.overview import list_checkpoints
 from unickpt.checkpoint.find import locate
-from unickpt.checkpoint.open import options_for
-from unickpt.checkpoint.session import reaching
+from unickpt.checkpoint.open import make_read_options
+from unickpt.checkpoint.session import storage_session
 from unickpt.cli import arguments, reports
 from unickpt.distributed.communicator import Communicator
-from unickpt.distributed.launch import communicator_for
+from unickpt.distributed.launch import open_communicator
 from unickpt.formats.notices import log
 from unickpt.terminal import printable_lines
 from unickpt.transfer import forks
@@ -66,7 +66,7 @@ def _report_written(result: "unickpt.Result", args: argparse.Namespace) -> int:
     if args.json:
         _print([json.dumps(asdict(result) | {"bytes_written": result.bytes_written}, indent=2)])
     elif not args.quiet:
-        _print(reports.written(result))
+        _print(reports.format_result(result))
     return 0
 
 
@@ -88,18 +88,18 @@ def _reshape(args: argparse.Namespace) -> int:
 def _inspect_all(args: argparse.Namespace) -> int:
     if args.tag is not None or args.tensors:
         raise unickpt.UsageError("--all lists a whole run, so it contradicts --tag and --tensors.")
-    with reaching(args.checkpoint, args.also) as folder:
-        found = overview(folder, options_for(args.rules, peek=False))
-    _print([json.dumps(found, indent=2)] if args.json else reports.listed_run(found))
+    with storage_session(args.checkpoint, args.also) as folder:
+        found = list_checkpoints(folder, make_read_options(args.rules, peek=False))
+    _print([json.dumps(found, indent=2)] if args.json else reports.format_run(found))
     return 0
 
 
 def _inspect(args: argparse.Namespace) -> int:
     if args.all:
         return _inspect_all(args)
-    with reaching(args.checkpoint, args.also) as folder:
-        found = describe(locate(folder, args.tag).read(options_for(args.rules, peek=False)), args.tensors)
-    _print([json.dumps(found, indent=2)] if args.json else reports.inspected(found))
+    with storage_session(args.checkpoint, args.also) as folder:
+        found = describe(locate(folder, args.tag).read(make_read_options(args.rules, peek=False)), args.tensors)
+    _print([json.dumps(found, indent=2)] if args.json else reports.format_description(found))
     for warning in () if args.json else found["warnings"]:
         _complain("warning", warning)
     return 0
@@ -112,7 +112,7 @@ def _verify(args: argparse.Namespace) -> int:
     else:
         for warning in result.warnings:
             _complain("warning", warning)
-        _print(() if args.quiet and result.ok else reports.verified(result))
+        _print(() if args.quiet and result.ok else reports.format_verification(result))
     return 0 if result.ok else 1
 
 
@@ -122,12 +122,12 @@ def _diff(args: argparse.Namespace) -> int:
     )
     if args.json:
         found: dict[str, Any] = {"same": result.same} | asdict(result)
-        found["summary"] = reports.by_layer_and_state(result)
+        found["summary"] = reports.group_differences(result)
         for entry in (*found["differences"], *found["summary"]):
             entry |= {key: None for key, value in entry.items() if value == math.inf}
         _print([json.dumps(found, indent=2)])
     elif not args.quiet:
-        _print(reports.compared(result))
+        _print(reports.format_comparison(result))
     return 0 if result.same else 1
 
 
@@ -149,7 +149,10 @@ def _as_command(is_the_program: bool) -> Iterator[None]:
         raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
     handler, is_main = _Warnings(logging.WARNING), threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGTERM, *[signal.SIGINT] * (signal.getsignal(signal.SIGINT) is signal.default_int_handler)]
+    numbers = [
+        signal.SIGTERM,
+        *([signal.SIGINT] if signal.getsignal(signal.SIGINT) is signal.default_int_handler else []),
+    ]
     earlier = {number: signal.signal(number, stop) for number in numbers if is_main}
     log.addHandler(handler)
     if is_the_program:  # an index has no garbage, and is not worth freeing object by object at the end
@@ -198,7 +201,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = arguments.parse(sys.argv[1:] if argv is None else argv)
     comm = Communicator()
     try:
-        with _as_command(argv is None), forks.allowed(), communicator_for(getattr(args, "distributed", False)) as comm:
+        with _as_command(argv is None), forks.allowed(), open_communicator(getattr(args, "distributed", False)) as comm:
             return _run_in(comm, args)
     except unickpt.UnickptError as error:
         # Worker 0 may be the one that is lost, so the next one and each node's first report it too.

@@ -17,7 +17,7 @@ _SHOWN = 10
 _LAYER = re.compile(r"(.*?\.)??[0-9]+(?=\.)")
 
 
-def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
+def format_table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
     """Aligned columns. Cells are never wrapped or cut, so that names can be copied and searched."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -25,7 +25,7 @@ def table(rows: list[list[str]], indent: str = "") -> Iterator[str]:
         yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
-def written(result: Result) -> Iterator[str]:
+def format_result(result: Result) -> Iterator[str]:
     total = sum(result.files.values())
     rows = [["Source", result.source], ["", f"{result.producer}, {result.layout}"]]
     rows += [["Names", " to ".join(result.names)]] if result.names else []
@@ -38,10 +38,10 @@ def written(result: Result) -> Iterator[str]:
         reused = f"; {size(result.bytes_reused)} reused from an interrupted run" if result.bytes_reused else ""
         files = counted(result.files_read, "file")
         rows += [["Read", f"{size(result.bytes_read)} from {files} in {result.seconds:.1f} s{reused}"]]
-    yield from table(rows)
+    yield from format_table(rows)
     if result.dry_run and result.new_layout:
         yield ""
-        yield from table([[name, size(amount)] for name, amount in result.files.items()], indent="  ")
+        yield from format_table([[name, size(amount)] for name, amount in result.files.items()], indent="  ")
     yield from map(printable, ["", *result.advice, *(f"  - {note}" for note in result.notes)])
 
 
@@ -51,14 +51,14 @@ def _list_account(account: Sequence[AccountEntry]) -> Iterator[list[str]]:
         yield ["" if at else "Left out", line]
 
 
-def verified(result: "unickpt.Verification") -> Iterator[str]:
+def format_verification(result: "unickpt.Verification") -> Iterator[str]:
     for problem in result.problems:
         yield f"problem: {printable_lines(problem)}"
     verdict = "OK" if result.ok else counted(len(result.problems), "problem")
     yield f"{printable(result.path)}: {verdict} ({counted(result.files, 'file')}, {size(result.bytes_read)} read)"
 
 
-def by_layer_and_state(result: "unickpt.Comparison") -> list[dict[str, Any]]:
+def group_differences(result: "unickpt.Comparison") -> list[dict[str, Any]]:
     """How many tensors differ, and the largest relative difference. The largest comes first."""
     sizes: dict[tuple[str, str | None], list[float]] = defaultdict(list)
     for each in result.differences:
@@ -76,14 +76,14 @@ def _summary(entries: list[dict[str, Any]]) -> Iterator[str]:
     layers, states = (list(dict.fromkeys(column)) for column in zip(*cells, strict=True))
     yield "The largest relative difference, and how many tensors differ:"
     rows = [[layer, *(cells.get((layer, state), "-") for state in states)] for layer in layers[:_SHOWN]]
-    yield from table([["Layer", *states], *rows], indent="  ")
-    yield from [f"  ... and {counted(len(layers) - _SHOWN, 'more layer')}"] * (len(layers) > _SHOWN)
+    yield from format_table([["Layer", *states], *rows], indent="  ")
+    yield from ([f"  ... and {counted(len(layers) - _SHOWN, 'more layer')}"] if len(layers) > _SHOWN else [])
     yield ""
 
 
-def compared(result: "unickpt.Comparison") -> Iterator[str]:
+def format_comparison(result: "unickpt.Comparison") -> Iterator[str]:
     count = len(result.differences)
-    if summary := by_layer_and_state(result):
+    if summary := group_differences(result):
         yield from _summary(summary)
     sized = [each for each in result.differences if each.relative is not None][:_SHOWN]
     shown = [*sized, *[each for each in result.differences if each.relative is None][: 2 * _SHOWN]]
@@ -96,10 +96,10 @@ def compared(result: "unickpt.Comparison") -> Iterator[str]:
     yield f"Different: {counted(count, 'difference')}." if count else f"Same: {counted(result.tensors, 'tensor')}."
 
 
-def listed_run(found: dict[str, Any]) -> Iterator[str]:
+def format_run(found: dict[str, Any]) -> Iterator[str]:
     rows = [
         [
-            each["name"] + " *" * each["is_default"],
+            each["name"] + (" *" if each["is_default"] else ""),
             "-" if each["step"] is None else str(each["step"]),
             each["format"] or "-",
             str(Layout(**each["layout"])) if each["layout"] else "-",
@@ -109,14 +109,14 @@ def listed_run(found: dict[str, Any]) -> Iterator[str]:
         ]
         for each in found["checkpoints"]
     ]
-    yield from table([["Checkpoint", "Step", "Format", "Layout", "Size", "Saved", "Complete"], *rows])
+    yield from format_table([["Checkpoint", "Step", "Format", "Layout", "Size", "Saved", "Complete"], *rows])
     if any(each["is_default"] for each in found["checkpoints"]):
         yield "\n* is read when you give the run's folder."
     for each in (found, *found["checkpoints"]):
         yield from (f"\nproblem: {printable_lines(problem)}" for problem in each["problems"][:1])
 
 
-def inspected(found: dict[str, Any]) -> Iterator[str]:
+def format_description(found: dict[str, Any]) -> Iterator[str]:
     steps, optimizer, sizes = found["steps"], found["optimizer"], found["sizes"]
     counters = {**steps, "optimizer step": optimizer["step"], "loss scale": optimizer["loss_scale"]}
     absent = listed(found["absent"]) or (
@@ -146,9 +146,9 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
         ["Client state", listed(found["client_state"], 10)],
         ["Placement", "; ".join(found["rules_used"])],
     ]
-    yield from table([row for row in rows if row[1]])
+    yield from format_table([row for row in rows if row[1]])
     yield ""
-    yield from table(
+    yield from format_table(
         [
             ["Stage", "MP ranks", "DP ranks", "Parameters", "Layers"],
             *(_stage(found, stage) for stage in found["stages"]),
@@ -160,14 +160,19 @@ def inspected(found: dict[str, Any]) -> Iterator[str]:
             [name, str(entry["shape"]), entry["dtype"], entry["role"], entry["placement"], " ".join(entry["states"])]
             for name, entry in found["tensors"].items()
         ]
-        yield from table([["Tensor", "Shape", "Type", "Role", "Placement", "States"], *rows])
+        yield from format_table([["Tensor", "Shape", "Type", "Role", "Placement", "States"], *rows])
     if details := found.get("extra_state_details"):
         yield ""
         rows = [
-            [name, entry["encoding"], entry["recipe"] or "-", size(entry["bytes"]) + " (grown)" * entry["has_grown"]]
+            [
+                name,
+                entry["encoding"],
+                entry["recipe"] or "-",
+                size(entry["bytes"]) + (" (grown)" if entry["has_grown"] else ""),
+            ]
             for name, entry in details.items()
         ]
-        yield from table([["Extra state", "Encoding", "Recipe", "Size"], *rows])
+        yield from format_table([["Extra state", "Encoding", "Recipe", "Size"], *rows])
     yield from (f"\nproblem: {printable_lines(problem)}" for problem in found["problems"])
 
 

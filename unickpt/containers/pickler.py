@@ -43,7 +43,7 @@ class Later:
     args: tuple[Any, ...]
 
 
-def pieces(root: Any, substitute: Callable[[Any], Any]) -> list[bytes | Span]:
+def dump_pieces(root: Any, substitute: Callable[[Any], Any]) -> list[bytes | Span]:
     """Pickles inert data. `substitute` makes the `Inert` or `Reference` that stands for a value of any other type."""
     pickler = _Pickler(substitute)
     with limits.bounded_nesting():
@@ -54,7 +54,7 @@ def pieces(root: Any, substitute: Callable[[Any], Any]) -> list[bytes | Span]:
 
 def dumps(root: Any, substitute: Callable[[Any], Any]) -> bytes:
     """The same, for data that is all in memory."""
-    (data,) = pieces(root, substitute)
+    (data,) = dump_pieces(root, substitute)
     assert isinstance(data, bytes)
     return data
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from unickpt.containers.unpickler import hashable
+from unickpt.containers.unpickler import make_hashable
 from unickpt.core import limits
 from unickpt.core.dtypes import FLOATS, NUMPY, STORAGE_CLASSES, itemsize
 from unickpt.core.geometry import as_shape, extent
@@ -31,7 +31,7 @@ class SwappedTensor(StoredTensor):
     swap_id: str = ""
 
 
-def storage_dtype(storage_class: Global) -> str:
+def get_storage_dtype(storage_class: Global) -> str:
     return _STORAGE_DTYPES[storage_class.name]
 
 
@@ -50,13 +50,19 @@ def _tensor(storage: Storage, offset: Any, shape: Any, strides: Any, grad: Any, 
 def _tensor_v2(
     storage: Storage, offset: Any, shape: Any, strides: Any, grad: Any = False, hooks: Any = None, flags: Any = None
 ) -> Any:
-    return _tensor(storage, offset, shape, strides, grad, storage.dtype, flags)
+    return _tensor(
+        storage=storage, offset=offset, shape=shape, strides=strides, grad=grad, dtype=storage.dtype, flags=flags
+    )
 
 
 def _tensor_v3(
     storage: Storage, offset: Any, shape: Any, strides: Any, grad: Any, hooks: Any, dtype: Global, flags: Any = None
 ) -> Any:
-    return _tensor(storage, offset, shape, strides, grad, dtype.name, flags) if dtype.name in NUMPY else NotImplemented
+    return (
+        _tensor(storage=storage, offset=offset, shape=shape, strides=strides, grad=grad, dtype=dtype.name, flags=flags)
+        if dtype.name in NUMPY
+        else NotImplemented
+    )
 
 
 def _parameter(data: Any, grad: Any, *_: Any) -> Any:
@@ -92,7 +98,7 @@ def _unwrap(args: Any, attributes: Any) -> Any:
     return NotImplemented
 
 
-def tensor_class(value: Any) -> Global | None:
+def get_tensor_class(value: Any) -> Global | None:
     """The class, if this is a tensor of a kind whose values cannot be told from its bytes alone."""
     while isinstance(value, Inert) and value.kind.startswith("torch._utils._rebuild_parameter") and value.args:
         value = value.args[0]
@@ -126,10 +132,10 @@ def _bytearray(data: Any = b"", *more: Any) -> Any:
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": lambda pairs=(): OrderedDict(
-        [(hashable(key), value) for key, value in pairs] if pairs else ()
+        [(make_hashable(key), value) for key, value in pairs] if pairs else ()
     ),
-    "builtins.set": lambda values=(): set(map(hashable, values)),
-    "builtins.frozenset": lambda values=(): frozenset(map(hashable, values)),
+    "builtins.set": lambda values=(): set(map(make_hashable, values)),
+    "builtins.frozenset": lambda values=(): frozenset(map(make_hashable, values)),
     "builtins.bytes": lambda *args: NotImplemented if args else b"",
     "builtins.bytearray": _bytearray,
     "_codecs.encode": _latin1,

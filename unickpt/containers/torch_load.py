@@ -113,7 +113,7 @@ def load_part(path: str, offset: int, size: int) -> Any:
     return loaded.root
 
 
-def edges(offset: int, size: int) -> list[tuple[int, int]]:
+def list_edges(offset: int, size: int) -> list[tuple[int, int]]:
     """The ranges that opening such a file reads first."""
     edge = min(size, _EDGE_BYTES)
     return [(offset, offset + edge), (offset + size - edge, offset + size)]
@@ -172,7 +172,7 @@ class _Loader:
         return data
 
     def load(self) -> TorchFile:
-        self._expect(edges(0, self._size))
+        self._expect(list_edges(0, self._size))
         head = self._read(0, min(self._size, 48))
         if not head:
             raise self._damaged("is empty, as after a save that was cut short")
@@ -208,7 +208,7 @@ class _Loader:
             raise ValueError("a reference is not to a whole storage")
         if key not in self._storages:
             limits.check(self._path, "the number of its tensors", len(self._storages), limits.RECORDS)
-            dtype = rebuild.storage_dtype(storage_class)
+            dtype = rebuild.get_storage_dtype(storage_class)
             size = as_shape([count])[0] * itemsize(dtype)
             name = f"data/{key}"
             if PICKLE_RECORD not in self._records:  # legacy: its place is known once the pickle has ended

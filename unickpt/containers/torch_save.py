@@ -115,7 +115,7 @@ class TorchSave:
 
     def __init__(self, root: Any, inner_name: str = "archive") -> None:
         self._keys: dict[tuple[Source, str], str] = {}
-        self._pickle = pickler.pieces(root, self._substitute)
+        self._pickle = pickler.dump_pieces(root, self._substitute)
         self._sizes = {PICKLE_RECORD: sum(map(_size_of, self._pickle))} | {
             name: len(data) for name, data in _SMALL.items()
         }
@@ -151,7 +151,7 @@ class TorchSave:
 
     def _reference(self, source: Source, dtype: str, special_class: Global | None = None) -> pickler.Reference:
         key = self._keys.setdefault((source, dtype), str(len(self._keys)))
-        kind, storage_class, *rest = storage_reference(key, dtype, source.size)
+        kind, storage_class, *rest = make_storage_reference(key, dtype, source.size)
         return pickler.Reference((kind, special_class or storage_class, *rest))
 
     def _substitute(self, value: Any) -> Any:
@@ -163,7 +163,7 @@ class TorchSave:
         if not isinstance(value, StoredTensor):
             raise TypeError(f"cannot save a {type(value).__name__}")
         # Only the tensor's own span is kept: its storage may be a whole flat buffer.
-        return stored_tensor_call(value, self._reference(value.span, value.dtype))
+        return make_tensor_call(value, self._reference(value.span, value.dtype))
 
 
 def _size_of(piece: bytes | Span) -> int:
@@ -177,7 +177,7 @@ def _tensor_call(storage: Any, dtype: str, offset: int, shape: Shape, strides: S
     return Inert(_REBUILD_V3, (*args, Global("torch", dtype)))
 
 
-def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
+def make_tensor_call(value: StoredTensor, storage: Any) -> Inert:
     """The call that rebuilds a tensor, with `storage` for its span."""
     grad = value.requires_grad
     tensor = _tensor_call(storage, value.dtype, 0, value.shape, value.strides, grad and not value.is_parameter)
@@ -186,7 +186,7 @@ def stored_tensor_call(value: StoredTensor, storage: Any) -> Inert:
     return tensor
 
 
-def storage_reference(key: str, dtype: str, size: int) -> tuple[str, Global, str, str, int]:
+def make_storage_reference(key: str, dtype: str, size: int) -> tuple[str, Global, str, str, int]:
     if dtype not in STORAGE_CLASSES:
         return "storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size
     return "storage", _STORAGES[dtype], key, "cpu", size // itemsize(dtype)

@@ -77,5 +77,5 @@ def is_known(name: Global) -> bool:
     return bool(_KNOWN.fullmatch(str(name)) or _HARMLESS.fullmatch(str(name)))
 
 
-def unknown_names(root: Any) -> list[str]:
+def list_unknown_names(root: Any) -> list[str]:
     return sorted({str(value) for value, _ in walk(root) if isinstance(value, Global) and not is_known(value)})

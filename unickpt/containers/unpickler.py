@@ -89,7 +89,7 @@ def _batch_of_numbers(file: BinaryIO) -> list[Any]:
     return numbers
 
 
-def hashable(key: Any) -> Any:
+def make_hashable(key: Any) -> Any:
     """Return `key`, once it is clear that hashing it is cheap."""
     if type(key) is int and key.bit_length() > _KEY_BITS:
         raise ValueError("a key is too large")
@@ -249,7 +249,7 @@ class Unpickler:
     def _keys(self, keys: Iterable[Any]) -> Iterator[Any]:
         for key in keys:
             if type(key) is not str and not (type(key) is int and key.bit_length() < 61):
-                alike = self._keys_by_hash.get(code := hash(hashable(key)), ())
+                alike = self._keys_by_hash.get(code := hash(make_hashable(key)), ())
                 if key not in alike:
                     limits.check(self._path, "the number of its keys with one hash", len(alike), _EQUAL_HASHES)
                     self._keys_by_hash[code] = (*alike, key)

@@ -7,7 +7,7 @@ from typing import Any
 from unickpt.core.checks import FileCheck
 from unickpt.core.index import Framework, Index, Model, Origin
 from unickpt.core.layout import Layout
-from unickpt.core.optimizer_state import RankOptimizer, WholeStates, opened
+from unickpt.core.optimizer_state import RankOptimizer, UnshardedStates, open_state
 from unickpt.core.report import Issue
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState, Training
@@ -46,18 +46,18 @@ class IndexBuilder:
     rank_optimizer: Callable[[int, int, int], RankOptimizer | None] | None = None
     is_by_position: bool = False
     warnings: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    obstacles: list[UnickptError] = field(default_factory=list)
-    uncuttable: list[Issue] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
+    errors: list[UnickptError] = field(default_factory=list)
+    not_reshardable: list[Issue] = field(default_factory=list)
     whole_states: dict[str, Mapping[Any, Any]] = field(default_factory=dict)
     _of_whole_states: list[Issue] = field(default_factory=list)
 
     def add_whole_state(self, name: str, state: Mapping[Any, Any], issue: Issue) -> None:
         """State that cannot be cut, but holds wherever its parameter is stepped whole."""
-        self.whole_states[name] = opened(state)
+        self.whole_states[name] = open_state(state)
         if not self._of_whole_states:
             self._of_whole_states.append(issue)
-            self.uncuttable.append(issue)
+            self.not_reshardable.append(issue)
 
     def with_role(self, role: Role) -> list[Tensor]:
         return Model(self.tensors).with_role(role)
@@ -67,7 +67,7 @@ class IndexBuilder:
             {key: value for key, value in vars(self).items() if key in part.__dataclass_fields__}
             for part in (Origin, Model, Training)
         )
-        issues = (*Issue.each("warning", self.warnings), *Issue.each("suspect", self.doubts), *self.uncuttable)
-        details += (WholeStates(self.whole_states, self._of_whole_states),) * bool(self.whole_states)
-        issues += tuple(map(Issue.unusable, self.obstacles))
+        issues = (*Issue.each("warning", self.warnings), *Issue.each("suspect", self.suspects), *self.not_reshardable)
+        details += (UnshardedStates(self.whole_states, self._of_whole_states),) if self.whole_states else ()
+        issues += tuple(map(Issue.unusable, self.errors))
         return Index(Origin(**origin), Model(**model), Training(**training), {type(d): d for d in details}, issues)

@@ -47,10 +47,10 @@ def same_type(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
 
 
 def name_of(array: Array) -> str:
-    return _carried(array) or array.dtype.name
+    return _get_carried_dtype(array) or array.dtype.name
 
 
-def _carried(array: Array) -> str | None:
+def _get_carried_dtype(array: Array) -> str | None:
     """Far quicker than numpy's own name of a type."""
     return array.dtype.metadata["name"] if array.dtype.metadata else None
 
@@ -60,7 +60,7 @@ def raw_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def for_users(array: Array) -> Array:
+def to_user_array(array: Array) -> Array:
     """The same memory under its real type."""
     if not array.dtype.metadata:
         return array
@@ -70,13 +70,13 @@ def for_users(array: Array) -> Array:
     return typed
 
 
-def numeric(array: Array) -> Array:
+def to_numeric(array: Array) -> Array:
     """The same values in a type that numpy computes with."""
-    if _carried(array) == "bfloat16":
+    if _get_carried_dtype(array) == "bfloat16":
         bits = array.astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
-    return for_users(array).astype(np.float32) if array.dtype.metadata else array
+    return to_user_array(array).astype(np.float32) if array.dtype.metadata else array
 
 
 def may_overflow(stored: str, wanted: str) -> bool:
@@ -96,10 +96,10 @@ def assign(out: Array, values: Array) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if same_type(out.dtype, values.dtype):
             out[...] = values
-        elif _carried(out) == "bfloat16":
-            _round_to_bfloat16(out, numeric(values).astype(np.float32, copy=False))
+        elif _get_carried_dtype(out) == "bfloat16":
+            _round_to_bfloat16(out, to_numeric(values).astype(np.float32, copy=False))
         else:
-            for_users(out)[...] = numeric(values)
+            to_user_array(out)[...] = to_numeric(values)
 
 
 def _round_to_bfloat16(out: Array, values: Array) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from unickpt.core.details import AsSaved
+from unickpt.core.details import InvalidAfterTransform
 from unickpt.core.index import Index
-from unickpt.core.names import unwrapped
+from unickpt.core.names import strip_wrappers
 from unickpt.core.placement import fits_shape
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
@@ -16,12 +16,12 @@ Transform = Callable[[Index], Index]
 Rename = Mapping[str, str] | Callable[[str], str]  # from the checkpoint's names, or their first parts, to the model's
 
 
-def transformed(index: Index, transforms: Iterable[Transform]) -> Index:
+def apply_transforms(index: Index, transforms: Iterable[Transform]) -> Index:
     """Applies them in turn. Once the tensors have changed, no shortcut through the state as it was saved is left."""
     result = reduce(lambda index, transform: transform(index), transforms, index)
     if result.tensors is index.tensors and result.model.aliases == index.model.aliases:
         return result
-    details = {kind: detail for kind, detail in result.details.items() if not isinstance(detail, AsSaved)}
+    details = {kind: detail for kind, detail in result.details.items() if not isinstance(detail, InvalidAfterTransform)}
     return replace(result, details=details).with_training(rank_optimizer=None, dp_modules={})
 
 
@@ -60,7 +60,7 @@ def without(index: Index, names: Iterable[str]) -> Index:
     return replace_tensors(index, {name: [] for name in gone if name in index.tensors})
 
 
-def renamed(index: Index, rename: Callable[[str], str]) -> Index:
+def rename_tensors(index: Index, rename: Callable[[str], str]) -> Index:
     """The index under other names. Of two tensors that get one, the trained one is kept, and the other is its copy."""
     model = index.model
     if all(rename(name) == name for name in model.names):
@@ -82,18 +82,20 @@ def renamed(index: Index, rename: Callable[[str], str]) -> Index:
 def without_wrappers(index: Index) -> Index:
     """The index under plain names. It remembers the job's, for `with_job_names`."""
     names = [*index.model.aliases, *index.model.extra_state, *index.tensors]
-    job_names = {unwrapped(name): name for name in sorted(names, key=len) if unwrapped(name) != name}
+    job_names = {strip_wrappers(name): name for name in sorted(names, key=len) if strip_wrappers(name) != name}
     return (
-        renamed(index, unwrapped).with_model(job_names={**index.model.job_names, **job_names}) if job_names else index
+        rename_tensors(index, strip_wrappers).with_model(job_names={**index.model.job_names, **job_names})
+        if job_names
+        else index
     )
 
 
 def with_job_names(index: Index) -> Index:
     """The index under the parameters' own names, which DeepSpeed's loaders want."""
-    return renamed(index, lambda name: index.model.job_names.get(name, name))
+    return rename_tensors(index, lambda name: index.model.job_names.get(name, name))
 
 
-def renamer(rename: Rename, saved_names: Iterable[str]) -> Callable[[str], str]:
+def make_renamer(rename: Rename, saved_names: Iterable[str]) -> Callable[[str], str]:
     """A user's `rename` as a function. A key of a mapping stands for a name's first parts."""
     if callable(rename):
         return rename

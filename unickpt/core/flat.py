@@ -81,12 +81,12 @@ class Flat:
         return StripedBytes(partitions, self.width * itemsize, first=offset)
 
 
-def alignment_paddings(numels: Sequence[int], itemsize: int) -> list[int]:
+def compute_alignment_paddings(numels: Sequence[int], itemsize: int) -> list[int]:
     """The elements after each parameter with which `parameter_alignment` starts the next on a 16-byte boundary."""
     return [-numel % (16 // gcd(16, itemsize)) for numel in numels[:-1]] + [0]
 
 
-def sub_groups(numels: Sequence[int], ranks: int, size: int) -> list[range]:
+def split_into_sub_groups(numels: Sequence[int], ranks: int, size: int) -> list[range]:
     """Stage 3's sub-groups. It closes one once a rank's part of it reaches `size`."""
     stops, filled = [], 0
     for stop, numel in enumerate(numels, start=1):

@@ -84,7 +84,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return True
 
 
-def flat_boxes(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
+def split_flat_range(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
     """Cover elements [start, stop) of the flattened tensor, in order, with boxes of at most `most` elements."""
     strides = row_major(shape)
     while start < stop:

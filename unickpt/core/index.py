@@ -124,23 +124,23 @@ class Index:
         return [problem for issue in self.issues if issue.severity == severity for problem in issue.problems]
 
     @property
-    def obstacles(self) -> list[UnickptError]:
+    def errors(self) -> list[UnickptError]:
         """What makes it unusable."""
         return [issue.error_type(*issue.problems) for issue in self.issues if issue.severity == "unusable"]
 
     @property
-    def uncuttable(self) -> list[Issue]:
-        return [issue for issue in self.issues if issue.severity == "uncuttable"]
+    def not_reshardable(self) -> list[Issue]:
+        return [issue for issue in self.issues if issue.severity == "not_reshardable"]
 
     @property
     def refusals(self) -> list[UnickptError]:
         """All that stands in the way of using it on any layout."""
-        return [*self.obstacles, *map(self.refusal_of, self.uncuttable[:1])]
+        return [*self.errors, *map(self.refusal_of, self.not_reshardable[:1])]
 
-    def refusal_of(self, uncuttable: Issue) -> UnsupportedCheckpointError:
+    def refusal_of(self, not_reshardable: Issue) -> UnsupportedCheckpointError:
         layout = f" ({self.layout})" if self.origin.framework is Framework.DEEPSPEED else ""
         return UnsupportedCheckpointError(
-            f"{uncuttable.problems[0]} It resumes only with the parameter groups and the layout that saved it{layout}. "
+            f"{not_reshardable.problems[0]} It resumes only with the parameter groups and the layout that saved it{layout}. "
             f"To keep the weights and start the optimizer afresh, use {SALVAGE}, or load_optimizer_states=False in "
             "the job."
         )

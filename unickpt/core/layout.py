@@ -16,6 +16,6 @@ class Layout:
     def __str__(self) -> str:
         experts = f" (EP{self.ep})" if self.ep > 1 else ""
         if self.zero_stage is None and self.tp * self.pp * self.ep == 1:
-            return f"saved by {self.dp} rank{'s' * (self.dp > 1)}"
+            return f"saved by {self.dp} rank{('s' if self.dp > 1 else '')}"
         zero = "" if self.zero_stage is None else f", ZeRO-{self.zero_stage}"
         return f"TP{self.tp} x PP{self.pp} x DP{self.dp}{experts}{zero}"

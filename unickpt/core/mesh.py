@@ -20,7 +20,7 @@ class MeshCut(NamedTuple):
     blocks: int = 1
 
 
-def window(shape: Shape, cuts: Iterable[MeshCut], where: str) -> Tiling:
+def compute_window(shape: Shape, cuts: Iterable[MeshCut], where: str) -> Tiling:
     """The tiling of one rank, whose shard is what the cuts leave, one after the other."""
     indices = [[range(size)] for size in shape]
     for dim, number, ranks, blocks in _order_cuts(cuts):

@@ -7,16 +7,16 @@ CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 _WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_fpw_module|_orig_mod)\.")
 
 
-def unwrapped(name: str) -> str:
+def strip_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
-def state_dict_key(name: str) -> str:
+def to_state_dict_key(name: str) -> str:
     """A parameter's key in the state dict, where activation checkpointing's wrapper hides itself."""
     return name.replace(CHECKPOINT_WRAPPER, "")
 
 
-def wrapped_names(name: str) -> list[str]:
+def list_wrapped_names(name: str) -> list[str]:
     """What it would be called if one of its modules were wrapped for activation checkpointing."""
     return [name[: dot.end()] + CHECKPOINT_WRAPPER + name[dot.end() :] for dot in re.finditer(r"\.", name)]
 
@@ -34,7 +34,7 @@ def is_extra_state(name: str) -> bool:
     return name.partition("/shard_")[0].endswith(EXTRA_STATE)
 
 
-def first_holders(places: Mapping[str, Hashable]) -> Iterator[tuple[str, str]]:
+def find_first_holders(places: Mapping[str, Hashable]) -> Iterator[tuple[str, str]]:
     """Each name whose bytes an earlier name has too, with that one."""
     owners: dict[Hashable, str] = {}
     return ((name, owner) for name, place in places.items() if (owner := owners.setdefault(place, name)) != name)

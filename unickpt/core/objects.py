@@ -11,7 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.core import limits
-from unickpt.core.dtypes import NUMPY, itemsize, name_of, numeric
+from unickpt.core.dtypes import NUMPY, itemsize, name_of, to_numeric
 from unickpt.core.geometry import Shape, extent, row_major
 from unickpt.core.records import Record, Span, StripedBytes
 from unickpt.core.view import Shard
@@ -107,7 +107,7 @@ def number(value: Any) -> Any:
     if isinstance(value, StoredTensor) and value.record.data is not None:
         _, start, size = value.span
         if size == itemsize(value.dtype):
-            return numeric(np.frombuffer(value.record.data, NUMPY[value.dtype], 1, start)).item()
+            return to_numeric(np.frombuffer(value.record.data, NUMPY[value.dtype], 1, start)).item()
     return value
 
 
@@ -117,7 +117,7 @@ def as_count(value: Any) -> int | None:
     return int(value) if isinstance(value, (int, float)) and abs(value) < 2**63 else None
 
 
-def own_copy(value: Any) -> Any:
+def copy_value(value: Any) -> Any:
     """A tensor with a storage of its own. A step that several states share would be advanced once for each."""
     return replace(value, record=replace(value.record)) if isinstance(value, StoredTensor) else value
 

@@ -8,7 +8,7 @@ from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError
 
-Severity = Literal["warning", "suspect", "unread", "uncuttable", "unusable"]
+Severity = Literal["warning", "suspect", "unread", "not_reshardable", "unusable"]
 Item = Literal[
     "weights",
     "optimizer state",
@@ -32,7 +32,7 @@ class Issue(NamedTuple):
     """One finding.
 
     A `suspect` is a sign of damage that --no-strict overrules. `unread` is an optimizer that the index lacks, and an
-    output would too. `uncuttable` state holds only on the layout that saved it. An `unusable` checkpoint can still be
+    output would too. `not_reshardable` state holds only on the layout that saved it. An `unusable` checkpoint can still be
     described and verified.
     """
 
@@ -49,8 +49,8 @@ class Issue(NamedTuple):
         return cls("unusable", error.problems, type(error))
 
     @classmethod
-    def uncuttable(cls, path: str, cause: str) -> "Issue":
-        return cls("uncuttable", (f"{path}: {cause}, so it cannot be cut for another layout.",))
+    def not_reshardable(cls, path: str, cause: str) -> "Issue":
+        return cls("not_reshardable", (f"{path}: {cause}, so it cannot be cut for another layout.",))
 
 
 @dataclass(frozen=True)

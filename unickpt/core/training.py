@@ -92,7 +92,7 @@ class Training:
         return merged
 
 
-def per_rank_client_state(client: dict[Any, Any], others: Sequence[dict[Any, Any]]) -> list[str]:
+def describe_per_rank_client_state(client: dict[Any, Any], others: Sequence[dict[Any, Any]]) -> list[str]:
     """A note for another layout, if the other ranks saved other values."""
     own = {key: fingerprint(value) for key, value in client.items() if others}
     if not (keys := [key for key in own if any(fingerprint(other.get(key)) != own[key] for other in others)]):

@@ -10,7 +10,7 @@ from operator import add
 from typing import NamedTuple, Protocol
 
 from unickpt.core.dtypes import itemsize
-from unickpt.core.geometry import Box, Shape, by_shape, extent, flat_boxes, is_contiguous, row_major
+from unickpt.core.geometry import Box, Shape, by_shape, extent, is_contiguous, row_major, split_flat_range
 from unickpt.core.records import Span, StripedBytes
 
 
@@ -214,7 +214,7 @@ class View:
             size = itemsize(line.dtype)
             yield from line.stream.runs((line.offset + elements.start) * size, len(elements) * size)
             return
-        for box in flat_boxes(self.shape, elements.start, elements.stop, self.numel):
+        for box in split_flat_range(self.shape, elements.start, elements.stop, self.numel):
             yield from (span for piece in self.within(box) for copy in piece.copies for span in copy.runs())
 
     def end_spans(self, elements: range) -> Iterator[Span]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from unickpt.core.geometry import Box, Shape, flat_boxes, row_major, with_dim
+from unickpt.core.geometry import Box, Shape, row_major, split_flat_range, with_dim
 from unickpt.core.view import Copy, Deferred, Piece, Product, Shard, View
 
 _Axes = tuple[int | None, ...]  # for each new dimension, the old one, or None for a new one of size 1
@@ -43,7 +43,7 @@ def stack(views: Sequence[View]) -> View:
     return concat([_with_axes(view, (None, *range(len(view.shape)))) for view in views], 0)
 
 
-def plus_product(view: View, product: Product) -> View:
+def add_product(view: View, product: Product) -> View:
     """The sum, in float32. Raises ValueError if the shapes differ."""
     if view.shape != product.shape or view.summed or view.divisor != 1:
         raise ValueError(f"{view.name} is {list(view.shape)}, and its update {list(product.shape)}")
@@ -51,7 +51,7 @@ def plus_product(view: View, product: Product) -> View:
     return View(view.name, view.shape, "float32", pieces, summed=True)
 
 
-def _picked(values: Shape, axes: _Axes, new: int) -> Shape:
+def _pick_axes(values: Shape, axes: _Axes, new: int) -> Shape:
     return tuple(new if axis is None else values[axis] for axis in axes)
 
 
@@ -77,20 +77,22 @@ class _Reordered(Derived):
     @property
     def shard(self) -> Shard:
         shard = self.copy.resolve()
-        return replace(shard, shape=_picked(shard.shape, self.axes, 1), strides=_picked(shard.strides, self.axes, 0))
+        return replace(
+            shard, shape=_pick_axes(shard.shape, self.axes, 1), strides=_pick_axes(shard.strides, self.axes, 0)
+        )
 
 
 def _with_axes(view: View, axes: _Axes) -> View:
     def moved(copy: Copy) -> Copy:
-        shape = _picked(copy.shape, axes, 1)
+        shape = _pick_axes(copy.shape, axes, 1)
         chunk = _Reordered(copy, axes)
         return chunk.shard if isinstance(copy, Shard) else Deferred(chunk, copy.dtype, shape, (0,) * len(shape))
 
     pieces = tuple(
-        Piece(Box(_picked(box.origin, axes, 0), _picked(box.shape, axes, 1)), tuple(map(moved, copies)))
+        Piece(Box(_pick_axes(box.origin, axes, 0), _pick_axes(box.shape, axes, 1)), tuple(map(moved, copies)))
         for box, copies in view.pieces
     )
-    return replace(view, shape=_picked(view.shape, axes, 1), pieces=pieces)
+    return replace(view, shape=_pick_axes(view.shape, axes, 1), pieces=pieces)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +117,7 @@ def unflatten(shape: Shape, start: int, flat: Copy) -> Iterator[Piece]:
     if start + flat.shape[0] > Box.whole(shape).numel:
         raise ValueError("a slice reaches past its parameter")
     position = 0
-    for box in flat_boxes(shape, start, start + flat.shape[0], flat.shape[0]):
+    for box in split_flat_range(shape, start, start + flat.shape[0], flat.shape[0]):
         chunk = _Folded(flat, position, box.shape)
         copy = chunk.shard if isinstance(flat, Shard) else Deferred(chunk, flat.dtype, box.shape, (0,) * len(shape))
         yield Piece(box, (copy,))

@@ -16,7 +16,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
 @contextmanager
-def communicator_for(distributed: bool) -> Iterator[Communicator]:
+def open_communicator(distributed: bool) -> Iterator[Communicator]:
     """The workers of this launch. Without `distributed` it is this process alone, and torch is not imported."""
     if not distributed:
         yield Communicator()
@@ -60,7 +60,7 @@ def _place() -> tuple[int, int]:
                 "only one: SLURM_STEP_ID is not set. Put `srun` before the command."
             )
         if nodes := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):
-            env.setdefault("MASTER_ADDR", first_host(nodes))
+            env.setdefault("MASTER_ADDR", find_first_host(nodes))
         job, step = (int(re.sub(r"\D", "", env.get(name, "")) or 0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
         env.setdefault("MASTER_PORT", str(_FIRST_PORT + (job * 16 + step) % _PORTS))
     else:
@@ -72,6 +72,6 @@ def _place() -> tuple[int, int]:
     return int(rank), int(size)
 
 
-def first_host(nodes: str) -> str:
+def find_first_host(nodes: str) -> str:
     """The first host of a SLURM node list such as `gpu[03-07,12],login1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]

@@ -12,9 +12,9 @@ import numpy as np
 
 from unickpt.distributed.communicator import Ask, Communicator
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, UsageError, listed
-from unickpt.storage.gathering import Disk, Gathering, OwnDisk, Scan
+from unickpt.storage.gathering import Disk, NodeLocalStore, OwnDisk, Scan
 from unickpt.storage.store import RangeReader
-from unickpt.storage.stores import own_store_for
+from unickpt.storage.stores import get_own_store
 
 _MESSAGE_BYTES = 4 << 20
 _STEP = re.compile(r"(step|iter|iteration|epoch)[_=-]?[0-9]+|checkpoint-[0-9]+")
@@ -35,8 +35,8 @@ class _Place(NamedTuple):
 
 
 def _sight(path: str) -> _Sight | None:
-    store = own_store_for(path)
-    if store.is_far:  # every node sees a bucket alike
+    store = get_own_store(path)
+    if store.is_remote:  # every node sees a bucket alike
         return _Sight(path, True, b"")
     if not store.exists(path):
         return None
@@ -50,7 +50,7 @@ def _places(paths: Sequence[str], comm: Communicator) -> tuple[str, list[_Place]
     """Rank 0's first path, and the disks. There are none where all workers see the same one folder, or nothing."""
     seen = comm.collect(comm.on_all_ranks(lambda: (socket.gethostname(), [_sight(path) for path in paths])))
 
-    def judge() -> tuple[str, list[_Place]]:
+    def compare_disks() -> tuple[str, list[_Place]]:
         places: dict[_Sight, _Place] = {}
         for rank, (host, sights) in enumerate(seen):
             for sight in dict.fromkeys(filter(None, sights)):
@@ -66,11 +66,11 @@ def _places(paths: Sequence[str], comm: Communicator) -> tuple[str, list[_Place]
         is_shared = [(place.path, len(place.ranks)) for place in places.values()] in ([], [(paths[0], comm.size)])
         return paths[0], [] if is_shared else list(places.values())
 
-    return comm.on_rank0(judge)
+    return comm.on_rank0(compare_disks)
 
 
 @contextmanager
-def gathered(paths: Sequence[str], comm: Communicator) -> Iterator[tuple[str, Gathering | None]]:
+def gathered(paths: Sequence[str], comm: Communicator) -> Iterator[tuple[str, NodeLocalStore | None]]:
     """The path under which all workers see all their folders, and the store for it if they need one."""
     path, places = _places(paths, comm) if comm.size > 1 or paths[1:] else (paths[0], [])
     if not places:
@@ -82,14 +82,14 @@ def gathered(paths: Sequence[str], comm: Communicator) -> Iterator[tuple[str, Ga
     root_of = os.path.dirname if has_parents and len({*map(os.path.basename, spellings)}) == 1 else str
     peers = _Peers(comm.rank)
     disks: list[Disk] = [
-        OwnDisk(root_of(own), own_store_for(own), ranks, label)
+        OwnDisk(root_of(own), get_own_store(own), ranks, label)
         if comm.rank in ranks
         else _PeerDisk(root_of(own), ranks, label, number, peers)
         for number, (own, ranks, host) in enumerate(places)
-        for label in [f" (on {host}, rank {ranks[0]})" * (len(ranks) < comm.size)]
+        for label in [(f" (on {host}, rank {ranks[0]})" if len(ranks) < comm.size else "")]
     ]
     leader = (lambda folder: peers.ask(0, ("table", folder))) if comm.rank else None
-    peers.gathering = Gathering(root_of(path), own_store_for(path), disks, leader)
+    peers.gathering = NodeLocalStore(root_of(path), get_own_store(path), disks, leader)
     if comm.size == 1:
         yield path, peers.gathering
         return
@@ -102,7 +102,7 @@ class _Peers:
     """This worker's side of the talk."""
 
     ask: Ask
-    gathering: Gathering
+    gathering: NodeLocalStore
 
     def __init__(self, rank: int) -> None:
         self.rank = rank

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from unickpt.checkpoint.find import Located
-from unickpt.checkpoint.open import open_index, options_for
+from unickpt.checkpoint.open import make_read_options, open_index
 from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, UsageError
 from unickpt.formats.pytorch.names import has_model_file
@@ -48,14 +48,14 @@ class Base:
 
     @property
     def companions(self) -> dict[str, str]:
-        return hub_files.in_folder(self.folder)
+        return hub_files.find_in_folder(self.folder)
 
     def weights(self) -> Index | None:
         """None if it holds only a configuration."""
         listing = source.list_folder(self.folder)
         if not has_model_file(listing._replace(files=[name for name in listing.files if name != ADAPTER_WEIGHTS])):
             return None
-        return open_index(Located(self.folder, MODEL_FOLDER), options_for(None, weights_only=True), self.strict)
+        return open_index(Located(self.folder, MODEL_FOLDER), make_read_options(None, weights_only=True), self.strict)
 
 
 def with_files(index: Index, paths: Iterable[str], other: Index | None = None) -> Index:

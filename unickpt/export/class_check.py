@@ -16,7 +16,7 @@ from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, liste
 from unickpt.export.base_model import Base
 from unickpt.export.class_probe import ask_transformers
 from unickpt.formats.pytorch.write import state_dicts
-from unickpt.frameworks.huggingface.config import HEAD, architecture_of, contradictions, is_vocabulary, read_json
+from unickpt.frameworks.huggingface.config import HEAD, get_architecture, is_vocabulary, list_contradictions, read_json
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
 from unickpt.models import huggingface
 from unickpt.models.canonical import StatedConfig
@@ -29,7 +29,7 @@ _GIVE_BASE = "Give --base the folder of the model that the run began with, or on
 
 def check_class(index: Index, config: StatedConfig, family: Family | None, base: Base | None) -> str | None:
     """Raises unless the tensors are the class's. Returns the class, unless only other weights were there to tell."""
-    architecture, tensors = architecture_of(config.values), state_dicts.weights(index)
+    architecture, tensors = get_architecture(config.values), state_dicts.list_weights(index)
     is_quantised = "quantization_config" in config.values
     if family and architecture in (None, family.architecture) and not is_quantised:
         if not any(family.unlike_megatron(config.values)):
@@ -39,7 +39,7 @@ def check_class(index: Index, config: StatedConfig, family: Family | None, base:
     published = _list_published(config, base)
     if architecture and any(_is_same_model(shapes, own, config) for own, is_proof in published if is_proof):
         return architecture
-    if problems := [] if is_quantised else list(contradictions(config.values, shapes)):
+    if problems := [] if is_quantised else list(list_contradictions(config.values, shapes)):
         raise ModelMismatchError(
             f"{config.origin}: is not of the model in {index.path}: {listed(problems, 3)}. {_GIVE_BASE}."
         )
@@ -47,7 +47,7 @@ def check_class(index: Index, config: StatedConfig, family: Family | None, base:
 
 
 def _check_by_table(index: Index, config: StatedConfig, family: Family) -> None:
-    settings = huggingface.settings_in(family, config)
+    settings = huggingface.read_settings(family, config)
     if settings["tied"] and family.embedding in index.tensors:
         index = without(index, [family.head])
     elif tensor := index.model.find(family.embedding):  # the head may be the one that owns their data
@@ -65,11 +65,11 @@ def _list_published(config: StatedConfig, base: Base | None) -> list[tuple[dict[
     folders = [Base(os.path.dirname(config.origin))] if config.is_file else []
     for folder in dict.fromkeys([*folders, *([base] if base and base.has_config else [])]):
         stated = read_json(folder.config.origin)
-        if architecture_of(stated) != architecture_of(config.values) or not (weights := folder.weights()):
+        if get_architecture(stated) != get_architecture(config.values) or not (weights := folder.weights()):
             continue
         is_trusted = (base and folder.folder == base.folder) or source.exists(f"{folder.folder}/{TRAINER_STATE}")
         is_ours = any(_is_written_by_unickpt(path) for path in weights.origin.files[:2])
-        shapes = {name: tensor.shape for name, tensor in state_dicts.weights(weights).items()}
+        shapes = {name: tensor.shape for name, tensor in state_dicts.list_weights(weights).items()}
         found.append((shapes, bool(is_trusted) and not is_ours and _has_same_sizes(stated, config)))
     return found
 
@@ -102,7 +102,7 @@ def _check_by_transformers(
     if not find_spec("transformers"):
         raise _unproven(index, config, "transformers is not installed (pip install 'unickpt[transformers]')")
     described = {name: (tensor.weight.dtype, tensor.shape) for name, tensor in tensors.items()}
-    verdict = ask_transformers(config.values, architecture_of(config.values), described)
+    verdict = ask_transformers(config.values, get_architecture(config.values), described)
     if verdict.architecture is None:
         raise _unproven(index, config, verdict.cause)
     buffers = {name for name, tensor in tensors.items() if tensor.role == "buffer"}

@@ -15,7 +15,7 @@ from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, Usage
 from unickpt.export import lora
 from unickpt.export.base_model import Base, with_files
 from unickpt.export.class_check import check_class
-from unickpt.export.lora import adapter_of, has_adapter, require_lora, with_only
+from unickpt.export.lora import has_adapter, read_lora_run, require_lora, with_only
 from unickpt.formats.pytorch.names import has_model_file
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
@@ -25,7 +25,7 @@ from unickpt.frameworks.huggingface.config import (
     EMBEDDING,
     HEAD,
     Config,
-    architecture_of,
+    get_architecture,
     is_vocabulary,
 )
 from unickpt.models import hub_files, hub_names, huggingface, tables
@@ -33,7 +33,7 @@ from unickpt.models.canonical import HF, StatedConfig, Target, Translated, witho
 from unickpt.models.family import Family
 from unickpt.models.hub_config import correct_config
 from unickpt.models.schemes import Naming
-from unickpt.models.translate import require_known_names, saved_config, saved_naming, translated
+from unickpt.models.translate import detect_saved_naming, find_saved_config, require_known_names, translate_index
 from unickpt.storage import source
 
 TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
@@ -46,11 +46,11 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
         problem = f"{index.path}: also has the trained modules {listed(modules)}, for which its class has no place."
         report.refuse_if_strict(UnsupportedCheckpointError, problem, "the backbone alone will do")
     with interpreting(index.path, "a transformers model"):
-        if saved_naming(index).scheme == HF:
+        if detect_saved_naming(index).scheme == HF:
             index, config = _Export(index, base, families, report).run()
         else:
             target = Target(Naming(HF), rows=rows, config=base.config if base else None, strict=strict)
-            index = translated(index, target, families)
+            index = translate_index(index, target, families)
             translation = index.detail(Translated)
             assert translation and translation.config
             config = translation.config
@@ -95,8 +95,8 @@ class _Export:
     def __init__(self, index: Index, base: Base | None, families: Sequence[Family], report: Report) -> None:
         self._index, self._base, self._report = without_wrappers(index), base, report
         require_lora(self._index)
-        given = base.config if base and (base.has_config or not saved_config(index)) else None
-        if not (stated := saved_config(index, given)):
+        given = base.config if base and (base.has_config or not find_saved_config(index)) else None
+        if not (stated := find_saved_config(index, given)):
             lacking = "the frozen weights and config.json" if has_adapter(index) else "a config.json"
             raise UsageError(
                 f"{index.path}: lacks {lacking} that from_pretrained needs. Give --base, the folder of the model that "
@@ -105,7 +105,7 @@ class _Export:
         self._stated: StatedConfig = stated
         self._may_resize = stated is not given or has_adapter(index)
         self._config: Config = dict(stated.values)
-        self._family = huggingface.family_of(families, self._config)
+        self._family = huggingface.find_family(families, self._config)
         if given and given.values["model_type"] != stated.values["model_type"]:
             raise self._mismatch(given.origin, [f"its model_type is {given.values['model_type']!r}"])
 
@@ -117,7 +117,7 @@ class _Export:
             index = self._completed()
         else:
             index = self._as_on_the_hub(index, self._report)
-        tensors = state_dicts.weights(index)
+        tensors = state_dicts.list_weights(index)
         self._check_vocabulary(tensors)
         config = correct_config(self._config, tensors, self._report)
         if "quantization_config" in config and not any(map(state_dicts.is_quantised, index.tensors.values())):
@@ -133,21 +133,21 @@ class _Export:
 
     @property
     def _is_language_model(self) -> bool:
-        return (architecture_of(self._config) or "CausalLM").endswith(CAUSAL_ENDINGS)
+        return (get_architecture(self._config) or "CausalLM").endswith(CAUSAL_ENDINGS)
 
     @property
     def _has_other_head(self) -> bool:
-        return not (architecture_of(self._config) or "").endswith(("Classification", "QuestionAnswering"))
+        return not (get_architecture(self._config) or "").endswith(("Classification", "QuestionAnswering"))
 
     def _on_base(self, run: Index) -> dict[str, Tensor]:
         """The run's tensors, and the base's for the rest. The run's have to be the base's kind."""
-        own = state_dicts.weights(self._as_on_the_hub(run, self._report))
+        own = state_dicts.list_weights(self._as_on_the_hub(run, self._report))
         if not self._base or not (base := self._base.weights()):
             return own
         self._index = with_files(self._index, (), base)
         if "quantization_config" in self._base.config.values:
             raise UnsupportedCheckpointError(f"{base.path}: is quantised. Give --base the model's full weights.")
-        theirs = state_dicts.weights(self._with_frozen_head(self._as_on_the_hub(base, Report())))
+        theirs = state_dicts.list_weights(self._with_frozen_head(self._as_on_the_hub(base, Report())))
         own = {hub_names.name_among(theirs, name): tensor for name, tensor in own.items()}
         shared = {id(own[name]) for name in own if name in theirs}  # files have a tied tensor under one name
         own = {name: tensor for name, tensor in own.items() if name in theirs or id(tensor) not in shared}
@@ -196,7 +196,7 @@ class _Export:
         return tensors | {name: tensors.get(tensors[name].name, tensors[name]) for name in heads}
 
     def _merged(self) -> Index:
-        adapter = adapter_of(self._index, self._base, self._report)
+        adapter = read_lora_run(self._index, self._base, self._report)
         self._index = adapter.index
         if adapter.others:
             problem = (
@@ -208,21 +208,21 @@ class _Export:
             "TOKEN_CLS",
             "QUESTION_ANS",
         ) and self._has_other_head:
-            raise lora.unmergeable(adapter, [f"its task {task}, for which {self._stated.origin} has no head"])
-        tensors = self._on_base(with_only(self._index, lora.plain_tensors(adapter)))
+            raise lora.make_merge_error(adapter, [f"its task {task}, for which {self._stated.origin} has no head"])
+        tensors = self._on_base(with_only(self._index, lora.list_plain_tensors(adapter)))
         if not any(EMBEDDING.fullmatch(name) for name in adapter.copies):
             tensors = self._as_tied_in_the_run(tensors)
         rows = [row for row in hub_names.TABLES.get(self._config["model_type"], []) if row.only_renames]
 
         def name_of(name: str) -> str:
-            found = tables.first_match([row.whole for row in rows], name)
+            found = tables.find_first_match([row.whole for row in rows], name)
             return rows[found[0]].parts[0].format(**found[1]) if found else hub_names.name_among(tensors, name)
 
-        return with_only(self._index, tensors | lora.merged(adapter, tensors, name_of, self._is_transposed))
+        return with_only(self._index, tensors | lora.merge_lora(adapter, tensors, name_of, self._is_transposed))
 
     def _is_transposed(self, name: str) -> bool | None:
         rows = self._family.tensors if self._family else ()
-        return next((row.transposed for row in rows if tables.first_match(row.parts, name)), None)
+        return next((row.transposed for row in rows if tables.find_first_match(row.parts, name)), None)
 
     def _check_vocabulary(self, tensors: dict[str, Tensor]) -> None:
         """A run can add tokens, which its own configuration, or a LoRA run's base, does not know of."""

@@ -13,13 +13,13 @@ from unickpt.containers import safetensors
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.edits import without_wrappers
 from unickpt.core.index import Index, Model
-from unickpt.core.names import first_holders
+from unickpt.core.names import find_first_holders
 from unickpt.core.objects import fields
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Product, View
-from unickpt.core.view_ops import plus_product, transpose
+from unickpt.core.view_ops import add_product, transpose
 from unickpt.errors import DamagedCheckpointError, ModelMismatchError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.export.base_model import Base, with_files
 from unickpt.formats.pytorch.write import state_dicts
@@ -33,7 +33,7 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass
-class Adapter:
+class LoraRun:
     """The tensors are by their keys in an adapter's file. A tied one has several keys."""
 
     index: Index
@@ -59,7 +59,7 @@ def require_lora(index: Index) -> None:
         )
 
 
-def adapter_of(index: Index, base: Base | None, report: Report) -> Adapter:
+def read_lora_run(index: Index, base: Base | None, report: Report) -> LoraRun:
     index = without_wrappers(index)
     require_lora(index)
     if not has_adapter(index):
@@ -72,19 +72,28 @@ def adapter_of(index: Index, base: Base | None, report: Report) -> Adapter:
     name, others = _trained_adapter(index)
     path = _find_config(index, name, others, base)
     others = sorted({*others, *_adapters_beside(path, name)})
-    adapter = Adapter(with_files(index, [path]), read_json(path), path, {}, {}, set(), others, report)
+    adapter = LoraRun(
+        index=with_files(index, [path]),
+        config=read_json(path),
+        config_path=path,
+        learned={},
+        frozen={},
+        copies=set(),
+        others=others,
+        report=report,
+    )
     _check_kind(adapter)
     report.note(f"The adapter has r={adapter.config['r']} and lora_alpha={adapter.config['lora_alpha']}, by {path}.")
     is_trained, unused = _tells_trained(index, adapter.config), list[Tensor]()
-    for own, tensor in state_dicts.weights(index).items():
-        key = peft.key_of(_from_prefix(own))
+    for own, tensor in state_dicts.list_weights(index).items():
+        key = peft.parse_key(_from_prefix(own))
         if key.adapter not in (None, name) or peft.is_replaced(own):
             unused.append(tensor)
             continue
         is_learned = key.adapter is not None or peft.is_adapters_own(own) or is_trained(own, tensor)
         (adapter.learned if is_learned else adapter.frozen)[key.saved] = tensor
         if is_learned and peft.is_module_to_save(adapter.config, key.saved):
-            adapter.copies.add(peft.base_name(key.saved))
+            adapter.copies.add(peft.to_base_name(key.saved))
     report.omit_tensors(unused, "no place", "they are another adapter's, or replaced by this one's modules_to_save")
     _add_saved_embeddings(adapter)
     _check_factors(adapter)
@@ -98,7 +107,7 @@ def _from_prefix(name: str) -> str:
 
 def _trained_adapter(index: Index) -> tuple[str, list[str]]:
     """Its name, and those of the frozen ones, such as the reference of a preference run."""
-    by_name = [(peft.key_of(index.model.job_names.get(name, name)).adapter, t) for name, t in index.tensors.items()]
+    by_name = [(peft.parse_key(index.model.job_names.get(name, name)).adapter, t) for name, t in index.tensors.items()]
     names = list(dict.fromkeys(name for name, _ in by_name if name))
     trained = list(dict.fromkeys(name for name, tensor in by_name if name and tensor.role == "trained")) or names
     if len(trained) > 1:
@@ -121,7 +130,9 @@ def _adapters_beside(config_path: str, name: str) -> list[str]:
 def _find_config(index: Index, name: str, others: list[str], base: Base | None) -> str:
     """PEFT saves an adapter that has a name in a folder of that name, and verl in `lora_adapter`."""
     roots = (
-        [index.path] * source.is_folder(index.path) + [os.path.dirname(index.path)] + ([base.folder] if base else [])
+        ([index.path] if source.is_folder(index.path) else [])
+        + [os.path.dirname(index.path)]
+        + ([base.folder] if base else [])
     )
     inner = (name, "", "lora_adapter") if source.stays_inside(name) else ("",)
     inner = (name,) if _UNNAMED in others else inner  # the one at the top is that adapter's
@@ -135,7 +146,7 @@ def _find_config(index: Index, name: str, others: list[str], base: Base | None) 
     return path
 
 
-def _check_kind(adapter: Adapter) -> None:
+def _check_kind(adapter: LoraRun) -> None:
     config = adapter.config
     if config.get("peft_type") != "LORA":
         raise UnsupportedCheckpointError(
@@ -151,14 +162,14 @@ def _check_kind(adapter: Adapter) -> None:
 def _tells_trained(index: Index, config: dict[str, Any]) -> Callable[[str, Tensor], bool]:
     """A whole state dict without its optimizer passes for trained throughout. Then the configuration has to tell."""
     layers = [t for name, t in index.tensors.items() if name.endswith(".base_layer.weight")]
-    layers = [t for t in layers if not is_vocabulary(peft.base_name(t.name))]
+    layers = [t for t in layers if not is_vocabulary(peft.to_base_name(t.name))]
     if any(group.names for group in index.training.groups) or not any(t.role == "trained" for t in layers):
         return lambda name, tensor: tensor.role == "trained"
     biases = {"all": "bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))
     return lambda name, tensor: bool(biases and name.endswith(biases))
 
 
-def _add_saved_embeddings(adapter: Adapter) -> None:
+def _add_saved_embeddings(adapter: LoraRun) -> None:
     """Embeddings that were resized and frozen are only in PEFT's own file. Under ZeRO-3 that may be empty."""
     path = os.path.join(os.path.dirname(adapter.config_path), ADAPTER_WEIGHTS)
     if not source.exists(path) or path in adapter.index.origin.files:
@@ -170,17 +181,17 @@ def _add_saved_embeddings(adapter: Adapter) -> None:
         adapter.report.refuse_if_strict(DamagedCheckpointError, problem, "it resized none")
         return
     for key, saved in stored.items():
-        is_embedding = is_vocabulary(peft.base_name(key))
+        is_embedding = is_vocabulary(peft.to_base_name(key))
         if is_embedding and len(saved.shape) == 2 and 0 not in saved.shape and key not in adapter.learned:
             own = Tensor(key, "frozen", {VALUE: View.of(key, saved.shard)}, Placement(), saved.dtype)
             adapter.learned[key] = adapter.frozen.pop(key, own)
             adapter.index = with_files(adapter.index, [path])
 
 
-def _check_factors(adapter: Adapter) -> None:
+def _check_factors(adapter: LoraRun) -> None:
     ranks: dict[str, dict[str, int]] = {}
     for key, tensor in adapter.learned.items():
-        if (factor := peft.factor_of(key)) and len(tensor.shape) > 1:
+        if (factor := peft.parse_factor(key)) and len(tensor.shape) > 1:
             ranks.setdefault(factor.module, {})[factor.side] = tensor.shape[factor.side == "B"]
     if lone := [module for module, sides in ranks.items() if len(sides) < 2]:
         raise UnsupportedCheckpointError(
@@ -189,8 +200,8 @@ def _check_factors(adapter: Adapter) -> None:
         )
     if any(adapter.config.get(key) for key in peft.WITH_OTHER_RANKS):
         return
-    if wrong := [m for m, sides in ranks.items() if set(sides.values()) != {peft.rank_of(adapter.config, m)}]:
-        stated, found = peft.rank_of(adapter.config, wrong[0]), ranks[wrong[0]]["A"]
+    if wrong := [m for m, sides in ranks.items() if set(sides.values()) != {peft.get_rank(adapter.config, m)}]:
+        stated, found = peft.get_rank(adapter.config, wrong[0]), ranks[wrong[0]]["A"]
         raise ModelMismatchError(
             f"{adapter.config_path}: is another run's: it gives {wrong[0]} the rank {stated}, and {adapter.index.path} "
             f"has {found}. Put the run's own there."
@@ -199,38 +210,38 @@ def _check_factors(adapter: Adapter) -> None:
 
 def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
     """An index of just these weights. A tensor under several names keeps the first, and the others are its aliases."""
-    aliases = dict(first_holders({name: id(tensor) for name, tensor in tensors.items()}))
+    aliases = dict(find_first_holders({name: id(tensor) for name, tensor in tensors.items()}))
     own = {name: replace(tensor, name=name) for name, tensor in tensors.items() if name not in aliases}
     model = Model(own, aliases, extra_state=index.model.extra_state)
     return replace(index, model=model).with_training(stage_groups=[])
 
 
-def unmergeable(adapter: Adapter, causes: list[str]) -> UnsupportedCheckpointError:
+def make_merge_error(adapter: LoraRun, causes: list[str]) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{adapter.index.path}: cannot be merged exactly, because of {listed(causes)}. Write the adapter with "
         "--to peft, and merge it with PEFT's merge_and_unload()."
     )
 
 
-def plain_tensors(adapter: Adapter) -> dict[str, Tensor]:
+def list_plain_tensors(adapter: LoraRun) -> dict[str, Tensor]:
     """What the run saved of the model itself, by its name without an adapter. Raises if no merge is exact."""
     has_own_base = any(".base_layer." in key for key in adapter.frozen)
-    causes = list(peft.unmergeable(adapter.config, has_own_base))
-    causes = causes or [key for key in adapter.learned if peft.is_adapters_own(key) and not peft.factor_of(key)]
+    causes = list(peft.list_unmergeable(adapter.config, has_own_base))
+    causes = causes or [key for key in adapter.learned if peft.is_adapters_own(key) and not peft.parse_factor(key)]
     if causes:
-        raise unmergeable(adapter, causes)
+        raise make_merge_error(adapter, causes)
     tensors = adapter.frozen | adapter.learned
-    return {peft.base_name(key): tensor for key, tensor in tensors.items() if not peft.is_adapters_own(key)}
+    return {peft.to_base_name(key): tensor for key, tensor in tensors.items() if not peft.is_adapters_own(key)}
 
 
-def merged(
-    adapter: Adapter,
+def merge_lora(
+    adapter: LoraRun,
     weights: Mapping[str, Tensor],
     name_of: Callable[[str], str],
     is_transposed: Callable[[str], bool | None],
 ) -> dict[str, Tensor]:
     """The adapted weights. `name_of` gives a name in `weights`; `is_transposed` is what the model's class tells."""
-    factors = {peft.factor_of(key): tensor.weight for key, tensor in adapter.learned.items()}
+    factors = {peft.parse_factor(key): tensor.weight for key, tensor in adapter.learned.items()}
     adapted = {name_of(f"{factor.module}.weight"): factor for factor in factors if factor and factor.side == "A"}
     _check_modules(adapter, adapted, weights)
     updates = {name: (factors[f._replace(side="B")].shape[0], factors[f].shape[-1]) for name, f in adapted.items()}
@@ -242,12 +253,14 @@ def merged(
         down, up = factors[factor], factors[factor._replace(side="B")]
         weight = weights[name].unpadded(weights[name].weight_state)
         if len(down.shape) != 2 or weight.dtype not in FLOATS:
-            raise unmergeable(adapter, [f"{name}, which is {'quantised' if len(down.shape) == 2 else 'no matrix'}"])
-        scale = peft.scaling_of(adapter.config, factor.module)
+            raise make_merge_error(
+                adapter, [f"{name}, which is {'quantised' if len(down.shape) == 2 else 'no matrix'}"]
+            )
+        scale = peft.compute_scaling(adapter.config, factor.module)
         is_flipped = factor.is_of_embedding or _is_flipped(weight, updates[name], is_transposed(name), usual)
         product = Product(transpose(down), transpose(up), scale) if is_flipped else Product(up, down, scale)
         try:
-            states = {MASTER: plus_product(weight, product)}
+            states = {MASTER: add_product(weight, product)}
         except ValueError as error:
             raise ModelMismatchError(
                 f"{adapter.index.path}: was not trained on this base: {error}. Give the one that the run began with."
@@ -258,7 +271,7 @@ def merged(
     return result
 
 
-def _check_modules(adapter: Adapter, adapted: Collection[str], weights: Collection[str]) -> None:
+def _check_modules(adapter: LoraRun, adapted: Collection[str], weights: Collection[str]) -> None:
     if lacking := [name for name in adapted if name not in weights]:
         raise UsageError(
             f"{adapter.index.path}: adapts {lacking[0]}, which neither it nor a base holds. Give --base, the folder of "

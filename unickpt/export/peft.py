@@ -9,7 +9,7 @@ from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import listed
 from unickpt.export.base_model import Base, with_files
-from unickpt.export.lora import Adapter, adapter_of, with_only
+from unickpt.export.lora import LoraRun, read_lora_run, with_only
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface import peft
@@ -21,13 +21,13 @@ _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 
 
 def as_peft(index: Index, base: Base | None, strict: bool) -> Index:
-    adapter = adapter_of(index, base, report := Report(strict))
+    adapter = read_lora_run(index, base, report := Report(strict))
     if adapter.others:
         report.note(f"The frozen adapter {listed(adapter.others)} is left out.")
     weights = base.weights() if base else None
     kept = [
         *_list_resized(adapter, base, report),
-        *_list_new(adapter, state_dicts.weights(weights) if weights else None),
+        *_list_new(adapter, state_dicts.list_weights(weights) if weights else None),
     ]
     adapter.learned |= {key: adapter.frozen[key] for key in kept}
     rest = [tensor for key, tensor in adapter.frozen.items() if key not in adapter.learned]
@@ -39,9 +39,9 @@ def as_peft(index: Index, base: Base | None, strict: bool) -> Index:
     return index.with_omissions(report.omissions).with_detail(folder)
 
 
-def _list_resized(adapter: Adapter, base: Base | None, report: Report) -> list[str]:
+def _list_resized(adapter: LoraRun, base: Base | None, report: Report) -> list[str]:
     """PEFT saves frozen embeddings with an adapter once they are resized. Only the base shows that they were not."""
-    embeddings = [key for key in adapter.frozen if is_vocabulary(peft.base_name(key))]
+    embeddings = [key for key in adapter.frozen if is_vocabulary(peft.to_base_name(key))]
     has_rest = any(key not in embeddings and tensor.role != "buffer" for key, tensor in adapter.frozen.items())
     rows = base.config.values.get("vocab_size") if base and base.has_config else None
     if embeddings and has_rest and rows is None:
@@ -49,7 +49,7 @@ def _list_resized(adapter: Adapter, base: Base | None, report: Report) -> list[s
     return [key for key in embeddings if not has_rest or rows != adapter.frozen[key].shape[0]]
 
 
-def _list_new(adapter: Adapter, theirs: Mapping[str, Tensor] | None) -> list[str]:
+def _list_new(adapter: LoraRun, theirs: Mapping[str, Tensor] | None) -> list[str]:
     """The frozen tensors that the base may not supply, such as a head that `from_pretrained` made up for the run.
 
     PEFT loads any key of the model from an adapter's file, so one too many does no harm.
@@ -59,13 +59,13 @@ def _list_new(adapter: Adapter, theirs: Mapping[str, Tensor] | None) -> list[str
         for key, tensor in adapter.frozen.items()
         if tensor.weight.dtype in FLOATS and not state_dicts.is_quantised(tensor)
     }
-    outside = [key for key in frozen if not _IN_A_LAYER.search(key) and not is_vocabulary(peft.base_name(key))]
+    outside = [key for key in frozen if not _IN_A_LAYER.search(key) and not is_vocabulary(peft.to_base_name(key))]
     if theirs is None:
         backbones = {_get_top_module(key) for key in adapter.learned | adapter.frozen if _IN_A_LAYER.search(key)}
         heads = [key for key in outside if _get_top_module(key) not in backbones or ".pooler." in key]
         buffers = [key for key, tensor in frozen.items() if tensor.role == "buffer" or ".running_" in key]
         return [*heads, *(key for key in buffers if ".weight." not in key)]  # those are a quantiser's scales
-    others = {key: theirs.get(hub_names.name_among(theirs, peft.base_name(key))) for key in frozen}
+    others = {key: theirs.get(hub_names.name_among(theirs, peft.to_base_name(key))) for key in frozen}
     # Without an optimizer a state dict does not show what else was trained, and batch norms move even when frozen.
     doubtful = [key for key, tensor in frozen.items() if key in outside or tensor.role != "frozen"]
     return [
@@ -76,7 +76,7 @@ def _list_new(adapter: Adapter, theirs: Mapping[str, Tensor] | None) -> list[str
 
 
 def _get_top_module(key: str) -> str:
-    return peft.base_name(key).partition(".")[0]
+    return peft.to_base_name(key).partition(".")[0]
 
 
 def _differs(own: Tensor, other: Tensor) -> bool:

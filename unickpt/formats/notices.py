@@ -25,20 +25,20 @@ class Notices:
             self.warnings.append(warning)
             log.warning(printable_lines(warning))
 
-    def judge(self, doubts: Iterable[str]) -> None:
+    def check(self, suspects: Iterable[str]) -> None:
         """Signs of damage are errors, unless the user has turned that off."""
-        doubts = list(dict.fromkeys(doubts))
+        suspects = list(dict.fromkeys(suspects))
         if self._strict:
-            refuse_doubts(doubts)
-        self.warn(doubts)
+            refuse_suspects(suspects)
+        self.warn(suspects)
 
 
-def refuse_doubts(doubts: Sequence[str]) -> None:
-    if doubts := list(dict.fromkeys(doubts)):
-        raise DamagedCheckpointError(*doubts[:-1], f"{doubts[-1]}\n{OVERRULE}")
+def refuse_suspects(suspects: Sequence[str]) -> None:
+    if suspects := list(dict.fromkeys(suspects)):
+        raise DamagedCheckpointError(*suspects[:-1], f"{suspects[-1]}\n{OVERRULE}")
 
 
-def carried(index: Index) -> tuple[object, ...]:
+def list_carried_data(index: Index) -> tuple[object, ...]:
     """All the inert data beside the model's tensors."""
     return (
         [(rank.engine, rank.client) for rank in index.training.ranks],
@@ -49,14 +49,14 @@ def carried(index: Index) -> tuple[object, ...]:
     )
 
 
-def carried_warnings(
+def check_carried_data(
     index: Index, summaries: dict[str, survey.Summary] | None = None, elsewhere: Iterable[str] = ()
 ) -> list[str]:
     """Warnings about the inert data. Raises if a pickle nested in the extra state is dangerous."""
     summaries = survey.summarise(index, thoroughly=True) if summaries is None else summaries
-    warnings = survey.growth_warnings(index.path, summaries)
+    warnings = survey.describe_growth(index.path, summaries)
     nested = (name for summary in summaries.values() for name in summary.unknown_names)
-    if names := sorted({*trust.unknown_names(carried(index)), *nested, *elsewhere}):
+    if names := sorted({*trust.list_unknown_names(list_carried_data(index)), *nested, *elsewhere}):
         warnings.append(
             f"{index.path}: refers to {listed(names, 20)}. unickpt carries these as inert data and runs nothing, but "
             "torch.load and DeepSpeed's own loader will import and run them."

@@ -33,7 +33,7 @@ class ReadOptions:
     def needs_client_state(self) -> bool:
         return not self.salvage or self.keeps_client_state
 
-    def judge_unsafe(self, left_out: Mapping[Any, UnickptError]) -> list[str]:
+    def check_unsafe(self, left_out: Mapping[Any, UnickptError]) -> list[str]:
         """Raises for unsafe entries of the client state, unless they may be left out. Returns the warnings."""
         for error in left_out.values() if self.needs_client_state else ():
             raise type(error)(f"{error.problems[0]} {SALVAGE} takes the weights without that client state.")

@@ -105,7 +105,7 @@ MODEL_FOLDER = Format(
 )
 FORMATS = [
     Format("unfinished", lambda has: UNFINISHED in has.files, refuse_unfinished, is_conversion=True),
-    Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.listed_files, is_conversion=True),
+    Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.list_files, is_conversion=True),
     Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
     DEEPSPEED,
     Format("megatron-core", _is_core_dcp, _core_reader("dist"), _CORE),
@@ -122,7 +122,7 @@ FORMATS = [
 ]
 
 
-def writers() -> dict[str, Writer]:
+def list_writers() -> dict[str, Writer]:
     return {row.name: row.writer for row in FORMATS if row.writer}
 
 

@@ -17,7 +17,7 @@ _STATELESS = re.compile(
 _OPTIMIZER = re.compile(r"(?i)(.*[_./-])?opt(im(i[sz]ers?)?)?([_-][\w-]*)?(/|\.(pt|pth|bin|safetensors))")
 
 
-def unread_files(index: Index, read_by_caller: str) -> list[str]:
+def describe_unread_files(index: Index, read_by_caller: str) -> list[str]:
     """A warning, if there are any."""
     unread = _unread(index.path, index.origin.files) if source.is_folder(index.path) else ()
     if not (names := [name for name in unread if not re.fullmatch(read_by_caller, name)]):
@@ -28,7 +28,7 @@ def unread_files(index: Index, read_by_caller: str) -> list[str]:
     ]
 
 
-def unread_optimizers(index: Index) -> list[str]:
+def list_unread_optimizers(index: Index) -> list[str]:
     """Those of the files that are named as an optimizer's."""
     unread = _unread(index.path, index.origin.files) if source.is_folder(index.path) else ()
     return list(filter(_OPTIMIZER.fullmatch, unread))
@@ -42,7 +42,7 @@ def _unread(folder: str, read: Sequence[str]) -> Iterator[str]:
     for name in (*listing.files, *listing.folders):
         path = os.path.join(folder, name)
         if name not in entered and not _STATELESS.fullmatch(name):
-            yield name + "/" * (name in listing.folders)
+            yield name + ("/" if name in listing.folders else "")
         elif name in entered and path not in files:
             inside = [file for file in source.list_folder(path).files if os.path.join(path, file) not in files]
             yield from (f"{name}/{file}" for file in inside if not _STATELESS.fullmatch(file))

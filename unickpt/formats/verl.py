@@ -16,16 +16,16 @@ from unickpt.containers.output_file import OutputFile, PlainFile, copy_of
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.geometry import Box, Shape, ceil_div, row_major
 from unickpt.core.index import Index
-from unickpt.core.mesh import MeshCut, window
+from unickpt.core.mesh import MeshCut, compute_window
 from unickpt.core.objects import Global, Inert, StoredTensor, fields
 from unickpt.core.report import SMALL_ITEMS, TRAINING_ITEMS
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, parsing
 from unickpt.formats.pytorch.names import INNER_NAME
 from unickpt.formats.pytorch.read import flat_optimizer, rank_files
-from unickpt.formats.pytorch.read.distributed_tensors import mesh_shape
+from unickpt.formats.pytorch.read.distributed_tensors import read_mesh_shape
 from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.formats.pytorch.tree import leaves
+from unickpt.formats.pytorch.tree import list_leaves
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 
@@ -36,7 +36,7 @@ _CONFIG = "fsdp_config.json"
 _DEEPEST = 8
 
 
-def spec_of(template: Inert) -> Any:
+def get_spec(template: Inert) -> Any:
     return Inert(None, state=template.args[3]).attributes["_spec"]
 
 
@@ -55,7 +55,7 @@ class MeshRank:
     def tensor(self, template: Inert, whole: View) -> Inert:
         """This rank's part of `whole`, which is sharded as `template` was."""
         rebuild, kind, arguments, state = template.args
-        spec = spec_of(template)
+        spec = get_spec(template)
         placements = tuple(fields(spec)["placements"])[-len(self.shape) :]
         dim, last = fields(placements[-1]).get("dim"), len(self.shape) - 1
         cuts = [] if dim is None else [MeshCut(dim, self.coordinates[-1], self.shape[-1])]
@@ -63,8 +63,8 @@ class MeshRank:
         changes = {"mesh": self._mesh, "placements": placements, "_hash": None}
         if order := fields(spec).get("shard_order"):
             changes["shard_order"] = tuple(replace(each, args=(each.args[0], (last,))) for each in order)
-        own = {"_local_tensor": NewTensor.of(whole.cut(window(whole.shape, cuts, whole.name), 0))}
-        own_state = _changed(Inert(None, state=state), own | {"_spec": _changed(spec, changes)}).state
+        own = {"_local_tensor": NewTensor.of(whole.cut(compute_window(whole.shape, cuts, whole.name), 0))}
+        own_state = _change_fields(Inert(None, state=state), own | {"_spec": _change_fields(spec, changes)}).state
         arguments = (*arguments[:_DEVICE_ARGUMENT], _ON_CPU, *arguments[_DEVICE_ARGUMENT + 1 :])
         return replace(template, args=(rebuild, kind, arguments, own_state))
 
@@ -90,14 +90,16 @@ class MeshRank:
             members = [grid[:, column].tolist(), grid[row[0]].tolist()] if row else [list(ranks)]
             names = self._group_names([name for _, _, name in infos])
             changes["_dim_group_infos"] = [(f"ptd:{name}", own, name) for name, own in zip(names, members, strict=True)]
-        return _changed(mesh, changes)
+        return _change_fields(mesh, changes)
 
     def _layout_like(self, layout: Inert) -> Inert:
         strides = row_major(self.shape)
         if axes := fields(layout).get("axes"):
             pairs = [((n,), (s,)) if n > 1 else ((), ()) for n, s in zip(self.shape, strides, strict=True)]
-            return _changed(layout, {"axes": tuple(_changed(axes[-1], {"shape": n, "stride": s}) for n, s in pairs)})
-        return _changed(layout, {"shape": self.shape, "stride": strides})
+            return _change_fields(
+                layout, {"axes": tuple(_change_fields(axes[-1], {"shape": n, "stride": s}) for n, s in pairs)}
+            )
+        return _change_fields(layout, {"shape": self.shape, "stride": strides})
 
     def _group_names(self, of_rank_0: list[str]) -> list[str]:
         """torch numbers the groups as it makes them. The default group has all ranks."""
@@ -109,7 +111,7 @@ class MeshRank:
         return [str(first + column), str(first + self.shape[1] + row)]
 
 
-def _changed(value: Inert, changes: dict[str, Any]) -> Inert:
+def _change_fields(value: Inert, changes: dict[str, Any]) -> Inert:
     """A copy in which those attributes that it has are replaced."""
 
     def changed(part: Any) -> Any:
@@ -141,8 +143,8 @@ class _Series:
         return cls(torch_load.load(joined.files[0]).root, joined)
 
     def templates(self) -> Iterator[Any]:
-        joined = dict(leaves(self.joined.tree, ""))
-        return (value for path, value in leaves(self.template, "") if isinstance(joined.get(path), View))
+        joined = dict(list_leaves(self.joined.tree, ""))
+        return (value for path, value in list_leaves(self.template, "") if isinstance(joined.get(path), View))
 
 
 def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Plan:
@@ -163,7 +165,9 @@ def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Pl
             roots = (
                 torch_load.load(os.path.join(index.path, _name(kind, old, rank % old))).root for rank in range(ranks)
             )
-            notes += [f"Ranks from {old} on repeat the {kind} of the first, random state included."] * (ranks > old)
+            notes += (
+                [f"Ranks from {old} on repeat the {kind} of the first, random state included."] if ranks > old else []
+            )
         files |= {
             _name(kind, ranks, rank): TorchSave(root, f"{INNER_NAME}_rank_{rank}") for rank, root in enumerate(roots)
         }
@@ -191,11 +195,11 @@ def _new_mesh(index: Index, model: _Series, ranks: int) -> Shape:
     for template in model.templates():
         if not template.args[1].name == "DTensor":
             raise _refusal(index, "it holds ShardedTensors. Resume once with a verl that gives FSDP a device mesh")
-        spec = fields(spec_of(template))
+        spec = fields(get_spec(template))
         kinds = [placement.kind.rpartition(".")[2] for placement in spec["placements"]]
         if kinds[:-1] not in ([], ["Replicate"]) or kinds[-1] not in ("Shard", "Replicate"):
             raise _refusal(index, "it is cut by more than FSDP. unickpt.load() resumes it in a live job")
-        meshes.add(mesh_shape(fields(spec["mesh"])))
+        meshes.add(read_mesh_shape(fields(spec["mesh"])))
     if len(meshes) != 1:
         raise _refusal(index, "its tensors do not lie on one device mesh. unickpt.load() resumes it in a live job")
     *replicas, shards = meshes.pop()
@@ -208,7 +212,7 @@ def _new_mesh(index: Index, model: _Series, ranks: int) -> Shape:
 
 def _sharded_roots(index: Index, series: _Series, model: _Series, mesh: Shape, ranks: int) -> Iterator[Any]:
     flat = None if series is model else flat_optimizer.find(model.joined.tree, series.joined)
-    states = leaves(fields(series.joined.tree.get("state")), index.path)
+    states = list_leaves(fields(series.joined.tree.get("state")), index.path)
     if series is not model and not flat and any(isinstance(each, StoredTensor) and each.shape for _, each in states):
         raise _refusal(
             index,

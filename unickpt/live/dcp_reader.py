@@ -20,11 +20,11 @@ from unickpt.core.records import Record
 from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError, UsageError, raise_all
 from unickpt.formats.notices import Notices
-from unickpt.formats.pytorch.write.dcp import items_of
-from unickpt.live.fill import Destination, fill, records_of
+from unickpt.formats.pytorch.write.dcp import list_items
+from unickpt.live.fill import Destination, fill, list_records
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.storage import source
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
@@ -40,8 +40,8 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         raise_all(index.refusals)
         self._index, self._trust, self._verify, self._strict = index, trust, verify, strict
         self._notes: list[str] = []
-        self._access = access()
-        self._items = items_of(index, self._notes)
+        self._access = get_access()
+        self._items = list_items(index, self._notes)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
@@ -81,7 +81,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             raise DamagedCheckpointError(*report.damage)
         index = self._index.with_issues(report.issues)
         raise_all(index.refusals)
-        notices.judge(index.messages("suspect"))
+        notices.check(index.messages("suspect"))
         notices.warn([*index.messages("warning"), *self._notes])
         return [replace(plan, storage_data=own) for plan, own in zip(plans, self._share_records(plans), strict=True)]
 
@@ -90,7 +90,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         readers: dict[Record, set[int]] = defaultdict(set)
         for rank, plan in enumerate(plans if self._verify else ()):
             for item in (item for item in plan.items if item.type == LoadItemType.TENSOR):
-                for record in records_of(self._payload(item)):
+                for record in list_records(self._payload(item)):
                     readers[record].add(rank)
         shares: list[set[tuple[str, int]]] = [set() for _ in plans]
         loads = [0] * len(plans)
@@ -126,7 +126,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         source.require_unchanged(
             {path: stamp for path, stamp in self._index.origin.stamps.items() if path in pool.files_read}
         )
-        Notices(self._strict).judge(pool.doubts.values())
+        Notices(self._strict).check(pool.suspects.values())
 
     def _batches(self, items: list[ReadItem]) -> Iterator[list[tuple[ReadItem, Payload]]]:
         batch, size = [], 0

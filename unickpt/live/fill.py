@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import torch
 
 from unickpt.core.dtypes import NUMPY, Array
-from unickpt.core.geometry import flat_boxes
+from unickpt.core.geometry import split_flat_range
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.records import Record
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import CHUNK_BYTES, ViewReader, spans_in_order
+from unickpt.transfer.reader import CHUNK_BYTES, ViewReader, list_spans_in_order
 
 _JOB_ELEMENTS = 1 << 22
 _STAGED_ELEMENTS = CHUNK_BYTES
 
 
-def dtype_name(tensor: Any) -> str:
+def get_dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def host_array(tensor: Any) -> Array:
+def to_host_array(tensor: Any) -> Array:
     """A contiguous CPU tensor's memory, flat."""
-    array: Array = tensor.detach().view(-1).view(torch.uint8).numpy().view(NUMPY[dtype_name(tensor)])
+    array: Array = tensor.detach().view(-1).view(torch.uint8).numpy().view(NUMPY[get_dtype_name(tensor)])
     return array
 
 
@@ -53,7 +53,7 @@ class Destination(NamedTuple):
             position = part.stop
 
 
-def records_of(payload: Payload) -> Iterator[Record]:
+def list_records(payload: Payload) -> Iterator[Record]:
     """The records that a payload is read from. Listing them opens their files' headers."""
     return (span.record for view, elements, _ in payload.fragments() for span in view.spans(elements))
 
@@ -99,21 +99,21 @@ def _fill_in_place(targets: list[Destination], pool: Pool) -> None:
     def work(job: tuple[Any, Fragment, bool], reader: ViewReader) -> None:
         filled.append(_copy(*job, reader))
 
-    pool.run(jobs, work, spans_of=lambda job: spans_in_order(job[1].view, job[1].elements))
+    pool.run(jobs, work, spans_of=lambda job: list_spans_in_order(job[1].view, job[1].elements))
     assert sum(filled) == sum(len(fragment.elements) for _, fragment, _ in jobs)
 
 
 def _copy(tensor: Any, fragment: Fragment, is_overlay: bool, reader: ViewReader) -> int:
     view, elements, position = fragment
     if is_addressable(tensor) and tensor.is_contiguous() and not is_overlay:
-        out = host_array(tensor)[position : position + len(elements)]
+        out = to_host_array(tensor)[position : position + len(elements)]
         reader.read_into(view, elements.start, out)
         return int(out.size)
     staged = torch.empty(min(len(elements), _STAGED_ELEMENTS), dtype=tensor.dtype, device="cpu")
     count = 0
-    for box in flat_boxes(view.shape, elements.start, elements.stop, len(staged)):
+    for box in split_flat_range(view.shape, elements.start, elements.stop, len(staged)):
         part = staged[: box.numel]
-        reader.read_into(view, elements.start + count, host_array(part))
+        reader.read_into(view, elements.start + count, to_host_array(part))
         if tensor.is_contiguous():
             target = tensor.data.view(-1)[position + count : position + count + box.numel].view(box.shape)
         else:

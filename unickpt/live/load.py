@@ -9,8 +9,8 @@ from functools import partial, reduce
 from operator import or_
 from typing import Any
 
-from unickpt.checkpoint.open import around_damaged_shards
-from unickpt.checkpoint.session import reaching
+from unickpt.checkpoint.open import retry_without_damaged_shards
+from unickpt.checkpoint.session import storage_session
 from unickpt.core.account import describe_omissions, list_omissions
 from unickpt.core.index import Index
 from unickpt.core.report import Issue
@@ -24,15 +24,15 @@ from unickpt.errors import (
     counted,
     raise_all,
 )
-from unickpt.formats.notices import log, refuse_doubts, without_checksums
+from unickpt.formats.notices import log, refuse_suspects, without_checksums
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.adapters.registry import adapter_for
+from unickpt.live.adapters.registry import choose_adapter
 from unickpt.live.fill import Destination, fill
 from unickpt.live.model.match import find_unequal_pairs
 from unickpt.live.model.match_report import MatchReport
-from unickpt.live.model.tensors import local
+from unickpt.live.model.tensors import to_local
 from unickpt.live.objects import untrusted_error
-from unickpt.live.open import Opened, open_for
+from unickpt.live.open import Opened, open_for_job
 from unickpt.live.optim.state import set_group_steps, set_options
 from unickpt.live.plan import RankPlan
 from unickpt.live.request import Loaded, Request
@@ -48,10 +48,10 @@ _HALF_LOADED = "The job is partly loaded: do not train with it before a load suc
 
 
 def load_into(job: Any, request: Request) -> Loaded:
-    kind = adapter_for(job)
-    with beside_default_group(kind.device(job)) as comm, reaching(request.load_dir, comm=comm) as folder:
+    kind = choose_adapter(job)
+    with beside_default_group(kind.device(job)) as comm, storage_session(request.load_dir, comm=comm) as folder:
         request = replace(request, load_dir=folder)
-        return around_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
+        return retry_without_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
 
 
 def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator, without_shards: bool) -> Loaded:
@@ -92,12 +92,12 @@ class _Load:
 
     def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
         """Changes no values. It gives None if there is no checkpoint, and the cause if we cannot read it."""
-        if (opened := open_for(self._adapter, self._request, self._rules, self._comm)) is None:
+        if (opened := open_for_job(self._adapter, self._request, self._rules, self._comm)) is None:
             return None
         self._index = index = opened.index
-        if index.obstacles and all(isinstance(error, UnsupportedCheckpointError) for error in index.obstacles):
-            return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.obstacles for p in error.problems))
-        raise_all(index.obstacles)
+        if index.errors and all(isinstance(error, UnsupportedCheckpointError) for error in index.errors):
+            return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.errors for p in error.problems))
+        raise_all(index.errors)
         with ExitStack() as memory:
             plan, self._notes = self._plan(opened, memory)
             self._notes += self._check_files(index, plan)
@@ -117,11 +117,19 @@ class _Load:
         comm, request, index = self._comm, self._request, opened.index
         with ViewReader(request.verify) as reader:
             plan = comm.on_all_ranks(
-                lambda: RankPlan(index, self._adapter, request, opened.rules, opened.tp_shapes, opened.hooks, reader)
+                lambda: RankPlan(
+                    index=index,
+                    adapter=self._adapter,
+                    request=request,
+                    rules=opened.rules,
+                    tp_shapes=opened.tp_shapes,
+                    hooks=opened.hooks,
+                    reader=reader,
+                )
             )
             report = MatchReport.joined(comm.collect(plan.report))
             unequal = find_unequal_pairs(index, comm.broadcast(report.joined_pairs), comm)
-            notes = comm.on_rank0(lambda: report.judge(index, request, unequal))
+            notes = comm.on_rank0(lambda: report.check(index, request, unequal))
             comm.on_all_ranks(lambda: memory.enter_context(self._adapter.allocate(request)))
             untrusted = {
                 name: place for part in comm.gather(comm.on_all_ranks(plan.complete)) for name, place in part.items()
@@ -141,23 +149,23 @@ class _Load:
         mine = [index.origin.checks[path] for path in [*(path for path in paths if path in needed), *spare]]
         results = comm.collect(comm.on_all_ranks(lambda: run_checks(mine)))
 
-        def judge() -> tuple[list[str], list[Issue]]:
+        def check_results() -> tuple[list[str], list[Issue]]:
             if damage := sorted({problem for report in results for problem in report.damage}):
                 raise DamagedCheckpointError(*damage)
             issues = tuple(sorted({issue for report in results for issue in report.issues}))
             found, is_moved = replace(index, issues=issues), not self._adapter.has_ranks_of(index.layout)
-            doubts = self._doubted([*index.messages("suspect"), *found.messages("suspect")])
-            return doubts + found.messages("warning") * is_moved, found.uncuttable[:1]
+            suspects = self._doubted([*index.messages("suspect"), *found.messages("suspect")])
+            return suspects + found.messages("warning") * is_moved, found.not_reshardable[:1]
 
-        notes, uncuttable = comm.on_rank0(judge)
-        if uncuttable:
-            comm.on_all_ranks(lambda: plan.optimizer.require_cuttable(uncuttable))
+        notes, not_reshardable = comm.on_rank0(check_results)
+        if not_reshardable:
+            comm.on_all_ranks(lambda: plan.optimizer.require_reshardable(not_reshardable))
         return notes
 
-    def _doubted(self, doubts: list[str]) -> list[str]:
+    def _doubted(self, suspects: list[str]) -> list[str]:
         if self._request.strict:
-            refuse_doubts(doubts)
-        return doubts
+            refuse_suspects(suspects)
+        return suspects
 
     def _restore(self, index: Index, plan: RankPlan) -> list[str]:
         comm, adapter, pool = self._comm, self._adapter, self._pool
@@ -167,7 +175,7 @@ class _Load:
             targets = [*plan.weights, *plan.optimizer.targets]
             for state, payloads in plan.optimizer.states:
                 targets += [
-                    Destination(local(tensor), payloads[name]) for name, tensor in state.install(payloads).items()
+                    Destination(to_local(tensor), payloads[name]) for name, tensor in state.install(payloads).items()
                 ]
             adapter.synchronize()
             fill(targets, pool)
@@ -176,7 +184,7 @@ class _Load:
         comm.on_all_ranks(read)
         pool.check()
         comm.on_rank0(lambda: source.require_unchanged(index.origin.stamps))
-        notes = self._doubted(sorted(pool.doubts.values())) + without_checksums(pool.tracker.unchecked_files())
+        notes = self._doubted(sorted(pool.suspects.values())) + without_checksums(pool.tracker.unchecked_files())
 
         def apply() -> None:
             plan.module.apply()
@@ -202,7 +210,7 @@ class _Load:
         if not results:
             return
         translation = index.detail(Translated) or Translated("", "", index.saved_layout, [])
-        names = f", translated from {translation.source} to {translation.target} names" * bool(translation.source)
+        names = f", translated from {translation.source} to {translation.target} names" if translation.source else ""
         notes = list(
             dict.fromkeys(
                 [

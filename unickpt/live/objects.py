@@ -16,9 +16,9 @@ from unickpt.core.dtypes import itemsize
 from unickpt.core.objects import Global, Inert, LargeBytes, Size, Storage, StoredTensor, is_long_and_flat, walk
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError, listed
-from unickpt.live.fill import host_array
+from unickpt.live.fill import to_host_array
 from unickpt.transfer.reader import ViewReader
-from unickpt.transfer.values import bytes_of, numpy_value
+from unickpt.transfer.values import read_bytes, to_numpy
 
 # Other known classes are only allocated and given their attributes, and other known functions are only named.
 _MAY_BE_CALLED = frozenset(
@@ -96,7 +96,7 @@ class ObjectBuilder:
     def tensor(self, view: View, dtype: str | None = None) -> Any:
         tensor = torch.empty(view.shape, dtype=getattr(torch, dtype or view.dtype), device="cpu")
         if view.numel:
-            self._reader.read_into(view, 0, host_array(tensor))
+            self._reader.read_into(view, 0, to_host_array(tensor))
         return tensor
 
     def _is_trusted(self, name: Global) -> bool:
@@ -145,13 +145,13 @@ class ObjectBuilder:
             dtype = getattr(torch, value.special_class.name)._dtype if value.special_class else data.dtype
             made[id(value)] = torch.TypedStorage(wrap_storage=data.untyped_storage(), dtype=dtype, _internal=True)
         elif isinstance(value, LargeBytes):
-            made[id(value)] = bytes(bytes_of(value))
+            made[id(value)] = bytes(read_bytes(value))
         elif isinstance(value, Inert):
             self._build_object(value)
         return made.get(id(value), value)
 
     def _build_object(self, value: Inert) -> None:
-        if (array := numpy_value(value)) is not None:
+        if (array := to_numpy(value)) is not None:
             self._made[id(value)] = array
             return
         if (name := _name_of(value.maker)) is None:

@@ -6,10 +6,10 @@ from functools import partial, reduce
 from unickpt.checkpoint.resume_point import choose
 from unickpt.containers import torch_load
 from unickpt.core.account import check_transform
-from unickpt.core.edits import renamer, transformed, without_wrappers
+from unickpt.core.edits import apply_transforms, make_renamer, without_wrappers
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Framework, Index
-from unickpt.core.names import state_dict_key, unwrapped
+from unickpt.core.names import strip_wrappers, to_state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import VALUE
 from unickpt.core.report import Report
@@ -18,33 +18,33 @@ from unickpt.distributed.communicator import Communicator
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, raise_all
 from unickpt.formats.options import GroupNames, ReadOptions
 from unickpt.formats.pytorch.details import OptimizerInfo
-from unickpt.frameworks.huggingface.trainer_folder import scheduler_beside
+from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.adapters.deepspeed.megatron import running
+from unickpt.live.adapters.deepspeed.megatron import find_running_job
 from unickpt.live.model.hooks import HookEffects, rehearse
 from unickpt.live.model.match import match
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.positions import with_named_positions, without_entry
-from unickpt.live.plan import Shapes, keeping_shards
+from unickpt.live.plan import Shapes, add_same_tp_rules
 from unickpt.live.request import Request
 from unickpt.models import hub_names, huggingface, megatron
 from unickpt.models.canonical import HF, StatedConfig, Target, Translated, without_constants
 from unickpt.models.family import load_families
-from unickpt.models.schemes import Naming, naming_of
-from unickpt.models.translate import saved_naming, translated
+from unickpt.models.schemes import Naming, detect_naming
+from unickpt.models.translate import detect_saved_naming, translate_index
 from unickpt.sharding.rules import Rules
-from unickpt.training.scheduler import schedulers_in
+from unickpt.training.scheduler import find_schedulers
 from unickpt.transfer.reader import ViewReader
 
 _HUB, _JOBS = "the hub's", "the job's configuration"
 
 
-def for_job(index: Index, adapter: Adapter, request: Request) -> Index:
+def translate_for_job(index: Index, adapter: Adapter, request: Request) -> Index:
     """Rank 0 calls it. A `rename` or a `custom_load_fn` says that the user has seen to the names."""
-    if request.rename or request.custom_load_fn or index.obstacles:
+    if request.rename or request.custom_load_fn or index.errors:
         return index
-    names = {unwrapped(name) for tensor in adapter.live.tensors.values() for name in tensor.names}
-    if naming := naming_of(names):
+    names = {strip_wrappers(name) for tensor in adapter.live.tensors.values() for name in tensor.names}
+    if naming := detect_naming(names):
         result = _for_megatron(index, naming, adapter, request)
     elif (config := getattr(adapter.live.root, "config", None)) and hasattr(config, "to_dict"):
         result = _for_transformers(index, names, StatedConfig(config.to_dict(), _JOBS, is_file=False), request)
@@ -67,24 +67,34 @@ def is_same_model(index: Index) -> bool:
 
 
 def _for_megatron(index: Index, naming: Naming, adapter: Adapter, request: Request) -> Index:
-    if not (job := running()):
+    if not (job := find_running_job()):
         return index
     families, scheduler = load_families(request.family), adapter.scheduler and adapter.scheduler.state_dict()
-    if saved_naming(index).scheme == HF and not huggingface.is_a_model(index, families):
+    if detect_saved_naming(index).scheme == HF and not huggingface.is_a_model(index, families):
         return index
-    order = megatron.order_of(naming, job)
-    target = Target(naming, order, job.padded_vocab_size, job.tp, None, True, job, scheduler, request.strict)
-    return translated(index, target, families)
+    order = megatron.get_qkv_order(naming, job)
+    target = Target(
+        naming=naming,
+        qkv=order,
+        rows=job.padded_vocab_size,
+        tp=job.tp,
+        config=None,
+        is_live=True,
+        job=job,
+        scheduler=scheduler,
+        strict=request.strict,
+    )
+    return translate_index(index, target, families)
 
 
 def _for_transformers(index: Index, names: set[str], config: StatedConfig, request: Request) -> Index:
-    if saved_naming(index).scheme == HF and names <= set(without_wrappers(index).model.names):
+    if detect_saved_naming(index).scheme == HF and names <= set(without_wrappers(index).model.names):
         return index
     families = load_families(request.family)
     target, report = Target(Naming(HF), config=config, is_live=True, strict=request.strict), Report()
-    result = translated(index, target, families)
+    result = translate_index(index, target, families)
     family, rows = (
-        huggingface.family_of(families, config.values),
+        huggingface.find_family(families, config.values),
         hub_names.TABLES.get(config.values.get("model_type", ""), []),
     )
 
@@ -93,7 +103,7 @@ def _for_transformers(index: Index, names: set[str], config: StatedConfig, reque
             index = without_constants(huggingface.with_prefix(index, family), family.ignored, report)
         return huggingface.with_names_of(index, names, rows)
 
-    if (moved := transformed(result, [as_in_memory])) is result:
+    if (moved := apply_transforms(result, [as_in_memory])) is result:
         return moved
     moved = moved.with_omissions(report.omissions)
     return moved.with_detail(Translated(_HUB, "this model's", index.layout, [])) if result is index else moved
@@ -109,8 +119,8 @@ class Opened:
     hooks: HookEffects
 
 
-def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
-    """The checkpoint, perhaps with obstacles; None if there is none yet. Every rank calls it."""
+def open_for_job(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
+    """The checkpoint, perhaps with errors; None if there is none yet. Every rank calls it."""
     tp_shapes, options = _survey(adapter, request, rules, comm)
     index, options = comm.on_rank0(lambda: _read(adapter, request, options, rules, tp_shapes))
     if index is None:
@@ -118,7 +128,7 @@ def open_for(adapter: Adapter, request: Request, rules: Rules, comm: Communicato
     hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
     if index.training.is_by_position and not options.weights_only:
         index = _with_named_optimizer(index, adapter, request, options, hooks, comm)
-    if index.detail(OptimizerInfo) and not index.obstacles:
+    if index.detail(OptimizerInfo) and not index.errors:
         index = comm.on_all_ranks(partial(_with_positions, index, adapter, request, options, hooks))
     index = comm.on_all_ranks(partial(_with_own_values, index, adapter))
     return Opened(index, options.rules, tp_shapes[adapter.rank.stage], hooks)
@@ -155,16 +165,16 @@ def _read(
     index = choose(request.load_dir, request.tag, options)
     if index is None:
         return None, options
-    is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.obstacles)
+    is_unplaced = any(isinstance(obstacle, PlacementError) for obstacle in index.errors)
     if is_unplaced and index.layout.tp == adapter.layout.tp > 1:
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
-        options = replace(options, rules=keeping_shards(options.rules, shapes))
+        options = replace(options, rules=add_same_tp_rules(options.rules, shapes))
         index = choose(index.path, None, options) or index
-    translated = for_job(_with_scheduler(index, adapter, request), adapter, request)
-    if rules.origin and not index.obstacles:
+    translated = translate_for_job(_with_scheduler(index, adapter, request), adapter, request)
+    if rules.origin and not index.errors:
         own = [name for stage in tp_shapes for name in stage]
         saved = [*index.model.names, *translated.model.names]
-        names = [*saved, *map(renamer(request.rename, translated.model.names), translated.model.names), *own]
+        names = [*saved, *map(make_renamer(request.rename, translated.model.names), translated.model.names), *own]
         raise_all([PlacementError(problem) for problem in rules.unmatched(names, {})])
     return translated, options
 
@@ -174,9 +184,9 @@ def _with_scheduler(index: Index, adapter: Adapter, request: Request) -> Index:
     if adapter.scheduler is None or not request.scheduler or index.training.scheduler is not None:
         return index
     live = adapter.scheduler.state_dict() if hasattr(adapter.scheduler, "state_dict") else None
-    if found := schedulers_in(index.training.client_state, live):
+    if found := find_schedulers(index.training.client_state, live):
         state = found[0] if len(found) == 1 else found
-    elif index.origin.framework is Framework.DEEPSPEED and (path := scheduler_beside(index.path)):
+    elif index.origin.framework is Framework.DEEPSPEED and (path := find_scheduler_file(index.path)):
         state = torch_load.load(path).root
     else:
         return index
@@ -202,10 +212,10 @@ def _with_own_values(index: Index, adapter: Adapter) -> Index:
         return index
     own, tensors = read(), dict(index.tensors)
     for tensor in index.model.with_role("buffer"):
-        if isinstance(value := own.get(state_dict_key(tensor.name)), StoredTensor) and value.shape == tensor.shape:
+        if isinstance(value := own.get(to_state_dict_key(tensor.name)), StoredTensor) and value.shape == tensor.shape:
             tensors[tensor.name] = replace(tensor, states={VALUE: View.of(tensor.name, value.shard)})
     saved = index.model.extra_state
-    extra_state = {name: [own[key]] * len(saved[name]) for name in saved if (key := state_dict_key(name)) in own}
+    extra_state = {name: [own[key]] * len(saved[name]) for name in saved if (key := to_state_dict_key(name)) in own}
     return index.with_model(tensors=tensors, extra_state={**saved, **extra_state})
 
 
@@ -213,7 +223,7 @@ def _rehearse(index: Index, adapter: Adapter, request: Request) -> HookEffects:
     if request.custom_load_fn:
         return HookEffects()
     with ViewReader(checksums=False) as reader:
-        renamed = renamer(request.rename, index.model.names)
+        renamed = make_renamer(request.rename, index.model.names)
         return rehearse(index, adapter, renamed, ObjectBuilder(index.path, request.trust, reader))
 
 

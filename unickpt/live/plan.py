@@ -18,21 +18,21 @@ from unickpt.core.view import Tiling
 from unickpt.core.view_ops import stack, transpose, unstack
 from unickpt.errors import UsageError
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.fill import Destination, dtype_name, records_of
+from unickpt.live.fill import Destination, get_dtype_name, list_records
 from unickpt.live.model.extra_state import ModuleState
 from unickpt.live.model.hooks import HookEffects
 from unickpt.live.model.match import find_lost_ties, match
 from unickpt.live.model.match_report import MatchReport
-from unickpt.live.model.tensors import LiveTensor, local
+from unickpt.live.model.tensors import LiveTensor, to_local
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import Partition
 from unickpt.live.optim.plan import OptimizerPlan
 from unickpt.live.request import Request
 from unickpt.live.training import TrainingState
-from unickpt.models.vocabulary import live_padding_note, with_rows
+from unickpt.models.vocabulary import describe_live_padding, with_rows
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules
-from unickpt.sharding.slots import Cut, payload, slots_of
+from unickpt.sharding.slots import LocalShard, list_slots, make_payload
 from unickpt.transfer.reader import ViewReader
 
 Shapes = dict[str, list[Shape]]  # by local name, on each TP rank
@@ -50,7 +50,7 @@ class Unplaced(ValueError):
     """Nothing says which cut it is."""
 
 
-def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
+def add_same_tp_rules(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
     """Rules for an unchanged TP, where any join that the cut undoes gives each rank its own shard back."""
     origin = rules.origin or "the unchanged TP"
     placements = {}
@@ -64,9 +64,9 @@ def keeping_shards(rules: Rules, shapes: dict[str, list[Shape]]) -> Rules:
     return Rules(origin, (*rules.rules, *(Rule(Pattern(text, origin), how) for text, how in placements.items())))
 
 
-def cut_for(
+def shard_for(
     live: LiveTensor, tensor: Tensor, shapes: list[Shape], tp_rank: int, rules: Rules, preset: Rules, grow: bool
-) -> Cut:
+) -> LocalShard:
     """This rank's cut, given the tensor's `shapes` on every TP rank.
 
     The result leaves unfilled only what the tensor has grown by, and the optimizer's state for new padding rows.
@@ -93,7 +93,7 @@ def cut_for(
             raise Longer(misfit)
         states = {state: tensor.unpadded(state) for state in tensor.states}  # new tokens do not begin as old padding
         tensor, saved, is_repadded = replace(tensor, states=states), tensor.shape, False
-        cut = Cut(tensor, cut.placement, cut.tiling, cut.rank)
+        cut = LocalShard(tensor, cut.placement, cut.tiling, cut.rank)
     real = Box.whole(with_dim(saved, 0, min(whole[0], saved[0])) if is_repadded else saved)
     wanted = sum(part.numel for tile in cut.tiling.tiles[cut.rank] if (part := tile.box.overlap(real)))
     covered = sum(tile.box.numel for tile in cut.tiling.tiles[cut.rank]) == prod(live.shape)
@@ -102,7 +102,7 @@ def cut_for(
         if not covered or held != wanted or view.shape != saved:
             raise Misshapen(f"{live.name} (the checkpoint has only {held:,} of this rank's {wanted:,} elements)")
     if rows and is_repadded and wanted < prod(live.shape):  # this rank has rows that the checkpoint lacks
-        return Cut(_pad_with_mean(tensor, min(rows, saved[0]), whole[0]), cut.placement, cut.tiling, cut.rank)
+        return LocalShard(_pad_with_mean(tensor, min(rows, saved[0]), whole[0]), cut.placement, cut.tiling, cut.rank)
     return cut
 
 
@@ -116,20 +116,20 @@ def _pad_with_mean(tensor: Tensor, tokens: int, rows: int) -> Tensor:
     return replace(padded, states={state: unstack(transpose(view))[0] for state, view in padded.states.items()})
 
 
-def has_grown(cut: Cut) -> bool:
+def has_grown(cut: LocalShard) -> bool:
     whole, saved = cut.tiling.shape, cut.tensor.weight.shape
     return whole != saved and len(whole) == len(saved) and all(map(ge, whole, saved))
 
 
 def _choose(
     live: LiveTensor, tensor: Tensor, shapes: list[Shape], rank: int, rule: Placement | None, preset: Placement | None
-) -> Cut:
+) -> LocalShard:
     if live.tiling and live.declared == Placement("experts"):
-        return Cut(tensor, live.declared, live.tiling(), 0)
+        return LocalShard(tensor, live.declared, live.tiling(), 0)
     if len(shapes) == 1:
-        return Cut(tensor, rule or tensor.placement, live.window or Tiling.replicated(live.shape), 0)
+        return LocalShard(tensor, rule or tensor.placement, live.window or Tiling.replicated(live.shape), 0)
     if live.tiling and not rule:
-        return Cut(tensor, Placement("mapped"), live.tiling(), rank)
+        return LocalShard(tensor, Placement("mapped"), live.tiling(), rank)
     placement = rule or _placement(live, tensor, shapes, preset)
     may_be_whole = not (placement.vocab_size or live.is_declared_split)  # else a shard of the saved size is chance
     if placement.kind == "split" and not rule and may_be_whole and all(s == tensor.weight.shape for s in shapes):
@@ -140,7 +140,9 @@ def _choose(
             f"its partition_dim={placement.dim} does not say whether it is fused. A fused weight's rule also needs "
             "`blocks`: 3 for [Q|K|V], 2 for gate and up"
         )
-    return Cut(tensor, placement, placement.tiling(shapes), rank, is_repeat=rank > 0 and placement.kind != "split")
+    return LocalShard(
+        tensor, placement, placement.tiling(shapes), rank, is_repeat=rank > 0 and placement.kind != "split"
+    )
 
 
 def _placement(live: LiveTensor, tensor: Tensor, shapes: list[Shape], preset: Placement | None) -> Placement:
@@ -186,15 +188,23 @@ class RankPlan:
         self._matches = match(index, adapter.live, request.rename, hooks)
         self.report = MatchReport.of_matches(index, adapter.live, self._matches, hooks)
         self.notes: list[str] = []
-        self._cuts: dict[LiveTensor, Cut] = {}
-        self._grown: list[Cut] = []
+        self._cuts: dict[LiveTensor, LocalShard] = {}
+        self._grown: list[LocalShard] = []
         if request.optimizer and adapter.optimizer.groups:  # the weights alone are right either way
             self.report.lost_ties = find_lost_ties(self._matches)
         preset = adapter.preset(index)
         for live, tensor in self._matches.tensors.items():
             shapes = tp_shapes.get(live.local_name, [live.shape])
             try:
-                self._cuts[live] = cut = cut_for(live, tensor, shapes, adapter.rank.tp, rules, preset, request.grow)
+                self._cuts[live] = cut = shard_for(
+                    live=live,
+                    tensor=tensor,
+                    shapes=shapes,
+                    tp_rank=adapter.rank.tp,
+                    rules=rules,
+                    preset=preset,
+                    grow=request.grow,
+                )
             except Longer as error:
                 self.report.longer.append(str(error))
             except Misshapen as error:
@@ -206,7 +216,7 @@ class RankPlan:
                     self._grown.append(cut)
                     self.report.grown.append(f"{live.name} (from {list(tensor.shape)} to {list(cut.tiling.shape)})")
                 elif tensor.placement.vocab_size or cut.placement.vocab_size:
-                    self.notes += filter(None, [live_padding_note(index, tensor, cut.tiling.shape[0], len(shapes))])
+                    self.notes += filter(None, [describe_live_padding(index, tensor, cut.tiling.shape[0], len(shapes))])
         self.report.unfilled = [live.name for live in adapter.live.tensors.values() if self._stays_empty(live)]
 
     def _stays_empty(self, live: LiveTensor) -> bool:
@@ -222,7 +232,16 @@ class RankPlan:
         saved = self._matches.tensors
         groups = [Group({}, [saved[m].name for m in members if m in saved]) for members in adapter.group_members]
         self.training = TrainingState(index, adapter, request, groups, builder, self.notes)
-        self.module = ModuleState(index, adapter, request, self._matches, self._cuts, self.hooks, builder, self.notes)
+        self.module = ModuleState(
+            index=index,
+            adapter=adapter,
+            request=request,
+            matches=self._matches,
+            cuts=self._cuts,
+            hooks=self.hooks,
+            builder=builder,
+            notes=self.notes,
+        )
 
         optimized = adapter.optimizer.partitions
         held = {member for partition in optimized for member in partition.members}
@@ -232,7 +251,10 @@ class RankPlan:
         overlays = {id(cut.view()) for cut in self._grown}
         self.weights = [
             Destination(
-                local(each.values), self._payload(each, None, dtype_name(each.values)), self._kept(each), overlays
+                to_local(each.values),
+                self._payload(each, None, get_dtype_name(each.values)),
+                self._kept(each),
+                overlays,
             )
             for each in partitions
         ]
@@ -246,8 +268,8 @@ class RankPlan:
         return builder.untrusted
 
     def _payload(self, partition: Partition, state: str | None, dtype: str) -> Payload:
-        slots = partial(slots_of, partition.flat, partition.rank, lambda at: self._cuts.get(partition.members[at]))
-        return payload(slots, state, dtype, partition.flat.width)
+        slots = partial(list_slots, partition.flat, partition.rank, lambda at: self._cuts.get(partition.members[at]))
+        return make_payload(slots, state, dtype, partition.flat.width)
 
     def _kept(self, partition: Partition) -> list[range]:
         """A parameter that the checkpoint lacks keeps its weight, and its moments start at zero."""
@@ -260,14 +282,14 @@ class RankPlan:
     def files(self) -> Iterator[str]:
         payloads = [each.payload for each in (*self.weights, *self.optimizer.targets)]
         payloads += [each for _, by_name in self.optimizer.states for each in by_name.values()]
-        return (record.path for each in payloads for record in records_of(each))
+        return (record.path for each in payloads for record in list_records(each))
 
 
 def _rounding_notes(partitions: list[Partition], saved: dict[LiveTensor, Tensor]) -> Iterator[str]:
     for partition in (each for each in partitions if each.values.element_size() == 2):
         if any(itemsize(saved[member].weight.dtype) > 2 for member in partition.members if member in saved):
             yield (
-                f"The job steps {dtype_name(partition.values)} parameters and keeps no fp32 masters, so the saved ones "
+                f"The job steps {get_dtype_name(partition.values)} parameters and keeps no fp32 masters, so the saved ones "
                 "are rounded. To go on exactly, keep the parameters in fp32, under autocast or mixed precision."
             )
             return

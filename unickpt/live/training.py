@@ -4,18 +4,24 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.objects import number
-from unickpt.core.training import Group, RankState, per_rank_client_state
+from unickpt.core.training import Group, RankState, describe_per_rank_client_state
 from unickpt.errors import ModelMismatchError, UsageError, listed
 from unickpt.formats.pytorch.details import OptimizerInfo
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.objects import ObjectBuilder
-from unickpt.live.optim.scheduler import apply_last_rates, fitted, load_scheduler, paired, position_of
+from unickpt.live.optim.scheduler import (
+    adapt_scheduler_state,
+    apply_last_rates,
+    extract_position,
+    load_scheduler,
+    pair_schedulers,
+)
 from unickpt.live.request import Request
 from unickpt.storage.source import PathLike
-from unickpt.training.scheduler import for_groups, is_scheduler_state
+from unickpt.training.scheduler import adapt_to_groups, is_scheduler_state
 
 
-def steps_taken(index: Index, saved: RankState) -> int:
+def count_steps(index: Index, saved: RankState) -> int:
     return (index.optimizer_step or 0) if (steps := saved.counter("global_steps")) is None else steps
 
 
@@ -47,7 +53,7 @@ class TrainingState:
         self._index, self._adapter, self._notes = index, adapter, notes
         self.mp = index.nearest_rank(adapter.layout, adapter.rank.stage, adapter.rank.tp)
         self._saved = index.training.rank(self.mp)
-        self.steps = steps_taken(index, self._saved)
+        self.steps = count_steps(index, self._saved)
         self.client = self._what_may_be_built(adapter.unused_state(index, self._saved, request), builder)
         if request.module_only:  # the client state does not stand in the way of the weights alone
             self.client |= self._what_may_be_built(self._own_client(), builder)
@@ -75,7 +81,9 @@ class TrainingState:
             raise UsageError(f"lr_scheduler= takes a scheduler or a list of them, not a {type(strangers[0]).__name__}.")
         is_single = len(schedulers) == 1
         saved = (
-            for_groups(index, groups, self.mp, schedulers[0].state_dict()) if is_single else index.training.scheduler
+            adapt_to_groups(index, groups, self.mp, schedulers[0].state_dict())
+            if is_single
+            else index.training.scheduler
         )
         if saved is None and request.needs_schedule:
             raise lost_state_error(request.load_dir, "learning rate scheduler")
@@ -95,12 +103,17 @@ class TrainingState:
                     f"{index.path}: has one scheduler, and the job has {len(schedulers)}. Nothing was loaded. Pass "
                     "load_lr_scheduler_states=False to start them afresh."
                 )
-            states = [position_of(states[0], self._notes)] * len(schedulers)
+            states = [extract_position(states[0], self._notes)] * len(schedulers)
         elif not is_single:
             rates = {name: number(group.options.get("lr")) for group in index.training.groups for name in group.names}
             pairs = zip(self._adapter.optimizer.groups, groups, strict=True)
-            states = paired(schedulers, states, {id(own): rates.get(min(g.names, default="")) for own, g in pairs})
-        return [(each, fitted(each, state, self._notes)) for each, state in zip(schedulers, states, strict=True)]
+            states = pair_schedulers(
+                schedulers, states, {id(own): rates.get(min(g.names, default="")) for own, g in pairs}
+            )
+        return [
+            (each, adapt_scheduler_state(each, state, self._notes))
+            for each, state in zip(schedulers, states, strict=True)
+        ]
 
     def _what_may_be_built(self, entries: dict[Any, Any], builder: ObjectBuilder) -> dict[Any, Any]:
         built = builder.build_what_may_be(entries)
@@ -122,7 +135,7 @@ class TrainingState:
         elif source.dp != target.dp and is_leader and index.training.dp_clients:
             others.append(next(iter(index.training.dp_clients.values()))())
         if is_leader:
-            self._notes += per_rank_client_state(client, others)
+            self._notes += describe_per_rank_client_state(client, others)
         return client
 
     def apply(self) -> None:

@@ -11,11 +11,11 @@ from unickpt.core.layout import Layout
 from unickpt.core.report import Report
 from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.frameworks.huggingface.config import Config, check_counts, read_json
-from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
+from unickpt.frameworks.megatron.args import MegatronInfo, get_megatron
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE, PIPELINE, PLAIN, Naming
 from unickpt.models.settings import Settings
-from unickpt.models.tables import matching
+from unickpt.models.tables import select_matching
 
 HF = "hf"
 SCHEMES = (HF, PIPELINE, PLAIN, CORE)
@@ -56,7 +56,7 @@ class Target:
 
 
 @dataclass
-class Common:
+class CanonicalModel:
     """A model on its way. A tied one has no head."""
 
     index: Index
@@ -71,7 +71,7 @@ class Common:
     @property
     def length(self) -> int | None:
         """The longest sequences that the run has seen."""
-        megatron = megatron_of(self.index)
+        megatron = get_megatron(self.index)
         return megatron.args.get("seq_length", megatron.args.get("max_position_embeddings")) if megatron else None
 
 
@@ -89,19 +89,21 @@ class Translated:
     family: str | None = None  # the model type whose table it took
 
 
-def untranslatable(index: Index, cause: str) -> UnsupportedCheckpointError:
+def make_translation_error(index: Index, cause: str) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(f"{index.path}: cannot be translated: {cause}.")
 
 
 def without_constants(index: Index, templates: Iterable[str], report: Report) -> Index:
     """Without the masks and tables that a model makes from its settings, and without tensors that have no elements."""
-    constants = matching(list(templates), [*index.tensors, *index.model.absent])
+    constants = select_matching(list(templates), [*index.tensors, *index.model.absent])
     saved = [index.tensors[name] for name in constants if name in index.tensors]
     report.omit_tensors(saved, "redundant", "the model makes them itself")
     return without(index, [*constants, *(name for name, tensor in index.tensors.items() if not tensor.weight.numel)])
 
 
-def shape_problems(found: Mapping[str, Shape], expected: Mapping[str, Shape], further: Iterable[str] = ()) -> list[str]:
+def list_shape_problems(
+    found: Mapping[str, Shape], expected: Mapping[str, Shape], further: Iterable[str] = ()
+) -> list[str]:
     """Where tensors are not those that settings call for. `further` ones may be there too."""
     allowed = {*expected, *further}
     kinds = {
@@ -121,12 +123,12 @@ def _list_overrulable(found: Mapping[str, tuple[Any, Any]], target: Target) -> l
     return [key for key in keys if key in found and target.is_live]
 
 
-def tolerable(found: Mapping[str, tuple[Any, Any]], target: Target) -> list[str]:
+def list_tolerated(found: Mapping[str, tuple[Any, Any]], target: Target) -> list[str]:
     """The differences between a run and a running job that the user has allowed."""
     return [] if target.strict else _list_overrulable(found, target)
 
 
-def overruling(found: Mapping[str, tuple[Any, Any]], target: Target) -> str:
+def describe_override(found: Mapping[str, tuple[Any, Any]], target: Target) -> str:
     """A sentence for the error, if the job can choose to go on."""
     keys = _list_overrulable(found, target) if target.strict else []
     return f" If you mean to change {listed(keys)}, --no-strict (strict=False) goes on." if keys else ""

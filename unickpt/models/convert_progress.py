@@ -10,26 +10,26 @@ from unickpt.core.report import Report
 from unickpt.core.training import KEPT, SHARDING_INFO, Group, RankState
 from unickpt.errors import SALVAGE, UnsupportedCheckpointError, UsageError, listed
 from unickpt.frameworks.huggingface.config import Config
-from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models import megatron_training as megatron
-from unickpt.models.canonical import Target, untranslatable
+from unickpt.models.canonical import Target, make_translation_error
 from unickpt.models.core_groups import join_expert_groups
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE
-from unickpt.training.scheduler import position_state
-from unickpt.training.steps import counted_in_states
+from unickpt.training.scheduler import make_position_state
+from unickpt.training.steps import count_in_states
 
 
-def kept_in(index: Index) -> dict[str, Any]:
+def get_kept(index: Index) -> dict[str, Any]:
     return fields(index.training.client_state.get(KEPT))
 
 
-def kept_args(index: Index) -> dict[str, Any]:
+def get_kept_args(index: Index) -> dict[str, Any]:
     """The arguments of the Megatron run that the checkpoint is, or was translated from."""
-    return info.args if (info := megatron_of(index)) else fields(index.kept.get("args"))
+    return info.args if (info := get_megatron(index)) else fields(index.kept.get("args"))
 
 
-def kept_order(index: Index) -> QkvOrder | None:
+def get_kept_order(index: Index) -> QkvOrder | None:
     """The QKV order of the Megatron-DeepSpeed job that the run came from."""
     order: QkvOrder | None = index.kept.get("qkv")
     return order if order in get_args(QkvOrder) else None
@@ -53,9 +53,9 @@ def _with_state(index: Index, engine: dict[str, Any], client: dict[Any, Any], gr
     )
 
 
-def out_of_megatron(index: Index, config: Config | None, target: Target, order: QkvOrder | None) -> Index:
+def convert_from_megatron(index: Index, config: Config | None, target: Target, order: QkvOrder | None) -> Index:
     """The job's own scheduler gets only the step. Offline, Megatron's is kept for the way back, with its `order`."""
-    saved, progress, args, back = index.training.rank(), index.progress, kept_args(index), index.kept
+    saved, progress, args, back = index.training.rank(), index.progress, get_kept_args(index), index.kept
     _require_groups(index, target)
     groups = [
         Group(megatron.without_own_options(group.options, back.get("for_apex", ())), group.names)
@@ -63,10 +63,10 @@ def out_of_megatron(index: Index, config: Config | None, target: Target, order: 
     ]
     counts_in_groups = any(STEP in group.options for group in groups)
     if not (counts_in_groups and target.is_live):
-        index = counted_in_states(index)
+        index = count_in_states(index)
     engine = {key: value for key, value in saved.engine.items() if key != SHARDING_INFO}
     engine |= {"global_steps": progress.step}
-    engine |= {"lr_scheduler": back.get("scheduler", position_state(progress.step, len(groups)))}
+    engine |= {"lr_scheduler": back.get("scheduler", make_position_state(progress.step, len(groups)))}
     if progress.samples is not None:
         engine["global_samples"] = progress.samples
     own = {key: value for key, value in saved.client.items() if megatron.is_own_entry(key)}
@@ -74,20 +74,22 @@ def out_of_megatron(index: Index, config: Config | None, target: Target, order: 
     if not target.is_live:
         client[KEPT] = {"config": config, "step": progress.step, "args": _plain(args), "client": _plain(own)}
         client[KEPT] |= {"counts_in_groups": counts_in_groups, "vocab_size": index.vocab_size, "qkv": order}
-        client[KEPT] |= {"scheduler": megatron.scheduler_of_core(saved.client) or progress.scheduler}
+        client[KEPT] |= {"scheduler": megatron.read_core_scheduler(saved.client) or progress.scheduler}
     return _with_state(index, engine, client, groups)
 
 
 def _require_groups(index: Index, target: Target) -> None:
     if index.state_names and not target.is_live and not any(group.names for group in index.training.groups):
-        raise untranslatable(
+        raise make_translation_error(
             index,
             "it does not say which group each parameter is in, so their learning rates and weight decay would be lost. "
             f"{SALVAGE} takes the weights",
         )
 
 
-def into_megatron(index: Index, args: dict[str, Any], config: Config | None, target: Target, report: Report) -> Index:
+def convert_to_megatron(
+    index: Index, args: dict[str, Any], config: Config | None, target: Target, report: Report
+) -> Index:
     """`args` describe the model. The counters follow from the source's, and a running job keeps its own schedule."""
     saved, steps, back = index.training.rank(), index.progress.step, index.kept
     args = megatron.UNKNOWN_ARGS | fields(back.get("args")) | (_plain(target.job.args) if target.job else {}) | args
@@ -98,10 +100,10 @@ def into_megatron(index: Index, args: dict[str, Any], config: Config | None, tar
     if not target.is_live and back.get("counts_in_groups", True):
         groups = _for_apex(groups, index.steps)
     peak = _peak_rate(index) if target.naming.scheme == CORE else None
-    scheduler = back.get("scheduler") or megatron.scheduler_state(target.scheduler, groups, args, peak)
+    scheduler = back.get("scheduler") or megatron.make_scheduler_state(target.scheduler, groups, args, peak)
     engine = saved.engine | {"global_steps": steps, "lr_scheduler": scheduler}
     client = {key: value for key, value in saved.client.items() if key != KEPT}
-    own = megatron.counters(steps, args) | fields(back.get("client"))
+    own = megatron.make_counters(steps, args) | fields(back.get("client"))
     own |= {"args": Inert(Global("argparse", "Namespace"), new=True, state=args)}
     report.omit("client state", "no place", "Megatron uses these keys itself", [key for key in own if key in client])
     client |= own
@@ -167,10 +169,10 @@ def _as_megatron_groups(index: Index, groups: list[Group], report: Report) -> li
     saved = {name: group.options for group in groups for name in group.names}
     result = []
     for own in (megatron.DECAYED, megatron.NOT_DECAYED):
-        names = [name for name in saved if megatron.group_of(index.tensors[name].shape) is own]
+        names = [name for name in saved if megatron.choose_group(index.tensors[name].shape) is own]
         kinds = {fingerprint(megatron.without_own_options(saved[name])): name for name in names}
         if len(kinds) > 1 and index.state_names:
-            raise untranslatable(
+            raise make_translation_error(
                 index,
                 f"Megatron has {listed(list(kinds.values()), 3)} in one group, but they were trained with different "
                 f"settings. The plugin resumes it with the job's own; {SALVAGE} takes the weights",

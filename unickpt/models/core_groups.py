@@ -7,7 +7,7 @@ from unickpt.core.geometry import Shape
 from unickpt.core.objects import fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.training import Group
-from unickpt.models.module_order import is_expert, stacked_dims
+from unickpt.models.module_order import count_stacked_dims, is_expert
 from unickpt.models.schemes import EMBEDDING, HEAD, POSITIONS
 
 FOR_EXPERTS = "is_expert_parallel"
@@ -15,7 +15,7 @@ OWN_OPTIONS = ("max_lr", "min_lr", "default_config", "is_decoupled_lr", "is_dsa_
 _Options = dict[str, Any]
 
 
-def distinct(groups: Iterable[_Options]) -> list[_Options]:
+def deduplicate_groups(groups: Iterable[_Options]) -> list[_Options]:
     """All ranks' groups, each once. One that is empty on a rank has no step there."""
     found: dict[bytes, _Options] = {}
     for group in groups:
@@ -65,4 +65,4 @@ def _decay(key: str, shape: Shape, args: Mapping[str, Any]) -> float:
         return float(args["rmsnorm_weight_decay_mult"])
     if args.get("apply_wd_to_qk_layernorm") and ("q_layernorm." in key or "k_layernorm." in key):
         return 1.0
-    return 0.0 if len(shape) - stacked_dims(key) == 1 or key.endswith(".bias") else 1.0
+    return 0.0 if len(shape) - count_stacked_dims(key) == 1 or key.endswith(".bias") else 1.0

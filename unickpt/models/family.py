@@ -8,11 +8,11 @@ from typing import Any, get_args
 from unickpt.core.geometry import Shape
 from unickpt.core.objects import fields
 from unickpt.errors import UsageError, listed
-from unickpt.frameworks.huggingface.config import Config, flattened
+from unickpt.frameworks.huggingface.config import Config, flatten_config
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import EMBEDDING, HEAD
-from unickpt.models.settings import ACTIVATIONS, KNOWN, PLAIN_VALUES, Settings, differences, expected_shapes
-from unickpt.models.tables import Row, fields_of, first_match
+from unickpt.models.settings import ACTIVATIONS, KNOWN, PLAIN_VALUES, Settings, compare_settings, compute_shapes
+from unickpt.models.tables import Row, find_first_match, list_fields
 from unickpt.sharding.rules import parse_toml
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
@@ -65,14 +65,14 @@ class Family:
         return self._own_name(HEAD)
 
     def _own_name(self, common: str) -> str:
-        return next(row.parts[0].format(kind="weight") for row in self.tensors if first_match([row.whole], common))
+        return next(row.parts[0].format(kind="weight") for row in self.tensors if find_first_match([row.whole], common))
 
     def is_in(self, names: Collection[str]) -> bool:
         return self.embedding in names or self.embedding.removeprefix(self.prefix) in names
 
     def stated_in(self, config: Config) -> Settings:
         """The settings that a configuration gives in so many words."""
-        flat = flattened(config)
+        flat = flatten_config(config)
         stated = {setting: flat[key] for key, setting in self.config.items() if flat.get(key) is not None}
         if "activation" in stated:
             stated["activation"] = _SAME_ACTIVATIONS.get(stated["activation"], stated["activation"])
@@ -87,7 +87,7 @@ class Family:
 
     def unlike_megatron(self, config: Config) -> Iterator[str]:
         """The keys by which the class computes what no Megatron does."""
-        flat = flattened(self.defaults | config)
+        flat = flatten_config(self.defaults | config)
         yield from (f"{key} is {flat[key]!r}" for key, value in self.fixed.items() if flat.get(key, value) != value)
         yield from self._list_foreign_keys(flat)
         stated = self.stated_in(flat)
@@ -95,7 +95,7 @@ class Family:
             if setting == "activation" and stated.get(setting) not in ACTIVATIONS:
                 yield f"{key} is {flat.get(key)!r}"
             elif setting != "activation" and flat.get(key) is not None:
-                if differences({setting: flat[key]}, stated):
+                if compare_settings({setting: flat[key]}, stated):
                     yield f"{' and '.join(key for key in self.config if self.config[key] == setting)} differ"
 
     def _list_foreign_keys(self, config: Config) -> Iterator[str]:
@@ -117,14 +117,14 @@ class Family:
     def misfits(self, settings: Settings, length: int | None = None) -> list[str]:
         """Why the class cannot compute what Megatron does with these settings."""
         config = self.config_for(settings)
-        found = differences(settings, self.settings_in(config), length)
+        found = compare_settings(settings, self.settings_in(config), length)
         return [*self.unlike_megatron(config), *(f"{key} is {a!r}, not {b!r}" for key, (a, b) in found.items())]
 
     def shapes(self, settings: Settings) -> Mapping[str, Shape]:
         """The tensors of a model with these settings, under its own names."""
         rows, shapes = self.rows(settings), {}
-        for name, shape in expected_shapes(settings).items():
-            if found := first_match((row.whole for row in rows), name):
+        for name, shape in compute_shapes(settings).items():
+            if found := find_first_match((row.whole for row in rows), name):
                 row = rows[found[0]]
                 sizes = row.sizes or (1,) * len(row.parts)
                 for part, size in zip(row.parts, sizes, strict=True):
@@ -141,16 +141,16 @@ def load_families(path: PathLike | None = None) -> list[Family]:
     if not source.exists(path := source.absolute(path)) or source.is_folder(path):
         raise UsageError(f"{path}: there is no such family file.")
     try:
-        return [_family(_completed(parse_toml(source.read_text(path)))), *families]
+        return [_family(_complete_family(parse_toml(source.read_text(path)))), *families]
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: is no family: {error}. See docs/families.md.") from None
 
 
 def _document(name: str) -> dict[str, Any]:
-    return _completed(parse_toml((resources.files(__package__) / "families" / f"{name}.toml").read_text("utf-8")))
+    return _complete_family(parse_toml((resources.files(__package__) / "families" / f"{name}.toml").read_text("utf-8")))
 
 
-def _completed(document: dict[str, Any]) -> dict[str, Any]:
+def _complete_family(document: dict[str, Any]) -> dict[str, Any]:
     """With what it takes over from the family that it is `like`."""
     if (like := document.pop("like", None)) not in (None, *BUILT_IN):
         raise ValueError(f"like is {like!r}, not one of {listed(BUILT_IN)}")
@@ -191,7 +191,7 @@ def _row(name: str, entry: Any) -> tuple[Row, tuple[str, ...]]:
     parts, sizes = entry.get("split", [entry.get("transpose")]), entry.get("sizes", [])
     if not all(isinstance(each, list) and all(isinstance(word, str) for word in each) for each in (parts, sizes)):
         raise ValueError(f"the names and sizes of {name} must be lists of strings")
-    if not parts or len(sizes) not in (0, len(parts)) or any(fields_of(part) != fields_of(name) for part in parts):
+    if not parts or len(sizes) not in (0, len(parts)) or any(list_fields(part) != list_fields(name) for part in parts):
         raise ValueError(f"{name} needs a size for each part, and {{layer}} and {{expert}} on both sides or none")
     _check_fields(name, ("layer", "expert"))
     row = Row(f"{name}.{{kind}}", tuple(f"{part}.{{kind}}" for part in parts), transposed="transpose" in entry)
@@ -199,5 +199,5 @@ def _row(name: str, entry: Any) -> tuple[Row, tuple[str, ...]]:
 
 
 def _check_fields(template: str, allowed: tuple[str, ...]) -> None:
-    if template.count("{") != len(fields := fields_of(template)) or not fields.issubset(allowed):
+    if template.count("{") != len(fields := list_fields(template)) or not fields.issubset(allowed):
         raise ValueError(f"{template} may have {listed([f'{{{field}}}' for field in allowed])}, and only once")

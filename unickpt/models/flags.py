@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from unickpt.models.settings import SIZES, Settings, args_of
+from unickpt.models.settings import SIZES, Settings, make_args
 
 _NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm"}
 _POSITIONS = {"learned": "learned_absolute", "rotary": "rope"}
@@ -19,7 +19,7 @@ def format_flag(name: str, value: object = True) -> str:
     return f"--{name}" if value is True else f"--{name} {shlex.quote(str(value))}"
 
 
-def launch_flags(settings: Settings) -> Iterator[str]:
+def list_launch_flags(settings: Settings) -> Iterator[str]:
     """Megatron-DeepSpeed's, for the model alone."""
     is_rotary, activation = settings["positions"] == "rotary", settings["activation"]
     flags = {key.replace("_", "-"): settings.get(key) for key in (*SIZES, "normalization", "layernorm_epsilon")}
@@ -39,8 +39,8 @@ def launch_flags(settings: Settings) -> Iterator[str]:
     return (format_flag(name, value) for name, value in flags.items() if value is not None and value is not False)
 
 
-def core_args(settings: Settings) -> dict[str, Any]:
-    """`args_of`, with the names that Megatron-Core has for them."""
+def make_core_args(settings: Settings) -> dict[str, Any]:
+    """`make_args`, with the names that Megatron-Core has for them."""
     heads, groups = settings["num_attention_heads"], settings["num_key_value_heads"]
     own = {
         "normalization": _NORMS[settings["normalization"]],
@@ -50,12 +50,12 @@ def core_args(settings: Settings) -> dict[str, Any]:
         "norm_epsilon": settings.get("layernorm_epsilon"),
         "rotary_base": _whole(settings.get("rope_theta")),
     }
-    return args_of(settings) | {key: value for key, value in own.items() if value is not None}
+    return make_args(settings) | {key: value for key, value in own.items() if value is not None}
 
 
-def core_flags(settings: Settings) -> Iterator[str]:
+def list_core_flags(settings: Settings) -> Iterator[str]:
     """Megatron-Core's, for the model alone."""
-    args = core_args(settings)
+    args = make_core_args(settings)
     own = ("normalization", "position_embedding_type", "group_query_attention", "num_query_groups", "norm_epsilon")
     keys = (*_SAME_IN_CORE, *own, "rotary_base", "rotary_seq_len_interpolation_factor")
     flags = {key.replace("_", "-"): _whole(args.get(key)) for key in keys}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from unickpt.containers.output_file import PlainFile
-from unickpt.core.names import first_holders
+from unickpt.core.names import find_first_holders
 from unickpt.core.objects import fields
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
@@ -68,7 +68,7 @@ def drop_tied_head(
         if (head := tensors[heads[0]]) is not tensors[embeddings[0]]:
             report.omit_tensors([head], "redundant", "it is tied to the embedding")
             owners[heads[0]] = tensors[embeddings[0]]
-    aliases = dict(first_holders({name: id(owners[name]) for name in sorted(owners, key=heads.__contains__)}))
+    aliases = dict(find_first_holders({name: id(owners[name]) for name in sorted(owners, key=heads.__contains__)}))
     return {name: tensor for name, tensor in owners.items() if not (name in aliases and name in heads)}, aliases
 
 

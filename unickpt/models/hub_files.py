@@ -54,7 +54,7 @@ def find(index: Index) -> Companions:
     own = [index.path, *(os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))]
     if source.exists(os.path.join(parent, TRAINER_STATE)):
         own.append(parent)
-    if paths := next(filter(None, map(in_folder, own)), None):
+    if paths := next(filter(None, map(find_in_folder, own)), None):
         return Companions(paths, are_own=True)
     is_of_the_run = (
         not source.is_folder(index.path)
@@ -62,10 +62,10 @@ def find(index: Index) -> Companions:
         or source.exists(os.path.join(index.path, TRAINER_STATE))
         or any(source.exists(os.path.join(parent, name)) for name in (*POINTERS, TRACKER))
     )
-    return Companions(in_folder(parent) if is_of_the_run else {}, are_own=False)
+    return Companions(find_in_folder(parent) if is_of_the_run else {}, are_own=False)
 
 
-def in_folder(folder: str) -> dict[str, str]:
+def find_in_folder(folder: str) -> dict[str, str]:
     if not source.is_folder(folder) or not source.may_list(folder):
         return {}
     files, folders = source.list_folder(folder)

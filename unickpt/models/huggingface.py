@@ -3,30 +3,30 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from unickpt.core.edits import renamed, replace_tensors, without
+from unickpt.core.edits import rename_tensors, replace_tensors, without
 from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.core.report import Report
 from unickpt.errors import ModelMismatchError, UsageError, listed
 from unickpt.frameworks.huggingface import config as hub_config
 from unickpt.frameworks.huggingface import peft
-from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, Config, architecture_of, flattened
+from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, Config, flatten_config, get_architecture
 from unickpt.models import hub_names, tables
 from unickpt.models.canonical import (
     HF,
-    Common,
+    CanonicalModel,
     StatedConfig,
     Target,
-    overruling,
-    shape_problems,
-    tolerable,
-    untranslatable,
+    describe_override,
+    list_shape_problems,
+    list_tolerated,
+    make_translation_error,
     without_constants,
 )
 from unickpt.models.family import Family
 from unickpt.models.megatron import with_order, with_vocabulary
 from unickpt.models.schemes import COMMON_NAMES, EMBEDDING, Naming
-from unickpt.models.settings import ROUTING, Settings, check_settings, differences, expected_shapes
+from unickpt.models.settings import ROUTING, Settings, check_settings, compare_settings, compute_shapes
 from unickpt.models.tables import Row
 from unickpt.models.vocabulary import with_rows
 from unickpt.transfer.compare import are_equal
@@ -39,7 +39,7 @@ _NEVER_GUESSED = ("layernorm_epsilon", "rope_theta", "max_position_embeddings", 
 _NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id"))  # else transformers takes its class's own
 
 
-def family_of(families: Sequence[Family], config: Config) -> Family | None:
+def find_family(families: Sequence[Family], config: Config) -> Family | None:
     return next((family for family in families if family.model_type == config.get("model_type")), None)
 
 
@@ -50,11 +50,11 @@ def is_a_model(index: Index, families: Sequence[Family]) -> bool:
 
 
 def _required_family(index: Index, families: Sequence[Family], config: StatedConfig) -> Family:
-    if not (family := family_of(families, config.values)):
+    if not (family := find_family(families, config.values)):
         known = listed([family.model_type for family in families])
         kind = config.values.get("model_type")
         cause = f"{config.origin} has the model_type {kind!r}, and the families are {known}"
-        raise untranslatable(index, f"{cause}. {_ADD_FAMILY}")
+        raise make_translation_error(index, f"{cause}. {_ADD_FAMILY}")
     return family
 
 
@@ -64,20 +64,20 @@ def with_prefix(index: Index, family: Family) -> Index:
     if family.embedding in names:
         return index
     if family.embedding.removeprefix(family.prefix) in names:
-        return renamed(index, lambda name: name if name == family.head else family.prefix + name)
+        return rename_tensors(index, lambda name: name if name == family.head else family.prefix + name)
     wrapper = next((name.removesuffix(family.embedding) for name in names if name.endswith(f".{family.embedding}")), "")
-    return renamed(index, lambda name: name.removeprefix(wrapper))
+    return rename_tensors(index, lambda name: name.removeprefix(wrapper))
 
 
 def without_tied_head(index: Index, embedding: str, head: str, is_tied: bool, report: Report) -> Index:
     """With the embedding under its own name, and no head unless it has weights of its own."""
     if index.model.aliases.get(embedding) == head:
-        index = renamed(index, lambda name: {embedding: head, head: embedding}.get(name, name))
+        index = rename_tensors(index, lambda name: {embedding: head, head: embedding}.get(name, name))
     own, other = index.tensors.get(head), index.tensors.get(embedding)
     if not (is_tied and own and other and are_equal(own.weight, other.weight)):
         return without(index, [head]) if index.model.aliases.get(head) == embedding else index
     if len(own.states) > len(other.states):
-        index = renamed(index, lambda name: {embedding: head, head: embedding}.get(name, name))
+        index = rename_tensors(index, lambda name: {embedding: head, head: embedding}.get(name, name))
     report.omit_tensors([index.tensors[head]], "redundant", "it is tied to the embedding")
     return without(index, [head])
 
@@ -87,18 +87,18 @@ def check_tensors(index: Index, family: Family, settings: Settings, origin: str)
     shapes = {name: tensor.shape for name, tensor in index.tensors.items()}
     unusual = [row for row in family.tensors if row.whole.format(**_FIRST) not in _USUAL]
     further = [part for row in unusual for part in row.parts]
-    if problems := shape_problems(shapes, family.shapes(settings), tables.matching(further, shapes)):
+    if problems := list_shape_problems(shapes, family.shapes(settings), tables.select_matching(further, shapes)):
         raise ModelMismatchError(
             f"{index.path}: is not the {family.architecture} that {origin} describes: {'; '.join(problems)}. Give the "
             "configuration of the model that was trained."
         )
 
 
-def settings_in(family: Family, config: StatedConfig) -> Settings:
+def read_settings(family: Family, config: StatedConfig) -> Settings:
     try:
         settings = family.settings_in(config.values)
         check_settings(settings)
-        expected_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})
+        compute_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         keys = {setting: key for key, setting in family.config.items()}
         cause = f"it lacks {keys.get(error.args[0], error)}" if isinstance(error, KeyError) else error
@@ -110,17 +110,21 @@ def settings_in(family: Family, config: StatedConfig) -> Settings:
 
 def from_hf(
     index: Index, families: Sequence[Family], config: StatedConfig | None, job: Settings | None, report: Report
-) -> Common:
+) -> CanonicalModel:
     """Without a configuration, a running `job` says what the model is."""
     if any(map(peft.is_adapters_own, index.tensors)):
-        raise untranslatable(index, "it is a LoRA run. Merge it first, with `unickpt convert --to hf --base DIR`")
+        raise make_translation_error(
+            index, "it is a LoRA run. Merge it first, with `unickpt convert --to hf --base DIR`"
+        )
     if config:
         family = _required_family(index, families, config)
-        settings = settings_in(family, config)
+        settings = read_settings(family, config)
         if causes := list(dict.fromkeys(family.unlike_megatron(config.values))):
-            raise untranslatable(index, f"in {config.origin}, {listed(causes)}, which Megatron has no setting for")
+            raise make_translation_error(
+                index, f"in {config.origin}, {listed(causes)}, which Megatron has no setting for"
+            )
     elif job:
-        family, settings = fitting_family(index, [each for each in families if is_a_model(index, [each])], job), job
+        family, settings = choose_family(index, [each for each in families if is_a_model(index, [each])], job), job
         report.note("It has no config.json, so the model is taken to have the job's heads and epsilon.")
     else:
         raise UsageError(f"{index.path}: has no config.json beside it, to tell its heads and its epsilon. {GIVE_BASE}.")
@@ -132,23 +136,32 @@ def from_hf(
     settings = settings | {"vocab_size": rows, "tied": was_tied and settings["tied"]}
     check_tensors(index, family, settings, config.origin if config else "the job")
     if index.model.aliases:
-        raise untranslatable(index, f"it ties {listed(list(index.model.aliases), 3)}, which Megatron cannot")
-    index = tables.fuse(_unplaced(index), family.rows(settings))
-    return Common(index, Naming(HF), settings, family.qkv, range(rows, rows + 1), config, report, family.model_type)
+        raise make_translation_error(index, f"it ties {listed(list(index.model.aliases), 3)}, which Megatron cannot")
+    index = tables.fuse(_drop_placements(index), family.rows(settings))
+    return CanonicalModel(
+        index=index,
+        naming=Naming(HF),
+        settings=settings,
+        qkv=family.qkv,
+        vocabulary=range(rows, rows + 1),
+        config=config,
+        report=report,
+        family=family.model_type,
+    )
 
 
-def _unplaced(index: Index) -> Index:
+def _drop_placements(index: Index) -> Index:
     """Without placements, which hold for the other side's layers, nor the padding that they tell of."""
     placed = [tensor for tensor in index.tensors.values() if tensor.placement != Placement()]
     plain = {t.name: [replace(with_rows(t, t.shape[0]), placement=Placement())] for t in placed if t.shape}
     return replace_tensors(index, plain)
 
 
-def fitting_family(index: Index, families: Sequence[Family], settings: Settings, length: int | None = None) -> Family:
+def choose_family(index: Index, families: Sequence[Family], settings: Settings, length: int | None = None) -> Family:
     misfits = [family.misfits(settings, length) for family in families]
     closest = min(range(len(families)), key=lambda at: len(misfits[at]))
     if misfits[closest]:
-        raise untranslatable(
+        raise make_translation_error(
             index,
             f"no family's class computes what this Megatron model does. For {families[closest].architecture}, "
             f"{listed(misfits[closest], 8)}. {_ADD_FAMILY}",
@@ -156,13 +169,13 @@ def fitting_family(index: Index, families: Sequence[Family], settings: Settings,
     return families[closest]
 
 
-def to_hf(common: Common, families: Sequence[Family], target: Target) -> tuple[Index, Config]:
+def to_hf(common: CanonicalModel, families: Sequence[Family], target: Target) -> tuple[Index, Config]:
     """The index under the class's names, and the configuration to build it with."""
     index, given = common.index, target.config or common.config
     choices = [_required_family(index, families, given)] if given else families
     settings = (choices[0].stated_in(given.values) if given else {}) | common.settings
-    family = fitting_family(index, choices, settings, common.length)
-    config, common.family = _merged(family.config_for(settings), given, common.report), family.model_type
+    family = choose_family(index, choices, settings, common.length)
+    config, common.family = _merge_config(family.config_for(settings), given, common.report), family.model_type
     if lacking := [
         key for key, setting in family.config.items() if setting in _NEVER_GUESSED and setting not in settings
     ]:
@@ -173,46 +186,50 @@ def to_hf(common: Common, families: Sequence[Family], target: Target) -> tuple[I
     config["vocab_size"] = rows = _rows(common, target, config["vocab_size"], given)
     index = with_vocabulary(with_order(common, family.qkv), rows, common.report)
     rows_of_table = family.rows(settings)
-    if strays := [name for name in index.tensors if not tables.first_match([row.whole for row in rows_of_table], name)]:
-        raise untranslatable(index, f"a {family.architecture} has no place for {listed(strays, 3)}")
-    index = _unplaced(tables.split(index, rows_of_table))
-    names = sorted(index.tensors, key=tables.in_order(family.names))
+    if strays := [
+        name for name in index.tensors if not tables.find_first_match([row.whole for row in rows_of_table], name)
+    ]:
+        raise make_translation_error(index, f"a {family.architecture} has no place for {listed(strays, 3)}")
+    index = _drop_placements(tables.split(index, rows_of_table))
+    names = sorted(index.tensors, key=tables.make_sort_key(family.names))
     aliases = {family.head: family.embedding} if settings["tied"] else {}
     return index.with_model(tensors={name: index.tensors[name] for name in names}, aliases=aliases), config
 
 
 def _check_architecture(index: Index, family: Family, config: StatedConfig) -> None:
     """A running job's configuration may still name the class that it was published as."""
-    if config.is_file and (stated := architecture_of(config.values)) not in (None, family.architecture):
+    if config.is_file and (stated := get_architecture(config.values)) not in (None, family.architecture):
         raise ModelMismatchError(
             f"{config.origin}: names the class {stated}, but {index.path} becomes a {family.architecture}. Give the "
             "configuration of that class."
         )
 
 
-def _merged(derived: Config, given: StatedConfig | None, report: Report) -> Config:
+def _merge_config(derived: Config, given: StatedConfig | None, report: Report) -> Config:
     if not given:
         report.note("Megatron records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
         return derived | _NO_TOKEN_IDS
-    stated = flattened(given.values)
+    stated = flatten_config(given.values)
     merged = given.values | {key: value for key, value in derived.items() if stated.get(key) is None}
     return merged | {"architectures": derived["architectures"]}
 
 
-def _check_config(common: Common, family: Family, config: StatedConfig, settings: Settings, target: Target) -> None:
+def _check_config(
+    common: CanonicalModel, family: Family, config: StatedConfig, settings: Settings, target: Target
+) -> None:
     keys = {setting: key for key, setting in family.config.items()}
-    found = differences(settings_in(family, config), settings, common.length)
-    tolerated = tolerable(found, target)
+    found = compare_settings(read_settings(family, config), settings, common.length)
+    tolerated = list_tolerated(found, target)
     causes = {key: f"{keys.get(key, key)} is {own!r}, and the run's {run!r}" for key, (own, run) in found.items()}
     common.report.notes += [f"In {config.origin}, {causes.pop(key)}." for key in tolerated]
     if problems := [*dict.fromkeys(family.unlike_megatron(config.values)), *causes.values()]:
         raise ModelMismatchError(
             f"{common.index.path}: is not the model that {config.origin} describes: {listed(problems, 8)}. Give it the "
-            f"run's values.{overruling(found, target)}"
+            f"run's values.{describe_override(found, target)}"
         )
 
 
-def _rows(common: Common, target: Target, stated: int, given: StatedConfig | None) -> int:
+def _rows(common: CanonicalModel, target: Target, stated: int, given: StatedConfig | None) -> int:
     """Padding may be cut or kept. Only a running job, or --padded-vocab-size, may ask for more than there is."""
     rows, least = target.rows or stated, common.vocabulary[0]
     most = common.index.tensors[EMBEDDING].weight.shape[0]
@@ -228,14 +245,14 @@ def with_hub_names(index: Index, config: Config) -> Index:
     """Under the names that `save_pretrained` writes."""
     if not (rows := hub_names.TABLES.get(config.get("model_type", ""))):
         return index
-    routers = tables.matching([hub_names.AUTOEP_ROUTER], index.model.aliases.values())
+    routers = tables.select_matching([hub_names.AUTOEP_ROUTER], index.model.aliases.values())
     aliases = {alias: name for alias, name in index.model.aliases.items() if name not in routers}
     return tables.split(index.with_model(aliases=aliases), rows)
 
 
 def with_names_in_memory(index: Index, config: Config) -> Index:
     """Under the names that a transformers 5 job has, with its experts stacked and a tied head named."""
-    names, is_causal = index.model.names, (architecture_of(config) or "").endswith(CAUSAL_ENDINGS)
+    names, is_causal = index.model.names, (get_architecture(config) or "").endswith(CAUSAL_ENDINGS)
     embeddings = [name for name in index.tensors if hub_config.EMBEDDING.fullmatch(name)]
     if is_causal and len(embeddings) == 1 and not any(map(hub_config.HEAD.fullmatch, names)):
         index = index.with_model(aliases={**index.model.aliases, "lm_head.weight": embeddings[0]})
@@ -246,6 +263,6 @@ def with_names_in_memory(index: Index, config: Config) -> Index:
 def with_names_of(index: Index, names: Collection[str], rows: Sequence[Row]) -> Index:
     """Under the hub's names or those in memory, if that gives it some of `names` that it lacks."""
     lacking = set(names).difference(index.model.names)
-    if fused := [row for row in rows if tables.matching([row.whole], lacking)]:
+    if fused := [row for row in rows if tables.select_matching([row.whole], lacking)]:
         return tables.fuse(index, fused)
-    return tables.split(index, [row for row in rows if tables.matching(row.parts, lacking)])
+    return tables.split(index, [row for row in rows if tables.select_matching(row.parts, lacking)])

@@ -2,54 +2,54 @@
 
 from dataclasses import replace
 
-from unickpt.core.edits import replace_tensors, transformed, without
+from unickpt.core.edits import apply_transforms, replace_tensors, without
 from unickpt.core.geometry import round_up
 from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.core.report import Omission, Report
 from unickpt.core.view_ops import narrow
 from unickpt.errors import UsageError, listed
-from unickpt.frameworks.deepspeed.info import info_of
-from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
+from unickpt.frameworks.deepspeed.info import get_deepspeed_info
+from unickpt.frameworks.megatron.args import MegatronInfo, get_megatron
 from unickpt.models import schemes, tables
-from unickpt.models.canonical import Common, Target, Translated, untranslatable, without_constants
-from unickpt.models.qkv import QkvOrder, reordered
+from unickpt.models.canonical import CanonicalModel, Target, Translated, make_translation_error, without_constants
+from unickpt.models.qkv import QkvOrder, reorder_qkv
 from unickpt.models.schemes import COMMON_NAMES, CORE, EMBEDDING, HEAD, PIPELINE, QKV, Naming
-from unickpt.models.settings import BROKEN_ROTARY, PLAIN_VALUES, check_settings, settings_of, with_what_shapes_tell
-from unickpt.models.tp_rules import preset_rules
+from unickpt.models.settings import BROKEN_ROTARY, PLAIN_VALUES, check_settings, derive_settings, with_what_shapes_tell
+from unickpt.models.tp_rules import make_preset_rules
 from unickpt.models.vocabulary import with_rows
 
 KEEP_NAMES = "--to safetensors writes the weights under Megatron's own"
 USUAL_MULTIPLE = 128  # of the padded vocabulary, on each TP rank
 
 
-def order_of(naming: Naming, megatron: MegatronInfo | None) -> QkvOrder | None:
-    if naming.scheme == CORE or naming.has_engine_layers:
+def get_qkv_order(naming: Naming, megatron: MegatronInfo | None) -> QkvOrder | None:
+    if naming.scheme == CORE or naming.uses_transformer_engine:
         return "interleaved"
     return megatron and ("blocks" if megatron.has_qkv_blocks else "interleaved")
 
 
-def from_megatron(index: Index, naming: Naming, report: Report) -> Common:
-    megatron, names = megatron_of(index), index.model.names
-    settings = settings_of(megatron, naming) if megatron else dict(PLAIN_VALUES)
+def from_megatron(index: Index, naming: Naming, report: Report) -> CanonicalModel:
+    megatron, names = get_megatron(index), index.model.names
+    settings = derive_settings(megatron, naming) if megatron else dict(PLAIN_VALUES)
     try:
         check_settings(settings)
     except ValueError as error:
-        raise untranslatable(index, f"in its `args`, {error}") from None
+        raise make_translation_error(index, f"in its `args`, {error}") from None
     if naming.scheme != CORE and (experts := settings["num_experts"] or settings["num_experts_switch"]):
-        raise untranslatable(index, f"num_experts is {experts}, and no table has Megatron-DeepSpeed's experts")
-    depth = schemes.pipeline_depth(names) if naming.scheme == PIPELINE else 0
-    rows = schemes.table(naming, depth, schemes.is_tied_pipeline(names))
+        raise make_translation_error(index, f"num_experts is {experts}, and no table has Megatron-DeepSpeed's experts")
+    depth = schemes.count_pipeline_layers(names) if naming.scheme == PIPELINE else 0
+    rows = schemes.make_table(naming, depth, schemes.is_tied_pipeline(names))
     index = without_constants(without(index, index.model.aliases), schemes.NEVER_LEARNED, report)
     known = [*(row.whole for row in rows), *([EMBEDDING, schemes.POSITIONS, HEAD] if naming.scheme == CORE else [])]
-    if strays := [name for name in index.tensors if not tables.first_match(known, name)]:
-        raise untranslatable(index, f"no table of Megatron's names has {listed(strays, 3)}. {KEEP_NAMES}")
+    if strays := [name for name in index.tensors if not tables.find_first_match(known, name)]:
+        raise make_translation_error(index, f"no table of Megatron's names has {listed(strays, 3)}. {KEEP_NAMES}")
     index = tables.split(tables.split(index, rows), schemes.EXPERT_ROWS)
     shapes = {name: tensor.weight.shape for name, tensor in index.tensors.items()}
     vocabulary = _vocabulary(index, megatron)
     settings = with_what_shapes_tell(settings, shapes) if megatron else settings | {"tied": HEAD not in shapes}
     settings |= {"vocab_size": vocabulary[-1], "num_layers": settings.get("num_layers", depth or _depth(index))}
-    return Common(index, naming, settings, order_of(naming, megatron), vocabulary, report=report)
+    return CanonicalModel(index, naming, settings, get_qkv_order(naming, megatron), vocabulary, report=report)
 
 
 def _depth(index: Index) -> int:
@@ -66,23 +66,23 @@ def _vocabulary(index: Index, megatron: MegatronInfo | None) -> range:
     return range(max(rows - most_padding, min(args.get("vocab_size") or 1, rows)), rows + 1)
 
 
-def require_true_rotary(common: Common) -> None:
+def require_true_rotary(common: CanonicalModel) -> None:
     """Raises if the run's rotary embeddings are those that only its own Megatron computes."""
-    megatron = megatron_of(common.index)
+    megatron = get_megatron(common.index)
     if megatron and megatron.has_qkv_blocks and common.settings.get("positions") == "rotary":
-        raise untranslatable(common.index, f"it was trained with {BROKEN_ROTARY}")
+        raise make_translation_error(common.index, f"it was trained with {BROKEN_ROTARY}")
 
 
-def with_order(common: Common, order: QkvOrder | None) -> Index:
+def with_order(common: CanonicalModel, order: QkvOrder | None) -> Index:
     """The index with its QKV rows in this order."""
     index, settings = common.index, common.settings
     if order is None or common.qkv in (None, order):
         return index
-    names = tables.matching([QKV], index.tensors)
-    return reordered(index, names, order, settings["num_attention_heads"], settings["num_key_value_heads"])
+    names = tables.select_matching([QKV], index.tensors)
+    return reorder_qkv(index, names, order, settings["num_attention_heads"], settings["num_key_value_heads"])
 
 
-def padded_size(common: Common, target: Target, earlier: int | None) -> int:
+def choose_padded_size(common: CanonicalModel, target: Target, earlier: int | None) -> int:
     """The rows that the target has. `earlier` is what a Megatron job had, and stays if the target's TP allows."""
     least = common.vocabulary[0]
     if target.rows and target.rows < least:
@@ -109,31 +109,31 @@ def with_vocabulary(index: Index, rows: int, report: Report) -> Index:
     return replace_tensors(index, {t.name: [replace(with_rows(t, rows), placement=Placement())] for t in real})
 
 
-def repadded(index: Index, rows: int | None) -> Index:
+def repad_vocabulary(index: Index, rows: int | None) -> Index:
     """Megatron-Core's checkpoint as it is, or with so many rows."""
-    info, report = megatron_of(index), Report()
+    info, report = get_megatron(index), Report()
     if rows is None or not info or EMBEDDING not in index.tensors or rows == index.tensors[EMBEDDING].shape[0]:
         return index
     if rows < (least := _vocabulary(index, info)[0]):
         raise UsageError(f"--padded-vocab-size {rows} is smaller than the vocabulary of {least} in {index.path}.")
     rank = index.training.rank()
     args = replace(rank.client["args"], state=info.args | {"padded_vocab_size": rows})
-    index = transformed(index, [lambda index: with_vocabulary(index, rows, report)])
+    index = apply_transforms(index, [lambda index: with_vocabulary(index, rows, report)])
     index = index.with_training(ranks=[replace(rank, client=rank.client | {"args": args})])
     return index.with_detail(Translated("", "", index.saved_layout, report.notes)).with_omissions(report.omissions)
 
 
-def in_megatrons_order(index: Index) -> Index:
-    names = sorted(index.tensors, key=tables.in_order(COMMON_NAMES))
+def sort_in_megatrons_order(index: Index) -> Index:
+    names = sorted(index.tensors, key=tables.make_sort_key(COMMON_NAMES))
     return index.with_model(tensors={name: index.tensors[name] for name in names})
 
 
-def under_scheme(index: Index, naming: Naming, layers: int, is_tied: bool) -> Index:
+def apply_scheme(index: Index, naming: Naming, layers: int, is_tied: bool) -> Index:
     """From the common names to the scheme's, with the layer files that a pipeline has."""
-    index = tables.fuse(tables.fuse(index, schemes.EXPERT_ROWS), schemes.table(naming, layers, is_tied))
-    info, stages = info_of(index), {}
+    index = tables.fuse(tables.fuse(index, schemes.EXPERT_ROWS), schemes.make_table(naming, layers, is_tied))
+    info, stages = get_deepspeed_info(index), {}
     if naming.scheme == PIPELINE:
-        index = index.with_model(aliases=schemes.tied_aliases(index.tensors))
+        index = index.with_model(aliases=schemes.list_tied_aliases(index.tensors))
         numbers = {name.partition(".")[0] for name in (*index.tensors, *index.model.aliases)}
         stages = {layer: info.layer_files.get(layer, 0) for layer in sorted(map(int, filter(str.isdigit, numbers)))}
     return index.with_detail(replace(info, layer_files=stages))
@@ -141,8 +141,8 @@ def under_scheme(index: Index, naming: Naming, layers: int, is_tied: bool) -> In
 
 def with_placements(index: Index, vocab_size: int) -> Index:
     """How the job whose arguments the index now has cuts each tensor."""
-    if not (megatron := megatron_of(index)):
+    if not (megatron := get_megatron(index)):
         return index
-    rules = preset_rules(megatron, vocab_size)
+    rules = make_preset_rules(megatron, vocab_size)
     tensors = {name: replace(t, placement=rules.find(name) or t.placement) for name, t in index.tensors.items()}
     return index.with_model(tensors=tensors).with_origin(rules_used=[rules.origin])

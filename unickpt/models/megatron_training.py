@@ -30,7 +30,7 @@ def is_own_entry(key: Any) -> bool:
     return str(key).partition("/")[0] in _OWN_ENTRIES
 
 
-def group_of(shape: Shape) -> dict[str, Any]:
+def choose_group(shape: Shape) -> dict[str, Any]:
     return NOT_DECAYED if len(shape) == 1 else DECAYED
 
 
@@ -42,11 +42,11 @@ def _tokens(args: dict[str, Any]) -> int:
     return int(args["consumed_train_samples"] * args.get("seq_length", 0))
 
 
-def counters(steps: int, args: dict[str, Any]) -> dict[str, Any]:
+def make_counters(steps: int, args: dict[str, Any]) -> dict[str, Any]:
     return {"checkpoint_version": _VERSION, "iteration": steps, "tokens": _tokens(args)}
 
 
-def scheduler_state(
+def make_scheduler_state(
     own: dict[str, Any] | None, groups: Sequence[Group], args: dict[str, Any], peak: float | None
 ) -> dict[str, Any]:
     """A running job's `own`, moved on. Otherwise one that holds the last rate, for the job's flags to override.
@@ -59,7 +59,7 @@ def scheduler_state(
     return (own or constant | _NO_TOKENS) | {"num_steps": args["consumed_train_samples"], "num_tokens": _tokens(args)}
 
 
-def scheduler_of_core(client: dict[Any, Any]) -> dict[str, Any] | None:
+def read_core_scheduler(client: dict[Any, Any]) -> dict[str, Any] | None:
     """Megatron-Core's scheduler is the same class, but cannot count tokens."""
     state = client.get("opt_param_scheduler")
     return _NO_TOKENS | state if isinstance(state, dict) else None

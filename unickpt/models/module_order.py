@@ -69,19 +69,19 @@ def is_buffer(key: str) -> bool:
     return key.endswith(_BUFFERS)
 
 
-def stacked_dims(key: str) -> int:
+def count_stacked_dims(key: str) -> int:
     """How many of a saved tensor's dimensions count layers and experts."""
     match = _IN_LAYER.fullmatch(key)
     return bool(match and match[1] is None) + is_expert(key)
 
 
-def likely_specs(args: Mapping[str, object]) -> list[Spec]:
+def list_likely_specs(args: Mapping[str, object]) -> list[Spec]:
     """The one that the arguments tell comes first. A job can be given a spec of its own."""
     is_local, is_grouped = args.get("transformer_impl") == "local", bool(args.get("moe_grouped_gemm"))
     return [Spec(local, grouped) for local in (is_local, not is_local) for grouped in (is_grouped, not is_grouped)]
 
 
-def unknown_keys(keys: Iterable[str]) -> list[str]:
+def list_unknown_keys(keys: Iterable[str]) -> list[str]:
     def is_known(key: str) -> bool:
         module, _, kind = match[2].rpartition(".") if (match := _IN_LAYER.fullmatch(key)) else ("", "", "")
         return (module in _MODULES and kind in _KINDS) or key in (*_FIRST, *_LAST) or is_buffer(key)
@@ -89,7 +89,7 @@ def unknown_keys(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if not is_known(key)]
 
 
-def modules_of(shapes: Mapping[str, Shape], spec: Spec) -> Modules:
+def list_modules(shapes: Mapping[str, Shape], spec: Spec) -> Modules:
     """None of the keys may be unknown."""
     layers: dict[int, list[tuple[tuple[int, ...], Parameter]]] = defaultdict(list)
     for key, shape in shapes.items():
@@ -98,7 +98,7 @@ def modules_of(shapes: Mapping[str, Shape], spec: Spec) -> Modules:
         is_stacked = match[1] is None
         for layer in range(shape[0]) if is_stacked else [int(match[1])]:
             for expert in [(n,) for n in range(shape[is_stacked])] if is_expert(key) else [()]:
-                parameter = Parameter(key, (layer,) * is_stacked + expert)
+                parameter = Parameter(key, ((layer,) if is_stacked else ()) + expert)
                 layers[layer].append((_position(match[2], parameter.expert, spec), parameter))
     first, last = ([Parameter(key, ()) for key in keys if key in shapes] for keys in (_FIRST, _LAST))
     return Modules(first, [[parameter for _, parameter in sorted(layers[at])] for at in sorted(layers)], last)

@@ -14,7 +14,7 @@ from unickpt.core.view_ops import concat, narrow
 QkvOrder = Literal["interleaved", "blocks"]
 
 
-def reordered(index: Index, names: Iterable[str], order: QkvOrder, heads: int, kv_heads: int) -> Index:
+def reorder_qkv(index: Index, names: Iterable[str], order: QkvOrder, heads: int, kv_heads: int) -> Index:
     """Puts these tensors, which have the other order, in this one. Raises ValueError if their rows do not divide."""
     changed = {}
     for tensor in (index.tensors[name] for name in names):

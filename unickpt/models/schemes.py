@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from unickpt.core.index import Index
-from unickpt.frameworks.megatron.args import megatron_of
+from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.models.tables import Row
 
@@ -45,24 +45,24 @@ class Naming(NamedTuple):
     """A scheme, and whether the layers are Transformer Engine's, which has names of its own inside a layer."""
 
     scheme: str
-    has_engine_layers: bool = False
+    uses_transformer_engine: bool = False
 
 
-def naming_of(names: Collection[str]) -> Naming | None:
+def detect_naming(names: Collection[str]) -> Naming | None:
     """None unless they are the names of a Megatron language model, or of its first pipeline stage."""
-    has_engine_layers = any(".self_attention.layernorm_qkv." in name for name in names)
+    uses_transformer_engine = any(".self_attention.layernorm_qkv." in name for name in names)
     if f"language_model.{EMBEDDING}" in names:
-        return Naming(PLAIN, has_engine_layers)
+        return Naming(PLAIN, uses_transformer_engine)
     if any(f"{owner}word_embeddings.weight" in names for owner in (_TIED, "1.")) and any(
         name.startswith(f"{_FIRST_LAYER}.self_attention.") for name in names
     ):
-        return Naming(PIPELINE, has_engine_layers)
+        return Naming(PIPELINE, uses_transformer_engine)
     if EMBEDDING in names and any(name.startswith("decoder.layers.") for name in names):
         return Naming(CORE)
     return None
 
 
-def pipeline_depth(names: Collection[str]) -> int:
+def count_pipeline_layers(names: Collection[str]) -> int:
     return len({match[1] for match in map(_PIPELINE_LAYER.match, names) if match})
 
 
@@ -70,7 +70,7 @@ def is_tied_pipeline(names: Collection[str]) -> bool:
     return any(name.startswith(_TIED) for name in names)
 
 
-def table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
+def make_table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
     """Its wholes have the scheme's names, and its parts the common ones. Only a pipeline's depend on the model."""
     if naming.scheme == CORE:
         names = (*_LAYER, *_CORE_LAYER, ("post_attention_layernorm.", "pre_mlp_layernorm."))  # before experts
@@ -82,17 +82,17 @@ def table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
     else:
         owners = {f"{_FIRST_LAYER + layer}.": f"layers.{layer}." for layer in range(layers)}
         ends = (_TIED if is_tied else "1.", f"{_FIRST_LAYER + layers}.", f"{_FIRST_LAYER + layers + 1}.lm_head.")
-    inner = [(f"{te}{{kind}}", f"{common}{{kind}}") for common, te, _ in _LAYER if naming.has_engine_layers]
+    inner = [(f"{te}{{kind}}", f"{common}{{kind}}") for common, te, _ in _LAYER if naming.uses_transformer_engine]
     rows = [Row(own + a, (common + b,)) for own, common in owners.items() for a, b in (*inner, ("{rest}", "{rest}"))]
     commons = ("embedding.{rest}", _FINAL_NORM, "output_layer.{kind}")
     return rows + [Row(own + name.partition(".")[2], (name,)) for own, name in zip(ends, commons, strict=True)]
 
 
-def tied_aliases(names: Collection[str]) -> dict[str, str]:
+def list_tied_aliases(names: Collection[str]) -> dict[str, str]:
     """A pipeline saves its tied embedding under the number of its first layer."""
     return {f"1.{name.removeprefix(_TIED)}": name for name in names if name.startswith(_TIED)}
 
 
 def is_from_megatron(index: Index) -> bool:
     """Whether the files or the names show that its tensors are Megatron's."""
-    return CoreInfo in index.details or bool(megatron_of(index) or naming_of(set(index.model.names)))
+    return CoreInfo in index.details or bool(get_megatron(index) or detect_naming(set(index.model.names)))

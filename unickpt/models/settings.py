@@ -51,7 +51,7 @@ BROKEN_ROTARY = (
 )
 
 
-def settings_of(megatron: MegatronInfo, naming: Naming) -> Settings:
+def derive_settings(megatron: MegatronInfo, naming: Naming) -> Settings:
     args = {key: value for key, value in megatron.args.items() if value is not None}
     found = {key: args[key] for key in _AS_THEY_ARE if key in args}
     found |= {key: args[other] for key, other in _OTHER_NAMES.items() if other in args}
@@ -94,7 +94,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 2**63
 
 
-def differences(one: Settings, other: Settings, length: int | None = None) -> dict[str, tuple[Any, Any]]:
+def compare_settings(one: Settings, other: Settings, length: int | None = None) -> dict[str, tuple[Any, Any]]:
     """The settings that both have, and by which they compute different things on sequences of up to `length`."""
     keys = (one.keys() & other.keys()) - {"vocab_size", *_DROPOUTS}
     if one.get("positions") != "learned":
@@ -104,10 +104,10 @@ def differences(one: Settings, other: Settings, length: int | None = None) -> di
     return {key: (one[key], other[key]) for key in one if key in keys and one[key] != other[key]}
 
 
-def only_in_core(settings: Settings) -> list[str]:
+def list_core_only(settings: Settings) -> list[str]:
     """Those that Megatron-DeepSpeed has no flag for."""
     keys = [key for key, plain in PLAIN_VALUES.items() if settings[key] != plain and key not in _ALSO_IN_DEEPSPEEDS]
-    return keys + ["rope_theta"] * bool(settings.get("rope_theta", 0) % 1)
+    return keys + (["rope_theta"] if settings.get("rope_theta", 0) % 1 else [])
 
 
 def _experts(args: dict[str, Any]) -> int | None:
@@ -139,7 +139,7 @@ def _rope_scaling(args: dict[str, Any]) -> dict[str, Any] | None:
 
 def _activation(args: dict[str, Any], naming: Naming) -> str:
     """Under transformers' names. A fused GELU is the approximation with tanh, and so is Transformer Engine's."""
-    if naming.has_engine_layers:
+    if naming.uses_transformer_engine:
         return "swiglu" if args.get("swiglu") else "gelu_new"
     chosen = {"openai_gelu": "gelu_new", "onnx_safe": "gelu"} if naming.scheme != CORE else {}
     chosen |= {"swiglu": "swiglu", "squared_relu": "relu2", "bias_gelu_fusion": "gelu_new"}
@@ -169,7 +169,7 @@ def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Setti
     return shown | settings
 
 
-def expected_shapes(settings: Settings) -> dict[str, Shape]:
+def compute_shapes(settings: Settings) -> dict[str, Shape]:
     """By common name, without the vocabulary's padding."""
     width, inner, head = settings["hidden_size"], settings["ffn_hidden_size"], settings["kv_channels"]
     heads, has_bias = settings["num_attention_heads"], settings["add_bias_linear"]
@@ -198,8 +198,8 @@ def expected_shapes(settings: Settings) -> dict[str, Shape]:
     return {**shapes, **learned, **layers, **norm("final_layernorm")}
 
 
-def args_of(settings: Settings) -> dict[str, Any]:
-    """The arguments from which `settings_of` gets these again."""
+def make_args(settings: Settings) -> dict[str, Any]:
+    """The arguments from which `derive_settings` gets these again."""
     activation, scaling, window = settings["activation"], settings["rope_scaling"] or {}, settings["window"]
     args = {key: settings[key] for key in (*_AS_THEY_ARE, "normalization") if key in settings}
     args |= {key: settings[key] for key, plain in PLAIN_VALUES.items() if settings[key] != plain}

@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import accumulate, product
 
 from unickpt.core.dtypes import FLOATS
-from unickpt.core.edits import renamed, replace_tensors
+from unickpt.core.edits import rename_tensors, replace_tensors
 from unickpt.core.index import Index
 from unickpt.core.objects import fingerprint
 from unickpt.core.optimizer_state import merge_scalars
@@ -39,7 +39,7 @@ class Row:
 
     @property
     def stacked_by(self) -> str | None:
-        return next(iter(fields_of(self.parts[0]) - fields_of(self.whole)), None)
+        return next(iter(list_fields(self.parts[0]) - list_fields(self.whole)), None)
 
     @property
     def only_renames(self) -> bool:
@@ -47,7 +47,7 @@ class Row:
 
 
 @cache
-def fields_of(template: str) -> frozenset[str]:
+def list_fields(template: str) -> frozenset[str]:
     return frozenset(_FIELD.findall(template))
 
 
@@ -57,22 +57,22 @@ def _pattern(template: str) -> re.Pattern[str]:
     return re.compile("".join(f"(?P<{w}>{FIELDS[w]})" if at % 2 else re.escape(w) for at, w in enumerate(words)))
 
 
-def first_match(templates: Iterable[str], name: str) -> tuple[int, _Values] | None:
+def find_first_match(templates: Iterable[str], name: str) -> tuple[int, _Values] | None:
     """The position of the first template that fits, and the values of its fields."""
     matches = ((at, _pattern(template).fullmatch(name)) for at, template in enumerate(templates))
     return next(((at, match.groupdict()) for at, match in matches if match), None)
 
 
-def matching(templates: Sequence[str], names: Iterable[str]) -> list[str]:
-    return [name for name in names if first_match(templates, name)]
+def select_matching(templates: Sequence[str], names: Iterable[str]) -> list[str]:
+    return [name for name in names if find_first_match(templates, name)]
 
 
-def in_order(templates: Sequence[str]) -> Callable[[str], tuple[int, ...]]:
+def make_sort_key(templates: Sequence[str]) -> Callable[[str], tuple[int, ...]]:
     """A key that sorts names as a module lists them: as the templates do, layer by layer, a weight before its bias."""
-    first_layered = next((at for at, template in enumerate(templates) if "layer" in fields_of(template)), 0)
+    first_layered = next((at for at, template in enumerate(templates) if "layer" in list_fields(template)), 0)
 
     def key(name: str) -> tuple[int, ...]:
-        at, values = first_match(templates, name) or (len(templates), {})
+        at, values = find_first_match(templates, name) or (len(templates), {})
         place = (first_layered, int(values["layer"]), at) if "layer" in values else (at, 0, 0)
         return *place, int(values.get("expert", 0)), values.get("kind") == "bias"
 
@@ -83,12 +83,12 @@ def split(index: Index, rows: Sequence[Row]) -> Index:
     """Replaces each whole by its parts. Tensors that no row names stay as they are."""
     wholes, names, cut = [row.whole for row in rows], dict[str, str](), dict[str, list[Tensor]]()
     for name in (*index.model.names, *index.model.absent):
-        if found := first_match(wholes, name):
+        if found := find_first_match(wholes, name):
             if (row := rows[found[0]]).only_renames:
                 names[name] = row.parts[0].format(**found[1])
             elif name in index.tensors:
                 cut[name] = _parts_of(index, index.tensors[name], row, found[1])
-    return _changed(index, names, cut)
+    return _apply_changes(index, names, cut)
 
 
 def fuse(index: Index, rows: Sequence[Row]) -> Index:
@@ -97,7 +97,7 @@ def fuse(index: Index, rows: Sequence[Row]) -> Index:
     templates, names = [part for _, part in owners], dict[str, str]()
     wholes: dict[tuple[Row, str], list[_Values]] = defaultdict(list)
     for name in (*index.model.names, *index.model.absent):
-        if found := first_match(templates, name):
+        if found := find_first_match(templates, name):
             row, values = owners[found[0]][0], found[1]
             if row.only_renames:
                 names[name] = row.whole.format(**values)
@@ -108,17 +108,17 @@ def fuse(index: Index, rows: Sequence[Row]) -> Index:
     for (row, whole), seen in wholes.items():
         parts = _all_parts(index, row, whole, seen)
         joined |= {part.name: [] for part in parts} | {parts[0].name: [_whole_of(index, row, whole, parts, settings)]}
-    return _changed(index, names, joined)
+    return _apply_changes(index, names, joined)
 
 
-def _changed(index: Index, names: Mapping[str, str], replacements: Mapping[str, list[Tensor]]) -> Index:
+def _apply_changes(index: Index, names: Mapping[str, str], replacements: Mapping[str, list[Tensor]]) -> Index:
     kept = (names.get(name, name) for name in index.model.names if name not in replacements)
     counts = Counter([*kept, *(tensor.name for tensors in replacements.values() for tensor in tensors)])
     if twice := [name for name, count in counts.items() if count > 1]:
         raise UnsupportedCheckpointError(
             f"{index.path}: holds {listed(twice, 3)} twice, under the names of two implementations. Keep one of them."
         )
-    index = renamed(index, lambda name: names.get(name, name))
+    index = rename_tensors(index, lambda name: names.get(name, name))
     return replace_tensors(index, replacements) if replacements else index
 
 
@@ -168,7 +168,7 @@ def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: 
             "alike: their groups or steps differ, or only some are frozen. To start the optimizer afresh, use "
             f"{SALVAGE}, or load_optimizer_states=False in the job."
         )
-    join = partial(_joined, row, name)
+    join = partial(_join_parts, row, name)
     try:
         states = {state: join([part.states.get(state, part.weight) for part in parts]) for state in like.states}
     except ValueError:
@@ -180,7 +180,7 @@ def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: 
     return replace(like, name=name, states=states, placement=Placement())
 
 
-def _joined(row: Row, name: str, views: list[View]) -> View:
+def _join_parts(row: Row, name: str, views: list[View]) -> View:
     views, count = [transpose(view) if row.transposed else view for view in views], len(row.parts)
     if not all(view.shape for view in views):
         raise ValueError("a part has no rows")

@@ -7,7 +7,7 @@ from unickpt.core.placement import Placement
 from unickpt.errors import Malformed
 from unickpt.frameworks.megatron.args import OWN_MULTIPLE, MegatronInfo
 from unickpt.sharding.patterns import Pattern
-from unickpt.sharding.rules import Rule, Rules, ratios
+from unickpt.sharding.rules import Rule, Rules, reduce_ratios
 
 _MLP_INPUT = ("fc1_weight", "fc1_bias", "dense_h_to_4h.weight", "dense_h_to_4h.bias")
 _ATTENTION = r"(self_|inter_)?attention"
@@ -25,12 +25,12 @@ def has_gate(name: str, rows: int, megatron: MegatronInfo) -> bool:
     return name.endswith(_MLP_INPUT) and rows == 2 * (megatron.args.get("ffn_hidden_size") or -1)
 
 
-def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
+def make_preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
     """The placement of every layer that it has."""
     args = megatron.args
     heads = args["num_attention_heads"]
     kv_heads = args.get("num_key_value_heads") or heads
-    qkv = ratios([heads, kv_heads, kv_heads]) if megatron.has_qkv_blocks else (1,)
+    qkv = reduce_ratios([heads, kv_heads, kv_heads]) if megatron.has_qkv_blocks else (1,)
     multiple = (args.get(OWN_MULTIPLE) or args.get("make_vocab_size_divisible_by")) if vocab_size else None
     size, multiple = int(vocab_size or args["padded_vocab_size"]), int(multiple or 0)
     if size < 1 or not 0 <= multiple <= limits.VOCABULARY_MULTIPLE:
@@ -56,7 +56,7 @@ def preset_rules(megatron: MegatronInfo, vocab_size: int | None) -> Rules:
     return Rules(origin, (*rules, final_norm))
 
 
-def declared_placement(parameter: Any) -> Placement | None:
+def read_declared_placement(parameter: Any) -> Placement | None:
     """The placement in the attributes that Megatron, and layers written for it, set on a live parameter."""
     if getattr(parameter, "tensor_model_parallel", False) and getattr(parameter, "partition_dim", -1) >= 0:
         return Placement("split", parameter.partition_dim, (1,) * getattr(parameter, "partition_stride", 1))

@@ -5,63 +5,72 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from unickpt.core.edits import transformed, without_wrappers
+from unickpt.core.edits import apply_transforms, without_wrappers
 from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.core.training import Group, RankState
 from unickpt.errors import ModelMismatchError, UsageError, interpreting, listed
 from unickpt.frameworks.deepspeed.group_order import as_saved
-from unickpt.frameworks.deepspeed.info import info_of
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY, vocabulary_info
+from unickpt.frameworks.deepspeed.info import get_deepspeed_info
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, select_vocabulary_info
 from unickpt.frameworks.huggingface.config import CONFIG, check_counts
-from unickpt.frameworks.megatron.args import MegatronInfo, megatron_in, megatron_of, with_scheme
+from unickpt.frameworks.megatron.args import MegatronInfo, get_megatron, parse_megatron, with_scheme
 from unickpt.models import convert_progress, hub_files, huggingface, megatron, tables
 from unickpt.models.canonical import (
     HF,
     MEGATRON_DEEPSPEED,
-    Common,
+    CanonicalModel,
     StatedConfig,
     Target,
     Translated,
-    overruling,
+    describe_override,
+    list_shape_problems,
+    list_tolerated,
+    make_translation_error,
     read_config,
-    shape_problems,
-    tolerable,
-    untranslatable,
 )
 from unickpt.models.family import Family
-from unickpt.models.flags import core_args, core_flags, launch_flags
+from unickpt.models.flags import list_core_flags, list_launch_flags, make_core_args
 from unickpt.models.qkv import QkvOrder
-from unickpt.models.schemes import COMMON_NAMES, CORE, EMBEDDING, HEAD, PIPELINE, Naming, is_from_megatron, naming_of
+from unickpt.models.schemes import (
+    COMMON_NAMES,
+    CORE,
+    EMBEDDING,
+    HEAD,
+    PIPELINE,
+    Naming,
+    detect_naming,
+    is_from_megatron,
+)
 from unickpt.models.settings import (
     BROKEN_ROTARY,
     Settings,
-    args_of,
-    differences,
-    expected_shapes,
-    only_in_core,
-    settings_of,
+    compare_settings,
+    compute_shapes,
+    derive_settings,
+    list_core_only,
+    make_args,
 )
 
 
-def saved_naming(index: Index) -> Naming:
+def detect_saved_naming(index: Index) -> Naming:
     """Megatron's scheme, or else transformers', which whoever relies on it has to prove with a class's weights."""
-    return naming_of(set(without_wrappers(index).model.names)) or Naming(HF)
+    return detect_naming(set(without_wrappers(index).model.names)) or Naming(HF)
 
 
 def require_known_names(index: Index) -> None:
     """Raises for a model that Megatron saved under names that no table has."""
-    if saved_naming(index).scheme == HF and is_from_megatron(index):
+    if detect_saved_naming(index).scheme == HF and is_from_megatron(index):
         cause = f"Megatron saved it, and no table of its names has {listed(list(index.tensors), 3)}"
-        raise untranslatable(index, f"{cause}. {megatron.KEEP_NAMES}")
+        raise make_translation_error(index, f"{cause}. {megatron.KEEP_NAMES}")
 
 
-def saved_config(index: Index, base: StatedConfig | None = None) -> StatedConfig | None:
+def find_saved_config(index: Index, base: StatedConfig | None = None) -> StatedConfig | None:
     """The run's own: one that a translation kept, or that was saved with it. Else the base's, or one found near it."""
-    if isinstance(kept := convert_progress.kept_in(index).get("config"), dict):
+    if isinstance(kept := convert_progress.get_kept(index).get("config"), dict):
         check_counts(kept, index.path)
         return StatedConfig(kept, "the configuration that it was translated with", is_file=False)
-    if saved_naming(index).scheme != HF:
+    if detect_saved_naming(index).scheme != HF:
         return base
     found = hub_files.find(index)
     if CONFIG not in found.paths or (base and not found.are_own):
@@ -70,27 +79,27 @@ def saved_config(index: Index, base: StatedConfig | None = None) -> StatedConfig
 
 
 def needs_translation(index: Index, target: Target) -> bool:
-    naming = saved_naming(index)
-    order = None if naming.scheme == HF else megatron.order_of(naming, megatron_of(index))
+    naming = detect_saved_naming(index)
+    order = None if naming.scheme == HF else megatron.get_qkv_order(naming, get_megatron(index))
     return naming != target.naming or (naming.scheme != HF and target.qkv not in (None, order))
 
 
-def translated(index: Index, target: Target, families: Sequence[Family]) -> Index:
+def translate_index(index: Index, target: Target, families: Sequence[Family]) -> Index:
     """The index under the target's names, with a `Translated` that says what became of it."""
     if not needs_translation(index, target):
         return index
     with interpreting(index.path, "a model that can be translated"):
-        return transformed(without_wrappers(index), [partial(_translate, target=target, families=families)])
+        return apply_transforms(without_wrappers(index), [partial(_translate, target=target, families=families)])
 
 
 def _translate(source: Index, target: Target, families: Sequence[Family]) -> Index:
-    naming, report = saved_naming(source), Report(target.strict)
-    job = target.job and settings_of(target.job, target.naming)
+    naming, report = detect_saved_naming(source), Report(target.strict)
+    job = target.job and derive_settings(target.job, target.naming)
     if naming.scheme == HF:
         require_known_names(source)
-        common = huggingface.from_hf(source, families, saved_config(source, target.config), job, report)
+        common = huggingface.from_hf(source, families, find_saved_config(source, target.config), job, report)
     else:
-        common = replace(megatron.from_megatron(source, naming, report), config=saved_config(source))
+        common = replace(megatron.from_megatron(source, naming, report), config=find_saved_config(source))
     advice: list[str] = []
     written = None
     changes_trainer = not {naming.scheme, target.naming.scheme} <= set(MEGATRON_DEEPSPEED)
@@ -99,34 +108,34 @@ def _translate(source: Index, target: Target, families: Sequence[Family]) -> Ind
     elif target.naming.scheme == HF:
         common = _for_another_implementation(common)
         index, written = huggingface.to_hf(common, families, target)
-        index = convert_progress.out_of_megatron(index, written, target, _own_order(common))
-        index = index.with_detail(replace(info_of(index), layer_files={}))
+        index = convert_progress.convert_from_megatron(index, written, target, _own_order(common))
+        index = index.with_detail(replace(get_deepspeed_info(index), layer_files={}))
     else:
         _check_base(common, target, families)
         index, advice = _into_megatron(_for_another_implementation(common), target, job)
     if changes_trainer:
         convert_progress.report_handover(source, index, report)
-    index = _tidied(index.with_model(job_names={}, module_versions={})).with_omissions(report.omissions)
+    index = _sort_groups(index.with_model(job_names={}, module_versions={})).with_omissions(report.omissions)
     names = _label(naming), _label(target.naming)
     return index.with_detail(
         Translated(*names, source.saved_layout, report.notes, advice, written, changes_trainer, common.family)
     )
 
 
-def _own_order(common: Common) -> QkvOrder | None:
+def _own_order(common: CanonicalModel) -> QkvOrder | None:
     """That of the run's Megatron-DeepSpeed, if it came from one."""
-    saved = megatron_of(common.index)
+    saved = get_megatron(common.index)
     if saved and common.naming.scheme in MEGATRON_DEEPSPEED:
         return "blocks" if saved.has_qkv_blocks else "interleaved"
-    return convert_progress.kept_order(common.index)
+    return convert_progress.get_kept_order(common.index)
 
 
-def _check_base(common: Common, target: Target, families: Sequence[Family]) -> None:
+def _check_base(common: CanonicalModel, target: Target, families: Sequence[Family]) -> None:
     """On the way into Megatron a base has only its settings to give, so they have to be the ones that are used."""
     if not target.config or target.config is common.config:
         return
-    family = huggingface.family_of(families, target.config.values)
-    found = differences(huggingface.settings_in(family, target.config), common.settings) if family else {}
+    family = huggingface.find_family(families, target.config.values)
+    found = compare_settings(huggingface.read_settings(family, target.config), common.settings) if family else {}
     causes = [f"{key} is {given!r}, and the run's {own!r}" for key, (given, own) in found.items()]
     if causes or not family:
         raise ModelMismatchError(
@@ -136,15 +145,15 @@ def _check_base(common: Common, target: Target, families: Sequence[Family]) -> N
 
 
 def _label(naming: Naming) -> str:
-    return naming.scheme + " with Transformer Engine's layers" * naming.has_engine_layers
+    return naming.scheme + (" with Transformer Engine's layers" if naming.uses_transformer_engine else "")
 
 
-def _for_another_implementation(common: Common) -> Common:
+def _for_another_implementation(common: CanonicalModel) -> CanonicalModel:
     """Checks that the settings tell all that the tensors compute, and leaves out what only their own modules read."""
     index = common.index
     if common.naming.scheme != HF:
-        if not megatron_of(index):
-            raise untranslatable(
+        if not get_megatron(index):
+            raise make_translation_error(
                 index,
                 "it has Megatron's names but not its `args`, which tell the order of the QKV rows. Give the "
                 "checkpoint that Megatron saved",
@@ -154,47 +163,49 @@ def _for_another_implementation(common: Common) -> Common:
     return _without_extra_state(common)
 
 
-def _check_against_args(common: Common) -> None:
+def _check_against_args(common: CanonicalModel) -> None:
     """Other settings bring tensors of their own, which the target's table has or lacks."""
     index = common.index
     rows = index.tensors[EMBEDDING].weight.shape[0]
-    shapes = {name: index.tensors[name].weight.shape for name in tables.matching(COMMON_NAMES, index.tensors)}
+    shapes = {name: index.tensors[name].weight.shape for name in tables.select_matching(COMMON_NAMES, index.tensors)}
     try:
-        expected = expected_shapes(common.settings | {"vocab_size": rows})
+        expected = compute_shapes(common.settings | {"vocab_size": rows})
     except KeyError as setting:
-        raise untranslatable(index, f"its `args` do not tell {setting}. Give one that Megatron-LM saved") from None
-    if problems := shape_problems(shapes, expected):
-        unusual = [f"{key}={common.settings[key]!r}" for key in only_in_core(common.settings)]
+        raise make_translation_error(
+            index, f"its `args` do not tell {setting}. Give one that Megatron-LM saved"
+        ) from None
+    if problems := list_shape_problems(shapes, expected):
+        unusual = [f"{key}={common.settings[key]!r}" for key in list_core_only(common.settings)]
         cause = f"It has {listed(unusual)}" if unusual else "It is not a stock GPT, or was saved without some weights"
-        raise untranslatable(index, f"for the model that its `args` describe, {'; '.join(problems)}. {cause}")
+        raise make_translation_error(index, f"for the model that its `args` describe, {'; '.join(problems)}. {cause}")
 
 
-def _without_extra_state(common: Common) -> Common:
+def _without_extra_state(common: CanonicalModel) -> CanonicalModel:
     saved = common.index.model.extra_state
     if lost := [name for name, values in saved.items() if any(value not in (None, [None]) for value in values)]:
         common.report.omit("extra state", "no place", "only the layers that saved it read it", lost)
     return replace(common, index=common.index.with_model(extra_state={}))
 
 
-def _within_megatron_deepspeed(common: Common, target: Target) -> Index:
+def _within_megatron_deepspeed(common: CanonicalModel, target: Target) -> Index:
     """Only names and the QKV order change, so any GPT will do, and all of its training state stays."""
-    saved, settings, naming = megatron_of(common.index), common.settings, target.naming
+    saved, settings, naming = get_megatron(common.index), common.settings, target.naming
     has_blocks = target.job.has_qkv_blocks if target.job else (target.qkv or common.qkv) == "blocks"
     if target.qkv and not common.qkv:
         _require_order(common, target)
     if saved and saved.has_qkv_blocks != has_blocks and settings["positions"] == "rotary":
-        raise untranslatable(common.index, f"only one of the two sides has {BROKEN_ROTARY}")
-    if common.naming.has_engine_layers != naming.has_engine_layers:
+        raise make_translation_error(common.index, f"only one of the two sides has {BROKEN_ROTARY}")
+    if common.naming.uses_transformer_engine != naming.uses_transformer_engine:
         common = _without_extra_state(common)
         if saved and target.job:
-            _check_job(common, settings_of(target.job, naming), target)
+            _check_job(common, derive_settings(target.job, naming), target)
     order = target.qkv or common.qkv
     if common.qkv not in (None, order):
         common.report.note(f"The QKV rows go from {common.qkv} to {order}.")
     vocab_size = common.index.tensors[EMBEDDING].shape[0]
     index = megatron.with_order(common, order)
-    index = megatron.in_megatrons_order(index) if common.naming.has_engine_layers else index
-    index = megatron.under_scheme(index, naming, settings["num_layers"], settings["tied"])
+    index = megatron.sort_in_megatrons_order(index) if common.naming.uses_transformer_engine else index
+    index = megatron.apply_scheme(index, naming, settings["num_layers"], settings["tied"])
     ranks = [_rank_for(rank, naming, has_blocks) for rank in index.training.ranks]
     if naming.scheme != PIPELINE:
         ranks = ranks[: index.layout.tp]
@@ -203,7 +214,7 @@ def _within_megatron_deepspeed(common: Common, target: Target) -> Index:
     return megatron.with_placements(index.with_training(ranks=ranks), vocab_size)
 
 
-def _require_order(common: Common, target: Target) -> None:
+def _require_order(common: CanonicalModel, target: Target) -> None:
     problem = f"{common.index.path}: has Megatron's names but not its `args`, which tell the order of the QKV rows."
     if not target.is_live:
         raise UsageError(f"{problem} So --qkv cannot reorder them. Give the checkpoint that Megatron saved.")
@@ -212,42 +223,50 @@ def _require_order(common: Common, target: Target) -> None:
 
 def _rank_for(rank: RankState, naming: Naming, has_blocks: bool) -> RankState:
     """The patterns that the run recorded are for its own names."""
-    engine = rank.engine | ({INFO_KEY: vocabulary_info(rank.engine[INFO_KEY])} if INFO_KEY in rank.engine else {})
-    if not (saved := megatron_in(rank.client)):
+    engine = rank.engine | (
+        {INFO_KEY: select_vocabulary_info(rank.engine[INFO_KEY])} if INFO_KEY in rank.engine else {}
+    )
+    if not (saved := parse_megatron(rank.client)):
         return RankState(engine, rank.client)
     args = with_scheme(saved.args, naming.scheme == PIPELINE, has_blocks)
     return RankState(engine, rank.client | {"args": replace(rank.client["args"], state=args)})
 
 
-def _into_megatron(common: Common, target: Target, job: Settings | None) -> tuple[Index, list[str]]:
+def _into_megatron(common: CanonicalModel, target: Target, job: Settings | None) -> tuple[Index, list[str]]:
     naming = target.naming
     settings = common.settings if job else _settings_for(common, naming)
-    if strays := [name for name in common.index.tensors if not tables.first_match(COMMON_NAMES, name)]:
-        raise untranslatable(common.index, f"{naming.scheme} has no place for {listed(strays, 3)}")
+    if strays := [name for name in common.index.tensors if not tables.find_first_match(COMMON_NAMES, name)]:
+        raise make_translation_error(common.index, f"{naming.scheme} has no place for {listed(strays, 3)}")
     order = _choose_order(common, target)
     has_blocks = target.job.has_qkv_blocks if target.job else order == "blocks"
     if has_blocks and common.settings["positions"] == "rotary":
-        raise untranslatable(common.index, f"the target would have {BROKEN_ROTARY}. Use a commit from before it")
+        raise make_translation_error(
+            common.index, f"the target would have {BROKEN_ROTARY}. Use a commit from before it"
+        )
     if job:
         _check_job(common, job, target)
-    rows = megatron.padded_size(common, target, convert_progress.kept_args(common.index).get("padded_vocab_size"))
+    rows = megatron.choose_padded_size(
+        common, target, convert_progress.get_kept_args(common.index).get("padded_vocab_size")
+    )
     index = megatron.with_vocabulary(megatron.with_order(common, order), rows, common.report)
     config, known_size = common.config and common.config.values, common.index.vocab_size
     if common.naming.scheme != HF:
-        index = convert_progress.out_of_megatron(index, config, Target(naming), _own_order(common))
+        index = convert_progress.convert_from_megatron(index, config, Target(naming), _own_order(common))
     args: dict[str, Any] = {} if job else _args_for(index, settings, rows, target)
-    index = convert_progress.into_megatron(megatron.in_megatrons_order(index), args, config, target, common.report)
-    index = megatron.under_scheme(index, naming, settings["num_layers"], HEAD not in index.tensors)
+    index = convert_progress.convert_to_megatron(
+        megatron.sort_in_megatrons_order(index), args, config, target, common.report
+    )
+    index = megatron.apply_scheme(index, naming, settings["num_layers"], HEAD not in index.tensors)
     vocab_size = min(known_size or rows, common.vocabulary[-1], rows)
-    info = {INFO_KEY: vocabulary_info({"original_vocab_size": vocab_size, "padded_vocab_size": rows})}
+    info = {INFO_KEY: select_vocabulary_info({"original_vocab_size": vocab_size, "padded_vocab_size": rows})}
     rank = _rank_for(RankState(index.training.rank().engine | info, index.training.client_state), naming, has_blocks)
     index = index.with_training(ranks=[rank])
     if naming.scheme == CORE:
-        return index, [f"The model's flags: {' '.join(core_flags(settings))} --padded-vocab-size {rows}"]
+        return index, [f"The model's flags: {' '.join(list_core_flags(settings))} --padded-vocab-size {rows}"]
     return megatron.with_placements(index, vocab_size), _advice(settings, naming, order, rows // target.tp)
 
 
-def _choose_order(common: Common, target: Target) -> QkvOrder:
+def _choose_order(common: CanonicalModel, target: Target) -> QkvOrder:
     if order := "interleaved" if target.naming.scheme == CORE else target.qkv or _own_order(common):
         return order
     later = "and `blocks` if it has the flag --ds-sequence-parallel-fpdt"
@@ -260,23 +279,23 @@ def _choose_order(common: Common, target: Target) -> QkvOrder:
     )
 
 
-def _settings_for(common: Common, naming: Naming) -> Settings:
+def _settings_for(common: CanonicalModel, naming: Naming) -> Settings:
     """Raises unless flags can build this model."""
     settings, index = common.settings, common.index
     if naming.scheme != CORE and (window := settings["window"]):
         length = min(window, settings["max_position_embeddings"])
         common.report.note(f"Megatron-DeepSpeed has no sliding window, so keep --seq-length at {length} or below.")
         settings = settings | {"window": None, "max_position_embeddings": length}
-    keys = list(differences(settings, settings_of(MegatronInfo(args_of(settings)), naming)))
-    if keys := keys or ([] if naming.scheme == CORE else only_in_core(settings)):
+    keys = list(compare_settings(settings, derive_settings(MegatronInfo(make_args(settings)), naming)))
+    if keys := keys or ([] if naming.scheme == CORE else list_core_only(settings)):
         causes = listed([f"{key}={settings[key]!r}" for key in keys])
-        raise untranslatable(index, f"it has {causes}, which {naming.scheme} has no flag for")
+        raise make_translation_error(index, f"it has {causes}, which {naming.scheme} has no flag for")
     return settings
 
 
 def _args_for(index: Index, settings: Settings, rows: int, target: Target) -> dict[str, Any]:
-    args = core_args(settings) if target.naming.scheme == CORE else args_of(settings)
-    kept = convert_progress.kept_args(index)
+    args = make_core_args(settings) if target.naming.scheme == CORE else make_args(settings)
+    kept = convert_progress.get_kept_args(index)
     has_same_rule = target.naming.scheme == CORE or kept.get("tensor_model_parallel_size") == target.tp
     if kept.get("padded_vocab_size") == rows and has_same_rule:
         return args
@@ -285,20 +304,20 @@ def _args_for(index: Index, settings: Settings, rows: int, target: Target) -> di
     return args | {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
 
 
-def _check_job(common: Common, job: Settings, target: Target) -> None:
-    found = differences(job, common.settings, target.job and target.job.args.get("seq_length"))
+def _check_job(common: CanonicalModel, job: Settings, target: Target) -> None:
+    found = compare_settings(job, common.settings, target.job and target.job.args.get("seq_length"))
     causes = {key: f"{key} is {own!r}, and the model's {saved!r}" for key, (own, saved) in found.items()}
-    common.report.notes += [f"The job's {causes.pop(key)}." for key in tolerable(found, target)]
+    common.report.notes += [f"The job's {causes.pop(key)}." for key in list_tolerated(found, target)]
     if causes:
-        flags = " ".join(launch_flags(common.settings))
+        flags = " ".join(list_launch_flags(common.settings))
         raise ModelMismatchError(
             f"{common.index.path}: is not the model that this job builds. Nothing was loaded. The job's "
-            f"{listed(list(causes.values()), 8)}. The model's flags are: {flags}.{overruling(found, target)}"
+            f"{listed(list(causes.values()), 8)}. The model's flags are: {flags}.{describe_override(found, target)}"
         )
 
 
 def _advice(settings: Settings, naming: Naming, order: QkvOrder, multiple: int) -> list[str]:
-    flags = [*launch_flags(settings), *["--no-pipeline-parallel"] * (naming.scheme != PIPELINE)]
+    flags = [*list_launch_flags(settings), *(["--no-pipeline-parallel"] if naming.scheme != PIPELINE else [])]
     side, other = ("since", "interleaved") if order == "blocks" else ("before", "blocks")
     return [
         f"The model's flags: {' '.join(flags)} --make-vocab-size-divisible-by {multiple}",
@@ -308,7 +327,7 @@ def _advice(settings: Settings, naming: Naming, order: QkvOrder, multiple: int) 
     ]
 
 
-def _tidied(index: Index) -> Index:
+def _sort_groups(index: Index) -> Index:
     """With each group in the order of the new model, which is how its job lists them."""
     position = {name: at for at, name in enumerate(index.tensors)}
     stages = [

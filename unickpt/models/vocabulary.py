@@ -15,7 +15,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import Piece, View
 from unickpt.core.view_ops import narrow
-from unickpt.frameworks.megatron.args import OWN_MULTIPLE, megatron_of
+from unickpt.frameworks.megatron.args import OWN_MULTIPLE, get_megatron
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 
 _LANES = 4  # not the number of cores: the order of the sums, and so every bit of the mean, is the same everywhere
@@ -70,12 +70,12 @@ def _sum_rows(view: View, rows: range, block: int) -> Array:
     return total
 
 
-def padded_rows(index: Index, tensor: Tensor) -> int:
+def count_padded_rows(index: Index, tensor: Tensor) -> int:
     """The rows that the saving job had. A universal folder may store more."""
-    return megatron.padded_vocab_size if (megatron := megatron_of(index)) else tensor.weight.shape[0]
+    return megatron.padded_vocab_size if (megatron := get_megatron(index)) else tensor.weight.shape[0]
 
 
-def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
+def describe_padding_change(name: str, before: int, rows: int, remedy: str) -> str:
     effect = "the trained rows past that are left out" if rows < before else "each new one is the mean row"
     return (
         f"The padded vocabulary of {name} changes from {before} to {rows} rows, and {effect}. Where padding takes part "
@@ -83,26 +83,28 @@ def padding_note(name: str, before: int, rows: int, remedy: str) -> str:
     ).rstrip()
 
 
-def lacking_padding_note(name: str) -> str:
+def describe_lacking_padding(name: str) -> str:
     return f"The checkpoint lacks the padding rows of {name}. Each is the mean row now."
 
 
-def live_padding_note(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:
+def describe_live_padding(index: Index, tensor: Tensor, rows: int, tp: int) -> str | None:
     """A note if a job that has `rows` in all pads differently."""
-    if (before := padded_rows(index, tensor)) == rows:
-        return None if tensor.weight.shape[0] >= rows else lacking_padding_note(tensor.name)
+    if (before := count_padded_rows(index, tensor)) == rows:
+        return None if tensor.weight.shape[0] >= rows else describe_lacking_padding(tensor.name)
     if before % tp:
         remedy = f"No --make-vocab-size-divisible-by keeps that size at TP{tp}; a TP that divides {before} can."
     else:
         remedy = f"To keep the size, launch Megatron with --make-vocab-size-divisible-by {before // tp}."
-    return padding_note(tensor.name, before, rows, remedy)
+    return describe_padding_change(tensor.name, before, rows, remedy)
 
 
-def with_multiple(args: dict[str, Any], multiple: int | None, is_recut: bool) -> dict[str, Any]:
+def with_multiple(args: dict[str, Any], multiple: int | None, is_resharded: bool) -> dict[str, Any]:
     """The arguments with a new multiple. It would blow the size up at another TP, so the job's own is remembered."""
     if _MULTIPLE not in args:
         return args
     own = args.get(OWN_MULTIPLE, args[_MULTIPLE])
     if multiple:
         return args | {_MULTIPLE: multiple, OWN_MULTIPLE: own}
-    return {key: value for key, value in args.items() if key != OWN_MULTIPLE} | {_MULTIPLE: own} if is_recut else args
+    return (
+        {key: value for key, value in args.items() if key != OWN_MULTIPLE} | {_MULTIPLE: own} if is_resharded else args
+    )

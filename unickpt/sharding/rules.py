@@ -30,7 +30,7 @@ _LARGEST_FILE = 1 << 20
 _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)  # comes along when rules are copied from a page
 
 
-def rule_examples(problems: dict[str, str]) -> list[str]:
+def make_rule_examples(problems: dict[str, str]) -> list[str]:
     """The first few of these problems, given by tensor name, that need different rules, each with its rule."""
     firsts: dict[str, str] = {}
     for name, problem in problems.items():
@@ -189,10 +189,12 @@ def _parse_placement(table: dict[str, Any]) -> Placement:
         raise ValueError("a vocabulary needs 'vocab_size' and dim = 0, and has no blocks.")
     if (multiple or 1) > limits.VOCABULARY_MULTIPLE:
         raise ValueError(f"'vocab_multiple' must be at most {limits.VOCABULARY_MULTIPLE}.")
-    return Placement("split", dim, ratios([_whole_number("blocks", block, 1) for block in blocks]), size, multiple)
+    return Placement(
+        "split", dim, reduce_ratios([_whole_number("blocks", block, 1) for block in blocks]), size, multiple
+    )
 
 
-def ratios(sizes: list[int]) -> tuple[int, ...]:
+def reduce_ratios(sizes: list[int]) -> tuple[int, ...]:
     """Sizes of blocks in their lowest terms. Raises ValueError for anything else."""
     if not 0 < len(sizes) <= limits.BLOCKS or not all(type(size) is int and 0 <= size < 2**40 for size in sizes):
         raise ValueError("its recorded blocks are not a short list of sizes")

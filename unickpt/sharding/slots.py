@@ -12,7 +12,7 @@ from unickpt.core.view import Repeat, Tiling, View
 
 
 @dataclass(slots=True)
-class Cut:
+class LocalShard:
     """One TP or EP rank's shard of a tensor."""
 
     tensor: Tensor
@@ -35,12 +35,12 @@ class Cut:
 class Slot(NamedTuple):
     """Some elements of a flattened shard, and where they lie in a rank's buffer."""
 
-    cut: Cut
+    cut: LocalShard
     elements: range
     position: int
 
 
-def slots_of(flat: Flat, rank: int, cut_of: Callable[[int], Cut | None]) -> Iterator[Slot]:
+def list_slots(flat: Flat, rank: int, cut_of: Callable[[int], LocalShard | None]) -> Iterator[Slot]:
     """A DP rank's part of a flat buffer. `cut_of` takes a parameter's place in it."""
     for at in flat.parameters_of(rank):
         elements, position = flat.fragment(at, rank)
@@ -48,7 +48,7 @@ def slots_of(flat: Flat, rank: int, cut_of: Callable[[int], Cut | None]) -> Iter
             yield Slot(cut, elements, position)
 
 
-def payload(slots: Callable[[], Iterable[Slot]], state: str | None, dtype: str, numel: int) -> Payload:
+def make_payload(slots: Callable[[], Iterable[Slot]], state: str | None, dtype: str, numel: int) -> Payload:
     """One state of a buffer, or its weights. It is zero where a tensor lacks that state."""
     return Payload(dtype, numel, _Fragments(slots, state))
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,7 +16,7 @@ _AHEAD = 16
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """As `map`, with results and errors in order. `work` has to be safe in threads."""
-    if not access().is_far:
+    if not get_access().is_remote:
         yield from map(work, items)
         return
     with ThreadPoolExecutor(_AHEAD) as threads:

@@ -88,7 +88,7 @@ class Table(NamedTuple):
     folders: set[str]
 
 
-class Gathering(Store):
+class NodeLocalStore(Store):
     """The disks' folders, under the path `root`. With `ask_leader`, another process does the listing."""
 
     def __init__(
@@ -229,7 +229,7 @@ def _versions(name: str, copies: dict[int, Stamp | str], marks: dict[int, dict[s
 
 
 class _Reader:
-    def __init__(self, gathering: Gathering, open_files: int) -> None:
+    def __init__(self, gathering: NodeLocalStore, open_files: int) -> None:
         self._gathering, self._open_files = gathering, open_files
         self._readers: dict[object, RangeReader] = {}
 

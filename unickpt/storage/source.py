@@ -19,7 +19,7 @@ from unickpt.errors import DamagedCheckpointError, UsageError, changed_error
 from unickpt.storage import stores
 from unickpt.storage.local.reading import reading
 from unickpt.storage.store import Listing, Range, RangeReader, Stamp, Store
-from unickpt.storage.stores import store_for
+from unickpt.storage.stores import get_store
 
 PathLike = str | os.PathLike[str]
 _CHUNK_BYTES = 4 << 20
@@ -31,28 +31,28 @@ def absolute(path: PathLike, follow_links: bool = False) -> str:
         raise UsageError(f"The path {path!r} contains a null character.")
     if (typo := re.match(rf"({'|'.join(stores.STORES)})(//|:(?=[^/]))", path)) and not exists(path):
         raise UsageError(f"{typo[0]}...: looks like a mistyped URL. Give {typo[1]}://..., or put ./ before it.")
-    return store_for(path).resolve(path, follow_links)
+    return get_store(path).resolve(path, follow_links)
 
 
 def list_folder(path: str) -> Listing:
-    return store_for(path).list(path.rstrip("/") or path)
+    return get_store(path).list(path.rstrip("/") or path)
 
 
 def is_folder(path: str) -> bool:
-    return store_for(path).is_folder(path.rstrip("/") or path)
+    return get_store(path).is_folder(path.rstrip("/") or path)
 
 
 def may_list(path: str) -> bool:
-    return store_for(path).may_list(path)
+    return get_store(path).may_list(path)
 
 
 def exists(path: str) -> bool:
-    return store_for(path).exists(path)
+    return get_store(path).exists(path)
 
 
 def is_denied(path: str) -> bool:
     """Whether a file that seemed absent, beside the path that the user gave, may be there after all."""
-    return store_for(path).is_denied(path)
+    return get_store(path).is_denied(path)
 
 
 def list_contents(folder: str) -> Listing:
@@ -65,24 +65,24 @@ def require_searchable(folder: str, depth: int) -> None:
     """Raises if a checkpoint could hide under a folder, in one that cannot be listed."""
     if not depth or not is_folder(folder):
         return
-    store_for(folder).require_way_to(folder)
+    get_store(folder).require_way_to(folder)
     for name in list_folder(folder).folders:
         if not name.startswith(".") and name != "lost+found":
             require_searchable(os.path.join(folder, name), depth - 1)
 
 
 def stamp(path: str) -> Stamp:
-    return store_for(path).stat(path)
+    return get_store(path).stat(path)
 
 
 def modified(path: str) -> float | None:
-    return store_for(path).modified(path)
+    return get_store(path).modified(path)
 
 
-def stamps_in(folder: str) -> dict[str, Stamp]:
+def list_stamps(folder: str) -> dict[str, Stamp]:
     """The stamps of a folder's files, from before any is opened. What cannot be read is left for its reader to name."""
     stamps = {}
-    store_for(folder).expect_folder(folder)
+    get_store(folder).expect_folder(folder)
     with suppress(DamagedCheckpointError):
         for path in [os.path.join(folder, name) for name in list_folder(folder).files]:
             with suppress(DamagedCheckpointError):
@@ -109,12 +109,12 @@ def require_as_known(stamps: Mapping[str, Stamp]) -> None:
 
 
 def expect_reads(path: str, ranges: Iterable[Range]) -> None:
-    store_for(path).expect_reads(path, ranges)
+    get_store(path).expect_reads(path, ranges)
 
 
-def other_copies(path: str) -> list[str]:
+def list_other_copies(path: str) -> list[str]:
     """Paths that read the other disks' files of this name, where they differ from it."""
-    gathering = stores.access().gathering
+    gathering = stores.get_access().gathering
     return gathering.other_copies(path) if gathering and gathering.covers(path) else []
 
 
@@ -126,13 +126,13 @@ def stays_inside(relative: str) -> bool:
 @contextmanager
 def open_binary(path: str, start: int = 0, size: int | None = None) -> Iterator[BinaryIO]:
     """A file, or a range of it. Unbuffered, so that reading a header does not read the tensor behind it."""
-    files = store_for(path).reader(1)
+    files = get_store(path).reader(1)
     try:
         with reading(path):
             yield cast(BinaryIO, Window(files, path, start, files.size_of(path) - start if size is None else size))
     finally:
         files.close()
-    if (opened := stores.access().opened) is not None:
+    if (opened := stores.get_access().opened) is not None:
         opened.setdefault(path, b"")
 
 
@@ -152,7 +152,7 @@ def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     limits.check(path, "its size", stamp(path)[0], limit)
     with open_binary(path) as file:
         data = file.read()
-    if (opened := stores.access().opened) is not None:
+    if (opened := stores.get_access().opened) is not None:
         opened[path] = hashlib.sha256(data).digest()
     encoding = json.detect_encoding(data)  # in UTF-8, a pointer may name a folder whose name is in another encoding
     return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
@@ -182,7 +182,7 @@ class OpenFiles:
 
     def read_into(self, path: str, offset: int, out: memoryview) -> None:
         if out:
-            if (store := store_for(path)) not in self._readers:
+            if (store := get_store(path)) not in self._readers:
                 self._readers[store] = store.reader(self._capacity)
             ranges = self._expected.get(path)
             at = bisect_left(ranges, (offset + 1,)) if ranges else 0

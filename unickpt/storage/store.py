@@ -125,7 +125,7 @@ class Staging(ABC):
 class Store(ABC):
     """A file system or an object store. Its failures are `UnickptError`s."""
 
-    is_far = False  # a request takes long, so it pays to have many under way
+    is_remote = False  # a request takes long, so it pays to have many under way
 
     def part_bytes(self, largest_file: int) -> int:
         """0 where written bytes can be patched. Else the size of the parts, which are final once closed."""

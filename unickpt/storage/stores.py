@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 
 from unickpt.errors import UsageError, listed
-from unickpt.storage.gathering import Gathering
+from unickpt.storage.gathering import NodeLocalStore
 from unickpt.storage.local.store import LocalStore
 from unickpt.storage.store import Store
 
@@ -32,8 +32,8 @@ _URL = re.compile(r"([A-Za-z][\w+.:-]*):(/|$)")  # pathlib makes one slash of th
 class Access:
     """How one command reaches its files."""
 
-    is_far: bool = False
-    gathering: Gathering | None = None  # it stands in for the paths under its root
+    is_remote: bool = False
+    gathering: NodeLocalStore | None = None  # it stands in for the paths under its root
     opened: dict[str, bytes] | None = field(default=None, compare=False)  # so far, with the digest of each text
 
     @contextmanager
@@ -48,16 +48,16 @@ class Access:
 _access = ContextVar("access", default=Access())  # noqa: B039
 
 
-def access() -> Access:
+def get_access() -> Access:
     return _access.get()
 
 
-def store_for(path: str) -> Store:
+def get_store(path: str) -> Store:
     gathering = _access.get().gathering
-    return gathering if gathering and gathering.covers(path) else own_store_for(path)
+    return gathering if gathering and gathering.covers(path) else get_own_store(path)
 
 
-def own_store_for(path: str) -> Store:
+def get_own_store(path: str) -> Store:
     """The store that this process has at a path, without what other disks add to it."""
     if not (url := _URL.match(path)) or not (url[2] or url[1] in STORES):
         return _LOCAL
@@ -70,10 +70,10 @@ def own_store_for(path: str) -> Store:
 
 
 def is_url(path: str) -> bool:
-    return own_store_for(path) is not _LOCAL
+    return get_own_store(path) is not _LOCAL
 
 
 def forget(everything: bool = False) -> None:
     """Has every store look anew."""
-    for store in filter(None, (*_made.values(), access().gathering)):
+    for store in filter(None, (*_made.values(), get_access().gathering)):
         store.forget(everything)

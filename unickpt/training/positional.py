@@ -25,7 +25,7 @@ class Positional:
     states: list[list[dict[Any, Any]]]  # for each position of each group
 
 
-def shapes_in(state: Mapping[Any, Any]) -> set[Shape]:
+def list_shapes(state: Mapping[Any, Any]) -> set[Shape]:
     tensors = {key: value for key, value in state.items() if isinstance(value, (StoredTensor, View)) and value.shape}
     return {value.shape for value in tensors.values()} | {_BY_ROWS for key in tensors if "row" in str(key)}
 
@@ -40,9 +40,9 @@ def fits(shapes: set[Shape], parameter: Shape) -> bool:
     return shapes - {_BY_ROWS} in ({rows, columns}, {(*rows, 1), (*parameter[:-2], 1, parameter[-1])})
 
 
-def by_order(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
+def match_by_order(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
     """The one way in which each group is a selection of `parameters`, in their order. Raises Unmatched otherwise."""
-    groups, free = [list(map(shapes_in, states)) for states in optimizer.states], dict(parameters)
+    groups, free = [list(map(list_shapes, states)) for states in optimizer.states], dict(parameters)
     names: dict[int, list[str | None]] = {}
     while len(names) < len(groups):
         doubt, before = "", len(names)
@@ -59,7 +59,7 @@ def by_order(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
                 del free[name]
         if len(names) == before:
             raise Unmatched(doubt)
-    return _checked(optimizer, [names[at] for at in range(len(groups))])
+    return _check_match(optimizer, [names[at] for at in range(len(groups))])
 
 
 def _earliest(group: Sequence[set[Shape]], parameters: Iterable[tuple[str, Shape]]) -> list[str]:
@@ -70,11 +70,11 @@ def _earliest(group: Sequence[set[Shape]], parameters: Iterable[tuple[str, Shape
     return found
 
 
-def by_shapes(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
+def match_by_shapes(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
     """The names, where no two parameters could have the same state. Raises Unmatched otherwise."""
 
     def owner(state: dict[Any, Any]) -> str:
-        shapes = shapes_in(state)
+        shapes = list_shapes(state)
         if len(found := [name for name, shape in parameters.items() if fits(shapes, shape)]) > 1:
             raise Unmatched(f"the model's file keeps no order, and a state may be {found[0]} or {found[1]}'s")
         if not found:
@@ -82,17 +82,17 @@ def by_shapes(optimizer: Positional, parameters: Mapping[str, Shape]) -> Names:
         return found[0]
 
     names: Names = [[owner(state) if state else None for state in states] for states in optimizer.states]
-    if len(set(named := named_in(names))) < len(named):
+    if len(set(named := list_matched(names))) < len(named):
         raise Unmatched("it has more states of one shape than the model has parameters")
-    return _checked(optimizer, names)
+    return _check_match(optimizer, names)
 
 
-def _checked(optimizer: Positional, names: Names) -> Names:
+def _check_match(optimizer: Positional, names: Names) -> Names:
     """Beside others that have state, a parameter without any is frozen or unused, and its group does not matter."""
     if not any(map(any, optimizer.states)) and any(None in group for group in names):
         raise Unmatched("more than one match fits: it has no state whose shapes would tell the parameters")
     return names
 
 
-def named_in(names: Names) -> list[str]:
+def list_matched(names: Names) -> list[str]:
     return [name for group in names for name in group if name]

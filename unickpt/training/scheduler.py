@@ -19,7 +19,7 @@ def is_scheduler_state(value: Any) -> bool:
     return isinstance(value, dict) and not value.keys().isdisjoint(("last_epoch", "last_batch_iteration", _NESTED))
 
 
-def schedulers_in(client: dict[Any, Any], live: Any = None) -> list[Any]:
+def find_schedulers(client: dict[Any, Any], live: Any = None) -> list[Any]:
     """The schedulers' states that a job saved under a key of its own. verl has one in its `extra_state`.
 
     One of the job's own class is known by having just the keys of `live`, the state of the job's scheduler.
@@ -51,7 +51,7 @@ class NewGroup:
     """Stands for the value of a group that the checkpoint does not have, until the job's scheduler gives its own."""
 
 
-def position_state(steps: int, groups: int) -> dict[str, Any]:
+def make_position_state(steps: int, groups: int) -> dict[str, Any]:
     """A state with nothing but the step, which most of torch's and DeepSpeed's schedulers load as it is."""
     return {
         "last_epoch": steps,
@@ -62,10 +62,10 @@ def position_state(steps: int, groups: int) -> dict[str, Any]:
 
 
 def is_position(state: Any) -> bool:
-    return isinstance(state, dict) and state.keys() == position_state(0, 0).keys()
+    return isinstance(state, dict) and state.keys() == make_position_state(0, 0).keys()
 
 
-def for_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = None) -> Any:
+def adapt_to_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = None) -> Any:
     """Rank `mp`'s scheduler state, for an optimizer whose groups hold these names. `live` is its scheduler's state."""
     if not index.training.ranks:
         return None
@@ -93,7 +93,7 @@ def for_groups(index: Index, groups: Sequence[Group], mp: int = 0, live: Any = N
     )
 
 
-def for_some_groups(state: Any, positions: range, groups: int) -> Any:
+def select_groups(state: Any, positions: range, groups: int) -> Any:
     """The part of a state over `groups` groups that belongs to those at `positions`."""
     return _regroup(state, [state], [groups], [(0, at) for at in positions], _BY_GROUP)
 
@@ -107,7 +107,7 @@ def _own_keys(saved: Any, live: Any, groups: int) -> set[str]:
     return {key for key in changed if "milestones" not in str(key)}
 
 
-def lists_by_group(state: Any, live: Any) -> Iterator[tuple[list[Any], list[Any]]]:
+def find_lists_by_group(state: Any, live: Any) -> Iterator[tuple[list[Any], list[Any]]]:
     """Each such list in a saved state, with its counterpart in the state of the job's scheduler."""
     for key, value in state.items() if isinstance(state, dict) and isinstance(live, dict) else ():
         if isinstance(value, list) and isinstance(live.get(key), list):
@@ -115,7 +115,7 @@ def lists_by_group(state: Any, live: Any) -> Iterator[tuple[list[Any], list[Any]
                 yield value, live[key]
             elif key == _NESTED:
                 for inner, live_inner in zip(value, live[key], strict=False):
-                    yield from lists_by_group(inner, live_inner)
+                    yield from find_lists_by_group(inner, live_inner)
 
 
 def _regroup(

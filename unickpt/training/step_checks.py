@@ -18,7 +18,7 @@ class SavedStep(NamedTuple):
     learning_rates: list[Any]
 
 
-def judge(optimizer: SavedStep, counts: Collection[int], scheduler: Any) -> Verdict:
+def compare_steps(optimizer: SavedStep, counts: Collection[int], scheduler: Any) -> Verdict:
     """Whether an optimizer fits the trainer's file, which gives the fitting `counts` of steps and the `scheduler`.
 
     An optimizer that was started afresh in mid-run is behind as well. Only a moving learning rate tells it apart.
@@ -48,7 +48,7 @@ def describe(optimizer: SavedStep, counter_path: str, count: int) -> str:
     return f"{counter_path}: is at step {count}, but the optimizer in {optimizer.path} {step}."
 
 
-def issues_of(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
+def list_issues(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
     """A verdict's issue. `may_be_torn` is for a folder that saves overwrite, where a cut one leaves old shards."""
     if verdict == "same step":
         return []

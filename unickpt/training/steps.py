@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unickpt.core.index import Index
-from unickpt.core.objects import StoredTensor, as_count, own_copy
+from unickpt.core.objects import StoredTensor, as_count, copy_value
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 
@@ -30,7 +30,7 @@ def settle_steps(index: Index) -> Index:
     return index.with_model(tensors={**index.tensors, **changed}) if changed else index
 
 
-def counted_in_states(index: Index) -> Index:
+def count_in_states(index: Index) -> Index:
     """For torch's and DeepSpeed's Adam, after one that counted in its groups. torch's steps only from a tensor."""
     steps = {name: StoredTensor.of(np.float32(step)) for name, step in index.steps.items()}
     uncounted = [t for t in index.model.with_role("trained") if t.name in steps and STEP not in t.scalars]
@@ -56,4 +56,4 @@ def _with_largest_step(tensors: list[Tensor]) -> dict[str, Tensor]:
         return {}
     latest = max(tensors, key=_step_of)
     behind = [tensor for tensor in tensors if _step_of(tensor) < _step_of(latest)]
-    return {t.name: replace(t, scalars=t.scalars | {STEP: own_copy(latest.scalars[STEP])}) for t in behind}
+    return {t.name: replace(t, scalars=t.scalars | {STEP: copy_value(latest.scalars[STEP])}) for t in behind}

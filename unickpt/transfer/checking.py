@@ -30,7 +30,7 @@ class _Outcome(NamedTuple):
 def run_checks(checks: Iterable[FileCheck], workers: int | None = None) -> CheckReport:
     checks, pool = list(checks), Pool(workers)
     headers = sum(len(check.headers) for check in checks)
-    processes = max(min(pool.workers, forks.most_processes(), len(checks), headers // _HEADERS_WORTH_A_PROCESS), 1)
+    processes = max(min(pool.workers, forks.count_processes(), len(checks), headers // _HEADERS_WORTH_A_PROCESS), 1)
     own, *others = (range(first, len(checks), processes) for first in range(processes))
     with forks.started([partial(_run, checks, share, pool) for share in others]) as results:
         outcomes = _run(checks, own, pool)

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from unickpt.core.dtypes import FLOATS, Array, numeric, same_type
+from unickpt.core.dtypes import FLOATS, Array, same_type, to_numeric
 from unickpt.core.geometry import is_contiguous
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.view import Shard, View
@@ -37,7 +37,7 @@ def count_mismatches(
     if master.shape != weight.shape or weight.dtype not in FLOATS:
         return 0, 0
     elements = sample_range(range(prod(master.shape)) if elements is None else elements)
-    expected, found = (numeric(_read(reader, shard, elements, weight.dtype)) for shard in (master, weight))
+    expected, found = (to_numeric(_read(reader, shard, elements, weight.dtype)) for shard in (master, weight))
     counted = (found != 0) & ~np.isnan(found)
     return int((counted & (found != expected)).sum()), int(counted.sum())
 
@@ -72,7 +72,7 @@ def are_equal(one: View, other: View, dtype: str | None = None) -> bool:
         for block in blocks:
             first, second = (reader.read(view, block, dtype) for view in (one, other))
             is_same = same_type(first.dtype, second.dtype) and first.tobytes() == second.tobytes()
-            if not is_same and not np.array_equal(numeric(first), numeric(second), equal_nan=True):
+            if not is_same and not np.array_equal(to_numeric(first), to_numeric(second), equal_nan=True):
                 return False
     return True
 
@@ -105,4 +105,4 @@ def _read_pairs(reader: ViewReader, one: Shard, other: Shard, dtype: str) -> Ite
     first, second = View.of("", one), View.of("", other)
     for start in range(0, first.numel, _BLOCK):
         block = range(start, min(start + _BLOCK, first.numel))
-        yield numeric(reader.read(first, block, dtype)), numeric(reader.read(second, block, dtype))
+        yield to_numeric(reader.read(first, block, dtype)), to_numeric(reader.read(second, block, dtype))

@@ -39,7 +39,7 @@ class Frame:
                 yield max(offset, task.start), clipped
 
 
-def waiting_for_checksums(file: OutputFile, blank: Frame, tasks: Sequence[Task]) -> Iterator[Task]:
+def list_waiting_tasks(file: OutputFile, blank: Frame, tasks: Sequence[Task]) -> Iterator[Task]:
     """The tasks whose part of the frame is not known before all of the file's data has been read."""
     other = Frame(file, [0xFFFFFFFF] * len(file.sources))
     return (task for task in tasks if list(blank.within(task)) != list(other.within(task)))
@@ -75,7 +75,7 @@ class Copier(NamedTuple):
             for task in batch:
                 file, out = self.files[task.path], sinks.of(task)
                 if task.is_whole_file:
-                    write_frame(out, file.frame(source_crcs(file, {task: crcs[task]})))
+                    write_frame(out, file.frame(combine_source_crcs(file, {task: crcs[task]})))
                 elif task.path in self.frames:
                     write_frame(out, self.frames[task.path].within(task))
                 self.advance(task.size - copied[task])
@@ -92,7 +92,7 @@ class Copier(NamedTuple):
                     crc = self._copy(part, reader, sinks.of(task))
                     written[task].append((part.offset + part.start, part.number, crc, part.stop - part.start))
         sizes = {task: sum(size for *_, size in stretches) for task, stretches in written.items()}
-        return {task: _joined(stretches) for task, stretches in written.items()}, sizes
+        return {task: _join_crcs(stretches) for task, stretches in written.items()}, sizes
 
     def _copy(self, part: Part, reader: ViewReader, out: Sink) -> int:
         crc, offset = 0, part.offset + part.start
@@ -156,14 +156,14 @@ def _in_step(pieces: list[_Piece]) -> Iterator[_Round]:
     return (rounds[at] for at in sorted(rounds))
 
 
-def _joined(stretches: list[tuple[int, int, int, int]]) -> list[int]:
+def _join_crcs(stretches: list[tuple[int, int, int, int]]) -> list[int]:
     crcs: dict[int, int] = {}
     for _, number, crc, size in sorted(stretches):
         crcs[number] = zlib_ng.crc32_combine(crcs.get(number, 0), crc, size)
     return list(crcs.values())
 
 
-def source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
+def combine_source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
     """Each source's checksum, which is right if its tasks are all `done`."""
     crcs = [0] * len(file.sources)
     for task, part_crcs in sorted(done.items()):

@@ -12,7 +12,7 @@ from unickpt.core.index import Origin
 from unickpt.errors import OutputError, counted, listed
 from unickpt.storage import source
 from unickpt.storage.store import UNFINISHED, FileStatus, Stamp
-from unickpt.storage.stores import Access, access, own_store_for
+from unickpt.storage.stores import Access, get_access, get_own_store
 from unickpt.transfer.inventory import INVENTORY, find_foreign_files
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.rendering import render
@@ -41,7 +41,7 @@ class PointerGuard:
         present = self._read(path)
         if present == text:
             return
-        if own_store_for(path).is_link(path):
+        if get_own_store(path).is_link(path):
             _require_unshared(path)
         if name == _TRACKER:
             old, new = _parse_step(present) or 0, _parse_step(text) or 0  # Megatron starts a release at 0
@@ -114,7 +114,7 @@ class WriteRequest:
 
     def check(self, plan: Plan) -> bool:
         """Raises unless the output may be written. Returns whether it replaces an earlier one."""
-        reading = access()
+        reading = get_access()
         with _on_own_disk().in_force():
             replaces = [self._replaces(path, plan, reading) for path in self.list_outputs(plan)]
         self.check_pointers(plan)
@@ -159,7 +159,7 @@ class WriteRequest:
         return True
 
     def _require_only_ours(self, folder: str, plan: Plan, reading: Access) -> None:
-        found = dict(own_store_for(folder).survey(folder))
+        found = dict(get_own_store(folder).survey(folder))
         if (state := hash(tuple(found.items()))) in self._cleared:
             return
         foreign = find_foreign_files(folder, found)
@@ -174,7 +174,7 @@ class WriteRequest:
 
 def _on_own_disk() -> Access:
     """The output goes to this disk alone, and what lies there is no input."""
-    return replace(access(), gathering=None, opened=None)
+    return replace(get_access(), gathering=None, opened=None)
 
 
 def _is_written_again(folder: str, name: str, status: FileStatus, plan: Plan, reading: Access) -> bool:
@@ -190,7 +190,7 @@ def _is_written_again(folder: str, name: str, status: FileStatus, plan: Plan, re
 def _is_empty(folder: str) -> bool:
     """Some object stores go on listing the folders of deleted objects."""
     listing = source.list_folder(folder)
-    if listing.files or (listing.folders and not own_store_for(folder).is_far):
+    if listing.files or (listing.folders and not get_own_store(folder).is_remote):
         return False
     return all(_is_empty(os.path.join(folder, name)) for name in listing.folders)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 
 Result = TypeVar("Result")
 
@@ -24,12 +24,12 @@ def allowed() -> Iterator[None]:
         _is_allowed.reset(token)
 
 
-def cores() -> int:
+def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def most_processes() -> int:
-    return cores() if _is_allowed.get() and not access().is_far else 1
+def count_processes() -> int:
+    return count_cores() if _is_allowed.get() and not get_access().is_remote else 1
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from unickpt.core.payload import Payload
 from unickpt.core.records import Record
 from unickpt.storage import source
 from unickpt.storage.store import Stamp
-from unickpt.storage.stores import access, store_for
+from unickpt.storage.stores import get_access, get_store
 from unickpt.transfer.destination import WriteRequest, is_inside
 from unickpt.transfer.journal import Done
 from unickpt.transfer.plan import Plan, Task
@@ -63,7 +63,7 @@ def _is_whole_file(record: Record) -> bool:
 
 def digest_inputs(plan_digest: str, request: WriteRequest, copied: Iterable[str], outputs: list[str]) -> str:
     """Under this digest a killed run's work is kept. A writer may look at its own `outputs`, which are no inputs."""
-    opened, stamps = dict(access().opened or {}), request.origin.stamps
+    opened, stamps = dict(get_access().opened or {}), request.origin.stamps
     digest = hashlib.sha256(ascii((plan_digest, request.recipe)).encode())
     for path in sorted({*stamps, *opened, *copied}):
         if path in stamps or not any(is_inside(path, output) for output in outputs):
@@ -75,7 +75,7 @@ def _identify(path: str, stamp: Stamp | None, text_digest: bytes | None) -> obje
     """The source's files come with a `stamp`."""
     if text_digest and not stamp:
         return text_digest
-    if (store := store_for(path)).is_far:
+    if (store := get_store(path)).is_remote:
         return stamp or source.stamp(path)  # it has the object's version
     if not stamp and source.stamp(path)[0] <= _SUMMED_BYTES:
         return source.compute_crc(path)

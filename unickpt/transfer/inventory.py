@@ -15,7 +15,7 @@ from unickpt.errors import DamagedCheckpointError, StorageFailure, UnsafeCheckpo
 from unickpt.storage import source
 from unickpt.storage.ahead import map_ahead
 from unickpt.storage.store import UNFINISHED, FileStatus
-from unickpt.storage.stores import own_store_for
+from unickpt.storage.stores import get_own_store
 
 INVENTORY = ".unickpt-files"  # hidden and without a suffix, so that no loader's glob finds it
 
@@ -53,9 +53,9 @@ def render_inventory(
 
 def find_foreign_files(folder: str, found: Mapping[str, FileStatus]) -> list[str]:
     """Those of a folder's files for which nothing shows that unickpt wrote them as they are."""
-    store, inventory = own_store_for(folder), found.get(INVENTORY)
+    store, inventory = get_own_store(folder), found.get(INVENTORY)
     listed = _read_object(folder, INVENTORY) if inventory else None
-    is_marked = None if listed else _judge_by_marks(folder, found)
+    is_marked = None if listed else _recognise_by_marks(folder, found)
 
     def is_ours(name: str) -> bool:
         path, status = f"{folder}/{name}", found[name]
@@ -80,7 +80,7 @@ def _read_object(folder: str, name: str) -> dict[str, Any] | None:
     return None
 
 
-def _judge_by_marks(folder: str, found: Mapping[str, FileStatus]) -> Callable[[str], bool]:
+def _recognise_by_marks(folder: str, found: Mapping[str, FileStatus]) -> Callable[[str], bool]:
     """For an output of release 0.1, or one whose inventory is lost. A file that another program saves loses these."""
     manifest = _read_object(folder, _MANIFEST) if _MANIFEST in found else None
     names = manifest.get("files") if manifest else None
@@ -89,7 +89,7 @@ def _judge_by_marks(folder: str, found: Mapping[str, FileStatus]) -> Callable[[s
         path = f"{folder}/{name}"
         if isinstance(names, dict) and name != _MANIFEST and name not in names:
             return False
-        if own_store_for(path).is_as_written(path, found[name], None):
+        if get_own_store(path).is_as_written(path, found[name], None):
             return True
         if name.endswith(safetensors.SUFFIX):
             return _has_our_checksums(path)

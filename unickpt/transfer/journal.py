@@ -20,7 +20,7 @@ class Done(NamedTuple):
 
     crcs: dict[Task, list[int]]  # of each task's parts
     entries: Iterable[Entry]  # the source is checked as a whole, so what was read of it has to be kept
-    doubts: dict[str, str]
+    suspects: dict[str, str]
 
 
 class Journal:
@@ -78,12 +78,12 @@ class Journal:
                 number = self._numbers[record] = len(self._numbers)
                 records.append(json.dumps([record.path, record.name, record.offset, record.size, record.crc]))
             ranges.append(f"[{number},{start},{stop},{crc}]")
-        return f"[{json.dumps(tasks)},[{','.join(records)}],[{','.join(ranges)}],{json.dumps(done.doubts)}]\n"
+        return f"[{json.dumps(tasks)},[{','.join(records)}],[{','.join(ranges)}],{json.dumps(done.suspects)}]\n"
 
 
-def finished_batches(staging: Staging, are_current: Callable[[list[Done]], bool]) -> list[Done]:
+def read_finished_batches(staging: Staging, are_current: Callable[[list[Done]], bool]) -> list[Done]:
     """The batches of earlier runs whose parts are as those runs left them. One without a receipt was only summed."""
-    noted = [each for lines in staging.read_journals() for each in _parsed(lines)]
+    noted = [each for lines in staging.read_journals() for each in _parse_lines(lines)]
     if not are_current([done for done, _ in noted]):
         staging.discard_journals()
         return []
@@ -91,14 +91,14 @@ def finished_batches(staging: Staging, are_current: Callable[[list[Done]], bool]
     return [done for done, receipts in noted if all([next(adopted) for _ in receipts])]  # noqa: C419
 
 
-def _parsed(lines: Iterable[bytes]) -> Iterator[tuple[Done, list[tuple[Task, Any]]]]:
+def _parse_lines(lines: Iterable[bytes]) -> Iterator[tuple[Done, list[tuple[Task, Any]]]]:
     records: list[Record] = []
     for line in lines:
         try:
-            tasks, new_records, ranges, doubts = json.loads(line)
+            tasks, new_records, ranges, suspects = json.loads(line)
             records += [Record(*record) for record in new_records]
             crcs = {Task(*fields): crcs for fields, _, crcs in tasks}
             entries = [Entry(records[number], *rest) for number, *rest in ranges]
         except (ValueError, TypeError, LookupError):  # the line that the kill cut short
             return
-        yield Done(crcs, entries, doubts), [(Task(*fields), receipt) for fields, receipt, _ in tasks if receipt]
+        yield Done(crcs, entries, suspects), [(Task(*fields), receipt) for fields, receipt, _ in tasks if receipt]

@@ -27,7 +27,7 @@ def _start(span: Span) -> tuple[str, int]:
     return span.record.path, span.record.offset + span.start
 
 
-def grouped(jobs: Sequence[Job], spans_of: Callable[[Job], Iterable[Span]]) -> list[Neighbours[Job]]:
+def group_neighbours(jobs: Sequence[Job], spans_of: Callable[[Job], Iterable[Span]]) -> list[Neighbours[Job]]:
     """The largest come first, since each takes long on its one connection."""
     groups: list[Neighbours[Job]] = []
     known = []

@@ -12,15 +12,15 @@ from unickpt.core.records import Span
 from unickpt.errors import OutputError, UnickptError, UsageError, changed_error, listed
 from unickpt.storage import source
 from unickpt.storage.store import Staging, Stamp
-from unickpt.storage.stores import own_store_for
-from unickpt.transfer.copying import Copier, Frame, source_crcs, waiting_for_checksums, write_frame
+from unickpt.storage.stores import get_own_store
+from unickpt.transfer.copying import Copier, Frame, combine_source_crcs, list_waiting_tasks, write_frame
 from unickpt.transfer.destination import WriteRequest
 from unickpt.transfer.inputs import digest_inputs, digest_plan, has_same_checksums, stamp_copied_files
 from unickpt.transfer.inventory import INVENTORY, render_inventory
-from unickpt.transfer.journal import Done, Journal, finished_batches
-from unickpt.transfer.plan import Batch, Plan, Task, batch_size, plan_batches
+from unickpt.transfer.journal import Done, Journal, read_finished_batches
+from unickpt.transfer.plan import Batch, Plan, Task, measure_batch, plan_batches
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import ViewReader, spans_in_order
+from unickpt.transfer.reader import ViewReader, list_spans_in_order
 from unickpt.transfer.sharing import share_of
 
 _BLOCK_BYTES = 4096
@@ -41,7 +41,7 @@ class Output:
         if INVENTORY in plan.files:  # a copy of the source's, if that was an output too
             plan = replace(plan, files={name: file for name, file in plan.files.items() if name != INVENTORY})
         self._plan, self._request, self._pool, self._comm = plan, request, pool, pool.comm
-        self._store = own_store_for(request.destination)
+        self._store = get_own_store(request.destination)
         self._part_bytes = self._store.part_bytes(max((file.size for file in plan.files.values()), default=0))
         self._own: Staging | None = None  # only on worker 0: an NFS client would remember that it was absent
         self._crcs: _Crcs = {}
@@ -70,7 +70,7 @@ class Output:
         self._crcs = dict(earlier)
         comm.on_all_ranks(lambda: self._staging.join(comm.rank))
         blank = {path: Frame(files[path], [0] * len(files[path].sources)) for path in divided if self._part_bytes}
-        late = {task for path in blank for task in waiting_for_checksums(files[path], blank[path], divided[path])}
+        late = {task for path in blank for task in list_waiting_tasks(files[path], blank[path], divided[path])}
         unsent = {task for task in late if self._staging.receipt(task) is None}
         self._crcs |= self._write(_only(batches, lambda task: task not in earlier), self._pool, blank, late)
         self._pool.check()
@@ -106,11 +106,11 @@ class Output:
         if not staging.begin(digest, lambda: self._request.check(plan)):
             return staging, None
         tasks, finished = {task for batch in batches for task in batch}, _Crcs()
-        for done in finished_batches(staging, partial(has_same_checksums, plan.files)):
+        for done in read_finished_batches(staging, partial(has_same_checksums, plan.files)):
             if done.crcs.keys() <= tasks and not done.crcs.keys() <= finished.keys():
                 finished |= done.crcs
                 self._pool.tracker.add(done.entries)
-                self._pool.doubts |= done.doubts
+                self._pool.suspects |= done.suspects
         tasks -= finished.keys()
         needed = sum(task.size + _BLOCK_BYTES for task in tasks)
         free = staging.free_bytes(task.path for task in tasks if task.is_whole_file)
@@ -134,14 +134,14 @@ class Output:
 
     def _write(self, batches: list[Batch], pool: Pool, frames: dict[str, Frame], withheld: Set[Task]) -> _Crcs:
         """All workers share these, and get the checksums of all."""
-        comm, sizes, written = self._comm, list(map(batch_size, batches)), _Crcs()
+        comm, sizes, written = self._comm, list(map(measure_batch, batches)), _Crcs()
         copier = Copier(self._plan.files, self._staging, pool.advance, pool.open_files, frames, withheld)
 
         def write_share() -> None:
             mine = [batches[at] for at in share_of(sizes, comm.rank, comm.size, lambda at: self._samples(batches[at]))]
-            light = sum(map(batch_size, mine)) < len(mine) * _LIGHT_BYTES
+            light = sum(map(measure_batch, mine)) < len(mine) * _LIGHT_BYTES
             light |= self._plan.size < self._request.tensors * _LIGHT_BYTES // 16
-            most = max(_HELD_BYTES // max([1, *map(batch_size, mine)]), 1) if self._part_bytes else None
+            most = max(_HELD_BYTES // max([1, *map(measure_batch, mine)]), 1) if self._part_bytes else None
             with self._as_owner(), Journal(self._staging) as journal:
                 pool.run(
                     mine, partial(write, journal), sum(sizes), shared=True, light=light, most=most, spans_of=self._spans
@@ -155,7 +155,7 @@ class Output:
             written.update(crcs)
             if any(self._crcs.get(task, own) != own for task, own in crcs.items()):
                 raise changed_error(self._request.origin.path)
-            journal.add(Done(crcs, reader.tracker.entries(), dict(reader.doubts)))
+            journal.add(Done(crcs, reader.tracker.entries(), dict(reader.suspects)))
 
         comm.on_all_ranks(write_share)
         return {task: crcs for each in comm.gather(written) for task, crcs in each.items()}
@@ -167,7 +167,7 @@ class Output:
                 yield Span(part.source.record, part.source.start + part.start, part.stop - part.start)
                 continue
             for view, elements, _ in part.source.within(part.start, part.stop):
-                yield from spans_in_order(view, elements) if view else ()
+                yield from list_spans_in_order(view, elements) if view else ()
 
     def _samples(self, batch: Batch) -> Iterator[Span]:
         """Where the largest part of its first task comes from."""
@@ -181,7 +181,7 @@ class Output:
                 yield from view.end_spans(elements) if view else ()
 
     def _source_crcs(self, path: str, tasks: list[Task]) -> list[int]:
-        return source_crcs(self._plan.files[path], {task: self._crcs[task] for task in tasks})
+        return combine_source_crcs(self._plan.files[path], {task: self._crcs[task] for task in tasks})
 
     def _send_late(self, batches: list[Batch], divided: dict[str, list[Task]]) -> None:
         frames = {path: Frame(self._plan.files[path], self._source_crcs(path, divided[path])) for path in divided}

@@ -56,11 +56,13 @@ class Task(NamedTuple):
 
 
 Batch = tuple[Task, ...]  # one worker writes these together, because they are made from the same source bytes
-Family = tuple[str | int, ...]  # its files hold the TP ranks' cuts of the same tensors, at about the same offsets
+FileGroup = tuple[str | int, ...]  # its files hold the TP ranks' cuts of the same tensors, at about the same offsets
 _Leaders = dict[int, list[tuple[int, Hashable]]]  # by a view's id: from which element on which batch reads it
 
 
-def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family], part_bytes: int = 0) -> list[Batch]:
+def plan_batches(
+    files: Mapping[str, OutputFile], families: Mapping[str, FileGroup], part_bytes: int = 0
+) -> list[Batch]:
     """Cuts the files into batches. One that repeats views is cut where the tasks that hold them first end.
 
     With `part_bytes`, each task is one part of that size.
@@ -70,7 +72,7 @@ def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family]
     followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}
     for path in sorted(files, key=lambda path: path in followers):
         file, family = files[path], families.get(path, path)
-        marks = _followed(file, leaders, part_bytes or _PAGE_BYTES) if path in followers else {}
+        marks = _find_leaders(file, leaders, part_bytes or _PAGE_BYTES) if path in followers else {}
         for task, key in _cut(path, file.size, family, marks, part_bytes):
             batches[key].append(task)
             if followers and path not in followers:
@@ -79,7 +81,7 @@ def plan_batches(files: Mapping[str, OutputFile], families: Mapping[str, Family]
     return sorted(map(tuple, batches.values()), key=lambda batch: batch[0].start)
 
 
-def batch_size(batch: Batch) -> int:
+def measure_batch(batch: Batch) -> int:
     return sum(task.size for task in batch)
 
 
@@ -94,7 +96,7 @@ def _note_views(task: Task, file: OutputFile, key: Hashable, leaders: _Leaders) 
                 leaders[id(view)].append((elements.start, key))
 
 
-def _followed(file: OutputFile, leaders: _Leaders, page: int) -> dict[int, Hashable]:
+def _find_leaders(file: OutputFile, leaders: _Leaders, page: int) -> dict[int, Hashable]:
     """From which offset on which batch reads the same; None where none does."""
     marks: dict[int, Hashable] = {}
     for at, (offset, source) in enumerate(file.sources):
@@ -132,7 +134,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     holds: Set[Item] = frozenset()  # the small items that it has as the index does; its tensors speak for themselves
     omissions: Sequence[Omission] = ()
-    families: dict[str, Family] = field(default_factory=dict)  # they save reads, and change no byte
+    families: dict[str, FileGroup] = field(default_factory=dict)  # they save reads, and change no byte
 
     @property
     def size(self) -> int:

@@ -11,10 +11,10 @@ from unickpt.containers.torch_load import checksum_error
 from unickpt.core.records import Span
 from unickpt.distributed.communicator import Communicator
 from unickpt.errors import DamagedCheckpointError, UsageError
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 from unickpt.transfer.checksums import ChecksumTracker
-from unickpt.transfer.forks import cores
-from unickpt.transfer.neighbours import Neighbours, grouped
+from unickpt.transfer.forks import count_cores
+from unickpt.transfer.neighbours import Neighbours, group_neighbours
 from unickpt.transfer.plan import TASK_BYTES
 from unickpt.transfer.reader import CHUNK_BYTES, ViewReader
 from unickpt.transfer.sharing import share_of
@@ -31,14 +31,14 @@ class _Stopped(Exception):
     pass
 
 
-def default_workers() -> int:
-    if access().is_far:
+def count_default_workers() -> int:
+    if get_access().is_remote:
         return _FAR_WORKERS
-    return min(max(cores(), 4), 8)  # threads wait for the disk, so few cores still want several
+    return min(max(count_cores(), 4), 8)  # threads wait for the disk, so few cores still want several
 
 
 class Pool:
-    """Runs jobs, and gathers what their readers noted into one tracker and one list of doubts.
+    """Runs jobs, and gathers what their readers noted into one tracker and one list of suspects.
 
     `progress` labels a progress bar.
     """
@@ -52,11 +52,11 @@ class Pool:
     ) -> None:
         if workers is not None and workers < 1:
             raise UsageError(f"workers must be at least 1, not {workers}.")
-        self.workers = min(workers or default_workers(), _MOST_WORKERS)
+        self.workers = min(workers or count_default_workers(), _MOST_WORKERS)
         self.open_files = _OPEN_FILES // self.workers  # for each to read, and as many to write
         self.comm = comm or Communicator()
         self.tracker = ChecksumTracker()
-        self.doubts: dict[str, str] = {}
+        self.suspects: dict[str, str] = {}
         self.bytes_read = 0
         self.files_read: set[str] = set()
         self._label = progress if self.comm.rank == 0 else None
@@ -80,10 +80,10 @@ class Pool:
         """Take over what the reader has noted so far."""
         with self._lock:
             self.tracker.merge(reader.tracker)
-            self.doubts |= reader.doubts
+            self.suspects |= reader.suspects
             self.bytes_read += reader.files.bytes_read
             self.files_read |= reader.files.paths
-        reader.tracker, reader.doubts = ChecksumTracker(), {}
+        reader.tracker, reader.suspects = ChecksumTracker(), {}
         reader.files.bytes_read, reader.files.paths = 0, set()
 
     def run(
@@ -103,9 +103,9 @@ class Pool:
         are mostly Python, which has a use for one core. `most` caps the threads. `spans_of` tells a far store
         what a job is going to read.
         """
-        is_far = access().is_far
-        groups = grouped(jobs, spans_of) if is_far and spans_of else [Neighbours([job]) for job in jobs]
-        pending, first_hands = iter(groups), self.workers if is_far else 1 if light else cores()
+        is_remote = get_access().is_remote
+        groups = group_neighbours(jobs, spans_of) if is_remote and spans_of else [Neighbours([job]) for job in jobs]
+        pending, first_hands = iter(groups), self.workers if is_remote else 1 if light else count_cores()
 
         def worker(number: int) -> None:
             if number >= first_hands:
@@ -185,15 +185,15 @@ class Pool:
         comm = self.comm
         readers: dict[str, int] = {}
         if comm.size > 1:
-            for rank, (tracker, doubts) in enumerate(
-                comm.collect((self.tracker, self.doubts) if comm.rank else (ChecksumTracker(), {}))
+            for rank, (tracker, suspects) in enumerate(
+                comm.collect((self.tracker, self.suspects) if comm.rank else (ChecksumTracker(), {}))
             ):
                 readers |= {entry.record.path: rank for entry in (tracker if rank else self.tracker).entries()}
                 self.tracker.merge(tracker)
-                self.doubts |= doubts
+                self.suspects |= suspects
             if comm.rank:
                 self.tracker = ChecksumTracker()
-            self.doubts = comm.broadcast(self.doubts)
+            self.suspects = comm.broadcast(self.suspects)
         return readers
 
 

@@ -19,20 +19,20 @@ from unickpt.core.dtypes import (
     is_all_finite,
     itemsize,
     may_overflow,
-    numeric,
     raw_bytes,
     same_type,
+    to_numeric,
 )
-from unickpt.core.geometry import Box, Shape, ceil_div, extent, flat_boxes, is_contiguous
+from unickpt.core.geometry import Box, Shape, ceil_div, extent, is_contiguous, split_flat_range
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
 from unickpt.core.view import Copy, Piece, Product, Repeat, Shard, View
 from unickpt.errors import UsageError
 from unickpt.storage.source import OpenFiles
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
 from unickpt.transfer.read_cache import ReadCache
-from unickpt.transfer.transposing import BLOCK_BYTES, SPACING, block_in, copy_rows, is_transposed, read_transposed
+from unickpt.transfer.transposing import BLOCK_BYTES, SPACING, copy_rows, is_transposed, read_transposed, view_block
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 _SMALL_ELEMENTS = 1 << 14
@@ -42,14 +42,14 @@ _WORTH_SKIPPING = 16 << 10  # bytes, which take as long to read as another call 
 class ViewReader:
     """One thread's reader.
 
-    It notes in `tracker` the checksum of all that it reads, and in `doubts` replicas that differ.
+    It notes in `tracker` the checksum of all that it reads, and in `suspects` replicas that differ.
     """
 
     def __init__(self, checksums: bool = True, open_files: int = 32, threads: int = 4) -> None:
         self.files = OpenFiles(open_files)
         self.tracker = ChecksumTracker()
-        self.doubts: dict[str, str] = {}
-        self._checksums, self._is_far = checksums, access().is_far
+        self.suspects: dict[str, str] = {}
+        self._checksums, self._is_far = checksums, get_access().is_remote
         self._chunk = np.empty(CHUNK_BYTES, np.uint8)
         self._scratch = np.empty(CHUNK_BYTES, np.uint8)
         self._cache = ReadCache()
@@ -103,7 +103,7 @@ class ViewReader:
             for rows in self._transposed_rows(view, range(start, start + out.size), out.dtype):
                 position += copy_rows(out[position:], rows).size
             return
-        for box in flat_boxes(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
+        for box in split_flat_range(view.shape, start, start + out.size, CHUNK_BYTES // out.itemsize):
             self._read_box(view, box, out[position : position + box.numel].reshape(box.shape))
             position += box.numel
 
@@ -118,7 +118,7 @@ class ViewReader:
         if elements and is_transposed(view):
             yield from (copy_rows(buffer, rows) for rows in self._transposed_rows(view, elements, buffer.dtype))
             return
-        for box in flat_boxes(view.shape, elements.start, elements.stop, buffer.size):
+        for box in split_flat_range(view.shape, elements.start, elements.stop, buffer.size):
             out = buffer[: box.numel]
             self._read_box(view, box, out.reshape(box.shape))
             yield out
@@ -131,7 +131,7 @@ class ViewReader:
 
     def _expect(self, view: View, elements: range) -> None:
         if self._is_far and elements and not self._has_spans:
-            self.files.expect(() if self._is_sharing else spans_in_order(view, elements))
+            self.files.expect(() if self._is_sharing else list_spans_in_order(view, elements))
 
     @cached_property
     def _block(self) -> Array:
@@ -145,9 +145,9 @@ class ViewReader:
         memory = self._block if step else np.empty(width * dtype.itemsize, np.uint8)
         for start in rows[:: step or 1]:
             box = Box((start, 0), (min(step or 1, rows.stop - start), width))
-            read_transposed(view, box, block := block_in(memory, box.shape, dtype), self._scratch, self._read_runs)
+            read_transposed(view, box, block := view_block(memory, box.shape, dtype), self._scratch, self._read_runs)
             first, stop = max(elements.start - start * width, 0), min(elements.stop - start * width, box.numel)
-            for part in flat_boxes(box.shape, first, stop, CHUNK_BYTES // dtype.itemsize):
+            for part in split_flat_range(box.shape, first, stop, CHUNK_BYTES // dtype.itemsize):
                 yield block[part.slices]
 
     def _line_chunks(self, line: Shard, elements: range, buffer: Array) -> Iterator[Array]:
@@ -203,8 +203,8 @@ class ViewReader:
             own, elements = elements[: chunk.size], elements[chunk.size :]
             if not is_all_finite(chunk):
                 with ViewReader(checksums=False) as reader:
-                    saved = numeric(reader.read(view, own))
-                if (lost := saved[np.isfinite(saved) & np.isinf(numeric(chunk).reshape(-1))]).size:
+                    saved = to_numeric(reader.read(view, own))
+                if (lost := saved[np.isfinite(saved) & np.isinf(to_numeric(chunk).reshape(-1))]).size:
                     raise UsageError(
                         f"{next(view.spans(own)).record.path}: {view.name} holds {lost[0]:g}, which would be infinite "
                         f"in {dtype}. Nothing was written. Choose a wider type, as with --dtype fp32."
@@ -260,9 +260,9 @@ class ViewReader:
         for copy in piece.copies[1:]:
             other = self.read_shard(copy, piece.copies[0].dtype)
             differs = np.asarray(raw_bytes(first)) != np.asarray(raw_bytes(other))
-            if view.name not in self.doubts and differs.any():
+            if view.name not in self.suspects and differs.any():
                 at = int(np.argmax(differs)) // first.itemsize
-                self.doubts[view.name] = (
+                self.suspects[view.name] = (
                     f"{_file_of(copy, at)}: its replica of {view.name} differs from the one in "
                     f"{_file_of(piece.copies[0], at)}. If the ranks really differ, give the tensor a rule with "
                     'placement = "average", "sum", "first" or "split" (--rules).'
@@ -346,7 +346,7 @@ def _follows(one: Span, other: Span) -> bool:
     return other.record is one.record and other.start == one.start + one.size and one.size + other.size <= CHUNK_BYTES
 
 
-def spans_in_order(view: View, elements: range) -> Iterable[Span]:
+def list_spans_in_order(view: View, elements: range) -> Iterable[Span]:
     """What reading these elements takes, unless that jumps to and fro."""
     return () if is_transposed(view) else view.spans(elements)
 
@@ -358,5 +358,5 @@ def _halves(shape: Shape, strides: Shape) -> tuple[Box, Box]:
 
 
 def _file_of(shard: Copy, element: int) -> str:
-    box = next(flat_boxes(shard.shape, element, prod(shard.shape), 1))
+    box = next(split_flat_range(shard.shape, element, prod(shard.shape), 1))
     return next(shard.narrow(box).runs()).record.path

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence, Set
 
 from unickpt.core.records import Span
-from unickpt.storage.stores import access
+from unickpt.storage.stores import get_access
 
 _COST_OF_A_FILE = 64 << 10
 
@@ -21,17 +21,17 @@ def share_of(
     homes = {item: home for item in by_size if ranks > 1 and (home := _home(samples, item))}
     for item, home in homes.items():
         loads[member := min(sorted(home), key=loads.__getitem__)] += sizes[item] + _COST_OF_A_FILE
-        mine += [item] * (member == rank)
+        mine += [item] if member == rank else []
     heap = sorted((load, member) for member, load in enumerate(loads))
     for item in (item for item in by_size if item not in homes):
         load, member = heap[0]
         heapq.heapreplace(heap, (load + sizes[item] + _COST_OF_A_FILE, member))
-        mine += [item] * (member == rank)
+        mine += [item] if member == rank else []
     return sorted(mine)
 
 
 def _home(samples: Callable[[int], Iterable[Span]], item: int) -> Set[int]:
-    if (gathering := access().gathering) is None:
+    if (gathering := get_access().gathering) is None:
         return set()
     holders = [gathering.holders(path) for span in samples(item) if gathering.covers(path := span.record.path)]
     return set.intersection(*holders) if holders else set()

@@ -37,7 +37,7 @@ class _Strip(NamedTuple):
     out: Array
 
 
-def block_in(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
+def view_block(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     """An array that lies column by column, as the files do. It takes up to `SPACING` times its size.
 
     Columns a power of two apart would evict each other from the CPU's cache.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unickpt.core import limits
-from unickpt.core.dtypes import Array, for_users
+from unickpt.core.dtypes import Array, to_user_array
 from unickpt.core.objects import Global, Inert, LargeBytes, Size, StoredTensor, is_long_and_flat
 from unickpt.core.records import Span
 from unickpt.core.view import View
@@ -35,9 +35,9 @@ def to_python(root: Any, reader: ViewReader) -> Any:
         elif isinstance(value, tuple):
             made[id(value)] = tuple(value) if isinstance(value, Size) else tuple(convert(item) for item in value)
         elif isinstance(value, StoredTensor):
-            made[id(value)] = for_users(reader.read(View.of("", value.shard)))
+            made[id(value)] = to_user_array(reader.read(View.of("", value.shard)))
         elif isinstance(value, LargeBytes):
-            made[id(value)] = bytes(bytes_of(value))
+            made[id(value)] = bytes(read_bytes(value))
         elif isinstance(value, Inert):
             convert_object(value)
         return made.get(id(value), value)
@@ -66,10 +66,10 @@ def _standard_value(value: Inert) -> Any:
         and isinstance(value.state[0], bytes)
     ):
         return io.BytesIO(value.state[0])
-    return numpy_value(value)
+    return to_numpy(value)
 
 
-def numpy_value(value: Inert) -> Any:
+def to_numpy(value: Inert) -> Any:
     """A pickled numpy array or scalar of plain numbers or text. None for anything else."""
     if not isinstance(value.maker, Global) or not value.maker.module.startswith("numpy"):
         return None
@@ -79,7 +79,7 @@ def numpy_value(value: Inert) -> Any:
         if value.maker.name == "_reconstruct" and value.args[0] == Global("numpy", "ndarray"):
             _, shape, dtype, is_fortran, data = value.state
             kind = _dtype(dtype)
-            data = bytes_of(data) if isinstance(data, LargeBytes) else data
+            data = read_bytes(data) if isinstance(data, LargeBytes) else data
             array = np.frombuffer(data, kind).reshape(shape, order="F" if is_fortran else "C")
             return array.astype(kind.newbyteorder("="), copy=not array.flags.writeable)
         if value.maker.name == "_frombuffer":
@@ -97,7 +97,7 @@ def _dtype(saved: Inert) -> np.dtype[Any]:
     return np.dtype(code).newbyteorder(saved.state[1])
 
 
-def bytes_of(value: LargeBytes) -> bytearray:
+def read_bytes(value: LargeBytes) -> bytearray:
     data = bytearray()
     with ViewReader() as reader, parsing(value.record.path, "a numpy array"):
         for text in codecs.iterdecode(map(bytes, reader.fetch(Span(value.record, 0, value.record.size))), "utf-8"):
@@ -106,7 +106,7 @@ def bytes_of(value: LargeBytes) -> bytearray:
     return data
 
 
-def values_of(tensor: StoredTensor) -> Array:
+def read_values(tensor: StoredTensor) -> Array:
     with ViewReader() as reader:
         values = reader.read(View.of("", tensor.shard))
         reader.check()

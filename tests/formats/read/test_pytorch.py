@@ -16,7 +16,7 @@ from tests.support.paths import sample
 from unickpt import DamagedCheckpointError, UnsupportedCheckpointError
 from unickpt.core.geometry import Box
 from unickpt.core.view import Piece
-from unickpt.formats.pytorch.read.state_dict import whole_view
+from unickpt.formats.pytorch.read.state_dict import join_pieces
 
 DCP = "dcp-torchao-delayed-dp2"
 
@@ -280,7 +280,7 @@ def test_our_aliases_do_not_apply_to_a_file_that_another_program_rewrote(tmp_pat
 
 def test_a_part_with_too_few_dimensions_is_damage():
     with pytest.raises(DamagedCheckpointError, match="outside its shape"):
-        whole_view("folder", "weight", (4, 3), "float32", [Piece(Box((0,), (2, 3)), ())])
+        join_pieces("folder", "weight", (4, 3), "float32", [Piece(Box((0,), (2, 3)), ())])
 
 
 def test_a_models_own_tensor_is_never_taken_for_optimizer_state(tmp_path):

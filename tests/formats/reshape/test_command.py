@@ -12,7 +12,7 @@ from tests.support.jobs import Job
 from tests.support.paths import sample
 from unickpt import OutputError, PlacementError, UnsupportedCheckpointError, UsageError
 from unickpt.core.objects import StoredTensor
-from unickpt.frameworks.megatron.rng import seeded
+from unickpt.frameworks.megatron.rng import seed_state
 
 MEGATRON, ZERO = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
 PIPELINE, MOE = sample("ds0.20-pipe-zero1-bf16-pp2-dp2"), sample("ds0.20-moe-zero2-bf16-ep2-dp2")
@@ -92,9 +92,9 @@ def test_force_replaces_a_reshaped_checkpoint_and_never_a_jobs_own(copy, tmp_pat
 
 
 def test_new_random_states_are_those_of_a_seeded_generator():
-    state = seeded(None, StoredTensor.of(torch.get_rng_state().numpy()), 1234)
+    state = seed_state(None, StoredTensor.of(torch.get_rng_state().numpy()), 1234)
     assert state.record.data == torch.Generator().manual_seed(1234).get_state().numpy().tobytes()
-    philox = seeded(None, StoredTensor.of(torch.full((16,), 7, dtype=torch.uint8).numpy()), 1234)
+    philox = seed_state(None, StoredTensor.of(torch.full((16,), 7, dtype=torch.uint8).numpy()), 1234)
     assert philox.record.data == (1234).to_bytes(8, "little") + bytes(8)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unickpt.core.details import AsSaved
+from unickpt.core.details import InvalidAfterTransform
 from unickpt.formats.pytorch.tree import Path
 from unickpt.training.positional import Names, Positional
 
@@ -26,7 +26,7 @@ class ExtraStatePart:
 
 
 @dataclass(frozen=True)
-class DcpInfo(AsSaved):
+class DcpInfo(InvalidAfterTransform):
     """The items of a DCP, as a detail of its index."""
 
     items: dict[str, DcpItem]

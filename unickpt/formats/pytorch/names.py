@@ -24,12 +24,12 @@ RANK_FILE = re.compile(r"((?:[\w-]*[_-])?)rank[_-]?([0-9]{1,6})\.(?:pt|pth|bin)"
 _NOT_WEIGHTS = ("rng", "random", "extra", "data", "sched", "train")
 
 
-def optimizer_path(model_path: str) -> str:
+def get_optimizer_path(model_path: str) -> str:
     stem, suffix = os.path.splitext(model_path)
     return f"{stem}_optimizer{suffix}"
 
 
-def series_in(names: list[str]) -> dict[str, dict[int, str]]:
+def find_series(names: list[str]) -> dict[str, dict[int, str]]:
     """Files by what precedes `rank` in their names, then by rank."""
     series: dict[str, dict[int, str]] = defaultdict(dict)
     for name in names:
@@ -52,7 +52,7 @@ def has_dcp_inside(listing: Listing) -> bool:
 
 
 def has_rank_files(listing: Listing) -> bool:
-    return any(map(holds_weights, series_in(listing.files)))
+    return any(map(holds_weights, find_series(listing.files)))
 
 
 def has_flat_parameters(listing: Listing) -> bool:

@@ -39,7 +39,7 @@ def without_views(value: Any) -> Any:
     return {key: without_views(item) for key, item in value.items()}
 
 
-def leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
+def list_leaves(tree: Any, where: str) -> Iterator[tuple[Path, Any]]:
     """Everything under nested dicts, and lists of optimizers. A module's extra state is one leaf, whatever it holds."""
     pending: list[tuple[Path, Iterator[tuple[Any, Any]]]] = [((), iter(tree.items()))]
     count = 0
@@ -87,11 +87,11 @@ def is_in_list(path: Path) -> bool:
     return any(type(key) is _Position for key in path)
 
 
-def dotted(path: Path) -> str:
+def join_path(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def nested(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
+def nest_entries(entries: dict[Path, Any], lists: bool = False) -> dict[Any, Any]:
     """The reverse of `leaves`. With `lists`, all integers in a path are positions in a list, as DCP has them."""
     root: dict[Any, Any] = {}
     made = {id(root)}

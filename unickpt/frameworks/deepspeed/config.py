@@ -6,24 +6,26 @@ from typing import Any
 from unickpt.core.index import Index
 from unickpt.core.objects import fields
 from unickpt.errors import counted
-from unickpt.frameworks.deepspeed.info import info_of
+from unickpt.frameworks.deepspeed.info import get_deepspeed_info
 
 PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}  # by the key that switches each on
 MOMENTUM = "momentum_buffer"
 
 
-def saved_config(index: Index) -> dict[str, Any]:
+def get_saved_config(index: Index) -> dict[str, Any]:
     """The configuration; empty if the job gave it as a path."""
     return fields(index.training.value("ds_config"))
 
 
-def zero_options(index: Index) -> dict[str, Any]:
+def get_zero_options(index: Index) -> dict[str, Any]:
     return (
-        fields(config.get("zero_optimization")) if (config := saved_config(index)) else info_of(index).inferred_options
+        fields(config.get("zero_optimization"))
+        if (config := get_saved_config(index))
+        else get_deepspeed_info(index).inferred_options
     )
 
 
-def precision_of(config: dict[str, Any]) -> str:
+def get_precision(config: dict[str, Any]) -> str:
     return next((name for key, name in PRECISIONS.items() if fields(config.get(key)).get("enabled")), "float32")
 
 
@@ -33,9 +35,9 @@ def is_offloaded(config: dict[str, Any]) -> bool:
     return bool(fields(zero.get("offload_optimizer")).get("device") == "cpu" or zero.get("cpu_offload"))
 
 
-def global_batch_size(index: Index) -> int | None:
+def compute_global_batch_size(index: Index) -> int | None:
     """The global batch size, if the configuration was saved and gives it."""
-    config = saved_config(index)
+    config = get_saved_config(index)
     factors = [config.get("train_batch_size")]
     if factors == [None]:
         keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -44,7 +46,7 @@ def global_batch_size(index: Index) -> int | None:
     return prod(sizes) if sizes == factors else None
 
 
-def batch_note(before: int, micro: int, dp: int) -> str:
+def describe_batch_change(before: int, micro: int, dp: int) -> str:
     """How a job on `dp` ranks keeps its global batch size."""
     steps, rest = divmod(before, micro * dp)
     if not rest:

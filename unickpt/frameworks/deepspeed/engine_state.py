@@ -15,7 +15,7 @@ _ENGINE_KEYS = frozenset(
 )
 
 
-def rank_state(root: dict[Any, Any]) -> RankState:
+def split_rank_state(root: dict[Any, Any]) -> RankState:
     """Sorts a model file's entries. DeepSpeed merges the client's into its own."""
     engine = {key: value for key, value in root.items() if key in _ENGINE_KEYS}
     client = {key: value for key, value in root.items() if key not in _ENGINE_KEYS and key not in TENSOR_KEYS}

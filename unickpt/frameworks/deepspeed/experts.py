@@ -20,12 +20,12 @@ def parse_expert_name(name: str) -> tuple[str, int, str] | None:
     return (match[1], int(match[2]), match[3]) if match else None
 
 
-def global_name(name: str, ep_rank: int, local_experts: int) -> str:
+def to_global_name(name: str, ep_rank: int, local_experts: int) -> str:
     parsed = parse_expert_name(name)
     return f"{parsed[0]}{ep_rank * local_experts + parsed[1]}{parsed[2]}" if parsed else name
 
 
-def group_ep_size(options: dict[str, Any]) -> int | None:
+def get_group_ep_size(options: dict[str, Any]) -> int | None:
     name = options.get("name")
     match = _GROUP_NAME.fullmatch(name) if isinstance(name, str) else None
     return int(match[1]) if match else None

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from unickpt.core.index import Index
 from unickpt.core.training import Group
-from unickpt.frameworks.deepspeed.config import zero_options
-from unickpt.frameworks.deepspeed.info import Wrapper, info_of
+from unickpt.frameworks.deepspeed.config import get_zero_options
+from unickpt.frameworks.deepspeed.info import Wrapper, get_deepspeed_info
 
 Item = TypeVar("Item")
 
@@ -21,11 +21,11 @@ def without_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
 
 
 def _is_shuffled(index: Index) -> bool:
-    is_stage2 = index.layout.zero_stage in (1, 2) and info_of(index).wrapper is not Wrapper.BF16
-    return is_stage2 and bool(zero_options(index).get("round_robin_gradients"))
+    is_stage2 = index.layout.zero_stage in (1, 2) and get_deepspeed_info(index).wrapper is not Wrapper.BF16
+    return is_stage2 and bool(get_zero_options(index).get("round_robin_gradients"))
 
 
-def in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
+def sort_in_job_order(index: Index, names: list[str], ranks: int) -> list[str]:
     """The members of one saved group, whose flat buffer was cut for `ranks` ranks."""
     if _is_shuffled(index):
         return without_round_robin(names, ranks)
@@ -40,11 +40,12 @@ def as_saved(index: Index, names: list[str]) -> list[str]:
     return round_robin(names, index.layout.dp) if _is_shuffled(index) else names
 
 
-def groups_in_job_order(index: Index) -> list[Group]:
+def list_groups_in_job_order(index: Index) -> list[Group]:
     """The whole model's groups. Across a pipeline's stages or EP ranks there is only the model's own order to go by."""
     if index.layout.pp == index.layout.ep == 1:
         return [
-            Group(group.options, in_job_order(index, group.names, index.layout.dp)) for group in index.training.groups
+            Group(group.options, sort_in_job_order(index, group.names, index.layout.dp))
+            for group in index.training.groups
         ]
     position = {name: at for at, name in enumerate(index.tensors)}
     return [Group(group.options, sorted(group.names, key=position.__getitem__)) for group in index.training.groups]

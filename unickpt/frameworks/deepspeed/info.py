@@ -38,19 +38,21 @@ class DeepSpeedInfo:
     @property
     def release(self) -> Version:
         """The version as numbers; empty if it is unknown."""
-        return release_of(self.version or "")
+        return parse_release(self.version or "")
 
 
-def info_of(index: Index) -> DeepSpeedInfo:
+def get_deepspeed_info(index: Index) -> DeepSpeedInfo:
     return index.detail(DeepSpeedInfo) or DeepSpeedInfo()
 
 
-def release_of(text: str) -> Version:
+def parse_release(text: str) -> Version:
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?(?!\d)", text.strip())
     return tuple(int(part or 0) for part in match.groups()) if match else ()
 
 
 def is_pipeline(index: Index) -> bool:
     return (
-        bool(info_of(index).layer_files) or index.layout.pp > 1 or any(name.startswith(TIED) for name in index.tensors)
+        bool(get_deepspeed_info(index).layer_files)
+        or index.layout.pp > 1
+        or any(name.startswith(TIED) for name in index.tensors)
     )

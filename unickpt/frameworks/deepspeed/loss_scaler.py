@@ -25,7 +25,7 @@ def _scaler(state: dict[str, Any]) -> Inert:
     return Inert(Global("deepspeed.runtime.fp16.loss_scaler", kind), new=True, state=state)
 
 
-def from_wrapper(saved: dict[str, Any]) -> dict[str, Any]:
+def read_scaler(saved: dict[str, Any]) -> dict[str, Any]:
     """The fields of an fp16 wrapper without ZeRO, in the form that ZeRO gives them."""
     state: dict[str, Any] = {key: saved[key] for key in ("clip_grad", "dynamic_loss_scale") if key in saved}
     if "cur_scale" in saved:
@@ -43,7 +43,7 @@ def _check_options(options: dict[str, Any]) -> None:
             )
 
 
-def for_job(index: Index, precision: str, config: Any) -> dict[str, Any]:
+def plan_scaler(index: Index, precision: str, config: Any) -> dict[str, Any]:
     """A shard's entries. The loader replaces the job's scaler by this one, so it has to suit the job's precision."""
     saved = index.training.optimizer_state
     was_scaled = index.origin.precision == "float16" or number(index.training.loss_scaler.get("cur_scale", 1)) != 1

@@ -61,7 +61,7 @@ def is_shard_file(name: str) -> bool:
     return SHARD_FILE.fullmatch(name) is not None
 
 
-def misnamed(file: TorchFile) -> list[str]:
+def check_inner_name(file: TorchFile) -> list[str]:
     """A doubt if the folder inside a file's zip, which bears the name that it was saved under, has another rank."""
     saved_as, named = (
         [int(number) for number in _NUMBERED_PART.findall(name)]
@@ -74,7 +74,7 @@ def misnamed(file: TorchFile) -> list[str]:
     return []
 
 
-def step_in_tag(tag: str) -> int | None:
+def parse_step(tag: str) -> int | None:
     match = _COUNTED_TAG.fullmatch(tag)
     return int(match[1]) if match else None
 
@@ -88,7 +88,7 @@ def check_tag_name(destination: str) -> None:
         )
 
 
-def layer_of(name: str) -> int | None:
+def parse_layer(name: str) -> int | None:
     """The number of the pipeline layer that a parameter is in."""
     match = _LAYER_NAME.match(name)
     return int(match[1]) if match else None
@@ -99,5 +99,5 @@ def is_quantisation_state(name: str) -> bool:
     return _QUANTISATION_STATE.search(name) is not None
 
 
-def tied_module(name: str) -> str | None:
+def parse_tied_module(name: str) -> str | None:
     return ".".join(name.split(".")[:2]) if name.startswith(TIED) else None

@@ -11,7 +11,7 @@ from unickpt.core.placement import Placement
 from unickpt.core.view import Tile, Tiling
 from unickpt.errors import Malformed
 from unickpt.sharding.patterns import PatternSet
-from unickpt.sharding.rules import ratios
+from unickpt.sharding.rules import reduce_ratios
 
 NEWEST_VERSION = 1
 _VERSION = 0.2
@@ -25,7 +25,7 @@ _PLAIN = {
 }
 
 
-def tiling_of(affine_map: dict[str, Any]) -> Tiling:
+def parse_affine_map(affine_map: dict[str, Any]) -> Tiling:
     """A map as a tiling. Raises ValueError for one that is more than a set of boxes."""
     shape = as_shape(affine_map["logical_shape"])
     ranks = {int(rank): entry for rank, entry in affine_map["ranks"].items()}
@@ -54,7 +54,7 @@ def _box(piece: dict[str, Any], side: str, within: Shape) -> Box:
     return box
 
 
-def blocked_tiling(shard_shapes: Sequence[Shape], dim: int, widths: list[list[int]]) -> Tiling:
+def tile_blocks(shard_shapes: Sequence[Shape], dim: int, widths: list[list[int]]) -> Tiling:
     """Blocks along `dim`, of which rank r holds `widths[block][r]`."""
     if type(dim) is not int or dim < 0:
         raise ValueError("its recorded dimension is no dimension")
@@ -72,10 +72,10 @@ def blocked_tiling(shard_shapes: Sequence[Shape], dim: int, widths: list[list[in
     return Tiling(whole, shard_shapes, tiles)
 
 
-def simplest_placement(tiling: Tiling) -> Placement:
+def find_simplest_placement(tiling: Tiling) -> Placement:
     """A placement that holds for any degree, if one gives this tiling."""
     blocks = [[tile.box.shape[dim] for tile in tiling.tiles[0]] or [1] for dim in range(len(tiling.shape))]
-    splits = [Placement("split", dim, ratios(sizes)) for dim, sizes in enumerate(blocks) if _are_blocks(sizes)]
+    splits = [Placement("split", dim, reduce_ratios(sizes)) for dim, sizes in enumerate(blocks) if _are_blocks(sizes)]
     for candidate in (Placement("replicated"), *splits):
         try:
             if _without_empty(candidate.tiling(tiling.shard_shapes)) == _without_empty(tiling):
@@ -137,20 +137,20 @@ class Recorded:
             return None
         if self._map_version > NEWEST_VERSION:
             raise ValueError(f"its affine map has version {self._map_version}, which needs a newer unickpt")
-        return tiling_of(self._maps[pattern])
+        return parse_affine_map(self._maps[pattern])
 
     def find(self, name: str, shard_shapes: Sequence[Shape]) -> Placement | Tiling | None:
         if pattern := self._blocked.find(name):
             spec = self._specs[pattern]
             is_whole = len(shard_shapes) == 1  # the widths may be from before it was joined
             if pattern in self._widths and len(spec["shape"]) == len(shard_shapes[0]) and not is_whole:
-                return blocked_tiling(shard_shapes, spec["partition_dim"], self._widths[pattern])
-            return sub_param_placement(spec["shape"], spec["partition_dim"], shard_shapes)
+                return tile_blocks(shard_shapes, spec["partition_dim"], self._widths[pattern])
+            return place_sub_params(spec["shape"], spec["partition_dim"], shard_shapes)
         default = Placement("replicated") if name.startswith(self._autoep_modules) else None
         return next((placement for patterns, placement in self._plain if patterns.find(name)), default)
 
 
-def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Shape]) -> Placement:
+def place_sub_params(view: Sequence[Any], dim: int, shard_shapes: Sequence[Shape]) -> Placement:
     """A fused tensor's placement. `view` is a shape for it whose entry `dim` lists the blocks, or counts them."""
     if len(view) > limits.DIMENSIONS or type(dim) is not int or dim not in range(len(view)):
         raise ValueError("its recorded sub-parameter shape has no such dimension")
@@ -163,16 +163,18 @@ def sub_param_placement(view: Sequence[Any], dim: int, shard_shapes: Sequence[Sh
     else:
         blocks = [1] if view[dim] == -1 or prod(sizes) == numel else [1] * min(view[dim], numel, limits.BLOCKS + 1)
     if len(view) == len(shape):
-        return Placement("split", dim, ratios(blocks))
+        return Placement("split", dim, reduce_ratios(blocks))
     sizes = [numel // -prod(sizes) if size == -1 else size for size in sizes]
     outer, inner = prod(sizes[:dim]), prod(sizes[dim + 1 :])
     for own_dim in range(len(shape)):
         if prod(sizes) == numel and outer % prod(shape[:own_dim]) == 0 and inner % prod(shape[own_dim + 1 :]) == 0:
-            return Placement("split", own_dim, ratios(blocks * min(outer // prod(shape[:own_dim]), limits.BLOCKS + 1)))
+            return Placement(
+                "split", own_dim, reduce_ratios(blocks * min(outer // prod(shape[:own_dim]), limits.BLOCKS + 1))
+            )
     raise ValueError(f"its recorded sub-parameter shape {tuple(view)} does not fit it")
 
 
-def vocabulary_info(info: Any) -> dict[str, Any]:
+def select_vocabulary_info(info: Any) -> dict[str, Any]:
     """The part of it that names no parameter."""
     sizes = {key: value for key, value in fields(info).items() if key in ("original_vocab_size", "padded_vocab_size")}
     return {"universal_checkpoint_version": _VERSION} | sizes

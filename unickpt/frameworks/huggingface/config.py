@@ -48,13 +48,13 @@ def check_counts(config: Config, origin: str) -> None:
                 )
 
 
-def architecture_of(config: Config) -> str | None:
+def get_architecture(config: Config) -> str | None:
     """The class that it names. Some releases saved a class that FSDP2 had wrapped under the wrapper's name."""
     classes = config.get("architectures")
     return str(classes[0]).removeprefix("FSDP") if isinstance(classes, list) and classes else None
 
 
-def flattened(config: Config) -> Config:
+def flatten_config(config: Config) -> Config:
     """With the rotary settings as keys of their own, as before transformers 5, and `rope_scaling` in one form."""
     if not (rope := config.get("rope_scaling") or config.get("rope_parameters")):
         return config
@@ -63,7 +63,7 @@ def flattened(config: Config) -> Config:
     return config | own | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
 
 
-def contradictions(config: Config, shapes: Mapping[str, Shape]) -> Iterator[str]:
+def list_contradictions(config: Config, shapes: Mapping[str, Shape]) -> Iterator[str]:
     """Where tensors contradict the keys that nearly all language models share. `shapes` are by the hub's names."""
     if "text_config" in config or config.get("is_encoder_decoder"):
         return

@@ -35,7 +35,7 @@ class Key(NamedTuple):
     adapter: str | None
 
 
-def key_of(name: str) -> Key:
+def parse_key(name: str) -> Key:
     if not (match := _ADAPTER.search(name)):
         return Key(name, None)
     saved = name[: match.start()] + (match["kept"] or match["also_kept"] or "") + name[match.end() :]
@@ -55,7 +55,7 @@ def is_module_to_save(config: dict[str, Any], key: str) -> bool:
     return any(f"{module}." in key for module in config.get("modules_to_save") or ())
 
 
-def base_name(key: str) -> str:
+def to_base_name(key: str) -> str:
     """The name in the model without its adapter."""
     return key.removeprefix(PREFIX).replace(".base_layer.", ".")
 
@@ -68,17 +68,17 @@ class Factor(NamedTuple):
     is_of_embedding: bool
 
 
-def factor_of(key: str) -> Factor | None:
+def parse_factor(key: str) -> Factor | None:
     match = _FACTOR.fullmatch(key.removeprefix(PREFIX))
     return match and Factor(match[1], match[2] or match[3], bool(match[2]))
 
 
-def rank_of(config: dict[str, Any], module: str) -> Any:
+def get_rank(config: dict[str, Any], module: str) -> Any:
     return _for_module(config.get("rank_pattern"), module, config["r"])
 
 
-def scaling_of(config: dict[str, Any], module: str) -> float:
-    alpha, rank = _for_module(config.get("alpha_pattern"), module, config["lora_alpha"]), rank_of(config, module)
+def compute_scaling(config: dict[str, Any], module: str) -> float:
+    alpha, rank = _for_module(config.get("alpha_pattern"), module, config["lora_alpha"]), get_rank(config, module)
     return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
 
 
@@ -91,7 +91,7 @@ def _for_module(patterns: dict[str, Any] | None, module: str, default: Any) -> A
     return next(found, default)
 
 
-def unmergeable(config: dict[str, Any], has_own_base: bool) -> Iterator[str]:
+def list_unmergeable(config: dict[str, Any], has_own_base: bool) -> Iterator[str]:
     """The settings under which the model is not its base plus the scaled products."""
     yield from (f"{key}={value!r}" for key, value in config.items() if value and key not in _UNDERSTOOD)
     if (init := config.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE and not has_own_base:

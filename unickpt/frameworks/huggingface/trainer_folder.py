@@ -20,19 +20,19 @@ _RANDOM_STATE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl"
 _NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|training_args)(_[0-9]+)?\.")
 
 
-def step_in(path: str) -> Any:
+def read_trainer_step(path: str) -> Any:
     with parsing(path, "a Trainer's state"):
         return json.loads(source.read_text(path))["global_step"]
 
 
-def files_beside(tag: str) -> list[str]:
+def list_trainer_files(tag: str) -> list[str]:
     folder = os.path.dirname(tag)
     is_trainers = source.exists(os.path.join(folder, TRAINER_STATE))
     names = source.list_folder(folder).files if is_trainers else ()
     return [os.path.join(folder, name) for name in names if not name.startswith(".")]
 
 
-def scheduler_beside(tag: str) -> str | None:
+def find_scheduler_file(tag: str) -> str | None:
     """The file of a scheduler that the engine did not hold."""
     paths = [os.path.join(os.path.dirname(tag), name) for name in SCHEDULERS]
     if not (found := next(filter(source.exists, paths), None)) and source.is_denied(paths[0]):
@@ -40,26 +40,26 @@ def scheduler_beside(tag: str) -> str | None:
     return found
 
 
-def accelerate_processes(folder: str) -> int:
+def count_accelerate_processes(folder: str) -> int:
     """How many saved the folder; 0 if accelerate did not."""
     return sum(name.startswith("random_states_") for name in source.list_folder(folder).files)
 
 
-def pace_note(saved: int, now: int) -> str:
+def describe_pace(saved: int, now: int) -> str:
     return (
         f"accelerate steps a scheduler once for each process. It goes on from where {saved} left it, at {now} a step. "
         f"To keep the old pace, pass step_scheduler_with_optimizer=False and step it {saved} times."
     )
 
 
-def changed_pace(index: Index, ranks: int) -> list[str]:
+def check_pace(index: Index, ranks: int) -> list[str]:
     """Unless the saved position shows that the job steps its scheduler once, whatever the number of processes."""
-    saved, path = accelerate_processes(os.path.dirname(index.path)), scheduler_beside(index.path)
+    saved, path = count_accelerate_processes(os.path.dirname(index.path)), find_scheduler_file(index.path)
     if not path or saved in (0, ranks):
         return []
     position = as_count(fields(torch_load.load(path).root).get("last_epoch"))
     is_unscaled = saved > 1 and position is not None and position <= (index.training.steps or 0)
-    return [] if is_unscaled else [pace_note(saved, ranks)]
+    return [] if is_unscaled else [describe_pace(saved, ranks)]
 
 
 def has_lost_weights(folder: str) -> bool:
@@ -69,23 +69,23 @@ def has_lost_weights(folder: str) -> bool:
     return any(map(_RANDOM_STATE.fullmatch, names)) and all(map(_NOT_WEIGHTS.match, torch_files))
 
 
-def problems_beside(tag: str) -> Iterator[str]:
+def check_trainer_files(tag: str) -> Iterator[str]:
     """The damage in those of the files that are not torch's."""
-    for path in files_beside(tag):
+    for path in list_trainer_files(tag):
         try:
             if path.endswith(safetensors.SUFFIX):
                 safetensors.load(path)
             elif os.path.basename(path) == TRAINER_STATE:
-                step_in(path)
+                read_trainer_step(path)
         except DamagedCheckpointError as error:
             yield from error.problems
 
 
-def step_warnings(index: Index) -> list[str]:
+def check_trainer_step(index: Index) -> list[str]:
     """A warning if the Trainer is at another step than the engine. It skips data and ends by its own count."""
     with suppress(DamagedCheckpointError):
         path = os.path.join(os.path.dirname(index.path), TRAINER_STATE)
-        if source.exists(path) and (step := step_in(path)) != index.training.steps:
+        if source.exists(path) and (step := read_trainer_step(path)) != index.training.steps:
             return [
                 f"{path}: is at step {str(step)[:20]}, but {index.path} is at step {index.training.steps}. Unless the "
                 "job counts them differently, they are from different saves."
@@ -93,7 +93,7 @@ def step_warnings(index: Index) -> list[str]:
     return []
 
 
-def weights_in(folder: str) -> str:
+def describe_weights_file(folder: str) -> str:
     """A sentence for an error, if the folder has the model's weights in a file of their own."""
     found = next((path for name in _WEIGHTS if source.exists(path := os.path.join(folder, name))), None)
     return f" For the weights alone, give {found}." if found else ""

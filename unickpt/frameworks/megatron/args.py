@@ -39,7 +39,7 @@ class MegatronInfo(NamedTuple):
         return QKV_BLOCKS in self.args
 
 
-def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
+def parse_megatron(client_state: dict[Any, Any]) -> MegatronInfo | None:
     """The arguments in a client state; None unless Megatron saved it."""
     args = client_state.get("args")
     if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
@@ -47,19 +47,19 @@ def megatron_in(client_state: dict[Any, Any]) -> MegatronInfo | None:
     return None
 
 
-def megatron_of(index: Index) -> MegatronInfo | None:
-    return megatron_in(index.training.client_state)
+def get_megatron(index: Index) -> MegatronInfo | None:
+    return parse_megatron(index.training.client_state)
 
 
-def iteration_of(index: Index) -> int | None:
+def get_iteration(index: Index) -> int | None:
     """Megatron's own count of steps. It can reset the engine's."""
     return as_count(index.training.client_state.get("iteration"))
 
 
-def entries_to_compare(index: Index) -> dict[Any, Any]:
+def list_entries_to_compare(index: Index) -> dict[Any, Any]:
     """The client state, with each argument as an entry of its own."""
     client = dict(index.training.client_state)
-    if megatron := megatron_of(index):
+    if megatron := get_megatron(index):
         client |= {f"args.{key}": value for key, value in megatron.args.items()}
         del client["args"]
     if isinstance(client.get("optimizer"), dict) and (megatron or CoreInfo in index.details):
@@ -69,7 +69,7 @@ def entries_to_compare(index: Index) -> dict[Any, Any]:
 
 def belongs_to_launch(index: Index, entry: str) -> bool:
     """Whether an entry is of the command line, of the format or a rank's random state, all of which Megatron saves."""
-    return bool(megatron_of(index)) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
+    return bool(get_megatron(index)) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
 
 
 def list_decay_flags(index: Index) -> list[str]:
@@ -78,10 +78,10 @@ def list_decay_flags(index: Index) -> list[str]:
     return [f"--weight-decay {decay}" for decay in decays[:1] if isinstance(decay, (int, float))]
 
 
-def launch_advice(index: Index, folder: str, *flags: str) -> str | None:
+def format_launch_advice(index: Index, folder: str, *flags: str) -> str | None:
     is_foreign = KEPT in index.training.client_state and "--finetune" not in flags
     more = [*_AFTER_ANOTHER_TRAINER, *list_decay_flags(index)] if is_foreign else []
-    return megatron_of(index) and " ".join(["launch with --load", shlex.quote(folder), *flags, *more])
+    return get_megatron(index) and " ".join(["launch with --load", shlex.quote(folder), *flags, *more])
 
 
 def with_scheme(args: dict[str, Any], is_pipeline: bool, has_qkv_blocks: bool) -> dict[str, Any]:

@@ -27,14 +27,14 @@ def is_megatron_core(backend: str) -> bool:
     return "sharded_backend" in backend
 
 
-def folder_of(tracked: str) -> str | None:
+def get_folder_name(tracked: str) -> str | None:
     """The folder that the tracker's text names."""
     if tracked.isascii() and tracked.isdigit():
         return f"iter_{int(tracked):07d}"
     return tracked if tracked == RELEASE else None
 
 
-def object_key(name: str, at: Sequence[int], counts: Sequence[int]) -> str:
+def make_object_key(name: str, at: Sequence[int], counts: Sequence[int]) -> str:
     """The key of one of a grid of objects, such as a layer's extra state."""
     return f"{name}/shard_{'.'.join(map(str, at or [0]))}_{'.'.join(map(str, counts or [1]))}"
 
@@ -61,7 +61,7 @@ class CoreInfo:
         return "EP only above 1, or only at 1, as it was saved" if self.sharding == FULLY_RESHARDABLE else None
 
 
-def layout_in(args: dict[str, Any], ranks: int) -> Layout:
+def read_layout(args: dict[str, Any], ranks: int) -> Layout:
     """`ranks` wrote files."""
     tp, pp, ep = (args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline", "expert"))
     return Layout(tp, pp, args.get("data_parallel_size") or max(ranks // (tp * pp), 1), ep, None)

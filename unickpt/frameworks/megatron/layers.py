@@ -18,7 +18,7 @@ def is_in_transformer_layer(name: str) -> bool:
     return ".self_attention." in name
 
 
-def stage_starts(layers: list[int], pp: int) -> list[int]:
+def list_stage_starts(layers: list[int], pp: int) -> list[int]:
     """The first layer of each later stage. All get as many transformer layers, and the ends get what is left."""
     if len(layers) % pp:
         degrees = [degree for degree in range(1, len(layers) + 1) if len(layers) % degree == 0]
@@ -26,7 +26,7 @@ def stage_starts(layers: list[int], pp: int) -> list[int]:
     return layers[len(layers) // pp :: len(layers) // pp]
 
 
-def nested_module(module: dict[str, Any]) -> dict[str, Any]:
+def nest_module(module: dict[str, Any]) -> dict[str, Any]:
     """A state dict as it is saved without a pipeline: nested by the language model's and the embedding's parts."""
     root: dict[str, Any] = {}
     for name, value in module.items():

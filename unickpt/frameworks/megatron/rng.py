@@ -8,7 +8,7 @@ from unickpt.core.index import Index
 from unickpt.core.layout import Layout
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.errors import cannot_reshape
-from unickpt.transfer.values import values_of
+from unickpt.transfer.values import read_values
 
 _PHILOX_SIZES = (16, 816)  # both end with the seed and the offset
 _MERSENNE_SIZE = 5056
@@ -17,7 +17,7 @@ _MERSENNE_WORDS = 624
 _STAGE, _DP_RANK, _TRACKER = 1 << 20, 1 << 10, 1 << 30
 
 
-def random_states(index: Index, new: Layout, client: dict[Any, Any], place: tuple[int, int]) -> list[Any]:
+def make_random_states(index: Index, new: Layout, client: dict[Any, Any], place: tuple[int, int]) -> list[Any]:
     """Each DP rank's state. New ones come from the seed and the iteration, as in Megatron's universal resume."""
     args, saved, (stage, tp_rank) = fields(client["args"]), client["rng_state"], place
     is_moved = (index.layout.tp, index.layout.pp) != (new.tp, new.pp)
@@ -28,20 +28,20 @@ def random_states(index: Index, new: Layout, client: dict[Any, Any], place: tupl
         if is_moved or dp_rank >= len(saved):
             trackers = state["rng_tracker_states"].items()
             state["rng_tracker_states"] = {
-                name: seeded(index.path, tracker, seed + _TRACKER * at + tp_rank)
+                name: seed_state(index.path, tracker, seed + _TRACKER * at + tp_rank)
                 for at, (name, tracker) in enumerate(trackers, 1)
             }
         if index.layout.pp != new.pp or dp_rank >= len(saved):
-            state |= {key: seeded(index.path, state[key], seed) for key in ("torch_rng_state", "cuda_rng_state")}
+            state |= {key: seed_state(index.path, state[key], seed) for key in ("torch_rng_state", "cuda_rng_state")}
         states.append(state)
     return states
 
 
-def seeded(path: str, state: Any, seed: int) -> StoredTensor:
+def seed_state(path: str, state: Any, seed: int) -> StoredTensor:
     """A generator's state after `manual_seed`."""
     size, seed = state.span.size if isinstance(state, StoredTensor) else 0, seed % 2**63
     if size in _PHILOX_SIZES:
-        return StoredTensor.of(np.append(values_of(state)[:-16], np.array([seed, 0], "<u8").view(np.uint8)))
+        return StoredTensor.of(np.append(read_values(state)[:-16], np.array([seed, 0], "<u8").view(np.uint8)))
     if size != _MERSENNE_SIZE:
         raise cannot_reshape(path, "its random state is from a device whose generator unickpt does not know")
     words = np.random.RandomState(seed % 2**32).get_state(legacy=False)["state"]["key"].tolist()

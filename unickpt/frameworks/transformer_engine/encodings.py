@@ -12,7 +12,7 @@ from unickpt.core import limits
 from unickpt.core.objects import Global, Inert, StoredTensor
 from unickpt.errors import DamagedCheckpointError
 from unickpt.transfer.rendering import render
-from unickpt.transfer.values import values_of
+from unickpt.transfer.values import read_values
 
 GLOBAL_BUFFER = "global_fp8_buffer"
 VARIABLES = "extra_fp8_variables"
@@ -24,7 +24,7 @@ Encoding = Literal["None", "list", "dict", "pickled uint8 tensor", "empty tensor
 _BYTES_IO = Global("_io", "BytesIO")
 
 
-def by_name(state: Any) -> dict[Any, Any]:
+def to_dict(state: Any) -> dict[Any, Any]:
     if isinstance(state, list) and len(state) == _LIST_LENGTH and all(isinstance(s, StoredTensor) for s in state[:4]):
         return dict(zip(_LIST_KEYS, state, strict=False))
     return state if isinstance(state, dict) else {}
@@ -32,13 +32,13 @@ def by_name(state: Any) -> dict[Any, Any]:
 
 def with_changes(state: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(state, list):
-        return [*(by_name(state) | changes).values(), *state[len(_LIST_KEYS) :]]
+        return [*(to_dict(state) | changes).values(), *state[len(_LIST_KEYS) :]]
     return state | changes
 
 
-def directions(state: Any) -> list[str]:
+def list_directions(state: Any) -> list[str]:
     """The directions, forward and backward, for which it has a scale and a history."""
-    entries = by_name(state)
+    entries = to_dict(state)
     return [
         direction
         for direction in ("fwd", "bwd")
@@ -49,24 +49,24 @@ def directions(state: Any) -> list[str]:
 def parts(state: Any, depth: int = 0) -> Iterator[Any]:
     """The state, and those that `te.ops` modules nest in it."""
     yield state
-    if isinstance(state, dict) and not directions(state) and depth < _DEEPEST:
+    if isinstance(state, dict) and not list_directions(state) and depth < _DEEPEST:
         for inner in state.values():
             yield from parts(inner, depth + 1)
 
 
-def recipe_of(state: Any) -> str | None:
+def get_recipe(state: Any) -> str | None:
     """The recipe's name. Before 2.0 it was not saved, and was always delayed scaling."""
     for part in parts(state):
-        if isinstance(recipe := by_name(part).get("recipe"), Inert):
+        if isinstance(recipe := to_dict(part).get("recipe"), Inert):
             return recipe.kind.rpartition(".")[2]
-        if directions(part):
+        if list_directions(part):
             return "DelayedScaling"
     return None
 
 
-def longest_buffer(state: Any) -> int:
-    buffer = by_name(state).get(GLOBAL_BUFFER)
-    return max((len(amaxes) for amaxes in by_name(buffer).values() if isinstance(amaxes, list)), default=0)
+def measure_buffer(state: Any) -> int:
+    buffer = to_dict(state).get(GLOBAL_BUFFER)
+    return max((len(amaxes) for amaxes in to_dict(buffer).values() if isinstance(amaxes, list)), default=0)
 
 
 @dataclass(frozen=True)
@@ -90,20 +90,20 @@ def is_byte_tensor(value: Any) -> bool:
     return isinstance(value, StoredTensor) and value.dtype == "uint8" and len(value.shape) == 1
 
 
-def buffer_of(value: Any) -> bytes | None:
+def get_bytes(value: Any) -> bytes | None:
     """All that a BytesIO holds, wherever its position is."""
     if isinstance(value, Inert) and value.maker == _BYTES_IO and isinstance(value.state, tuple) and value.state:
         return value.state[0] if isinstance(value.state[0], bytes) else None
     return None
 
 
-def unlisted(value: Any) -> Any:
+def unwrap_list(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def decode(value: Any, path: str) -> Decoded:
     """The state in a value. Raises for dangerous code in it. Bytes that are no pickle are some other module's."""
-    if (inner := unlisted(value)) is not value:
+    if (inner := unwrap_list(value)) is not value:
         return replace(_decode(inner, path), is_listed=True)
     return _decode(value, path)
 
@@ -111,9 +111,9 @@ def decode(value: Any, path: str) -> Decoded:
 def _decode(value: Any, path: str) -> Decoded:
     if isinstance(value, StoredTensor) and value.shape == (0,):
         return Decoded("empty tensor", value)
-    data = buffer_of(value)
+    data = get_bytes(value)
     if is_byte_tensor(value) and value.span.size <= limits.PICKLE_BYTES:
-        data = values_of(value).tobytes()
+        data = read_values(value).tobytes()
     try:
         if data and isinstance(value, Inert):
             return Decoded("BytesIO", torch_load.load_bytes(data, path))

@@ -22,10 +22,10 @@ def check_treatment(treatment: str) -> None:
         raise UsageError(f"extra_state must be one of {', '.join(get_args(Treatment))}, not {treatment!r}.")
 
 
-def compacted(value: Any, path: str) -> Any:
+def compact_state(value: Any, path: str) -> Any:
     """The state with an empty buffer and no positions in it. Releases up to 1.5 need the key, and fail on those."""
     decoded = decode(value, path)
-    if not encodings.longest_buffer(decoded.state):
+    if not encodings.measure_buffer(decoded.state):
         return value
     if isinstance(decoded.state, list):
         raise UsageError(f"{path}: {_NEEDS_ITS_BUFFER}. Use --extra-state keep, or drop to start the scales anew.")
@@ -36,25 +36,28 @@ def compacted(value: Any, path: str) -> Any:
 
 
 def is_fp8_state(value: Any, path: str) -> bool:
-    return encodings.recipe_of(decode(value, path).state) is not None
+    return encodings.get_recipe(decode(value, path).state) is not None
 
 
 def needs_its_stages(value: Any, path: str) -> bool:
     """Whether another PP would cost it its scales."""
     state = decode(value, path).state
-    return isinstance(state, list) and encodings.longest_buffer(state) > 0
+    return isinstance(state, list) and encodings.measure_buffer(state) > 0
 
 
-def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
+def adapt_to_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     """The state for another PP. Its positions in the buffer hold only for the modules that shared a process."""
     state = decode(value, path).state
-    if not encodings.longest_buffer(state):
+    if not encodings.measure_buffer(state):
         return value
     if isinstance(state, list):
-        change, note = emptied, f"The FP8 scales start anew: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP."
+        change, note = (
+            empty_state,
+            f"The FP8 scales start anew: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP.",
+        )
     else:
         change, note = (
-            compacted,
+            compact_state,
             f"The {encodings.GLOBAL_BUFFER} is emptied, since PP changes. Scales and histories stay.",
         )
     if note not in notes:
@@ -62,13 +65,13 @@ def for_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     return change(value, path)
 
 
-def emptied(value: Any, path: str) -> Any:
+def empty_state(value: Any, path: str) -> Any:
     """What the module saves with FP8 off. Other modules' state is left as it is."""
     decoded = decode(value, path)
-    return decoded.encode(None) if encodings.recipe_of(decoded.state) else value
+    return decoded.encode(None) if encodings.get_recipe(decoded.state) else value
 
 
-def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Index:
+def apply_treatment(index: Index, treatment: Treatment, keep_keys: bool = False) -> Index:
     """The transform of --extra-state.
 
     `keep_keys` is for an output that DeepSpeed loads strictly. There, what cannot be dropped is the first rank's.
@@ -77,9 +80,9 @@ def treated(index: Index, treatment: Treatment, keep_keys: bool = False) -> Inde
     if treatment == "keep":
         return index
     if treatment == "compact":
-        kept = {name: [compacted(value, index.path) for value in each] for name, each in saved.items()}
+        kept = {name: [compact_state(value, index.path) for value in each] for name, each in saved.items()}
     elif keep_keys:
-        kept = {name: [emptied(each[0], index.path)] * len(each) for name, each in saved.items()}
+        kept = {name: [empty_state(each[0], index.path)] * len(each) for name, each in saved.items()}
     else:
         kept = {name: each for name, each in saved.items() if not is_extra_state(name)}
     own = {rank: partial(_treat_own, read, treatment, index.path) for rank, read in index.training.dp_modules.items()}
@@ -92,4 +95,4 @@ def _treat_own(read: Callable[[], dict[str, Any]], treatment: Treatment, path: s
     """A further DP rank's buffers and extra state."""
     if treatment == "drop":
         return {key: value for key, value in read().items() if not is_extra_state(key)}
-    return {key: compacted(value, path) if is_extra_state(key) else value for key, value in read().items()}
+    return {key: compact_state(value, path) if is_extra_state(key) else value for key, value in read().items()}

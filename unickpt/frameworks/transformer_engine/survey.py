@@ -9,7 +9,7 @@ from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.view import View
 from unickpt.errors import listed
 from unickpt.frameworks.transformer_engine import encodings
-from unickpt.frameworks.transformer_engine.encodings import buffer_of, decode, is_byte_tensor, unlisted
+from unickpt.frameworks.transformer_engine.encodings import decode, get_bytes, is_byte_tensor, unwrap_list
 from unickpt.terminal import size
 from unickpt.transfer.reader import ViewReader
 
@@ -44,25 +44,29 @@ def summarise(index: Index, thoroughly: bool) -> dict[str, Summary]:
 
 
 def _summarise(value: Any, path: str, ordinary: int, thoroughly: bool) -> Summary:
-    inner = unlisted(value)
-    amount = len(buffer_of(inner) or b"") + sum(t.span.size for t, _ in walk(value) if isinstance(t, StoredTensor))
+    inner = unwrap_list(value)
+    amount = len(get_bytes(inner) or b"") + sum(t.span.size for t, _ in walk(value) if isinstance(t, StoredTensor))
     if amount > _QUICKLY_DECODED and not thoroughly and encodings.GLOBAL_BUFFER.encode() in _start_of(inner):
-        return Summary("BytesIO" if buffer_of(inner) else "pickled uint8 tensor", "DelayedScaling", amount, True)
+        return Summary("BytesIO" if get_bytes(inner) else "pickled uint8 tensor", "DelayedScaling", amount, True)
     decoded = decode(value, path)
-    has_grown = encodings.longest_buffer(decoded.state) > ordinary
+    has_grown = encodings.measure_buffer(decoded.state) > ordinary
     return Summary(
-        decoded.encoding, encodings.recipe_of(decoded.state), amount, has_grown, trust.unknown_names(decoded.state)
+        decoded.encoding,
+        encodings.get_recipe(decoded.state),
+        amount,
+        has_grown,
+        trust.list_unknown_names(decoded.state),
     )
 
 
 def _start_of(value: Any) -> bytes:
     if not is_byte_tensor(value):
-        return buffer_of(value) or b""
+        return get_bytes(value) or b""
     with ViewReader(checksums=False) as reader:
         return reader.read(View.of("", value.shard), range(_QUICKLY_DECODED)).tobytes()
 
 
-def growth_warnings(path: str, summaries: dict[str, Summary]) -> list[str]:
+def describe_growth(path: str, summaries: dict[str, Summary]) -> list[str]:
     grown = {name: summary.bytes for name, summary in summaries.items() if summary.has_grown}
     if not grown:
         return []

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from unickpt.errors import UnsupportedEngineError, listed
-from unickpt.live.model.tensors import local
+from unickpt.live.model.tensors import to_local
 
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -156,7 +156,7 @@ def allocating(root: Any) -> Iterator[None]:
 
 def _choose_device(tensors: list[Any]) -> Any:
     """That of the model's mesh, or else of its other tensors, or else torch's default."""
-    meshes = [torch.device(each.device_mesh.device_type) for each in tensors if local(each) is not each]
+    meshes = [torch.device(each.device_mesh.device_type) for each in tensors if to_local(each) is not each]
     devices = [*meshes, *(each.device for each in tensors), torch.get_default_device(), torch.device("cpu")]
     return next(device for device in devices if device.type != "meta")
 

@@ -11,7 +11,7 @@ from unickpt.live.adapters.base import Adapter
 from unickpt.live.adapters.torch import TorchAdapter
 
 
-def _deepspeed(job: Any) -> type[Adapter] | None:
+def _recognise_deepspeed(job: Any) -> type[Adapter] | None:
     if not isinstance(job, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ())):
         return None
     from unickpt.live.adapters.deepspeed.engine import DeepSpeedAdapter
@@ -19,14 +19,14 @@ def _deepspeed(job: Any) -> type[Adapter] | None:
     return DeepSpeedAdapter
 
 
-def _torch(job: Any) -> type[Adapter] | None:
+def _recognise_torch(job: Any) -> type[Adapter] | None:
     return TorchAdapter if isinstance(job, torch.nn.Module) else None
 
 
-ADAPTERS: list[Callable[[Any], type[Adapter] | None]] = [_deepspeed, _torch]
+ADAPTERS: list[Callable[[Any], type[Adapter] | None]] = [_recognise_deepspeed, _recognise_torch]
 
 
-def adapter_for(job: Any) -> type[Adapter]:
+def choose_adapter(job: Any) -> type[Adapter]:
     if found := next(filter(None, (recognise(job) for recognise in ADAPTERS)), None):
         return found
     raise UsageError(

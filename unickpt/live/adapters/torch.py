@@ -16,9 +16,9 @@ from unickpt.distributed.torch_group import is_in_a_group
 from unickpt.errors import UnsupportedEngineError, UsageError
 from unickpt.live.adapters.base import Adapter, RankCoordinates
 from unickpt.live.adapters.meta_device import allocating
-from unickpt.live.model.tensors import LiveModule, LiveTensor, survey, window_of
+from unickpt.live.model.tensors import LiveModule, LiveTensor, find_window, survey
 from unickpt.live.objects import ObjectBuilder
-from unickpt.live.optim.partitions import OptimizerAdapter, Partition, load_by_own_code, taken_out
+from unickpt.live.optim.partitions import OptimizerAdapter, Partition, load_by_own_code, take_out_state
 from unickpt.live.optim.probe import has_own_loader, keeps_own_masters
 from unickpt.live.request import Request
 
@@ -70,7 +70,7 @@ class TorchOptimizers(OptimizerAdapter):
             hooks = (getattr(inner, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
             if has_own_loader(inner) or any(hooks) or foreign:
                 own, groups = [each for each in self.partitions if each.optimizer is inner], inner.param_groups
-                load_by_own_code(inner, taken_out(inner, own, [group["params"] for group in groups], foreign))
+                load_by_own_code(inner, take_out_state(inner, own, [group["params"] for group in groups], foreign))
 
 
 def _each(given: Any) -> list[Any]:
@@ -97,7 +97,7 @@ class TorchAdapter(Adapter):
 
     def __init__(self, model: Any, request: Request) -> None:
         ranks, rank = (dist.get_world_size(), dist.get_rank()) if is_in_a_group() else (1, 0)
-        self._root = _unwrapped(model)
+        self._root = _unwrap_model(model)
         _shard_again(self._root)
         live = survey(self._root, describe=_describe)
         place = RankCoordinates(dp=rank, is_first_replica=rank == 0)
@@ -114,7 +114,7 @@ class TorchAdapter(Adapter):
 
     def __str__(self) -> str:
         is_sharded = any(tensor.window for tensor in self.live.tensors.values())
-        ranks = f" {'sharded over' if is_sharded else 'on'} {self.layout.dp} ranks" * (self.layout.dp > 1)
+        ranks = f" {'sharded over' if is_sharded else 'on'} {self.layout.dp} ranks" if self.layout.dp > 1 else ""
         return f"a {type(self._root).__name__}{ranks}"
 
     def allocate(self, request: Request) -> AbstractContextManager[object]:
@@ -147,7 +147,7 @@ class TorchAdapter(Adapter):
         return lambda: None
 
 
-def _unwrapped(model: Any) -> Any:
+def _unwrap_model(model: Any) -> Any:
     while (inner := model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")) is not None:
         model = inner
     return model
@@ -175,4 +175,4 @@ def _describe(live: LiveTensor, owner: Any) -> None:
             f"accelerate has offloaded {live.local_name}, and would put its own copy over what is loaded. Nothing was "
             "changed. Load before the model is dispatched."
         )
-    live.window = window_of(live.tensor, live.local_name)
+    live.window = find_window(live.tensor, live.local_name)

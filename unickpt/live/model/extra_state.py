@@ -8,8 +8,8 @@ import torch
 from unickpt.core.index import Index
 from unickpt.errors import UnsafeCheckpointError, listed
 from unickpt.frameworks.transformer_engine import growth
-from unickpt.frameworks.transformer_engine.encodings import decode, recipe_of
-from unickpt.frameworks.transformer_engine.merging import for_rank
+from unickpt.frameworks.transformer_engine.encodings import decode, get_recipe
+from unickpt.frameworks.transformer_engine.merging import reshard_state
 from unickpt.frameworks.transformer_engine.modules import require_opt_in, unpickles_state
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.model.hooks import HookEffects, run_post_hooks
@@ -17,7 +17,7 @@ from unickpt.live.model.match import Matches
 from unickpt.live.model.tensors import LiveTensor
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.request import Request
-from unickpt.sharding.slots import Cut
+from unickpt.sharding.slots import LocalShard
 
 
 class ModuleState:
@@ -29,7 +29,7 @@ class ModuleState:
         adapter: Adapter,
         request: Request,
         matches: Matches,
-        cuts: dict[LiveTensor, Cut],
+        cuts: dict[LiveTensor, LocalShard],
         hooks: HookEffects,
         builder: ObjectBuilder,
         notes: list[str],
@@ -73,12 +73,12 @@ class ModuleState:
             if self._load and self._adapter.is_sliced and tensor.role != "buffer":
                 return torch.empty(0)  # as in DeepSpeed's own state dict
             return self._builder.tensor(self._views.get(name, tensor.weight), tensor.dtype)
-        value, is_whole = for_rank(index.model.extra_state[name], self._adapter.rank.tp, layout.tp, index.path)
+        value, is_whole = reshard_state(index.model.extra_state[name], self._adapter.rank.tp, layout.tp, index.path)
         if not is_whole:
             self._unmergeable.append(name)
         if layout.pp != index.layout.pp:
-            before, value = value, growth.for_other_stages(value, index.path, self._notes)
-            if value is not before and not recipe_of(decode(value, index.path).state):
+            before, value = value, growth.adapt_to_other_stages(value, index.path, self._notes)
+            if value is not before and not get_recipe(decode(value, index.path).state):
                 self._emptied.append(name)
         # The module is going to unpickle what is nested in it, with no allow-list.
         decoded = decode(value, index.path)

@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 
 from unickpt.core.index import Index
-from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
+from unickpt.core.names import EXTRA_STATE, is_extra_state, to_state_dict_key
 from unickpt.errors import UnickptError, UnsupportedEngineError, listed
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.model.tensors import LiveModule, LiveTensor
@@ -116,7 +116,7 @@ def _undoing_changes(root: Any) -> Iterator[dict[str, Any]]:
 
 
 def _key(name: str) -> str:
-    return state_dict_key(name).removeprefix("_orig_mod.")
+    return to_state_dict_key(name).removeprefix("_orig_mod.")
 
 
 class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -156,7 +156,7 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self._replaced.add(origin[0])
             elif is_data or (function.__name__ in _SAME_VALUES and torch.is_tensor(result)):
                 self._origins[id(result)] = origin[0], result
-                self._data[origin[0]] += [result] * is_data
+                self._data[origin[0]] += [result] if is_data else []
         return result
 
     def run(self, root: Any, entries: dict[str, Any]) -> HookEffects:
@@ -177,7 +177,7 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if missing or unexpected:
             with _undoing_changes(root):
                 run_post_hooks(root, missing, unexpected)
-        still_missing, still_unexpected = ({*map(state_dict_key, keys)} for keys in (missing, unexpected))
+        still_missing, still_unexpected = ({*map(to_state_dict_key, keys)} for keys in (missing, unexpected))
         self._effects.excused |= {member for key, member in self._absent.items() if key not in still_missing}
         if reported is not None and still_unexpected <= self._names.keys():
             self._effects.consumed = {name for key, name in self._names.items() if key not in still_unexpected}
@@ -207,11 +207,11 @@ class _Rehearsal(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     self._receive(member, getattr(module, key), entries[prefix + key])
                 else:
                     missing.append(prefix + key)
-                    self._absent[state_dict_key(prefix + key)] = member
+                    self._absent[to_state_dict_key(prefix + key)] = member
             if origin := self._origins.get(id(entries.get(prefix + EXTRA_STATE, module))):
                 self._effects.extra_sources[id(module)] = origin[0]
             is_stateful = type(module).set_extra_state is not Module.set_extra_state
-            known = {*own, *module._modules, *[EXTRA_STATE] * is_stateful}
+            known = {*own, *module._modules, *([EXTRA_STATE] if is_stateful else [])}
             unexpected += [k for k in entries if k.startswith(prefix) and k[len(prefix) :].split(".")[0] not in known]
 
         return visit

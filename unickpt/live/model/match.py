@@ -3,16 +3,16 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from unickpt.core.edits import Rename, renamer
+from unickpt.core.edits import Rename, make_renamer
 from unickpt.core.index import Index
-from unickpt.core.names import unwrapped
+from unickpt.core.names import strip_wrappers
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.core.view_ops import narrow
 from unickpt.distributed.communicator import Communicator
 from unickpt.errors import UnsupportedEngineError, UsageError
-from unickpt.formats.pytorch.read.adapters import parameter_names
-from unickpt.frameworks.transformer_engine.modules import other_keys
+from unickpt.formats.pytorch.read.adapters import find_parameter_names
+from unickpt.frameworks.transformer_engine.modules import list_other_keys
 from unickpt.live.model.hooks import HookEffects
 from unickpt.live.model.tensors import LiveModule, LiveTensor
 from unickpt.transfer.compare import are_equal
@@ -49,7 +49,7 @@ def match(index: Index, live: LiveModule, rename: Rename, hooks: HookEffects) ->
 
 def _saved_names(index: Index, rename: Rename) -> dict[str, str]:
     """By every name that the model may have for them."""
-    model, renamed, saved_as = index.model, renamer(rename, index.model.names), dict[str, str]()
+    model, renamed, saved_as = index.model, make_renamer(rename, index.model.names), dict[str, str]()
     for name in model.names:
         owner = model.aliases.get(name, name)
         if (other := saved_as.setdefault(renamed(name), owner)) != owner:
@@ -58,7 +58,7 @@ def _saved_names(index: Index, rename: Rename) -> dict[str, str]:
         if name in model.tensors or name in model.aliases:
             saved_as.setdefault(renamed(job_name), model.aliases.get(name, name))
     for name in model.extra_state:
-        for key in other_keys(renamed(name)):
+        for key in list_other_keys(renamed(name)):
             saved_as.setdefault(key, name)
     return saved_as
 
@@ -75,17 +75,21 @@ def _see_through_wrappers(saved_as: dict[str, str], live: LiveModule) -> None:
     """Either side may be compiled, or wrapped for activation checkpointing. The saved one may be DDP's."""
     keys = [name for member in live.tensors.values() for name in member.names]
     if unmatched := [key for key in (*keys, *(key for own, _ in live.stateful for key in own)) if key not in saved_as]:
-        plain = {unwrapped(key): name for key, name in reversed(saved_as.items())}
+        plain = {strip_wrappers(key): name for key, name in reversed(saved_as.items())}
         for prefix in _WRAPPERS_OF_ALL:
-            if all(key.startswith(prefix) for key in plain) and plain.keys().isdisjoint(map(unwrapped, keys)):
+            if all(key.startswith(prefix) for key in plain) and plain.keys().isdisjoint(map(strip_wrappers, keys)):
                 plain = {key.removeprefix(prefix): name for key, name in plain.items()}
-        trained = [unwrapped(name) for each in live.tensors.values() if each.role == "trained" for name in each.names]
-        for names in (trained, list(map(unwrapped, unmatched))):  # PEFT's keys lack the adapter's name
-            used = {plain[name] for name in map(unwrapped, keys) if name in plain}
+        trained = [
+            strip_wrappers(name) for each in live.tensors.values() if each.role == "trained" for name in each.names
+        ]
+        for names in (trained, list(map(strip_wrappers, unmatched))):  # PEFT's keys lack the adapter's name
+            used = {plain[name] for name in map(strip_wrappers, keys) if name in plain}
             plain |= {
-                name: plain[key] for key, name in parameter_names(plain, {*names}).items() if plain[key] not in used
+                name: plain[key]
+                for key, name in find_parameter_names(plain, {*names}).items()
+                if plain[key] not in used
             }
-        saved_as |= {key: plain[unwrapped(key)] for key in unmatched if unwrapped(key) in plain}
+        saved_as |= {key: plain[strip_wrappers(key)] for key in unmatched if strip_wrappers(key) in plain}
 
 
 def _sources(index: Index, member: LiveTensor, by_name: list[str], hooks: HookEffects) -> list[str]:

@@ -6,13 +6,13 @@ from typing import Any
 from unickpt.core.index import Index
 from unickpt.core.names import is_extra_state
 from unickpt.errors import ModelMismatchError, PlacementError, listed
-from unickpt.frameworks.transformer_engine.encodings import decode, recipe_of
+from unickpt.frameworks.transformer_engine.encodings import decode, get_recipe
 from unickpt.frameworks.transformer_engine.modules import unpickles_state
 from unickpt.live.model.hooks import HookEffects
 from unickpt.live.model.match import Matches
 from unickpt.live.model.tensors import LiveModule, LiveTensor
 from unickpt.live.request import Request
-from unickpt.sharding.rules import rule_examples
+from unickpt.sharding.rules import make_rule_examples
 
 _SHOWN_NAMES = 30
 _FP8_LIBRARIES = ("transformer_engine.", "megatron.")  # their modules' extra state is FP8's scales, or empty
@@ -40,19 +40,23 @@ class MatchReport:
 
     @classmethod
     def of_matches(cls, index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> "MatchReport":
-        absent, excused = _unmatched(index, live, matches, hooks)
+        absent, excused = _find_unmatched(index, live, matches, hooks)
         stateless = {keys[0]: owner for keys, owner in live.stateful if matches.saved_as.keys().isdisjoint(keys)}
         return cls(
-            sum(1 << at for at, name in enumerate([*index.tensors, *index.model.extra_state]) if name in matches.used),
-            [member.name for member in absent if member.role != "frozen"]
+            used=sum(
+                1 << at for at, name in enumerate([*index.tensors, *index.model.extra_state]) if name in matches.used
+            ),
+            missing=[member.name for member in absent if member.role != "frozen"]
             + [key for key in live.custom_keys if key not in matches.saved_as],
-            [member.name for member in absent if member.role == "trained"],
-            [member.name for member in absent if member.role == "frozen"],
-            [key for key, owner in stateless.items() if not _is_fp8_layer(owner)],
-            [key for key, owner in stateless.items() if _is_fp8_layer(owner)],
-            [member.name for member in excused],
-            [m.name for m, tensor in matches.tensors.items() if m.role == "trained" and tensor.role != "trained"],
-            matches.joined,
+            missing_trained=[member.name for member in absent if member.role == "trained"],
+            missing_frozen=[member.name for member in absent if member.role == "frozen"],
+            missing_extra_state=[key for key, owner in stateless.items() if not _is_fp8_layer(owner)],
+            missing_fp8_state=[key for key, owner in stateless.items() if _is_fp8_layer(owner)],
+            left_as_built=[member.name for member in excused],
+            thawed=[
+                m.name for m, tensor in matches.tensors.items() if m.role == "trained" and tensor.role != "trained"
+            ],
+            joined_pairs=matches.joined,
         )
 
     @classmethod
@@ -66,14 +70,14 @@ class MatchReport:
                 value += dict.fromkeys(name for part in parts for name in getattr(part, key))
         return whole
 
-    def judge(self, index: Index, request: Request, unequal: list[str]) -> list[str]:
+    def check(self, index: Index, request: Request, unequal: list[str]) -> list[str]:
         """Raises if the load must not go on. Returns what is worth saying. `unequal` are some of `joined_pairs`."""
         unused = [name for at, name in enumerate([*index.tensors, *index.model.extra_state]) if not self.used >> at & 1]
         is_needless = {name: is_extra_state(name) and _is_fp8_or_empty(index, name) for name in unused}
         unused_fp8_state = [name for name in unused if is_needless[name]]
         unexpected = [name for name in unused if not is_needless[name]]
         if self.unplaced:
-            raise PlacementError(*rule_examples(self.unplaced))
+            raise PlacementError(*make_rule_examples(self.unplaced))
         tolerable = [
             *_about("The checkpoint lacks", self.missing, "of the model's tensors"),
             *_about("The model lacks", unexpected, "of the checkpoint's tensors"),
@@ -129,10 +133,12 @@ def _is_fp8_layer(module: Any) -> bool:
 def _is_fp8_or_empty(index: Index, name: str) -> bool:
     """Whether saved extra state means nothing to a layer of another library."""
     decoded = (decode(value, index.path) for value in index.model.extra_state[name])
-    return all(each.state is None or each.encoding == "empty tensor" or recipe_of(each.state) for each in decoded)
+    return all(each.state is None or each.encoding == "empty tensor" or get_recipe(each.state) for each in decoded)
 
 
-def _unmatched(index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> tuple[list[LiveTensor], ...]:
+def _find_unmatched(
+    index: Index, live: LiveModule, matches: Matches, hooks: HookEffects
+) -> tuple[list[LiveTensor], ...]:
     """Those that are missed, and those that the model does without."""
     absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
     absent = [member for member in absent if 0 not in member.shape and not member.is_never_saved]

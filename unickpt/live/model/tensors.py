@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from unickpt.core.geometry import Shape
-from unickpt.core.mesh import MeshCut, window
+from unickpt.core.mesh import MeshCut, compute_window
 from unickpt.core.names import EXTRA_STATE
 from unickpt.core.placement import Placement
 from unickpt.core.tensor import Role
@@ -16,16 +16,16 @@ from unickpt.core.view import Tiling
 from unickpt.errors import UnsupportedEngineError
 
 
-def local(tensor: Any) -> Any:
+def to_local(tensor: Any) -> Any:
     """The elements that lie on this rank."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def window_of(tensor: Any, name: str) -> Tiling | None:
+def find_window(tensor: Any, name: str) -> Tiling | None:
     """Where this rank's elements lie in the whole; None for a plain tensor."""
-    if local(tensor) is tensor:
+    if to_local(tensor) is tensor:
         return None
-    mesh, shape, held, cuts = tensor.device_mesh, tuple(tensor.shape), tuple(local(tensor).shape), []
+    mesh, shape, held, cuts = tensor.device_mesh, tuple(tensor.shape), tuple(to_local(tensor).shape), []
     if (coordinates := mesh.get_coordinate()) is None:
         return Tiling(shape, [held], [[]])
     for placement, ranks, number in zip(tensor.placements, mesh.shape, coordinates, strict=True):
@@ -36,7 +36,7 @@ def window_of(tensor: Any, name: str) -> Tiling | None:
     order = getattr(tensor._spec, "shard_order", None) or ()
     if any(list(entry.mesh_dims) != sorted(entry.mesh_dims) for entry in order):
         raise _unknown(name, "is sharded in another order than that of its mesh")
-    own = window(shape, cuts, name)
+    own = compute_window(shape, cuts, name)
     if own.shard_shapes[0] != held and (prod(held) or prod(own.shard_shapes[0])):
         raise _unknown(name, f"has a shard of {list(held)}, where its placements give {list(own.shard_shapes[0])}")
     return Tiling(shape, [held], own.tiles)
@@ -72,7 +72,7 @@ class LiveTensor:
 
     @property
     def shape(self) -> Shape:
-        return tuple(local(self.tensor).shape if self.unsliced_shape is None else self.unsliced_shape)
+        return tuple(to_local(self.tensor).shape if self.unsliced_shape is None else self.unsliced_shape)
 
     @property
     def is_declared_split(self) -> bool:

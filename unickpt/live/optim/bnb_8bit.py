@@ -10,15 +10,15 @@ from unickpt.core.flat import Flat
 from unickpt.core.geometry import ceil_div
 from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, as_count, fingerprint
-from unickpt.core.optimizer_state import STEP, WholeStates, foreign_entries, is_torch_form, opened
+from unickpt.core.optimizer_state import STEP, UnshardedStates, is_torch_form, list_foreign_entries, open_state
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
 from unickpt.errors import SALVAGE, UnsupportedCheckpointError
-from unickpt.live.fill import Destination, dtype_name
+from unickpt.live.fill import Destination, get_dtype_name
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import Partition
-from unickpt.live.optim.state import PartitionState, beside
+from unickpt.live.optim.state import PartitionState, move_to_partition
 
 _BLOCK = 256
 _KEYS = {STEP, *(f"{kind}{number}" for kind in ("state", "absmax", "qmap") for number in (1, 2))}
@@ -51,7 +51,7 @@ class BlockMover:
         self._flats: dict[tuple[int, int], Flat] = {}
         self._places: dict[str, tuple[int, int, int]] = {}  # the MP rank, the buffer, and the place in it
         self._whole: list[Mapping[Any, Any]] = []
-        if whole := index.detail(WholeStates):
+        if whole := index.detail(UnshardedStates):
             for number, (name, state) in enumerate(whole.by_name.items()):
                 self._flats[0, number] = Flat.stage3([index.tensors[name].weight.numel], 1)
                 self._places[name] = 0, number, 0
@@ -62,7 +62,7 @@ class BlockMover:
     def _find_buffers(self, rank_optimizer: Any) -> None:
         for mp in range(self._index.layout.pp):
             first = rank_optimizer(mp, 0, 0)
-            is_plain = first and is_torch_form(first.state_dict) and not foreign_entries(first.state_dict)
+            is_plain = first and is_torch_form(first.state_dict) and not list_foreign_entries(first.state_dict)
             for number, share in enumerate(first.shares if is_plain else ()):
                 numels = [self._index.tensors[name].weight.numel for name in share.names]
                 self._flats[mp, number] = Flat(numels, share.ranks, share.per_parameter, share.offsets)
@@ -79,7 +79,7 @@ class BlockMover:
         assert self._index.training.rank_optimizer
         saved: Any = self._index.training.rank_optimizer(holder.mp, holder.rank, 0)
         members = [member for group in saved.state_dict["param_groups"] for member in group["params"]]
-        return opened(saved.state_dict["state"].get(members[holder.number], {}))
+        return open_state(saved.state_dict["state"].get(members[holder.number], {}))
 
     def is_quantised(self, tensors: list[Tensor]) -> bool:
         """A small tensor's state is in fp32, and is cut like any other."""
@@ -97,7 +97,11 @@ class BlockMover:
                 raise self._refusal("it would join state with different steps, tables or widths")
             if not self._keeps_blocks(run):
                 raise self._refusal(f"the new partitions cut its blocks of {_BLOCK} elements")
-        state, targets, like = beside(partition, self._builder.build(small, "optimizer state")), [], partition.values
+        state, targets, like = (
+            move_to_partition(partition, self._builder.build(small, "optimizer state")),
+            [],
+            partition.values,
+        )
         for number in (number for number in "12" if f"state{number}" in first):
             zero = int(state[f"qmap{number}"].abs().argmin())
             codes = state[f"state{number}"] = torch.full_like(like.detach(), zero, dtype=torch.uint8)
@@ -153,6 +157,6 @@ def _destination(tensor: Any, runs: list[_Run], saved: list[StoredTensor | View]
         Fragment(view, range(run.start // unit, ceil_div(run.start + run.length, unit)), run.position // unit)
         for run, view in zip(runs, views, strict=True)
     ]
-    payload = Payload(dtype_name(tensor), tensor.numel(), lambda: fragments)
+    payload = Payload(get_dtype_name(tensor), tensor.numel(), lambda: fragments)
     whole = Destination(tensor, payload)
     return whole._replace(kept=[range(gap.start, gap.stop) for gap in whole.gaps()])

@@ -5,8 +5,8 @@ from math import prod
 from typing import Any
 
 from unickpt.core.flat import Flat
-from unickpt.core.optimizer_state import blank_entries
-from unickpt.live.model.tensors import LiveModule, LiveTensor, local
+from unickpt.core.optimizer_state import find_blank_entries
+from unickpt.live.model.tensors import LiveModule, LiveTensor, to_local
 from unickpt.live.optim.probe import has_own_loader
 
 
@@ -23,10 +23,10 @@ class Partition:
 
     @classmethod
     def whole(cls, values: Any, members: list[LiveTensor], optimizer: Any = None, group: Any = None) -> "Partition":
-        return cls(values, members, Flat.stage3(numels_of(members), 1), 0, optimizer, group or {})
+        return cls(values, members, Flat.stage3(list_numels(members), 1), 0, optimizer, group or {})
 
 
-def numels_of(members: list[LiveTensor]) -> list[int]:
+def list_numels(members: list[LiveTensor]) -> list[int]:
     return [prod(member.shape) for member in members]
 
 
@@ -41,7 +41,7 @@ class OptimizerAdapter:
         self._live = live
         self.groups: list[dict[str, Any]] = list(getattr(self.base, "param_groups", ()))
         self.partitions = self._partitions()
-        if any(local(partition.values).numel() != partition.flat.width for partition in self.partitions):
+        if any(to_local(partition.values).numel() != partition.flat.width for partition in self.partitions):
             raise ValueError("a partition does not have the size that its parameters give")
 
     def _members(self, parameters: list[Any]) -> list[LiveTensor]:
@@ -75,7 +75,7 @@ class OptimizerAdapter:
         """Lets an optimizer with a loader of its own load the state that was put in place, with `foreign` entries."""
         if has_own_loader(self.base):
             members = [[each.values for each in self.partitions if each.group is group] for group in self.groups]
-            self.load_state(taken_out(self.base, self.partitions, members, foreign))
+            self.load_state(take_out_state(self.base, self.partitions, members, foreign))
 
     def load_state(self, state_dict: Any) -> None:
         load_by_own_code(self.base, state_dict)
@@ -87,7 +87,7 @@ class OptimizerAdapter:
         """Make the masters follow the model's weights."""
 
 
-def taken_out(
+def take_out_state(
     optimizer: Any, partitions: list[Partition], members: list[list[Any]], foreign: dict[Any, Any]
 ) -> dict[str, Any]:
     """Takes the installed state out again, as a state dict. `members` are each group's tensors."""
@@ -104,7 +104,7 @@ def taken_out(
 def _own_blank_entries(optimizer: Any) -> dict[Any, Any]:
     """Blank entries are not carried over, but the optimizer's loader may look them up."""
     try:
-        return blank_entries(optimizer.state_dict())
+        return find_blank_entries(optimizer.state_dict())
     except Exception:
         # Some cannot be saved while they have no state. A loader that then misses an entry says so itself.
         return {}

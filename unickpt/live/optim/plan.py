@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from unickpt.core.index import Index
-from unickpt.core.optimizer_state import RankOptimizer, WholeStates
+from unickpt.core.optimizer_state import RankOptimizer, UnshardedStates
 from unickpt.core.payload import Payload
 from unickpt.core.report import Issue
 from unickpt.core.tensor import Tensor
@@ -19,9 +19,9 @@ from unickpt.live.optim import factored, same_layout
 from unickpt.live.optim.bnb_8bit import BlockMover
 from unickpt.live.optim.partitions import Partition
 from unickpt.live.optim.probe import is_bitsandbytes
-from unickpt.live.optim.state import PartitionState, StatePlanner, group_options, state_dtype
+from unickpt.live.optim.state import PartitionState, StatePlanner, choose_state_dtype, plan_group_options
 from unickpt.live.request import Request
-from unickpt.sharding.slots import Cut
+from unickpt.sharding.slots import LocalShard
 
 PayloadOf = Callable[[Partition, str | None, str], Payload]  # for a state, in a type
 
@@ -29,7 +29,9 @@ PayloadOf = Callable[[Partition, str | None, str], Payload]  # for a state, in a
 class OptimizerPlan:
     """The state and the settings for this rank. It is empty until `make` is called."""
 
-    def __init__(self, index: Index, adapter: Adapter, cuts: dict[LiveTensor, Cut], builder: ObjectBuilder) -> None:
+    def __init__(
+        self, index: Index, adapter: Adapter, cuts: dict[LiveTensor, LocalShard], builder: ObjectBuilder
+    ) -> None:
         self._index, self._adapter, self._cuts, self._builder = index, adapter, cuts, builder
         self._saved = {member: cut.tensor for member, cut in cuts.items()}
         self._own: RankOptimizer | None = None  # if this rank holds just what one rank saved
@@ -44,17 +46,17 @@ class OptimizerPlan:
         self._planner, self._is_made = StatePlanner(index, builder, notes), True
         self._own = own = same_layout.find_own_optimizer(index, adapter, self._saved)
         self._blocks = None if own else self._block_mover()
-        self._whole = (None if own else index.detail(WholeStates)) or WholeStates({}, ())
-        self.require_cuttable(
-            [] if self._blocks else [each for each in index.uncuttable if each not in self._whole.issues]
+        self._whole = (None if own else index.detail(UnshardedStates)) or UnshardedStates({}, ())
+        self.require_reshardable(
+            [] if self._blocks else [each for each in index.not_reshardable if each not in self._whole.issues]
         )
         if own and same_layout.needs_own_code(index, adapter, own, self._planner):
             self.state_dict, self.targets = same_layout.build_state(own, builder)
-            if index.uncuttable or builder.untrusted or same_layout.can_step_from(self.state_dict, adapter):
+            if index.not_reshardable or builder.untrusted or same_layout.can_step_from(self.state_dict, adapter):
                 return
             self.state_dict, self.targets = None, []  # another optimizer saved it
         live = [Group(own, group.names) for own, group in zip(adapter.optimizer.groups, groups, strict=True)]
-        self.options = group_options(index, live, builder, request, notes)
+        self.options = plan_group_options(index, live, builder, request, notes)
         by_group = dict(zip(map(id, adapter.optimizer.groups), self.options, strict=True))
         for partition in adapter.optimizer.partitions:
             if isinstance(partition.optimizer, torch.optim.AdamW):  # its own load does not turn that off either
@@ -67,7 +69,7 @@ class OptimizerPlan:
 
     def _block_mover(self) -> BlockMover | None:
         layouts, partitions = (self._index.layout, self._adapter.layout), self._adapter.optimizer.partitions
-        if not self._index.uncuttable or any(layout.tp * layout.ep > 1 for layout in layouts):
+        if not self._index.not_reshardable or any(layout.tp * layout.ep > 1 for layout in layouts):
             return None
         if not all(is_bitsandbytes(each.optimizer) and not each.members[0].window for each in partitions):
             return None
@@ -81,17 +83,17 @@ class OptimizerPlan:
             expected, saved = self._planner.expected_of(partition, options), self._whole.by_name[name]
             cut = self._cuts.get(partition.members[0])
             if cut is None or not factored.can_move(partition, cut, saved):
-                raise factored.would_be_cut(self._index, name, saved)
+                raise factored.make_resharding_error(self._index, name, saved)
             state, targets = factored.plan_whole(self._index, partition, cut, saved, expected, self._builder)
         else:
             state = self._planner.plan(partition, tensors, options)
         matrices = self._adapter.optimizer.whole_matrices(partition, partition.group | options)
         laid_out = partition if matrices is None else Partition.whole(partition.values, matrices)
         views = {name: view for tensor in tensors for name, view in tensor.states.items()}
-        dtypes = {name: state_dtype(partition, views.get(name)) for name in state.names}
+        dtypes = {name: choose_state_dtype(partition, views.get(name)) for name in state.names}
         self.states.append((state, {name: payload_of(laid_out, name, dtype) for name, dtype in dtypes.items()}))
         self.targets += targets
 
-    def require_cuttable(self, uncuttable: list[Issue]) -> None:
-        if uncuttable and self._is_made and not self._own:
-            raise self._index.refusal_of(uncuttable[0])
+    def require_reshardable(self, not_reshardable: list[Issue]) -> None:
+        if not_reshardable and self._is_made and not self._own:
+            raise self._index.refusal_of(not_reshardable[0])

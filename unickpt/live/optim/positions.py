@@ -15,7 +15,7 @@ from unickpt.formats.pytorch.read.tensors import with_optimizer
 from unickpt.formats.pytorch.tree import Path
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.model.tensors import LiveTensor
-from unickpt.training.positional import Names, Positional, Unmatched, by_order, fits, named_in, shapes_in
+from unickpt.training.positional import Names, Positional, Unmatched, fits, list_matched, list_shapes, match_by_order
 from unickpt.training.steps import settle_steps
 
 _Group = tuple[dict[str, Any], list[LiveTensor]]
@@ -58,7 +58,7 @@ class _Matcher:
     def lacking(self, found: dict[int, Names]) -> dict[str, Shape]:
         """The job's trained parameters that no saved optimizer has so far, in the module's order."""
         taken = {name for group in self._index.training.groups for name in group.names}
-        taken.update(name for names in found.values() for name in named_in(names))
+        taken.update(name for names in found.values() for name in list_matched(names))
         stepped = {member for members in self._adapter.group_members for member in members}
         return {
             t.name: t.weight.shape
@@ -111,17 +111,17 @@ class _Matcher:
         """State in shapes that no parameter has, such as a projection's, tells nothing."""
         if tensor is None:
             return not state
-        shapes = shapes_in(state)
+        shapes = list_shapes(state)
         return fits(shapes, tensor.weight.shape) or not any(fits(shapes, other) for other in self._shapes)
 
     def by_module(self, optimizer: SavedOptimizer, lacking: dict[str, Shape]) -> Names:
         """The job has other groups. Its module has the order that the model's file would have had."""
         assert optimizer.positional
         try:
-            names = by_order(optimizer.positional, lacking)
+            names = match_by_order(optimizer.positional, lacking)
         except Unmatched as error:
             raise Unmatched(f"this job has other groups, and {error}") from None
-        if not optimizer.has_own_file and len(named_in(names)) < len(lacking):
+        if not optimizer.has_own_file and len(list_matched(names)) < len(lacking):
             raise Unmatched("this job has other groups, so it may be another model's")
         return names
 

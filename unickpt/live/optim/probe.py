@@ -48,12 +48,12 @@ def is_bitsandbytes(optimizer: Any) -> bool:
     return any(kind.__module__.startswith("bitsandbytes.") for kind in type(optimizer).__mro__)
 
 
-def kept_keys(optimizer: Any, options: dict[str, Any], like: Any) -> list[str]:
+def probe_kept_keys(optimizer: Any, options: dict[str, Any], like: Any) -> list[str]:
     """The keys of its state for a tensor with as many dimensions as `like`, as far as a trial step shows them."""
     return ["state1"] if is_bitsandbytes(optimizer) else _try_step(optimizer, options, like, [], {}) or []
 
 
-def expected_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expected | None:
+def probe_state(optimizer: Any, options: dict[str, Any], like: Any) -> Expected | None:
     """The state of a tensor with as many dimensions as `like`.
 
     None unless the optimizer is one of those that we know.
@@ -83,7 +83,9 @@ def _stand_in(like: Any, dimensions: int) -> Any:
     return parameter
 
 
-def lacking_state(optimizer: Any, options: dict[str, Any], like: Any, names: list[str], scalars: Any) -> list[str]:
+def probe_lacking_state(
+    optimizer: Any, options: dict[str, Any], like: Any, names: list[str], scalars: Any
+) -> list[str]:
     """What an optimizer that we do not know keeps, if it fails to step from this state and not from none."""
     if is_bitsandbytes(optimizer):
         return [] if "state1" in names else ["state1"]

@@ -7,7 +7,14 @@ import torch
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor, fields
-from unickpt.core.optimizer_state import STEP, RankOptimizer, Share, differing_keys, is_torch_form, without_params
+from unickpt.core.optimizer_state import (
+    STEP,
+    PartitionKey,
+    RankOptimizer,
+    is_torch_form,
+    list_differing_keys,
+    without_params,
+)
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.view import View
@@ -16,8 +23,8 @@ from unickpt.live.fill import Destination
 from unickpt.live.model.tensors import LiveTensor
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import Partition
-from unickpt.live.optim.probe import counts_in_group, lacking_state
-from unickpt.live.optim.state import StatePlanner, other_optimizer, settings_of
+from unickpt.live.optim.probe import counts_in_group, probe_lacking_state
+from unickpt.live.optim.state import StatePlanner, make_other_optimizer_error, select_settings
 
 
 def find_own_optimizer(index: Index, adapter: Adapter, saved: dict[LiveTensor, Tensor]) -> RankOptimizer | None:
@@ -33,7 +40,7 @@ def find_own_optimizer(index: Index, adapter: Adapter, saved: dict[LiveTensor, T
         return None
     own = index.training.rank_optimizer(adapter.mp_rank, adapter.rank.dp, adapter.rank.ep)
     shares = [
-        Share.of([saved[m].name if m in saved else "" for m in part.members], part.flat, part.rank, _shape(part))
+        PartitionKey.of([saved[m].name if m in saved else "" for m in part.members], part.flat, part.rank, _shape(part))
         for part in adapter.optimizer.partitions
         if any(member in saved for member in part.members)
     ]
@@ -70,15 +77,15 @@ def needs_own_code(index: Index, adapter: Adapter, own: RankOptimizer, planner: 
         options = {
             key: value for key, value in by_group[id(partition.group)].items() if isinstance(value, (bool, float))
         }
-        expected = planner.expected_of(partition, settings_of(options))
+        expected = planner.expected_of(partition, select_settings(options))
         if expected and state and (lacking := expected.keys - state.keys() - {STEP}):
-            raise other_optimizer(index, partition, [key for key in state if key != STEP], sorted(lacking))
+            raise make_other_optimizer_error(index, partition, [key for key in state if key != STEP], sorted(lacking))
         is_plain &= expected is not None and state.keys() <= expected.keys | {STEP}
     pairs = zip(_groups(own), index.training.stage_groups[adapter.rank.stage], strict=True)
     has_own_values = any(
-        any(differing_keys(without_params(group), common.options, with_step=True)) for group, common in pairs
+        any(list_differing_keys(without_params(group), common.options, with_step=True)) for group, common in pairs
     )
-    return not is_plain or has_own_values or bool(index.uncuttable)
+    return not is_plain or has_own_values or bool(index.not_reshardable)
 
 
 def can_step_from(state_dict: Any, adapter: Adapter) -> bool:
@@ -91,7 +98,10 @@ def can_step_from(state_dict: Any, adapter: Adapter) -> bool:
                 return False
             names = [key for key, value in state.items() if getattr(value, "shape", None) == partition.values.shape]
             scalars = {key: value for key, value in state.items() if key not in names}
-            if set(lacking_state(partition.optimizer, group | saved, partition.values, names, scalars)) - state.keys():
+            if (
+                set(probe_lacking_state(partition.optimizer, group | saved, partition.values, names, scalars))
+                - state.keys()
+            ):
                 return False
     return True
 

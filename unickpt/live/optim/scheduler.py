@@ -7,13 +7,19 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from unickpt.live.optim.state import set_options
-from unickpt.training.scheduler import NewGroup, is_position, is_scheduler_state, lists_by_group, position_state
+from unickpt.training.scheduler import (
+    NewGroup,
+    find_lists_by_group,
+    is_position,
+    is_scheduler_state,
+    make_position_state,
+)
 
 # Between them these tell torch's schedulers apart, in every release.
 _MARKS = frozenset("gamma step_size milestones T_max T_0 factor start_factor power total_steps step_ratio".split())
 
 
-def paired(schedulers: list[Any], states: list[Any], rates: dict[int, Any]) -> list[Any]:
+def pair_schedulers(schedulers: list[Any], states: list[Any], rates: dict[int, Any]) -> list[Any]:
     """The states in the schedulers' order, where the rates show another. `rates` has the saved one by a group's id."""
     order = []
     for at, scheduler in enumerate(schedulers):
@@ -23,46 +29,51 @@ def paired(schedulers: list[Any], states: list[Any], rates: dict[int, Any]) -> l
     return [states[number] for number in order] if len(set(order)) == len(states) else states
 
 
-def _unwrapped(scheduler: Any) -> Any:
+def _unwrap_scheduler(scheduler: Any) -> Any:
     """accelerate's wrapper steps once for each rank."""
     return scheduler.scheduler if type(scheduler).__module__.startswith("accelerate.") else scheduler
 
 
 def _groups_of(scheduler: Any) -> list[dict[str, Any]]:
-    return list(getattr(getattr(_unwrapped(scheduler), "optimizer", None), "param_groups", ()))
+    return list(getattr(getattr(_unwrap_scheduler(scheduler), "optimizer", None), "param_groups", ()))
 
 
 def apply_last_rates(scheduler: Any) -> None:
     """For groups whose settings are not loaded. Most schedulers get each rate from the one that the group has."""
-    for group, rate in zip(_groups_of(scheduler), getattr(_unwrapped(scheduler), "_last_lr", ()), strict=False):
+    for group, rate in zip(_groups_of(scheduler), getattr(_unwrap_scheduler(scheduler), "_last_lr", ()), strict=False):
         set_options(group, {"lr": rate})
 
 
-def fitted(scheduler: Any, state: Any, notes: list[str]) -> Any:
+def adapt_scheduler_state(scheduler: Any, state: Any, notes: list[str]) -> Any:
     """The saved state in a form that this scheduler loads. Of another kind's it takes the position."""
     own = scheduler.state_dict()
     if not is_scheduler_state(state) or not is_scheduler_state(own) or is_position(state):
         return state
     if any(key in own and key not in state for key in ("last_epoch", "last_batch_iteration", "_schedulers")):
-        return position_of(state, notes)
-    if type(_unwrapped(scheduler)).__module__.startswith("torch.") and _MARKS & own.keys() != _MARKS & state.keys():
-        return position_of(state, notes)
+        return extract_position(state, notes)
+    if (
+        type(_unwrap_scheduler(scheduler)).__module__.startswith("torch.")
+        and _MARKS & own.keys() != _MARKS & state.keys()
+    ):
+        return extract_position(state, notes)
     # DCP saves no empty dict, and turns every key into a string.
     state = ({"lr_lambdas": [None] * len(own["lr_lambdas"])} if "lr_lambdas" in own else {}) | state
     for key, value in own.items():
         if isinstance(value, Counter) and type(state.get(key)) is dict:
             state[key] = Counter({int(step): count for step, count in state[key].items()})
         elif key == "_schedulers" and len(links := getattr(scheduler, key, ())) == len(state[key]):
-            state[key] = [fitted(link, saved, notes) for link, saved in zip(links, state[key], strict=True)]
+            state[key] = [
+                adapt_scheduler_state(link, saved, notes) for link, saved in zip(links, state[key], strict=True)
+            ]
     return state
 
 
-def position_of(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def extract_position(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     steps = state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state)
     notes.append(
         f"The saved scheduler is not of the job's kind, so the job's own goes on from step {steps} and the saved rate."
     )
-    return position_state(steps, 0)
+    return make_position_state(steps, 0)
 
 
 def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
@@ -70,9 +81,9 @@ def load_scheduler(scheduler: Any, state: Any, has_new_groups: bool) -> None:
     if is_position(state):
         _catch_up(scheduler, state)
         return
-    if has_new_groups or any(_needs_own(*pair) for pair in lists_by_group(state, scheduler.state_dict())):
+    if has_new_groups or any(_needs_own(*pair) for pair in find_lists_by_group(state, scheduler.state_dict())):
         _catch_up(scheduler, state)
-        for saved, own in lists_by_group(state, scheduler.state_dict()):
+        for saved, own in find_lists_by_group(state, scheduler.state_dict()):
             if len(saved) != len(own):  # nothing says which groups they were for
                 saved[:] = own
             saved[:] = [mine if value is NewGroup else value for value, mine in zip(saved, own, strict=True)]
@@ -85,7 +96,7 @@ def _needs_own(saved: list[Any], own: list[Any]) -> bool:
 
 def _catch_up(scheduler: Any, state: Any) -> None:
     """Most of torch's schedulers get each rate from the one before, so they have to take every step."""
-    scheduler = _unwrapped(scheduler)
+    scheduler = _unwrap_scheduler(scheduler)
     if isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of stepping before the optimizer

@@ -7,14 +7,20 @@ import torch
 
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import fingerprint, number
-from unickpt.core.optimizer_state import NOT_SETTINGS, STEP, differs_by_parameter, merge_scalars, shared_counter
+from unickpt.core.optimizer_state import (
+    NOT_SETTINGS,
+    STEP,
+    check_shared_counter,
+    merge_scalars,
+    report_differing_parameters,
+)
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
 from unickpt.core.view import View
 from unickpt.errors import ModelMismatchError, listed
-from unickpt.live.fill import dtype_name
-from unickpt.live.model.tensors import local
+from unickpt.live.fill import get_dtype_name
+from unickpt.live.model.tensors import to_local
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim import probe
 from unickpt.live.optim.partitions import Partition
@@ -24,7 +30,7 @@ from unickpt.live.request import Request
 _MARKS = frozenset({"betas", "dampening", "ns_steps", "alpha", "rho"})  # of Adam, SGD, Muon, RMSprop and Adadelta
 
 
-def group_options(
+def plan_group_options(
     index: Index, groups: list[Group], builder: ObjectBuilder, request: Request, notes: list[str]
 ) -> list[dict[str, Any]]:
     """For each live group, the settings that its parameters had.
@@ -64,7 +70,7 @@ def _find_stepped(index: Index, names: list[str]) -> list[str]:
     return [name for name in names if len(index.tensors[name].states) > 1 or index.tensors[name].scalars]
 
 
-def settings_of(options: dict[str, Any]) -> dict[str, Any]:
+def select_settings(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in NOT_SETTINGS}
 
 
@@ -96,17 +102,17 @@ class PartitionState:
 
     def _tensor_for(self, payload: Payload, old: Any) -> Any:
         master, dtype = self.partition.values.detach(), getattr(torch, payload.dtype)
-        if payload.numel != local(master).numel():  # whole matrices
+        if payload.numel != to_local(master).numel():  # whole matrices
             return master.new_empty(payload.numel, dtype=dtype)
         return old if _is_like(old, master) else torch.empty_like(master, dtype=dtype)
 
 
-def state_dtype(partition: Partition, saved: View | None) -> str:
+def choose_state_dtype(partition: Partition, saved: View | None) -> str:
     """As the weights, unless the optimizer says otherwise. One with a loader of its own casts it there."""
     if getattr(partition.optimizer, "fp32_optimizer_states", False):
         return "float32"
     is_left_as_saved = partition.values.element_size() < 4 and probe.has_own_loader(partition.optimizer)
-    return saved.dtype if saved and is_left_as_saved else dtype_name(partition.values)
+    return saved.dtype if saved and is_left_as_saved else get_dtype_name(partition.values)
 
 
 def set_group_steps(states: list[PartitionState]) -> None:
@@ -143,14 +149,16 @@ class StatePlanner:
         expected = self.expected_of(partition, options)
         saved_marks, own_marks = _MARKS & options.keys(), _MARKS & partition.group.keys()
         if expected and saved_marks and own_marks and saved_marks.isdisjoint(own_marks):
-            raise other_optimizer(self._index, partition, [*names, *saved_marks], [*expected.element_wise, *own_marks])
+            raise make_other_optimizer_error(
+                self._index, partition, [*names, *saved_marks], [*expected.element_wise, *own_marks]
+            )
         step = max((self._steps.get(tensor.name, 0) for tensor in tensors), default=0)
         if not names:
             return replace(self._plan_without_states(partition, tensors, expected), step=step)
         scalars = self._scalars(tensors)
         if expected is None:
             scalars = self._fit_unknown(partition, options, names, scalars, step)
-            return PartitionState(partition, names, beside(partition, scalars), step)
+            return PartitionState(partition, names, move_to_partition(partition, scalars), step)
         if any(tensor.name in self._steps for tensor in tensors):
             scalars.setdefault(STEP, step)
         wanted = expected.element_wise
@@ -159,7 +167,7 @@ class StatePlanner:
             names = [name for name in names if name not in expected.scalars]
         lacking = [name for name in expected.scalars if name not in scalars]
         if set(names) != set(wanted) or lacking:
-            raise other_optimizer(self._index, partition, names, [*wanted, *lacking])
+            raise make_other_optimizer_error(self._index, partition, names, [*wanted, *lacking])
         return PartitionState(partition, names, as_expected(scalars, expected), step)
 
     def _plan_without_states(
@@ -168,13 +176,13 @@ class StatePlanner:
         """Its members are new, were frozen or have never been stepped, or the optimizer keeps nothing."""
         if expected is None:
             if not self._saved_names and not self._is_fresh and not self._steps:
-                kept = probe.kept_keys(partition.optimizer, partition.group, partition.values)
+                kept = probe.probe_kept_keys(partition.optimizer, partition.group, partition.values)
                 if kept or not self._index.training.groups:
-                    raise other_optimizer(self._index, partition, [], kept or ["its own"])
+                    raise make_other_optimizer_error(self._index, partition, [], kept or ["its own"])
             return PartitionState(partition, [], self._scalars(tensors))
         wanted = expected.element_wise
         if not self._is_fresh and wanted and not self._saved_names:
-            raise other_optimizer(self._index, partition, self._saved_names, wanted)
+            raise make_other_optimizer_error(self._index, partition, self._saved_names, wanted)
         if partition.optimizer.state.get(partition.values) and not expected.is_made_on_demand:
             return PartitionState(partition, wanted, as_expected({STEP: 0}, expected))
         return PartitionState(partition, [], {} if wanted else as_expected(self._scalars(tensors), expected))
@@ -183,7 +191,7 @@ class StatePlanner:
         key = id(partition.optimizer), id(partition.group), partition.values.dim()
         if key not in self._expected:
             settings = partition.group | options
-            self._expected[key] = probe.expected_state(partition.optimizer, settings, partition.values)
+            self._expected[key] = probe.probe_state(partition.optimizer, settings, partition.values)
         return self._expected[key]
 
     def _fit_unknown(
@@ -194,24 +202,26 @@ class StatePlanner:
         if probe.counts_in_group(optimizer) and not self._has_group_steps:  # another optimizer's, which would go stale
             scalars = {name: value for name, value in scalars.items() if name != STEP}
         key = id(partition.group), like.dim(), *names, *scalars
-        if key in self._tried or not (lacking := probe.lacking_state(optimizer, settings, like, names, scalars)):
+        if key in self._tried or not (lacking := probe.probe_lacking_state(optimizer, settings, like, names, scalars)):
             self._tried.add(key)
             return scalars
         for count in (step, torch.tensor(float(step))) if STEP in lacking else ():
-            if not probe.lacking_state(optimizer, settings, like, names, scalars | {STEP: count}):
+            if not probe.probe_lacking_state(optimizer, settings, like, names, scalars | {STEP: count}):
                 return scalars | {STEP: count}
-        raise other_optimizer(self._index, partition, names, lacking)
+        raise make_other_optimizer_error(self._index, partition, names, lacking)
 
     def _scalars(self, tensors: list[Tensor]) -> dict[str, Any]:
-        self._notes += shared_counter(self._steps.get(tensor.name) for tensor in tensors)
+        self._notes += check_shared_counter(self._steps.get(tensor.name) for tensor in tensors)
         saved, disputed = merge_scalars([tensor.scalars for tensor in tensors])
         if disputed:
-            raise self._index.refusal_of(differs_by_parameter(self._index.path, disputed))
+            raise self._index.refusal_of(report_differing_parameters(self._index.path, disputed))
         scalars: dict[str, Any] = self._builder.build(saved, "optimizer state")
         return scalars
 
 
-def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted: list[str]) -> ModelMismatchError:
+def make_other_optimizer_error(
+    index: Index, partition: Partition, saved: list[str], wanted: list[str]
+) -> ModelMismatchError:
     remedy = "Use the optimizer (and any ZeRO stage) that saved it, or load" if saved else "Load"
     return ModelMismatchError(
         f"{index.path}: has {f'the optimizer state {listed(saved)}' if saved else 'no optimizer state'}, but this "
@@ -220,7 +230,7 @@ def other_optimizer(index: Index, partition: Partition, saved: list[str], wanted
     )
 
 
-def beside(partition: Partition, state: dict[str, Any]) -> dict[str, Any]:
+def move_to_partition(partition: Partition, state: dict[str, Any]) -> dict[str, Any]:
     return probe.move_state(state, partition.values, partition.group)
 
 

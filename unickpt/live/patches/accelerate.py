@@ -13,17 +13,17 @@ from accelerate.utils import gather_object
 
 from unickpt.errors import UnsupportedEngineError
 from unickpt.formats.notices import log
-from unickpt.frameworks.huggingface.trainer_folder import pace_note
+from unickpt.frameworks.huggingface.trainer_folder import describe_pace
 from unickpt.live.patches import patching
 from unickpt.live.patches.hf_resume import (
     BackEnd,
     RequestFor,
-    back_end_of,
+    detect_back_end,
+    find_url,
     has_file,
     is_without_optimizer,
     needs_a_disk,
     resume,
-    url_in,
 )
 from unickpt.live.patches.patching import Function
 from unickpt.live.patches.saving import refusing_url_afterwards
@@ -50,13 +50,13 @@ def _save_state(own: Function, self: Any, output_dir: Any = None, *args: Any, **
 def _load_state(
     request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if url := url_in(_latest(self) if input_dir is None else input_dir):
+    if url := find_url(_latest(self) if input_dir is None else input_dir):
         _load_from_url(self, request_for, url, lambda copy: own(self, copy, *args, **kwargs), kwargs)
         return
     if (folder := _folder(self, input_dir)) is None or _is_beyond_us(self):
         own(self, input_dir, *args, **kwargs)
         return
-    back_end, saved_by, cause = _back_end(self), back_end_of(folder), _beyond_one_model(self, folder)
+    back_end, saved_by, cause = _back_end(self), detect_back_end(folder), _beyond_one_model(self, folder)
     _require_same_pace(self, request_for(folder), kwargs)
     if cause and back_end != saved_by:
         raise UnsupportedEngineError(
@@ -74,7 +74,7 @@ def _load_from_url(self: Any, request_for: RequestFor, url: str, load_rest: Func
         raise needs_a_disk(url, cause)
     _require_same_pace(self, request_for(url), kwargs)
     own_files = rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
-    if _back_end(self) == back_end_of(url) == "deepspeed":  # as from a disk, accelerate calls the engine
+    if _back_end(self) == detect_back_end(url) == "deepspeed":  # as from a disk, accelerate calls the engine
         load = self._models[0].load_checkpoint
         from_url = mock.patch.object(self._models[0], "load_checkpoint", lambda _, *args, **kw: load(url, *args, **kw))
         if _own_schedulers(self) and not has_file(url, "scheduler.bin"):
@@ -139,7 +139,7 @@ def _latest(self: Any) -> str | None:
     if not self.project_configuration.automatic_checkpoint_naming:
         return None
     parent = os.path.join(self.project_dir, "checkpoints")
-    parent = url_in(parent) or absolute(parent)
+    parent = find_url(parent) or absolute(parent)
     names = source.list_folder(parent).folders if source.is_folder(parent) else []
     numbered = {int(match[0]): name for name in names if (match := re.search("[0-9]+", name))}
     return os.path.join(parent, numbered[max(numbered)]) if numbered else None
@@ -169,6 +169,6 @@ def _require_same_pace(self: Any, request: Request, kwargs: dict[str, Any]) -> N
     saved, notes = len(set(gather_object(own))), list[str]()  # each node may have only its own ranks' files
     if saved not in (0, self.num_processes):
         change = f"The schedule was saved by {saved} processes, and this job has {self.num_processes}."
-        request.permit_change(change, pace_note(saved, self.num_processes), notes)
+        request.permit_change(change, describe_pace(saved, self.num_processes), notes)
     if notes and self.is_main_process:
-        log.warning(f"unickpt: {pace_note(saved, self.num_processes)}")
+        log.warning(f"unickpt: {describe_pace(saved, self.num_processes)}")

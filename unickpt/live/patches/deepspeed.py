@@ -22,5 +22,5 @@ def _save_checkpoint(own: Function, engine: Any, save_dir: Any, *args: Any, **kw
         return own(engine, save_dir, *args, **kwargs)
 
 
-def own_load_checkpoint() -> Function:
-    return patching.original(DeepSpeedEngine, "load_checkpoint")
+def get_own_load() -> Function:
+    return patching.get_original(DeepSpeedEngine, "load_checkpoint")

@@ -31,14 +31,14 @@ _THEIR_OWN = (
 _ON_A_DISK = "This back end saved the folder, so its own load can take it from a copy on a disk."
 
 
-def back_end_of(folder: str) -> BackEnd:
+def detect_back_end(folder: str) -> BackEnd:
     files, folders = source.list_folder(absolute(folder))
     if any(re.fullmatch(r"global_step.*|pytorch_model", name) for name in folders):
         return "deepspeed"
     return "fsdp" if any(name.startswith("pytorch_model_fsdp") for name in (*files, *folders)) else "ddp"
 
 
-def url_in(given: Any) -> str | None:
+def find_url(given: Any) -> str | None:
     """The folder that a job is to resume from, if it lies where the framework cannot read."""
     if not isinstance(given, (str, os.PathLike)) or not stores.is_url(os.fspath(given)):
         return None
@@ -62,19 +62,19 @@ def is_without_optimizer(folder: str) -> bool:
     """As `save_only_model` leaves it."""
     files, folders = source.list_folder(absolute(folder))
     is_model = any(name.endswith((".safetensors", ".bin")) and "model" in name for name in files)
-    is_model |= back_end_of(folder) == "fsdp"
+    is_model |= detect_back_end(folder) == "fsdp"
     has_state = LATEST in files or any("optim" in name for name in (*files, *folders))  # the tag may have been lost
-    return is_model and back_end_of(folder) != "deepspeed" and not has_state
+    return is_model and detect_back_end(folder) != "deepspeed" and not has_state
 
 
 def resume(job: Any, request: Request, back_end: BackEnd, is_main: bool) -> bool:
     """Loads the folder. False if the framework is to load it itself, which it can for its own back end's on a disk."""
     folder = os.fspath(request.load_dir)
-    is_own = back_end_of(folder) == back_end
+    is_own = detect_back_end(folder) == back_end
     is_lenient = is_own and back_end != "deepspeed"  # as the framework's own load is
     request = replace(request, needs_trained=True, read_by_caller=_THEIR_OWN)
     try:
-        if back_end_of(folder) == "ddp":
+        if detect_back_end(folder) == "ddp":
             _refuse_named_adapters(folder, is_own)
             _refuse_prompts(folder)
         if load_into(job, replace(request, match_strictly=request.match_strictly and not is_lenient))[0] is None:

@@ -13,12 +13,12 @@ from unickpt.live.patches import patching
 from unickpt.live.patches.hf_resume import (
     BackEnd,
     RequestFor,
-    back_end_of,
+    detect_back_end,
+    find_url,
     has_file,
     is_without_optimizer,
     needs_a_disk,
     resume,
-    url_in,
 )
 from unickpt.live.patches.patching import Function
 from unickpt.live.patches.saving import refuse_url
@@ -69,7 +69,7 @@ class _Hooks:
             self._runs.append(run := _Run(trainer))
             stack.callback(self._runs.pop)
             refuse_url(trainer.args.output_dir)
-            if url := url_in(resume_from_checkpoint):
+            if url := find_url(resume_from_checkpoint):
                 self._require_loadable(trainer, url)
                 own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
                 resume_from_checkpoint = stack.enter_context(local_copy(url, own_files))
@@ -100,7 +100,7 @@ class _Hooks:
             )
             if trainer.is_world_process_zero():
                 log.warning(f"unickpt: {folder}: {notes[0]}")
-        elif back_end_of(folder) == run.back_end != "deepspeed" and has_file(folder, module.TRAINER_STATE_NAME):
+        elif detect_back_end(folder) == run.back_end != "deepspeed" and has_file(folder, module.TRAINER_STATE_NAME):
             if not has_file(folder, module.SCHEDULER_NAME):
                 raise lost_state_error(folder, "learning rate scheduler")
 
@@ -154,11 +154,11 @@ class _Hooks:
             if _is_overridden(trainer, _LOAD_MODEL):
                 self._require_training_state(run, os.fspath(checkpoint))
             # Where a subclass has loaded the model, it may have changed the weights since.
-            is_ours = run.is_model_due or back_end_of(checkpoint) != run.back_end
+            is_ours = run.is_model_due or detect_back_end(checkpoint) != run.back_end
             if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
                 return
             if run.is_model_due:
-                patching.original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
+                patching.get_original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
         own(trainer, checkpoint)
 
     def check_own_load(self, own: Function, trainer: Any, result: Any) -> None:
@@ -185,7 +185,7 @@ class _Hooks:
 
 def _is_from_another(folder: str, back_end: BackEnd) -> bool:
     """Of a folder that is gone, the Trainer has its own words."""
-    return source.is_folder(source.absolute(folder)) and back_end_of(folder) != back_end
+    return source.is_folder(source.absolute(folder)) and detect_back_end(folder) != back_end
 
 
 def _is_overridden(trainer: Any, name: str) -> bool:

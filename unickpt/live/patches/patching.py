@@ -23,12 +23,12 @@ def patch(owner: Any, name: str, replacement: Function) -> None:
     setattr(owner, name, patched)
 
 
-def original(owner: Any, name: str) -> Function:
+def get_original(owner: Any, name: str) -> Function:
     """The framework's own function, whether it is replaced or not."""
     return _originals.get((owner, name)) or getattr(owner, name)
 
 
-def after_import(module: str, action: Callable[[], None]) -> None:
+def run_after_import(module: str, action: Callable[[], None]) -> None:
     if sys.modules.get(module):
         action()
     else:

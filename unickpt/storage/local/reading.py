@@ -39,7 +39,7 @@ def _unreadable(path: str, error: OSError) -> DamagedCheckpointError:
     return ReadFailure(f"{path}: cannot be read ({error.strerror}). Check its permissions and its storage.")
 
 
-def _retried(path: str, attempt: Callable[[], Result], reset: Callable[[], None] = lambda: None) -> Result:
+def _retry(path: str, attempt: Callable[[], Result], reset: Callable[[], None] = lambda: None) -> Result:
     """`reset` drops whatever the failed attempt used."""
     pauses = iter(_RETRY_PAUSES)
     while True:
@@ -83,7 +83,7 @@ def _look_up(path: str, follow_links: bool) -> os.stat_result | None:
         except ValueError:  # a null character
             return None
 
-    return _retried(path, attempt)
+    return _retry(path, attempt)
 
 
 def exists(path: str) -> bool:
@@ -101,7 +101,7 @@ def require_way_to(path: str) -> None:
         last = os.path.dirname(last)
     stamp_of(last)  # a link has to lead somewhere
     if is_folder(last):
-        _retried(last, lambda: os.stat(os.path.join(last, ".")))  # and a folder has to let us in
+        _retry(last, lambda: os.stat(os.path.join(last, ".")))  # and a folder has to let us in
     elif last != path:
         raise CheckpointNotFoundError(f"{path}: lies under {last}, which is a file. Check the path.")
 
@@ -114,7 +114,7 @@ def scan(path: str) -> Listing:
                 (listing.folders if is_folder(entry.path) else listing.files).append(entry.name)
         return listing
 
-    return _retried(path, attempt)
+    return _retry(path, attempt)
 
 
 def survey(folder: str) -> Iterator[tuple[str, FileStatus]]:
@@ -127,7 +127,7 @@ def survey(folder: str) -> Iterator[tuple[str, FileStatus]]:
     pending = [""]
     while pending:
         path = f"{folder}/{(prefix := pending.pop())}"
-        for name, status in _retried(path, partial(look, path)):
+        for name, status in _retry(path, partial(look, path)):
             if stat.S_ISDIR(status.st_mode):
                 pending.append(f"{prefix}{name}/")
             else:
@@ -136,7 +136,7 @@ def survey(folder: str) -> Iterator[tuple[str, FileStatus]]:
 
 
 def stamp_of(path: str) -> Stamp:
-    status = _retried(path, lambda: os.stat(path))
+    status = _retry(path, lambda: os.stat(path))
     return status.st_size, status.st_mtime_ns
 
 
@@ -148,7 +148,7 @@ class Descriptors:
         self._descriptors: OrderedDict[str, int] = OrderedDict()
 
     def size_of(self, path: str) -> int:
-        return _retried(path, lambda: os.fstat(self._descriptor(path)).st_size, self.close)
+        return _retry(path, lambda: os.fstat(self._descriptor(path)).st_size, self.close)
 
     def read_into(self, path: str, offset: int, out: memoryview, until: int = 0) -> None:
         while out:
@@ -162,7 +162,7 @@ class Descriptors:
 
     def _read_anew(self, path: str, offset: int, out: memoryview) -> int:
         self.close()
-        return _retried(path, lambda: os.preadv(self._descriptor(path), [out], offset), self.close)
+        return _retry(path, lambda: os.preadv(self._descriptor(path), [out], offset), self.close)
 
     def _descriptor(self, path: str) -> int:
         if path not in self._descriptors:

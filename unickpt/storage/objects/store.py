@@ -35,7 +35,7 @@ def _number_of(version: str) -> int:
 class ObjectStore(Store):
     """A subclass makes the three kinds of request."""
 
-    is_far = True
+    is_remote = True
 
     def __init__(self) -> None:
         self._start_afresh()

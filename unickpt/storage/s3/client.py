@@ -100,7 +100,7 @@ def split(path: str) -> tuple[str, str]:
     return bucket, key
 
 
-def code_of(answer: Answer) -> str:
+def get_error_code(answer: Answer) -> str:
     """Empty unless the answer is a refusal."""
     return str(answer.get("Error", {}).get("Code", ""))
 
@@ -112,7 +112,7 @@ def call(operation: str, path: str, tolerated: Collection[str] = (), **arguments
         try:
             return dict(getattr(_client(), operation)(Bucket=bucket, Key=key, **arguments))
         except exceptions.ClientError as error:
-            if code_of(error.response) not in tolerated:
+            if get_error_code(error.response) not in tolerated:
                 raise
             return dict(error.response)
 
@@ -123,26 +123,26 @@ def upload(
     """A request with a body. MD5 is slow, so only a bucket that insists on it, as under Object Lock, gets one."""
     if (bucket := split(path)[0]) not in _wanting_checksums:
         answer = call(operation, path, (*tolerated, *_WANTS_CHECKSUM), Body=body, **arguments)
-        if code_of(answer) not in _WANTS_CHECKSUM:
+        if get_error_code(answer) not in _WANTS_CHECKSUM:
             return answer
         _wanting_checksums.add(bucket)
     checksum = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
     return call(operation, path, tolerated, Body=body, ContentMD5=checksum, **arguments)
 
 
-def pages(operation: str, path: str, tolerated: Collection[str] = (), **arguments: Any) -> Iterator[Answer]:
+def list_pages(operation: str, path: str, tolerated: Collection[str] = (), **arguments: Any) -> Iterator[Answer]:
     with _explained(operation, path):
         try:
             yield from _client().get_paginator(operation).paginate(Bucket=split(path)[0], **arguments)
         except exceptions.ClientError as error:
-            if code_of(error.response) not in tolerated:
+            if get_error_code(error.response) not in tolerated:
                 raise
 
 
 def read_whole(path: str) -> tuple[Answer, bytes] | None:
     """One of our own small objects."""
     for pause in PAUSES:
-        if code_of(answer := call("get_object", path, ABSENT)):
+        if get_error_code(answer := call("get_object", path, ABSENT)):
             return None
         try:
             return answer, answer["Body"].read()
@@ -151,7 +151,7 @@ def read_whole(path: str) -> tuple[Answer, bytes] | None:
     raise StorageError(f"{path}: its download keeps breaking off. Check the network.")
 
 
-def each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def map_in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Many requests at once. After a failure, those that have not begun are dropped."""
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         return list(threads.map(work, items))
@@ -184,7 +184,7 @@ def _host() -> str:
 
 
 def _refusal(operation: str, path: str, answer: Answer) -> StorageError:
-    code, status = code_of(answer), answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code, status = get_error_code(answer), answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     if code in _CAUSES:
         return StorageError(f"{path}: {_CAUSES[code].format(bucket=split(path)[0], host=_host())}")
     request = operation.title().replace("_", "")
@@ -199,29 +199,29 @@ def _refusal(operation: str, path: str, answer: Answer) -> StorageError:
     return StorageError(f"{path}: {_host()} answers {request} with {code[:40]} ({status}). {advice}")
 
 
-def version_of(answer: Answer) -> str:
+def get_version(answer: Answer) -> str:
     return str(answer["ETag"]).strip('"')
 
 
-def entries_under(folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]:
+def list_entries(folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]:
     prefix = f"{split(folder)[1]}/".lstrip("/")
-    for page in pages("list_objects_v2", folder, (), Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
+    for page in list_pages("list_objects_v2", folder, (), Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
         if "Name" not in page and "IsTruncated" not in page:  # botocore takes any XML for an empty listing
             raise StorageError(f"{folder}: the server's answer is no listing. Check AWS_ENDPOINT_URL and any proxy.")
         for item in page.get("Contents", ()):
-            yield item["Key"][len(prefix) :], Entry(item["Size"], version_of(item), item["LastModified"].timestamp())
+            yield item["Key"][len(prefix) :], Entry(item["Size"], get_version(item), item["LastModified"].timestamp())
         for item in page.get("CommonPrefixes", ()):
             yield item["Prefix"][len(prefix) : -1], None
 
 
-def sizes_under(folder: str) -> dict[str, int]:
+def list_sizes(folder: str) -> dict[str, int]:
     """Of its files at any depth. A key that only marks a folder is none."""
-    found = entries_under(folder, deep=True)
+    found = list_entries(folder, deep=True)
     return {name: entry.size for name, entry in found if entry and name.rpartition("/")[2]}
 
 
-def uploads_under(folder: str) -> Iterator[tuple[str, str]]:
+def list_uploads(folder: str) -> Iterator[tuple[str, str]]:
     """The path and the id of each unfinished upload. A directory bucket lists them by folders only."""
     bucket, prefix = split(f"{folder}/")
-    for page in pages("list_multipart_uploads", folder, ("AccessDenied", "NotImplemented"), Prefix=prefix):
+    for page in list_pages("list_multipart_uploads", folder, ("AccessDenied", "NotImplemented"), Prefix=prefix):
         yield from ((f"s3://{bucket}/{item['Key']}", item["UploadId"]) for item in page.get("Uploads", ()))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from unickpt.errors import StorageError
 from unickpt.storage.objects.reading import PAUSES
-from unickpt.storage.s3.client import ABSENT, UNKNOWN, UNMET, call, code_of, read_whole, upload
+from unickpt.storage.s3.client import ABSENT, UNKNOWN, UNMET, call, get_error_code, read_whole, upload
 
 BEAT_SECONDS = 2.0
 SILENT_BEATS = 4  # after these its holder counts as dead. If it is not, its next change fails, and it stops
@@ -64,7 +64,7 @@ class Lease:
         """Tries whether the server heeds conditions. If not, the last of the runs that began together stays."""
         if self._has_conditions:
             answer = upload("put_object", self._path, self._text(), (*UNMET, *UNKNOWN), IfNoneMatch="*")
-            if code_of(answer) in UNMET:
+            if get_error_code(answer) in UNMET:
                 return True
             self._has_conditions, self._etag = False, answer.get("ETag", self._etag)
         logging.getLogger("unickpt").warning(
@@ -98,10 +98,10 @@ class Lease:
         etag = self._etag if self._quotes_etags else self._etag.strip('"')
         condition = ({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}) if self._has_conditions else {}
         answer = upload("put_object", self._path, self._text(), (*UNMET, *ABSENT, *UNKNOWN), **condition)
-        if not code_of(answer):
+        if not get_error_code(answer):
             self._etag = answer["ETag"]
             return True
-        if code_of(answer) in UNKNOWN:
+        if get_error_code(answer) in UNKNOWN:
             self._has_conditions = False
         elif self._look():  # the condition was true. Ceph takes it only without quotes
             self._quotes_etags = not self._quotes_etags

@@ -17,7 +17,7 @@ from typing import Any
 from unickpt.errors import DamagedCheckpointError, OutputError, StorageError, StorageFailure, busy_error
 from unickpt.storage import stores
 from unickpt.storage.s3 import client
-from unickpt.storage.s3.client import call, each, read_whole, sizes_under, uploads_under
+from unickpt.storage.s3.client import call, list_sizes, list_uploads, map_in_threads, read_whole
 from unickpt.storage.s3.lease import Lease
 from unickpt.storage.s3.uploads import PartSink, Upload, Uploads, abort
 from unickpt.storage.store import UNFINISHED, PartName, Sink, Staging
@@ -70,7 +70,7 @@ class S3Staging(Staging):
 
     def prepare(self, names: Sequence[str], divided: Sequence[str]) -> None:
         self._paths = set(map(self._uploads.path_of, names))
-        each(self._uploads.open, divided)
+        map_in_threads(self._uploads.open, divided)
         if self._follows_another:
             self._abort_uploads(keep={upload.id for upload in self._uploads.by_name.values()})
 
@@ -97,10 +97,10 @@ class S3Staging(Staging):
         _put(f"{self._work}/{self._digest}.journal.{name}.{offset:015}", data)
 
     def read_journals(self) -> Iterator[Iterable[bytes]]:
-        names = sizes_under(self._work) if self._follows_another else ()
+        names = list_sizes(self._work) if self._follows_another else ()
         paths = sorted(f"{self._work}/{name}" for name in names if name.startswith(f"{self._digest}.journal."))
         journals: dict[str, bytearray] = defaultdict(bytearray)
-        for path, found in zip(paths, each(read_whole, paths), strict=True):
+        for path, found in zip(paths, map_in_threads(read_whole, paths), strict=True):
             name, _, offset = path.rpartition(".")
             if found and int(offset) == len(journals[name]):
                 journals[name] += found[1]
@@ -117,7 +117,7 @@ class S3Staging(Staging):
         self._must_stay = True
         if not self._single_file:
             _put(self._uploads.path_of(UNFINISHED), _WHY_UNFINISHED)
-            each(self._delete, sizes_under(self._destination).keys() - {UNFINISHED} if replace else ())
+            map_in_threads(self._delete, list_sizes(self._destination).keys() - {UNFINISHED} if replace else ())
         elif replace and self._companions:
             for name in (self._single_file, *self._companions):
                 self._delete(name)
@@ -136,11 +136,11 @@ class S3Staging(Staging):
     def _show(self, may_replace: bool) -> bool:
         """A single file comes after its companions, so that it never lies beside another run's."""
         complete, uploads = partial(self._uploads.complete, may_replace=may_replace), self._uploads.by_name
-        if not all(each(complete, uploads.keys() - {self._single_file or ""})):
+        if not all(map_in_threads(complete, uploads.keys() - {self._single_file or ""})):
             return False
         if self._single_file:
             return complete(self._single_file)
-        if is_whole := self._are_all_in(sizes_under(self._destination)):
+        if is_whole := self._are_all_in(list_sizes(self._destination)):
             self._delete(UNFINISHED)
         return is_whole
 
@@ -151,7 +151,7 @@ class S3Staging(Staging):
         if found := read_whole(f"{self._work}/{self._digest}.uploads"):
             for name, (upload_id, parts) in json.loads(found[1]).items():
                 self._uploads.by_name[name] = Upload(upload_id, dict(parts))
-        if found and not self._single_file and UNFINISHED not in (present := sizes_under(self._destination)):
+        if found and not self._single_file and UNFINISHED not in (present := list_sizes(self._destination)):
             if self._are_all_in(present):  # else somebody has removed the rest
                 return True
         elif found and self._show(may_replace=False):
@@ -169,13 +169,13 @@ class S3Staging(Staging):
         names = [self._single_file, *self._companions] if self._single_file else []
         is_all_ours = self._follows_another and not self._single_file  # whose files we do not know
         known = {*self._paths, *map(self._uploads.path_of, [*names, *self._uploads.by_name])}
-        found = {upload for upload in uploads_under(self._uploads.folder) if is_all_ours or upload[0] in known}
+        found = {upload for upload in list_uploads(self._uploads.folder) if is_all_ours or upload[0] in known}
         found |= {(self._uploads.path_of(name), upload.id) for name, upload in self._uploads.by_name.items()}
-        each(lambda upload: abort(*upload), [upload for upload in found if upload[1] not in keep])
+        map_in_threads(lambda upload: abort(*upload), [upload for upload in found if upload[1] not in keep])
 
     def _remove_work(self, is_meant: Callable[[str], bool]) -> None:
-        paths = [f"{self._work}/{name}" for name in sizes_under(self._work) if name != _LEASE and is_meant(name)]
-        each(partial(call, "delete_object"), paths)
+        paths = [f"{self._work}/{name}" for name in list_sizes(self._work) if name != _LEASE and is_meant(name)]
+        map_in_threads(partial(call, "delete_object"), paths)
 
     def close(self, error: BaseException | None) -> None:
         is_hopeless = isinstance(error, (DamagedCheckpointError, OutputError)) and not isinstance(error, StorageFailure)
@@ -188,7 +188,7 @@ class S3Staging(Staging):
                         self._remove_work(lambda name: True)
                     self._lease.release(keep)
                 elif self._uploads.by_name and self._lease.read() is None:  # whoever took over has left already
-                    each(lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items())
+                    map_in_threads(lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items())
                     self._remove_work(lambda name: name.startswith(self._digest))
         finally:
             self._lease.stop()

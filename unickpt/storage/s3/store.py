@@ -9,7 +9,7 @@ from unickpt.errors import OutputError, StorageError, UsageError, changed_error,
 from unickpt.storage.objects.reading import Body, Entry
 from unickpt.storage.objects.store import Denied, ObjectStore
 from unickpt.storage.s3 import client
-from unickpt.storage.s3.client import ABSENT, UNMET, call, code_of, entries_under, split, version_of
+from unickpt.storage.s3.client import ABSENT, UNMET, call, get_error_code, get_version, list_entries, split
 from unickpt.storage.s3.staging import S3Staging
 from unickpt.storage.s3.uploads import plan_of
 from unickpt.storage.store import FileStatus, Staging
@@ -42,26 +42,26 @@ class S3Store(ObjectStore):
         return resolved
 
     def entries(self, folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]:
-        return entries_under(folder, deep)
+        return list_entries(folder, deep)
 
     def probe(self, path: str) -> Entry | None:
         """The answer to a HEAD has no body, and so would not tell one refusal from another."""
         answer = call("get_object", path, (*ABSENT, "InvalidRange"), Range="bytes=0-0")
-        if code_of(answer) in ABSENT:
+        if get_error_code(answer) in ABSENT:
             return None
-        if code_of(answer):
-            return Entry(0, version_of(call("head_object", path)))
+        if get_error_code(answer):
+            return Entry(0, get_version(call("head_object", path)))
         _Body(answer["Body"]).readinto(memoryview(bytearray(1)))
         return Entry(
-            int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"]), version_of(answer)
+            int(answer.get("ContentRange", "").rpartition("/")[2] or answer["ContentLength"]), get_version(answer)
         )
 
     def fetch(self, path: str, entry: Entry, start: int, stop: int) -> Body:
         wanted, refusals = f"{start}-{stop - 1}", (*ABSENT, *UNMET, "InvalidRange")
         answer = call("get_object", path, refusals, Range=f"bytes={wanted}", IfMatch=f'"{entry.version}"')
-        if code_of(answer) in ABSENT:
+        if get_error_code(answer) in ABSENT:
             raise missing_error(path)
-        if code_of(answer) or version_of(answer) != entry.version:
+        if get_error_code(answer) or get_version(answer) != entry.version:
             raise changed_error(path)
         if answer.get("ContentRange", f"bytes 0-{entry.size - 1}").partition("/")[0] != f"bytes {wanted}":
             raise StorageError(f"{path}: the server does not send the range that is asked for. Check any proxy.")

@@ -6,7 +6,17 @@ from functools import partial
 from typing import Any
 
 from unickpt.storage.s3 import client
-from unickpt.storage.s3.client import ABSENT, UNKNOWN, UNMET, Answer, call, code_of, each, pages, split
+from unickpt.storage.s3.client import (
+    ABSENT,
+    UNKNOWN,
+    UNMET,
+    Answer,
+    call,
+    get_error_code,
+    list_pages,
+    map_in_threads,
+    split,
+)
 from unickpt.storage.store import PartName
 
 _GONE = ("NoSuchUpload", *ABSENT)
@@ -53,11 +63,11 @@ class Uploads:
     def adopt(self, receipts: Sequence[tuple[PartName, Any]], number_of: Callable[[int], int]) -> list[bool]:
         def parts_of(name: str, upload_id: str) -> dict[int, str]:
             path = self.path_of(name)
-            found = pages("list_parts", path, _GONE, Key=split(path)[1], UploadId=upload_id)
+            found = list_pages("list_parts", path, _GONE, Key=split(path)[1], UploadId=upload_id)
             return {part["PartNumber"]: part["ETag"].strip('"') for page in found for part in page.get("Parts", ())}
 
         earlier = list({(part[0], receipt[0]): None for part, receipt in receipts})
-        stored = dict(zip(earlier, each(lambda upload: parts_of(*upload), earlier), strict=True))
+        stored = dict(zip(earlier, map_in_threads(lambda upload: parts_of(*upload), earlier), strict=True))
         adopted = []
         for (name, start, stop, _), (upload_id, etag) in receipts:
             is_there = stored[name, upload_id].get(number_of(start)) == etag.strip('"')
@@ -75,11 +85,13 @@ class Uploads:
         arguments = {"UploadId": upload.id, "MultipartUpload": {"Parts": parts}}
         finish = partial(call, "complete_multipart_upload", path, tolerated=_GONE, **arguments)
         answer = finish() if may_replace else finish(tolerated=(*_GONE, *UNMET, *UNKNOWN), IfNoneMatch="*")
-        if not code_of(answer):
+        if not get_error_code(answer):
             return True
         found = call("head_object", path, ABSENT)
-        if code_of(answer) in UNKNOWN and code_of(found):  # it has no conditions, and nothing is in the way
-            return not code_of(finish())
+        if get_error_code(answer) in UNKNOWN and get_error_code(
+            found
+        ):  # it has no conditions, and nothing is in the way
+            return not get_error_code(finish())
         return plan_of(found) == self._digest and found["ContentLength"] == upload.size
 
 

@@ -15,10 +15,10 @@ from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.frameworks.deepspeed import recorded
 from unickpt.frameworks.deepspeed.names import TIED
 from unickpt.frameworks.deepspeed.recorded import Recorded
-from unickpt.frameworks.megatron.args import megatron_in
+from unickpt.frameworks.megatron.args import parse_megatron
 from unickpt.frameworks.megatron.layers import is_trained_on_first_stage_only
-from unickpt.models.tp_rules import has_gate, preset_rules
-from unickpt.sharding.rules import Rules, rule_examples
+from unickpt.models.tp_rules import has_gate, make_preset_rules
+from unickpt.sharding.rules import Rules, make_rule_examples
 from unickpt.transfer import compare
 from unickpt.transfer.compare import are_near
 from unickpt.transfer.reader import ViewReader
@@ -41,8 +41,8 @@ class Placer:
     def __init__(self, rules: Rules, info: dict[str, Any], client_state: dict[Any, Any], path: str) -> None:
         self.rules = rules
         self.recorded = Recorded(info, path)
-        self.megatron = megatron_in(client_state)
-        self._preset = preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
+        self.megatron = parse_megatron(client_state)
+        self._preset = make_preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
         self._knows_nothing = not (rules.rules or info or self.megatron)
 
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
@@ -56,13 +56,13 @@ class Placer:
             return Decision(self._with_vocabulary(name, placement, preset), self.rules.origin)
         if tiling := self.recorded.find_map(name):
             if list(shard_shapes) == [tiling.shape] != list(tiling.shard_shapes):  # joined since the map was made
-                return Decision(recorded.simplest_placement(tiling), _BY_MAPS, Tiling.replicated(tiling.shape))
+                return Decision(recorded.find_simplest_placement(tiling), _BY_MAPS, Tiling.replicated(tiling.shape))
             if list(tiling.shard_shapes) != list(shard_shapes):
                 raise ValueError("its shards do not have the shapes that its affine map records")
-            return Decision(recorded.simplest_placement(tiling), _BY_MAPS, tiling)
+            return Decision(recorded.find_simplest_placement(tiling), _BY_MAPS, tiling)
         found = self.recorded.find(name, shard_shapes)
         if isinstance(found, Tiling):
-            return Decision(recorded.simplest_placement(found), "the checkpoint's patterns", found)
+            return Decision(recorded.find_simplest_placement(found), "the checkpoint's patterns", found)
         if found and found != preset:
             return Decision(found, "the checkpoint's patterns")
         if preset:
@@ -112,21 +112,30 @@ class Assembler:
         stages = _FIRST_STAGE if held.stage == 0 and len(copies) == 1 else tuple(copy.stage for copy in copies)
         working = states.pop(_WORKING, None)
         working = None if working is None or working.summed else working  # it would be rounded twice
-        self._index.tensors[name] = Tensor(name, held.role, states, placement, dtype, held.scalars, stages, working)
+        self._index.tensors[name] = Tensor(
+            name=name,
+            role=held.role,
+            states=states,
+            placement=placement,
+            dtype=dtype,
+            scalars=held.scalars,
+            stages=stages,
+            working=working,
+        )
 
     def finish(self) -> None:
         index = self._index
         unmatched = self._placer.rules.unmatched(index.tensors, index.aliases)
         if not self._unplaced:
-            index.obstacles += [PlacementError(*unmatched)] if unmatched else []
+            index.errors += [PlacementError(*unmatched)] if unmatched else []
             return
         cut = f"is cut over TP{index.layout.tp}, but"
-        problems = rule_examples(
+        problems = make_rule_examples(
             {name: f"{index.path}: {name} {cut} {cause}" for name, cause in self._unplaced.items()}
         )
         if len(self._unplaced) > len(problems):
             problems.append(f"In all, {len(self._unplaced)} tensors lack a placement: {listed([*self._unplaced], 30)}.")
-        index.obstacles.append(PlacementError(*problems, *unmatched))
+        index.errors.append(PlacementError(*problems, *unmatched))
 
     def _join(self, name: str, held: StageShards, by_rank: list[dict[str, Shard]]) -> tuple[Placement, dict[str, View]]:
         weights = [_weight(states) for states in by_rank]
@@ -178,7 +187,7 @@ class Assembler:
         if len(copies) == 1:
             return first
         if not name.startswith(TIED) and not self._placer.recorded.tied.find(name):
-            index.obstacles.append(
+            index.errors.append(
                 UnsupportedCheckpointError(
                     f"{index.path}: stages {listed([copy.stage for copy in copies])} each have a parameter {name}, "
                     "and it is not tied. Give the layers names that are unique in the whole model, and save again."
@@ -201,7 +210,7 @@ class Assembler:
                 f"The copies of {name} on stages {stages} have drifted apart. Stage {chosen.stage}'s is taken for all."
             )
         else:
-            index.doubts.append(
+            index.suspects.append(
                 f"{index.path}: the copies of {name} on stages {stages} differ, so the job did not keep them tied: "
                 f"it is not in the layers' tied_weight_attr. Going on would give stage {chosen.stage}'s to all."
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 from unickpt.core.checks import FileCheck
 from unickpt.core.objects import StoredTensor, fingerprint
-from unickpt.core.optimizer_state import differing_keys, differs_by_rank
+from unickpt.core.optimizer_state import list_differing_keys, report_differing_ranks
 from unickpt.core.report import Issue
 from unickpt.errors import RESTORE, interpreting
 from unickpt.formats.deepspeed.read import zero_shard
@@ -27,7 +27,7 @@ _TOLERATED_SHARE = 0.05  # a job may clamp a few weights after the step
 _TOLERATED_COUNT = 3
 
 
-def disagreements(path: str, facts: dict[str, Any], other_path: str, other_facts: dict[str, Any]) -> Iterator[str]:
+def list_disagreements(path: str, facts: dict[str, Any], other_path: str, other_facts: dict[str, Any]) -> Iterator[str]:
     for what, value in facts.items():
         if not _are_equal(value, other_facts[what]):
             yield (
@@ -58,7 +58,7 @@ def is_mismatch(counts: list[tuple[int, int]]) -> bool:
     return wrong > max(_TOLERATED_COUNT, _TOLERATED_SHARE * total)
 
 
-def mismatch(path: str, name: str, weights_path: str) -> str:
+def describe_mismatch(path: str, name: str, weights_path: str) -> str:
     return (
         f"{path}: its fp32 masters of {name} do not round to the weights in {weights_path}. One of the files is from "
         "another step or run, or is corrupt, or the job changed its weights after the step or in a state_dict hook. "
@@ -69,11 +69,13 @@ def mismatch(path: str, name: str, weights_path: str) -> str:
 def _check_shard(
     shard: ZeroShard, first: ZeroShard, places: list[tuple[list[FlatBuffer], int]], weights: Weights
 ) -> Iterator[Issue]:
-    yield from Issue.each("suspect", shard.header.doubts)
+    yield from Issue.each("suspect", shard.header.suspects)
     with interpreting(shard.path, zero_shard.WHAT):
-        yield from Issue.each("suspect", disagreements(shard.path, shard.header.facts, first.path, first.header.facts))
+        yield from Issue.each(
+            "suspect", list_disagreements(shard.path, shard.header.facts, first.path, first.header.facts)
+        )
         if keys := list(_own_values(shard.header, first.header)):
-            yield differs_by_rank(first.path, keys)
+            yield report_differing_ranks(first.path, keys)
         for buffer, rank in ((buffer, rank) for buffers, rank in places for buffer in buffers):
             for state in buffer.dtypes:
                 if state != buffer.whole_state or buffer.least(state, rank):
@@ -87,7 +89,7 @@ def _own_values(own: ShardHeader, first: ShardHeader) -> Iterator[str]:
     """Such as Prodigy's step size, which each rank estimates from its partition."""
     pairs = [*zip(own.group_options, first.group_options, strict=False)]
     pairs += [(one.scalars, other.scalars) for one, other in zip(own.partitions, first.partitions, strict=False)]
-    return (key for pair in pairs for key in differing_keys(*pair))
+    return (key for pair in pairs for key in list_differing_keys(*pair))
 
 
 def _compare_with_weights(buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
@@ -102,7 +104,7 @@ def _compare_with_weights(buffer: FlatBuffer, rank: int, weights: Weights) -> st
         with ViewReader(checksums=False) as reader:
             counts = [count_mismatches(reader, master, value.shard, part) for part, _, master, value in found]
         name = found[counts.index(max(counts))][1]
-        return mismatch(buffer.shards[rank].path, name, path) if is_mismatch(counts) else None
+        return describe_mismatch(buffer.shards[rank].path, name, path) if is_mismatch(counts) else None
 
     return next(filter(None, map_ahead(compare, by_file)), None)
 
@@ -111,14 +113,14 @@ def compare_tp_ranks(save: RankFiles) -> Iterator[Issue]:
     for mp, shards in enumerate(save.shards):
         first = save.shards[mp - mp % save.layout.tp][0]
         pairs = zip(shards[0].header.group_options, first.header.group_options, strict=False)
-        if keys := [key for pair in pairs for key in differing_keys(*pair)]:
-            yield differs_by_rank(first.path, keys)
+        if keys := [key for pair in pairs for key in list_differing_keys(*pair)]:
+            yield report_differing_ranks(first.path, keys)
 
 
 def _check_model(model: RankModelFile, path: str, counters: dict[str, Any], values: dict[str, bytes]) -> list[Issue]:
     """`values` are the fingerprints of DP rank 0's buffers and extra state."""
     header = model.get()
-    issues = Issue.each("suspect", [*header.doubts, *disagreements(model.path, header.counters, path, counters)])
+    issues = Issue.each("suspect", [*header.suspects, *list_disagreements(model.path, header.counters, path, counters)])
     if values and any(fingerprint(value) != values.get(key) for key, value in model.read_rank_values().items()):
         warning = (
             f"{os.path.dirname(path)}: its DP ranks saved different buffers or extra state. Only ZeRO-3 on the "

@@ -13,29 +13,29 @@ from unickpt.formats.deepspeed.read.flats import FlatBuffer
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.deepspeed.config import precision_of
-from unickpt.frameworks.megatron.args import megatron_in
+from unickpt.frameworks.deepspeed.config import get_precision
+from unickpt.frameworks.megatron.args import parse_megatron
 
 
 def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: ReadOptions) -> IndexBuilder:
     """An index with everything but tensors and the optimizer."""
     first, stage = save.models[0], _zero_stage(save)
-    producer = f"DeepSpeed {version_of(save) or '(unknown version)'}"
+    producer = f"DeepSpeed {read_version(save) or '(unknown version)'}"
     others = {(mp, dp): model for mp, models in enumerate(save.rank_models) for dp, model in enumerate(models) if dp}
     left_out = {key: error for model in save.models for key, error in model.left_out.items()}
     return IndexBuilder(
         save.folder.path,
         format_name,
         Framework.DEEPSPEED,
-        f"Megatron-DeepSpeed on {producer}" if megatron_in(first.state.client) else producer,
+        f"Megatron-DeepSpeed on {producer}" if parse_megatron(first.state.client) else producer,
         replace(save.layout, zero_stage=stage),
         _precision(save, stored),
         frozen_excluded=stage >= 2 and first.flats is not None and first.frozen_shapes is None,
         ranks=[model.state for model in save.models],
         dp_clients={place: model.read_client_state for place, model in others.items()},
         dp_modules={place: model.read_rank_values for place, model in others.items()},
-        doubts=save.doubts + stored.doubts,
-        warnings=save.warnings + options.judge_unsafe(left_out),
+        suspects=save.suspects + stored.suspects,
+        warnings=save.warnings + options.check_unsafe(left_out),
         module_versions=first.module_versions,
         files=[
             *dict.fromkeys(model.path for model in save.models if model.path != save.folder.path),
@@ -47,7 +47,7 @@ def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: R
     )
 
 
-def version_of(save: RankFiles) -> str | None:
+def read_version(save: RankFiles) -> str | None:
     return version if isinstance(version := save.engine_value("ds_version"), str) else None
 
 
@@ -65,10 +65,10 @@ def _precision(save: RankFiles, stored: ModuleValues) -> str:
     for name, values in stored.values.items():
         if isinstance(value := values.get(0), StoredTensor) and value.dtype in FLOATS and name not in buffers:
             sizes[value.dtype] += prod(value.shape) + 1
-    return sizes.most_common(1)[0][0] if sizes else precision_of(save.models[0].config)
+    return sizes.most_common(1)[0][0] if sizes else get_precision(save.models[0].config)
 
 
-def model_dtype(index: IndexBuilder, stored: ModuleValues, name: str) -> str:
+def find_model_dtype(index: IndexBuilder, stored: ModuleValues, name: str) -> str:
     value = next(iter(stored.values.get(name, {}).values()), None)
     return value.dtype if isinstance(value, StoredTensor) else index.precision
 

@@ -8,7 +8,7 @@ from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.frameworks.deepspeed.experts import AutoEPLayer
 
 
-def autoep_layers(save: RankFiles) -> dict[str, AutoEPLayer]:
+def read_autoep_layers(save: RankFiles) -> dict[str, AutoEPLayer]:
     """AutoEP's layers, by the name of each stacked parameter."""
     layers: dict[str, AutoEPLayer] = {}
     for model in save.models:
@@ -28,7 +28,7 @@ def autoep_layers(save: RankFiles) -> dict[str, AutoEPLayer]:
     return layers
 
 
-def expert_holders(
+def list_expert_holders(
     save: RankFiles, config: dict[str, Any], ep: int, replicas: int
 ) -> list[tuple[int | None, int, list[tuple[int, int]]]]:
     """For each copy of an expert group in a stage: its TP rank (None if not cut), its EP rank, its (tp, dp) ranks."""

@@ -8,7 +8,7 @@ from math import prod
 from unickpt.core.dtypes import itemsize
 from unickpt.core.flat import Flat
 from unickpt.core.geometry import Shape
-from unickpt.core.optimizer_state import RankOptimizer, Share, element_wise_options, not_element_wise
+from unickpt.core.optimizer_state import PartitionKey, RankOptimizer, list_element_wise_options, report_not_element_wise
 from unickpt.core.placement import MASTER
 from unickpt.core.records import Span
 from unickpt.core.report import Issue
@@ -21,7 +21,7 @@ from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.deepspeed.read.zero_shard import SavedPartition, ShardHeader, ZeroShard
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.config import MOMENTUM, is_offloaded, is_whole_matrix_group
-from unickpt.frameworks.deepspeed.experts import global_name, group_ep_size, parse_expert_name
+from unickpt.frameworks.deepspeed.experts import get_group_ep_size, parse_expert_name, to_global_name
 
 
 @dataclass
@@ -40,8 +40,8 @@ class FlatBuffer:
     def partitions(self) -> dict[str, "_Partitions"]:
         return {state: _Partitions(self, state) for state in self.dtypes}
 
-    def share(self, rank: int) -> Share:
-        return Share.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
+    def share(self, rank: int) -> PartitionKey:
+        return PartitionKey.of([name for name, _, _ in self.parameters], self.flat, rank, (self.flat.width,))
 
     def least(self, state: str, rank: int) -> int:
         """How many elements of a state a rank has, without padding."""
@@ -70,7 +70,7 @@ class FlatBuffer:
 
 def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
     problem = f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}"
-    return DamagedCheckpointError(*shard.header.doubts, problem)
+    return DamagedCheckpointError(*shard.header.suspects, problem)
 
 
 @dataclass(eq=False, slots=True)
@@ -93,9 +93,9 @@ class FlatReader:
         self._expert_counts = expert_counts
         self._weights_only = options.weights_only
         self._config = save.models[0].config or options.live_config
-        self._autoep = experts.autoep_layers(save)
+        self._autoep = experts.read_autoep_layers(save)
         self.buffers: list[FlatBuffer] = []
-        self.uncuttable: list[Issue] = []
+        self.not_reshardable: list[Issue] = []
         self.ep = 1
 
     def read_stage(self, stage: int, flats: list[list[dict[str, Shape]]]) -> tuple[dict[str, StageShards], list[Group]]:
@@ -130,7 +130,7 @@ class FlatReader:
 
     def _global_name(self, name: str, ep_rank: int, ep: int) -> str:
         parsed = parse_expert_name(name)
-        return global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
+        return to_global_name(name, ep_rank, self._expert_counts[parsed[0]] // ep) if parsed else name
 
     def _ep_size(self, shapes: dict[str, Shape], partition: SavedPartition, options: dict[str, object]) -> int | None:
         """None for a buffer without experts."""
@@ -138,7 +138,7 @@ class FlatReader:
         if name in self._autoep:
             return len(self._autoep[name].experts_by_rank)
         if parse_expert_name(name):
-            return group_ep_size(options) or self._ep_from_files(partition)
+            return get_group_ep_size(options) or self._ep_from_files(partition)
         return None
 
     def _ep_from_files(self, partition: SavedPartition) -> int:
@@ -155,7 +155,7 @@ class FlatReader:
             yield tp, 0, shards[tp]
             return
         self.ep = max(self.ep, ep)
-        for tp_rank, ep_rank, ranks in experts.expert_holders(self._save, self._config, ep, replicas):
+        for tp_rank, ep_rank, ranks in experts.list_expert_holders(self._save, self._config, ep, replicas):
             if (tp_rank or 0) == tp:
                 yield tp_rank, ep_rank, [shards[owner_tp][dp] for owner_tp, dp in ranks]
 
@@ -190,9 +190,9 @@ class FlatReader:
             if (least := buffer.least(MOMENTUM, 0)) <= prod(momentum.shape) <= max(least, flat.width):
                 fitting[MOMENTUM] = momentum
         unusable = partition.unusable + [name for name in partition.states if name not in fitting]
-        unusable += element_wise_options(first.group_options[partition.group], (master, flat.width))
+        unusable += list_element_wise_options(first.group_options[partition.group], (master, flat.width))
         if unusable and not self._weights_only:
-            self.uncuttable.append(not_element_wise(owners[0].path, unusable))
+            self.not_reshardable.append(report_not_element_wise(owners[0].path, unusable))
         # What seems element-wise beside such state, such as a small partition's scales, is not so on every rank.
         states = [MASTER] if self._weights_only or unusable else fitting
         buffer.dtypes = {name: fitting[name].dtype for name in states}

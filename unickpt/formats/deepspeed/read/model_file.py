@@ -10,12 +10,12 @@ from unickpt.containers import torch_load
 from unickpt.core import limits
 from unickpt.core.checks import Lazy
 from unickpt.core.geometry import Shape, as_shape
-from unickpt.core.names import EXTRA_STATE, is_extra_state, state_dict_key
+from unickpt.core.names import EXTRA_STATE, is_extra_state, to_state_dict_key
 from unickpt.core.objects import StoredTensor, fields
 from unickpt.core.training import RankState
 from unickpt.errors import UnsafeCheckpointError, parsing, raise_all
-from unickpt.frameworks.deepspeed.engine_state import TENSOR_KEYS, rank_state
-from unickpt.frameworks.deepspeed.names import misnamed
+from unickpt.frameworks.deepspeed.engine_state import TENSOR_KEYS, split_rank_state
+from unickpt.frameworks.deepspeed.names import check_inner_name
 
 WHAT = "a DeepSpeed model file"
 
@@ -57,7 +57,7 @@ class ModelFile:
     frozen_fragments: dict[str, Any]
     optimizer: Any  # without ZeRO
     state: RankState
-    doubts: list[str]
+    suspects: list[str]
     left_out: dict[Any, UnsafeCheckpointError] = field(default_factory=dict)
     module_versions: dict[str, Any] = field(default_factory=dict)
 
@@ -74,27 +74,38 @@ class ModelFile:
                 if type(root[key]) is not int or root[key] < 1:
                     raise ValueError(f"{key} is {root[key]}")
             return cls(
-                path,
-                flatten(root["module"], path),
-                None if flats is None else [_shapes(flat) for flat in flats],
-                [str.__str__(name) for name in root.get("buffer_names") or ()],
-                {
+                path=path,
+                values=flatten(root["module"], path),
+                flats=None if flats is None else [_shapes(flat) for flat in flats],
+                buffer_names=[str.__str__(name) for name in root.get("buffer_names") or ()],
+                shared={
                     str.__str__(alias): str.__str__(name)
                     for alias, name in dict(root.get("shared_params") or {}).items()
                 },
-                None if frozen is None else _shapes(frozen),
-                dict(root.get("frozen_param_fragments") or {}),
-                root.get("optimizer") if flats is None else None,
-                rank_state(root),
-                misnamed(file),
-                file.left_out,
-                dict(getattr(root["module"], "_metadata", None) or {}),
+                frozen_shapes=None if frozen is None else _shapes(frozen),
+                frozen_fragments=dict(root.get("frozen_param_fragments") or {}),
+                optimizer=root.get("optimizer") if flats is None else None,
+                state=split_rank_state(root),
+                suspects=check_inner_name(file),
+                left_out=file.left_out,
+                module_versions=dict(getattr(root["module"], "_metadata", None) or {}),
             )
 
     @classmethod
     def standing_for(cls, folder: str) -> "ModelFile":
         """An empty model file, for a folder where only layer files are left."""
-        return cls(folder, {}, None, [], {}, None, {}, None, RankState({}, {}), [])
+        return cls(
+            path=folder,
+            values={},
+            flats=None,
+            buffer_names=[],
+            shared={},
+            frozen_shapes=None,
+            frozen_fragments={},
+            optimizer=None,
+            state=RankState({}, {}),
+            suspects=[],
+        )
 
     @property
     def config(self) -> dict[str, Any]:
@@ -108,7 +119,7 @@ class ModelFile:
     @property
     def rank_values(self) -> dict[str, Any]:
         """The buffers and the extra state, which nothing keeps the same across DP ranks."""
-        buffers = set(map(state_dict_key, self.buffer_names))
+        buffers = set(map(to_state_dict_key, self.buffer_names))
         return {key: value for key, value in self.values.items() if key in buffers or is_extra_state(key)}
 
     @property
@@ -121,7 +132,7 @@ class RankHeader(NamedTuple):
 
     frozen_fragments: dict[str, StoredTensor]
     counters: dict[str, Any]
-    doubts: list[str]
+    suspects: list[str]
     own_state: bytes  # the client's and the module's; as objects, thousands of ranks' would take far more memory
 
 
@@ -139,7 +150,7 @@ class RankModelFile(Lazy[RankHeader]):
         own = zlib_ng.compress(
             pickle.dumps((file.state.client, file.rank_values)), 1
         )  # only inert data is pickled here
-        return RankHeader(file.frozen_fragments, file.counters, file.doubts, own)
+        return RankHeader(file.frozen_fragments, file.counters, file.suspects, own)
 
     def read_client_state(self) -> dict[Any, Any]:
         return dict(pickle.loads(zlib_ng.decompress(self.get().own_state))[0])

@@ -10,13 +10,13 @@ from typing import Any
 
 from unickpt.containers import torch_load
 from unickpt.core.geometry import Shape
-from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key
+from unickpt.core.names import CHECKPOINT_WRAPPER, to_state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.errors import UnsupportedCheckpointError, parsing
 from unickpt.formats.deepspeed.read.model_file import flatten
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
-from unickpt.frameworks.deepspeed.names import TIED, layer_of, misnamed
+from unickpt.frameworks.deepspeed.names import TIED, check_inner_name, parse_layer
 from unickpt.storage.ahead import map_ahead
 
 
@@ -30,7 +30,7 @@ class ModuleValues:
     layers: dict[int, list[str]] = field(default_factory=dict)  # the keys in each layer's file
     whole_experts: set[str] = field(default_factory=set)
     files: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, save: RankFiles, with_weight_files: bool = True) -> "ModuleValues":
@@ -50,14 +50,14 @@ class ModuleValues:
             alias: name
             for model in save.models
             for alias, name in model.shared.items()
-            if name.startswith(TIED) and layer_of(alias) in stored.layers and alias in stored.values
+            if name.startswith(TIED) and parse_layer(alias) in stored.layers and alias in stored.values
         }
         return stored
 
     def _use_parameter_names(self, save: RankFiles) -> None:
         """They can have a wrapper in them that the state dict's keys lack."""
         modules = {
-            state_dict_key(name[: match.end()]): name[: match.end()]
+            to_state_dict_key(name[: match.end()]): name[: match.end()]
             for model in save.models
             for names in (*(model.flats or ()), model.frozen_shapes or (), model.buffer_names, model.shared)
             for name in names
@@ -80,7 +80,7 @@ class ModuleValues:
     def _open(self, paths: list[str]) -> Iterator[dict[str, Any]]:
         for file in map_ahead(torch_load.load, paths):
             self.files.append(file.path)
-            self.doubts += misnamed(file)
+            self.suspects += check_inner_name(file)
             with parsing(file.path, "a state dict"):
                 values = flatten({key: value for key, value in file.root.items() if key != "folding"}, file.path)
             yield values
@@ -108,7 +108,7 @@ class ModuleValues:
 
     def place_layers(self, stage_of_name: dict[str, int]) -> dict[int, int]:
         """Each layer file's stage, which it does not record. One with nothing to train is put with its predecessor."""
-        known = {layer: stage for name, stage in stage_of_name.items() if (layer := layer_of(name)) is not None}
+        known = {layer: stage for name, stage in stage_of_name.items() if (layer := parse_layer(name)) is not None}
         starts = sorted(known)
         placed = {}
         for layer, keys in self.layers.items():
@@ -124,7 +124,7 @@ class ModuleValues:
             if name.startswith(TIED):
                 module, _, key = name.removeprefix(TIED).partition(".")
                 modules[f"{TIED}{module}."][key] = numel
-        named = set(map(layer_of, numels))
+        named = set(map(parse_layer, numels))
         return {
             layer: [
                 module

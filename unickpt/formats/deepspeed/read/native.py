@@ -14,7 +14,7 @@ from unickpt.core.training import Group
 from unickpt.errors import DamagedCheckpointError, interpreting
 from unickpt.formats.deepspeed.read import checks, counters, experts, stage0, swap_files
 from unickpt.formats.deepspeed.read.assemble import Assembler, Placer
-from unickpt.formats.deepspeed.read.description import describe, infer_options, model_dtype, version_of
+from unickpt.formats.deepspeed.read.description import describe, find_model_dtype, infer_options, read_version
 from unickpt.formats.deepspeed.read.flats import FlatBuffer, FlatReader, ShardOptimizers
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
@@ -47,7 +47,7 @@ class _Builder:
         self._reader = reader
         self._stored = ModuleValues.read(save)
         self._index = describe(save, self._stored, "deepspeed", options)
-        self._version = version_of(save)
+        self._version = read_version(save)
         self._trained: dict[str, list[StageShards]] = defaultdict(list)  # one copy for each stage that has it
         self._buffers: list[FlatBuffer] = []
         self._progress: list[SavedStep] = []
@@ -55,7 +55,7 @@ class _Builder:
     def build(self) -> Index:
         save, index = self._save, self._index
         if swap_files.is_on_nvme(save):
-            index.obstacles.append(swap_files.nvme_error(save))
+            index.errors.append(swap_files.nvme_error(save))
             index.checks = swap_files.plan_checks(save)
         elif save.shards:
             self._read_shards()
@@ -66,17 +66,17 @@ class _Builder:
         stages |= {name: mp // save.layout.tp for mp, model in enumerate(save.models) for name in model.buffer_names}
         layer_files = self._stored.place_layers(stages)
         self._add_tensors()
-        if index.obstacles and (swapped := [doubt for model in save.models for doubt in model.doubts]):
+        if index.errors and (swapped := [doubt for model in save.models for doubt in model.suspects]):
             raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
         inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
         built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
         issues = counters.check_steps(built, save, self._progress, self._options.salvage)
-        return built.with_issues([*issues, *Issue.each("warning", trainer_folder.step_warnings(built))])
+        return built.with_issues([*issues, *Issue.each("warning", trainer_folder.check_trainer_step(built))])
 
     def _add_tensors(self) -> None:
         save, index, stored = self._save, self._index, self._stored
         tied = TiedLayers(stored, self._trained, self._reader)
-        index.doubts += tied.tie(index.path)
+        index.suspects += tied.tie(index.path)
         untrained = sort_untrained(index, save, stored, self._trained, bool(self._trained), self._options.peek)
         comparable = {} if save.rank_models else tied.comparable_values()
         copies = {name: [held] for name, held in untrained.items()} | self._trained
@@ -85,7 +85,7 @@ class _Builder:
         assembler = Assembler(index, placer, self._reader)
         for name in dict.fromkeys(name for name in (*stored.values, *copies) if name in copies):
             self._trained.pop(name, None)  # the tensor takes its memory
-            assembler.add(name, copies.pop(name), model_dtype(index, stored, name), comparable.get(name))
+            assembler.add(name, copies.pop(name), find_model_dtype(index, stored, name), comparable.get(name))
         assembler.finish()
         index.checks |= checks.plan_checks(save, self._buffers, comparable)
 
@@ -104,9 +104,9 @@ class _Builder:
         if self._version is None and isinstance(first.version, str):
             self._version = first.version  # an old MoE model file records none
         if not self._options.weights_only:
-            index.uncuttable += [*reader.uncuttable, *checks.compare_tp_ranks(save)]
+            index.not_reshardable += [*reader.not_reshardable, *checks.compare_tp_ranks(save)]
             index.rank_optimizer = ShardOptimizers(save.shards, self._buffers)
-        self._progress = [counters.progress_of(shards[0]) for shards in save.shards]
+        self._progress = [counters.read_saved_step(shards[0]) for shards in save.shards]
         index.optimizer_state = first.optimizer_state
         index.optimizer = Wrapper.BF16.value if first.stage is None else f"ZeRO-{first.stage}"
         zero = first.stage or (0 if save.models[0].flats is None else index.layout.zero_stage)
@@ -120,7 +120,7 @@ class _Builder:
         sizes: list[Counter[str]] = [Counter() for _ in save.shards[mp][0].header.partitions]
         for shard in save.shards[mp]:
             if not (mapped := shard.mapped_sizes()):
-                raise stage0.unnamed_optimizer(save)
+                raise stage0.make_unnamed_optimizer_error(save)
             for total, part in zip(sizes, mapped, strict=True):
                 total.update(part)
         candidates = self._stored.tied_candidates({name: size for flat in sizes for name, size in flat.items()})
@@ -134,7 +134,7 @@ class _Builder:
         index.optimizer = Wrapper.NO_ZERO.value if index.is_by_position else ""
         if not optimizers:
             return
-        index.doubts += [doubt for optimizer in optimizers.values() for doubt in optimizer.doubts]
+        index.suspects += [doubt for optimizer in optimizers.values() for doubt in optimizer.suspects]
         self._progress = [each.progress for each in optimizers.values() if save.folder.expert_optimizers]
         index.layout = replace(index.layout, ep=1 + max(ep for _, ep in optimizers))
         if not self._options.weights_only:
@@ -144,9 +144,11 @@ class _Builder:
     def _name_positions(self, optimizers: dict[tuple[int, int], PositionalOptimizer]) -> None:
         save, index, live = self._save, self._index, self._options.live_groups
         places = {(mp // save.layout.tp, ep) for mp, ep in optimizers}
-        is_plain = all(is_torch_form(each.base) for each in optimizers.values()) and not experts.autoep_layers(save)
+        is_plain = all(is_torch_form(each.base) for each in optimizers.values()) and not experts.read_autoep_layers(
+            save
+        )
         if live is None or live.keys() != places or not is_plain:
-            index.obstacles.append(stage0.unnamed_optimizer(save))
+            index.errors.append(stage0.make_unnamed_optimizer_error(save))
             return
         values = self._stored.values
         weights = values | {name: values[at] for at, name in self._options.live_aliases.items() if at in values}
@@ -154,11 +156,11 @@ class _Builder:
         for stage in range(save.layout.pp):
             self._add_stage(*namer.read_stage(stage, optimizers, live))
         index.rank_optimizer = namer.optimizers
-        index.optimizer_state = loss_scaler.from_wrapper(next(iter(optimizers.values())).saved)
+        index.optimizer_state = loss_scaler.read_scaler(next(iter(optimizers.values())).saved)
         for name, copies in self._trained.items():
             master, weight = copies[0].shards[0][MASTER], weights[name][0]
             if self._reader and checks.is_mismatch([compare.count_mismatches(self._reader, master, weight.shard)]):
-                index.doubts.append(checks.mismatch(save.models[0].path, name, weight.record.path))
+                index.suspects.append(checks.describe_mismatch(save.models[0].path, name, weight.record.path))
 
     def _fill_empty_shards(self) -> None:
         """A rank whose shard has no elements leaves it out of its optimizer."""

@@ -14,9 +14,9 @@ from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.model_file import ModelFile, RankModelFile
 from unickpt.formats.deepspeed.read.zero_shard import ZeroShard
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.deepspeed.names import layer_of
+from unickpt.frameworks.deepspeed.names import parse_layer
 from unickpt.frameworks.huggingface import trainer_folder
-from unickpt.frameworks.megatron.args import megatron_in
+from unickpt.frameworks.megatron.args import parse_megatron
 from unickpt.storage.ahead import map_ahead
 
 
@@ -29,7 +29,7 @@ class RankFiles:
     models: list[ModelFile]
     rank_models: list[list[RankModelFile]] = field(default_factory=list)
     shards: list[list[ZeroShard]] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -74,7 +74,7 @@ def _salvage(folder: Folder, options: ReadOptions) -> RankFiles | None:
         raise DamagedCheckpointError(*(f"{folder.path}/{name}: is missing. {RESTORE}" for name in missing))
     layers = listed(sorted({layer for layer, _ in folder.layers}), 200)
     warning = f"{folder.path}: lacks model files, so nothing shows whether these are all the layers: {layers}."
-    return RankFiles(folder, Layout(tp), [replace(model, doubts=[])] * tp, warnings=[warning])
+    return RankFiles(folder, Layout(tp), [replace(model, suspects=[])] * tp, warnings=[warning])
 
 
 def _scan(folder: Folder, options: ReadOptions, is_converted: bool, with_shards: bool = True) -> RankFiles:
@@ -108,7 +108,7 @@ def _first_model(folder: Folder, options: ReadOptions, damage: dict[str, tuple[s
             f"{folder.path}: has no model file: expected {folder.model_name(0, 0)}, or zero_pp_rank_0_mp_rank_00_"
             f"model_states.pt under ZeRO-3. It alone names the parameters. {_NODE_LOCAL}"
             + (f" {SALVAGE} takes the weights in the layer files." if folder.layers and not options.salvage else "")
-            + trainer_folder.weights_in(os.path.dirname(folder.path))
+            + trainer_folder.describe_weights_file(os.path.dirname(folder.path))
         )
     if first := next(filter(None, (_open(path, damage) for _, path in sorted(folder.models.items()))), None):
         return first
@@ -146,7 +146,7 @@ def _add_rank_files(save: RankFiles, options: ReadOptions, needs_shards: bool) -
         save.shards = [[ZeroShard(folder.shards[m, d]) for d in dps] for m in mps]
     stale = [path for (m, d), path in (*folder.shards.items(), *folder.models.items()) if m not in mps or d not in dps]
     stale += [path for (_, rank), path in folder.layers.items() if rank >= save.layout.tp]
-    save.doubts = [
+    save.suspects = [
         f"{path}: belongs to a rank that this {save.degrees} run does not have, so it is left over from an earlier, "
         "larger run. Move it away."
         for path in stale
@@ -189,12 +189,12 @@ def _is_sequence_parallel(folder: Folder, first: ModelFile) -> bool:
 def _tp_degree(folder: Folder, first: ModelFile, models: dict[int, ModelFile], mp: int) -> int:
     if degrees := _recorded_degrees(first):
         tp = degrees[0]
-    elif megatron := megatron_in(first.state.client):
+    elif megatron := parse_megatron(first.state.client):
         tp = megatron.tp
     elif len(models) == mp and first.flats is not None:
         # The TP ranks of a stage have the same parameters, and stages differ.
         names = [{name for flat in model.flats or () for name in flat} for model in models.values()]
-        is_pipeline = folder.layers or all(layer_of(name) is not None or "tied_" in name for name in names[0])
+        is_pipeline = folder.layers or all(parse_layer(name) is not None or "tied_" in name for name in names[0])
         tp = min(len(list(same)) for _, same in groupby(names)) if is_pipeline else mp
         if folder.layers and not folder.has_tp_layers:
             tp = 1
@@ -212,7 +212,7 @@ def _missing_layers(folder: Folder, models: Iterable[ModelFile], tp: int) -> lis
     layers: set[int | None] = {layer for layer, _ in folder.layers}
     for model in models:
         if not model.values:
-            layers.update(layer_of(name) for names in (*(model.flats or ()), model.buffer_names) for name in names)
+            layers.update(parse_layer(name) for names in (*(model.flats or ()), model.buffer_names) for name in names)
     limits.check(folder.path, "the number of its layer files", len(layers) * tp, limits.TENSORS)
     wanted = [(layer, rank) for layer in sorted(layer for layer in layers if layer is not None) for rank in range(tp)]
     folder.has_tp_layers |= tp > 1

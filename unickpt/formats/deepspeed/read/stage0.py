@@ -15,16 +15,16 @@ from unickpt.core.layout import Layout
 from unickpt.core.objects import StoredTensor, as_count, fields, number
 from unickpt.core.optimizer_state import (
     STEP,
+    PartitionKey,
     RankOptimizer,
-    Share,
     classify,
-    differing_keys,
-    differs_by_rank,
-    element_wise_options,
-    foreign_entries,
     is_torch_form,
-    not_element_wise,
-    scalar_keys,
+    list_differing_keys,
+    list_element_wise_options,
+    list_foreign_entries,
+    list_scalar_keys,
+    report_differing_ranks,
+    report_not_element_wise,
     without_params,
 )
 from unickpt.core.placement import MASTER
@@ -35,9 +35,9 @@ from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
 from unickpt.formats.deepspeed.read.stage_shards import StageShards
 from unickpt.formats.options import GroupNames
-from unickpt.frameworks.deepspeed.experts import group_ep_size, parse_expert_name
-from unickpt.frameworks.deepspeed.names import misnamed
-from unickpt.training.positional import fits, shapes_in
+from unickpt.frameworks.deepspeed.experts import get_group_ep_size, parse_expert_name
+from unickpt.frameworks.deepspeed.names import check_inner_name
+from unickpt.training.positional import fits, list_shapes
 from unickpt.training.step_checks import SavedStep
 
 _Named = dict[str, tuple[StoredTensor, dict[str, Any]]]  # each parameter's master and state
@@ -49,7 +49,7 @@ class PositionalOptimizer:
 
     path: str
     saved: dict[str, Any]  # a 16-bit wrapper's state dict, or the optimizer's own
-    doubts: list[str]
+    suspects: list[str]
 
     @property
     def base(self) -> Any:
@@ -69,7 +69,7 @@ def open_optimizers(save: RankFiles) -> dict[tuple[int, int], PositionalOptimize
     for place, path in sorted(save.folder.expert_optimizers.items()):
         file = torch_load.load(path)
         with parsing(path, "an EP rank's optimizer"):
-            found[place] = PositionalOptimizer(path, file.root["optimizer"], misnamed(file))
+            found[place] = PositionalOptimizer(path, file.root["optimizer"], check_inner_name(file))
     return {place: optimizer for place, optimizer in found.items() if isinstance(optimizer.saved, dict)}
 
 
@@ -81,7 +81,7 @@ def require_every_ep_rank(
     first = next(iter(optimizers.values()))
     if not save.folder.expert_optimizers or not is_torch_form(first.base):
         return found
-    named = [group_ep_size(group) or 0 for group in first.base["param_groups"]]
+    named = [get_group_ep_size(group) or 0 for group in first.base["param_groups"]]
     least = max(found, *named) if any(named) else max(found, _ep_by_shapes(first, stored, save.layout))
     ep = next((size for size in range(least, ranks + 1) if ranks % size == 0), found)
     if missing := [save.folder.expert_optimizer_name(0, rank) for rank in range(found, ep)]:
@@ -108,7 +108,7 @@ def _ep_by_shapes(optimizer: PositionalOptimizer, stored: ModuleValues, layout: 
     return int(ep) if ep.is_integer() and ep and layout.dp * layout.tp % ep == 0 else 0
 
 
-def unnamed_optimizer(save: RankFiles) -> UnsupportedCheckpointError:
+def make_unnamed_optimizer_error(save: RankFiles) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{save.models[0].path}: was saved without ZeRO (stage 0), so its optimizer state is listed by position, and "
         "no file names the parameters. It loads on any DP size as it is, and unickpt.load() can name it from a live "
@@ -149,8 +149,8 @@ class Namer:
                 groups = groups or own
                 for group, other in zip(groups, own, strict=True):
                     group.names[:] = dict.fromkeys(group.names + other.names)
-                    if keys := list(differing_keys(group.options, other.options, with_step=True)):
-                        self._index.uncuttable.append(differs_by_rank(optimizer.path, keys))
+                    if keys := list(list_differing_keys(group.options, other.options, with_step=True)):
+                        self._index.not_reshardable.append(report_differing_ranks(optimizer.path, keys))
         return held, groups
 
     def _read_rank(
@@ -173,7 +173,7 @@ class Namer:
             kept = [name for name, (_, state) in named.items() if name in trainable or (state and not is_flat)]
             groups.append(Group(without_params(saved_group), kept))
         _check_positions(optimizer, everything, values)
-        scalar_states = scalar_keys((state, master.shape) for master, state in everything.values())
+        scalar_states = list_scalar_keys((state, master.shape) for master, state in everything.values())
         for name in (name for group in groups for name in group.names):
             shards, scalars = self._split(optimizer, name, *everything[name], scalar_states)
             copy = held.setdefault(
@@ -181,24 +181,26 @@ class Namer:
             )
             copy.shards.setdefault(ranks[name], shards)
         if foreign := _foreign_state(base, groups, shares):
-            self._index.uncuttable.append(not_element_wise(optimizer.path, foreign))
+            self._index.not_reshardable.append(report_not_element_wise(optimizer.path, foreign))
         self.optimizers.by_rank[mp, ep] = RankOptimizer(shares, base, optimizer.path)
         return groups
 
     def _split(
         self, optimizer: PositionalOptimizer, name: str, master: StoredTensor, state: dict[str, Any], keys: set[Any]
     ) -> tuple[dict[str, Shard], dict[str, Any]]:
-        tensors, scalars, uncuttable = classify(state, master.shape, scalars=keys)
-        if uncuttable and self._index.layout.tp == 1 and "fp32_groups_flat" not in optimizer.saved:
-            self._index.add_whole_state(name, state, not_element_wise(optimizer.path, uncuttable))
-        elif uncuttable:
-            self._index.uncuttable.append(not_element_wise(optimizer.path, uncuttable))
+        tensors, scalars, not_reshardable = classify(state, master.shape, scalars=keys)
+        if not_reshardable and self._index.layout.tp == 1 and "fp32_groups_flat" not in optimizer.saved:
+            self._index.add_whole_state(name, state, report_not_element_wise(optimizer.path, not_reshardable))
+        elif not_reshardable:
+            self._index.not_reshardable.append(report_not_element_wise(optimizer.path, not_reshardable))
         return {key: tensor.shard for key, tensor in ({MASTER: master} | tensors).items()}, scalars
 
 
-def _foreign_state(base: Any, groups: list[Group], shares: list[Share]) -> list[str]:
+def _foreign_state(base: Any, groups: list[Group], shares: list[PartitionKey]) -> list[str]:
     numels = {prod(share.shape) for share in shares}
-    return foreign_entries(base) + [key for group in groups for key in element_wise_options(group.options, numels)]
+    return list_foreign_entries(base) + [
+        key for group in groups for key in list_element_wise_options(group.options, numels)
+    ]
 
 
 def _misfit(optimizer: PositionalOptimizer, cause: str) -> UnsupportedCheckpointError:
@@ -208,11 +210,13 @@ def _misfit(optimizer: PositionalOptimizer, cause: str) -> UnsupportedCheckpoint
     )
 
 
-def _shares(named: _Named, is_flat: bool) -> list[Share]:
+def _shares(named: _Named, is_flat: bool) -> list[PartitionKey]:
     numels = {name: prod(master.shape) for name, (master, _) in named.items()}
     if is_flat:
-        return [Share.of(list(numels), Flat.stage3(list(numels.values()), 1), 0, (sum(numels.values()),))]
-    return [Share.of([name], Flat.stage3([numels[name]], 1), 0, master.shape) for name, (master, _) in named.items()]
+        return [PartitionKey.of(list(numels), Flat.stage3(list(numels.values()), 1), 0, (sum(numels.values()),))]
+    return [
+        PartitionKey.of([name], Flat.stage3([numels[name]], 1), 0, master.shape) for name, (master, _) in named.items()
+    ]
 
 
 def _orders(members: GroupNames) -> list[list[str]]:
@@ -260,7 +264,7 @@ def _check_positions(optimizer: PositionalOptimizer, named: _Named, values: dict
             if isinstance(value, StoredTensor) and (value.shape or key == MASTER):
                 shapes[key][name] = value.shape
     # A factor or a table of quantiles can have a bias's shape by chance.
-    in_place = {name for name, (_, state) in named.items() if fits(shapes_in(state), values[name].shape)}
+    in_place = {name for name, (_, state) in named.items() if fits(list_shapes(state), values[name].shape)}
     for key, by_name in shapes.items():
         differing = [name for name, shape in by_name.items() if shape != values[name].shape]
         moved = [name for name in differing if key == MASTER or name not in in_place]

@@ -25,16 +25,16 @@ class TiedLayers:
         self._stored, self._trained, self._reader = stored, trained, reader
 
     def tie(self, folder: str) -> list[str]:
-        """Gives the layers' values their modules' names. Returns the doubts."""
+        """Gives the layers' values their modules' names. Returns the suspects."""
         numels = {name: prod(copies[0].shards[0][MASTER].shape) for name, copies in self._trained.items()}
         candidates = self._stored.tied_candidates(numels)
         modules = self._find_modules(candidates)
-        doubts = [
+        suspects = [
             *_without_a_file(folder, self._stored, list(numels), candidates),
             *self._stale_tied_layers(candidates, modules),
         ]
         self._stored.tie_layers(modules)
-        return doubts
+        return suspects
 
     def comparable_values(self) -> dict[str, dict[int, Any]]:
         """The values that have to match the masters. A tied module's untied weights may be any stage's."""
@@ -103,7 +103,7 @@ class TiedLayers:
                 value = self._stored.values[f"{layer}.{name.removeprefix(TIED).partition('.')[2]}"][0]
                 master = self._trained[name][0].shards[0][MASTER]
                 if reader and len(master.shape) > 1 and compare.are_close(reader, master, value.shard, _DRIFT):
-                    yield checks.mismatch(next(master.runs()).record.path, name, value.record.path)
+                    yield checks.describe_mismatch(next(master.runs()).record.path, name, value.record.path)
                     break
 
     def _stale_tp_ranks(self, layer: int, module: str) -> Iterator[str]:
@@ -112,7 +112,7 @@ class TiedLayers:
             for tp, value in self._stored.values[f"{layer}.{name[len(module) :]}"].items():
                 if tp and tp in self._trained[name][0].shards and not any(self._matching_copies(name, value, tp)):
                     master = self._trained[name][0].shards[tp][MASTER]
-                    yield checks.mismatch(next(master.runs()).record.path, name, value.record.path)
+                    yield checks.describe_mismatch(next(master.runs()).record.path, name, value.record.path)
 
     def _all_copies_match(self, name: str) -> bool:
         value = self._stored.values[name].get(0)

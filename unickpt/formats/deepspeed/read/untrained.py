@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-from unickpt.containers.rebuild import quantised_error, tensor_class
+from unickpt.containers.rebuild import get_tensor_class, quantised_error
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.geometry import Shape, ceil_div, is_contiguous
-from unickpt.core.names import EXTRA_STATE, first_holders, is_extra_state
+from unickpt.core.names import EXTRA_STATE, find_first_holders, is_extra_state
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import MASTER, VALUE
 from unickpt.core.records import Record, Span, StripedBytes
@@ -41,13 +41,13 @@ def find_aliases(
         if isinstance(value, StoredTensor) and value.span.size and name not in buffers and name not in aliases
     }
     aliases |= {
-        alias: name for alias, name in first_holders(places) if alias not in trained and not is_extra_state(alias)
+        alias: name for alias, name in find_first_holders(places) if alias not in trained and not is_extra_state(alias)
     }
     if save.rank_models:
         aliases = _sharing_a_placeholder(save, stored, trained) | aliases
     cloned = _find_cloned_aliases(save, stored, trained, buffers)
     if save.models[0].frozen_shapes is None:  # a frozen copy would look the same, but AutoEP's routers have two names
-        layers = tuple(f"{name.rsplit('.', 2)[0]}." for name in experts.autoep_layers(save))
+        layers = tuple(f"{name.rsplit('.', 2)[0]}." for name in experts.read_autoep_layers(save))
         cloned = {alias: name for alias, name in cloned.items() if alias.startswith(layers) and name.startswith(layers)}
     aliases = {
         alias: name
@@ -142,7 +142,7 @@ def sort_untrained(
     frozen = {name: mp for mp, model in enumerate(save.models) for name in model.frozen_shapes or ()}
     index.aliases = stored.aliases | find_aliases(save, stored, trained, buffers, peek)
     held = _stacked_experts(save, stored, trained)
-    stacked = experts.autoep_layers(save)
+    stacked = experts.read_autoep_layers(save)
     placed = {*trained, *index.aliases, *stacked}
     for name in dict.fromkeys([*stored.values, *frozen]):
         if (
@@ -168,8 +168,8 @@ def _shards_of(
     index: IndexBuilder, save: RankFiles, name: str, values: dict[int, Any], role: Role, frozen_on: int | None
 ) -> dict[int, Shard]:
     """By TP rank. What is no tensor with data goes into the index. `frozen_on` is the stage that lists it as frozen."""
-    if not name.endswith(EXTRA_STATE) and (kind := tensor_class(values.get(0))):
-        index.obstacles.append(quantised_error(index.path, name, kind))
+    if not name.endswith(EXTRA_STATE) and (kind := get_tensor_class(values.get(0))):
+        index.errors.append(quantised_error(index.path, name, kind))
     if name.endswith(EXTRA_STATE) or not all(isinstance(value, StoredTensor) for value in values.values()):
         index.extra_state[name] = list(values.values())
     elif frozen_on is not None and (save.rank_models or not values):
@@ -203,7 +203,7 @@ def _frozen_shard(index: IndexBuilder, save: RankFiles, mp: int, name: str) -> S
         return shard
     placeholder = model.values.get(name)
     if fragment.dtype == "int8" and getattr(placeholder, "dtype", None) != "int8":
-        index.obstacles.append(
+        index.errors.append(
             UnsupportedCheckpointError(
                 f"{model.path}: the frozen parameter {name} is saved as int8 codes without their scales. Load the "
                 "base model again and save with exclude_frozen_parameters=True."
@@ -222,7 +222,7 @@ def _stacked_experts(
 ) -> dict[str, StageShards]:
     """AutoEP's frozen experts, from the files of one expert each."""
     held = {}
-    for name, layer in experts.autoep_layers(save).items():
+    for name, layer in experts.read_autoep_layers(save).items():
         if name not in trained and f"{name}.0" in stored.values:
             parts = [stored.values[f"{name}.{expert}"][0].shard for expert in range(layer.count)]
             shards = [replace(part, shape=(1, *part.shape), strides=(0, *part.strides)) for part in parts]

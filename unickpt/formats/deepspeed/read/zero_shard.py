@@ -9,11 +9,11 @@ from unickpt.core.checks import Lazy
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.geometry import is_contiguous
 from unickpt.core.objects import Inert, StoredTensor, fields, number
-from unickpt.core.optimizer_state import STEP, classify, foreign_entries, is_torch_form, without_params
+from unickpt.core.optimizer_state import STEP, classify, is_torch_form, list_foreign_entries, without_params
 from unickpt.core.placement import MASTER
 from unickpt.errors import parsing
 from unickpt.frameworks.deepspeed.engine_state import OPTIMIZER_KEYS
-from unickpt.frameworks.deepspeed.names import misnamed
+from unickpt.frameworks.deepspeed.names import check_inner_name
 
 WHAT = "a ZeRO shard"
 
@@ -39,7 +39,7 @@ class ShardHeader:
     group_options: list[dict[str, Any]]
     optimizer_state: dict[str, Any]
     version: Any
-    doubts: list[str]
+    suspects: list[str]
     base_state: Any  # the inner optimizer's state dict
 
     @property
@@ -59,7 +59,7 @@ class ShardHeader:
         }
 
 
-def stage_of(saved: Any) -> int | None:
+def read_zero_stage(saved: Any) -> int | None:
     return None if saved is None else int(saved.args[0] if isinstance(saved, Inert) else saved)
 
 
@@ -89,10 +89,16 @@ class ZeroShard(Lazy[ShardHeader]):
             partitions = [_partition(*parts) for parts in zip(masters, states, groups, counts, paddings, strict=True)]
             kept = {key: saved[key] for key in OPTIMIZER_KEYS if key in saved}
             version = file.root.get("ds_version", saved.get("ds_version"))
-            if not isinstance(base, list) and (foreign := foreign_entries(base)):
+            if not isinstance(base, list) and (foreign := list_foreign_entries(base)):
                 partitions = [replace(partition, unusable=foreign) for partition in partitions]
             return ShardHeader(
-                stage_of(saved.get("zero_stage")), partitions, options, kept, version, misnamed(file), base
+                stage=read_zero_stage(saved.get("zero_stage")),
+                partitions=partitions,
+                group_options=options,
+                optimizer_state=kept,
+                version=version,
+                suspects=check_inner_name(file),
+                base_state=base,
             )
 
     def mapped_sizes(self) -> list[dict[str, int]]:

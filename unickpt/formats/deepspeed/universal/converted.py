@@ -19,7 +19,7 @@ from unickpt.core.view import Shard, View
 from unickpt.errors import DamagedCheckpointError, UnsupportedCheckpointError, interpreting, listed, parsing
 from unickpt.formats.deepspeed.read import checks
 from unickpt.formats.deepspeed.read.assemble import Assembler, Placer
-from unickpt.formats.deepspeed.read.description import describe, model_dtype, version_of
+from unickpt.formats.deepspeed.read.description import describe, find_model_dtype, read_version
 from unickpt.formats.deepspeed.read.folder import Folder
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles, scan_ranks
@@ -28,9 +28,9 @@ from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.engine_state import OPTIMIZER_KEYS
 from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_name
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY, sub_param_placement
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, place_sub_params
 from unickpt.storage import source
-from unickpt.training.scheduler import for_some_groups
+from unickpt.training.scheduler import select_groups
 from unickpt.transfer import compare
 from unickpt.transfer.reader import ViewReader
 
@@ -50,17 +50,17 @@ def read(path: str, options: ReadOptions) -> Index:
         assembler = Assembler(index, placer, reader if options.peek else None)
         for name in dict.fromkeys([*stored.values, *trained, *untrained]):
             if name in trained:
-                index.tensors[name] = replace(trained[name], dtype=model_dtype(index, stored, name))
+                index.tensors[name] = replace(trained[name], dtype=find_model_dtype(index, stored, name))
             elif name in untrained:
-                assembler.add(name, [untrained[name]], model_dtype(index, stored, name))
+                assembler.add(name, [untrained[name]], find_model_dtype(index, stored, name))
         assembler.finish()
         if options.peek and not save.rank_models and save.layout.tp == 1:
-            index.doubts += _compare_with_weights(reader, trained, stored)
+            index.suspects += _compare_with_weights(reader, trained, stored)
         if any(map(parse_expert_name, trained)) and _lacks_experts(save, list(trained)):
-            index.obstacles.append(
+            index.errors.append(
                 UnsupportedCheckpointError(f"{path}: ds_to_universal keeps only one rank's experts. {_AGAIN}")
             )
-        return index.freeze(DeepSpeedInfo(version_of(save), Wrapper.STOCK_UNIVERSAL))
+        return index.freeze(DeepSpeedInfo(read_version(save), Wrapper.STOCK_UNIVERSAL))
 
 
 def _lacks_experts(save: RankFiles, names: list[str]) -> bool:
@@ -115,7 +115,7 @@ def _of_stage(index: IndexBuilder, save: RankFiles, saved: dict[str, Any], stage
     own = range(sum(counts[:stage]), sum(counts[: stage + 1]))
     for mp in save.mp_ranks(stage):
         if schedule := (rank := index.ranks[mp]).engine.get("lr_scheduler"):
-            engine = rank.engine | {"lr_scheduler": for_some_groups(schedule, own, len(groups))}
+            engine = rank.engine | {"lr_scheduler": select_groups(schedule, own, len(groups))}
             index.ranks[mp] = replace(rank, engine=engine)
     return groups[own.start : own.stop]
 
@@ -146,7 +146,9 @@ def _read_tensor(index: IndexBuilder, folder: str, name: str, shard_shapes: list
         with parsing(index.files[-1], "a universal checkpoint's tensor"):
             entry = root if isinstance(root, dict) else {"param": root}
             shard = _in_shape(entry["param"], shard_shapes, entry)
-            placement, states[state] = _place(index, name, state, shard, entry, shard_shapes, placer)
+            placement, states[state] = _place(
+                index=index, name=name, state=state, shard=shard, entry=entry, shard_shapes=shard_shapes, placer=placer
+            )
             if states[state].shape != states[MASTER].shape:
                 raise ValueError(f"its shape is {shard.shape}, unlike the master's")
     return Tensor(name, "trained", states, placement, index.precision, scalars)
@@ -195,7 +197,7 @@ def _place(
 
 def _written_placement(entry: dict[str, Any], shape: Shape) -> Placement:
     if blocks := fields(entry.get("sub_param_shape")):
-        return sub_param_placement(blocks["shape"], blocks["partition_dim"], [shape])
+        return place_sub_params(blocks["shape"], blocks["partition_dim"], [shape])
     if "cat_dim" not in entry:
         return Placement("replicated")
     return Placement("split", int(entry["cat_dim"]), (1,) * min(int(entry.get("param_n_sub_params", 1)), 4096))

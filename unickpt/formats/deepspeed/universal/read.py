@@ -22,7 +22,7 @@ from unickpt.core.view import Shard, View
 from unickpt.errors import RESTORE, DamagedCheckpointError, parsing
 from unickpt.formats.deepspeed.universal import manifest
 from unickpt.formats.options import ReadOptions
-from unickpt.frameworks.deepspeed.engine_state import rank_state
+from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.frameworks.deepspeed.info import DeepSpeedInfo, Wrapper
 from unickpt.sharding.rules import apply_rules
 from unickpt.storage import source
@@ -69,7 +69,7 @@ class _Listed(Lazy[Span]):
         return FileCheck(self._check, [self] if self.data_size else [])
 
 
-def listed_files(path: str) -> list[str]:
+def list_files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in manifest.load(path)["files"]]
 
 
@@ -95,13 +95,13 @@ def _origin(path: str, saved: dict[str, Any], files: dict[str, _Listed]) -> Orig
     layout = Layout(**{key: int(degrees[key]) for key in ("tp", "pp", "dp", "ep")})
     limits.check(path, "its number of ranks", max(layout.tp * layout.pp, layout.tp, layout.pp, layout.dp), limits.RANKS)
     return Origin(
-        path,
-        "universal",
-        Framework.PYTORCH if (stage := degrees["zero_stage"]) is None else Framework.DEEPSPEED,
-        str(saved["source"]["producer"]),
-        replace(layout, zero_stage=stage and int(stage)),
-        str(saved["source"]["precision"]),
-        [os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
+        path=path,
+        format="universal",
+        framework=Framework.PYTORCH if (stage := degrees["zero_stage"]) is None else Framework.DEEPSPEED,
+        producer=str(saved["source"]["producer"]),
+        layout=replace(layout, zero_stage=stage and int(stage)),
+        precision=str(saved["source"]["precision"]),
+        files=[os.path.join(path, manifest.NAME), *(file.path for file in files.values())],
         checks={file.path: file.check() for file in files.values()},
         rules_used=[str(origin) for origin in saved["rules_used"]],
     )
@@ -125,7 +125,7 @@ def _model(saved: dict[str, Any], state: dict[str, Any], files: dict[str, _Liste
 def _training(saved: dict[str, Any], state: dict[str, Any], files: dict[str, _Listed]) -> Training:
     ranks = []
     for mp, keys in zip(range(saved["model_files"]), state["engine_keys"], strict=True):
-        rank = rank_state(files[manifest.model_file(mp)].read_root())
+        rank = split_rank_state(files[manifest.model_file(mp)].read_root())
         ranks.append(RankState({key: value for key, value in rank.engine.items() if key in keys}, rank.client))
     stage_groups = [
         [Group(dict(options), list(map(str, names))) for names, options in zip(*stage, strict=True)]
@@ -156,4 +156,12 @@ def _tensor(name: str, entry: dict[str, Any], files: dict[str, _Listed], scalars
         states[state] = View.of(name, Shard.dense(StripedBytes(file, file.data_size), dtype, shape))
     itemsize(entry["dtype"])
     placement, stages = _placement(entry["placement"], shape), tuple(map(int, entry["stages"]))
-    return Tensor(name, entry["role"], states, placement, entry["dtype"], {} if bare else scalars, stages)
+    return Tensor(
+        name=name,
+        role=entry["role"],
+        states=states,
+        placement=placement,
+        dtype=entry["dtype"],
+        scalars={} if bare else scalars,
+        stages=stages,
+    )

@@ -9,10 +9,10 @@ from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.tensor import Tensor
 from unickpt.errors import UnsupportedCheckpointError, listed
-from unickpt.frameworks.deepspeed.config import is_whole_matrix_group, zero_options
+from unickpt.frameworks.deepspeed.config import get_zero_options, is_whole_matrix_group
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
-from unickpt.frameworks.deepspeed.info import Version, release_of
-from unickpt.frameworks.megatron.args import launch_advice, megatron_of
+from unickpt.frameworks.deepspeed.info import Version, parse_release
+from unickpt.frameworks.megatron.args import format_launch_advice, get_megatron
 
 _STAGE3_READS_DICTS = (0, 19, 3)
 _STAGE3_READS_ALL_GROUPS = (0, 18)
@@ -47,16 +47,16 @@ class Limit(NamedTuple):
 
 def find_loader(given: str | None) -> Loader:
     if given:
-        return Loader(release_of(given), "as asked")
+        return Loader(parse_release(given), "as asked")
     from importlib import metadata
 
     installed = next(iter(metadata.distributions(name="deepspeed")), None)
-    if installed and (version := release_of(installed.version)):
+    if installed and (version := parse_release(installed.version)):
         return Loader(version, "the installed one")
     return Loader(_NEWEST, "the newest that unickpt knows")
 
 
-def loader_of(index: Index) -> Loader:
+def get_loader(index: Index) -> Loader:
     return index.detail(Loader) or find_loader(None)
 
 
@@ -69,7 +69,7 @@ def refuse_wrong_resume(index: Index) -> None:
         )
 
 
-def rows_at_tp1(index: Index, tensor: Tensor) -> int:
+def count_rows_at_tp1(index: Index, tensor: Tensor) -> int:
     """The rows of a vocabulary that the stock loaders get. They add rows or take them as they are, but drop none."""
     placement = tensor.placement
     if placement.vocab_multiple:
@@ -77,12 +77,12 @@ def rows_at_tp1(index: Index, tensor: Tensor) -> int:
     return tensor.weight.shape[0] if index.layout.tp == 1 else tensor.shape[0]
 
 
-def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
-    way = launch_advice(index, folder, "--universal-checkpoint") or (
+def format_advice(index: Index, folder: str, has_limits: bool) -> list[str]:
+    way = format_launch_advice(index, folder, "--universal-checkpoint") or (
         'put "checkpoint": {"load_universal": true} in the DeepSpeed config, and call '
         f"engine.load_checkpoint({folder!r})"
     )
-    loader = loader_of(index)
+    loader = get_loader(index)
     lines = [
         f"To resume, {way}.",
         "Take that out again after the job's first save, or a restart goes back to this step.",
@@ -94,7 +94,7 @@ def advice(index: Index, folder: str, has_limits: bool) -> list[str]:
 
 def list_limits(index: Index) -> list[Limit]:
     """The limits that bear on this checkpoint."""
-    loader = loader_of(index)
+    loader = get_loader(index)
     return [
         *_release_limits(index, loader),
         *(_later_limits(index) if loader.takes_one_form else _earlier_limits(index)),
@@ -160,7 +160,7 @@ def _earlier_limits(index: Index) -> Iterator[Limit]:
     for tensor in index.model.with_role("trained"):
         if tensor.placement.vocab_size:
             yield Limit(
-                f"Under ZeRO-3 the job must have TP1 and exactly {rows_at_tp1(index, tensor)} rows in {tensor.name}. "
+                f"Under ZeRO-3 the job must have TP1 and exactly {count_rows_at_tp1(index, tensor)} rows in {tensor.name}. "
                 "Otherwise it can load wrong values into that and every later parameter, with no error."
             )
             break
@@ -168,7 +168,7 @@ def _earlier_limits(index: Index) -> Iterator[Limit]:
 
 def _has_sub_groups(index: Index) -> bool:
     """Whether a job on one rank would have several."""
-    size = zero_options(index).get("sub_group_size", _DEFAULT_SUB_GROUP)
+    size = get_zero_options(index).get("sub_group_size", _DEFAULT_SUB_GROUP)
     numel = sum(tensor.weight.numel for tensor in index.model.with_role("trained"))
     return not isinstance(size, (int, float)) or numel > size
 
@@ -204,7 +204,7 @@ def _layout_limits(index: Index) -> Iterator[Limit]:
     if any(is_whole_matrix_group(group.options) for group in index.training.groups):
         text = "Under ZeRO-1 and 2 it cuts Muon's momentum like the weights, where Muon wants whole matrices."
         yield Limit(text, is_silent=True)
-    if zero_options(index).get("round_robin_gradients"):
+    if get_zero_options(index).get("round_robin_gradients"):
         yield Limit("It is wrong for a job with round_robin_gradients. Turn that off when you resume.", is_silent=True)
 
 
@@ -224,7 +224,7 @@ def _tp_limits(index: Index) -> Iterator[Limit]:
                 "At TP above 1 it takes so small a vocabulary for replicated. Lower --make-vocab-size-divisible-by."
             )
             break
-    if megatron_of(index) and any(tensor.placement.vocab_multiple for tensor in trained):
+    if get_megatron(index) and any(tensor.placement.vocab_multiple for tensor in trained):
         yield Limit(
             "It keeps the trained vocabulary padding of a TP1 run. Where it adds rows, it fills them with zeros."
         )

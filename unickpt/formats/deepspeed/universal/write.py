@@ -22,7 +22,7 @@ from unickpt.core.training import Group
 from unickpt.errors import UnsafeCheckpointError, UsageError
 from unickpt.formats.deepspeed.universal import manifest, stock_loader
 from unickpt.formats.options import WriteOptions
-from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, release_of
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, get_deepspeed_info, parse_release
 from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, check_tag_name, is_checkpoint_file, is_shard_file
 from unickpt.storage import source
 from unickpt.transfer.plan import Crcs, Plan
@@ -38,7 +38,7 @@ class Options(WriteOptions):
     for_deepspeed: str | None = None
 
     def __post_init__(self) -> None:
-        if self.for_deepspeed is not None and not release_of(self.for_deepspeed):
+        if self.for_deepspeed is not None and not parse_release(self.for_deepspeed):
             raise UsageError(f"{self.for_deepspeed!r} is no DeepSpeed version. Give one such as 0.16 or 0.19.2.")
 
     def prepare(self, index: Index) -> Index:
@@ -47,7 +47,7 @@ class Options(WriteOptions):
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     check_tag_name(path)
-    index, loader = with_job_names(index), stock_loader.loader_of(index)
+    index, loader = with_job_names(index), stock_loader.get_loader(index)
     bare, is_one_form = loader.wants_bare_tensors(index), loader.takes_one_form
     files: dict[str, TorchSave | TensorFile] = {}
     tensor_files, step_files = TensorFiles(), dict[int, TorchSave]()
@@ -83,7 +83,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
 
     outputs: dict[str, OutputFile] = dict(files)
     notes = [limit.text for limit in stock_loader.list_limits(index)]
-    advice = stock_loader.advice(index, os.path.dirname(path), bool(notes))
+    advice = stock_loader.format_advice(index, os.path.dirname(path), bool(notes))
     pointers = {LATEST_UNIVERSAL: os.path.basename(path)}
     return Plan(outputs, last_files, pointers=pointers, advice=advice, notes=notes, holds=SMALL_ITEMS)
 
@@ -107,7 +107,7 @@ def _stored_shape(index: Index, tensor: Tensor) -> Shape:
     shape = tensor.weight.shape
     if not tensor.placement.vocab_size:
         return shape
-    return with_dim(shape, 0, max(shape[0], stock_loader.rows_at_tp1(index, tensor)))
+    return with_dim(shape, 0, max(shape[0], stock_loader.count_rows_at_tp1(index, tensor)))
 
 
 def _stored_dtype(tensor: Tensor, state: str) -> str:
@@ -119,7 +119,7 @@ def _tensor_entry(index: Index, tensor: Tensor, payload: Payload, bare: bool) ->
     shape = _stored_shape(index, tensor)
     entry: dict[str, Any] = {"param": NewTensor(payload, shape)}
     if tensor.placement.vocab_size:
-        rows = stock_loader.rows_at_tp1(index, tensor)
+        rows = stock_loader.count_rows_at_tp1(index, tensor)
         entry = {"param": NewTensor(payload, with_dim(shape, 0, rows)), "vocab_tensor": True}
         if rows < shape[0]:
             entry[PADDING_KEY] = NewTensor(payload, with_dim(shape, 0, shape[0] - rows), rows * row_major(shape)[0])
@@ -157,7 +157,7 @@ def _portable_options(group: Group) -> dict[str, Any]:
 def _optimizer_file(index: Index, is_one_form: bool) -> dict[str, Any]:
     groups = [_portable_options(group) for group in index.training.groups] or [{}]
     common = dict(index.training.optimizer_state) | {
-        "ds_version": info_of(index).version or FALLBACK_VERSION,
+        "ds_version": get_deepspeed_info(index).version or FALLBACK_VERSION,
         "param_groups": [group | {"params": [number]} for number, group in enumerate(groups)],
     }
     if not is_one_form:
@@ -193,8 +193,8 @@ def _state_file(index: Index) -> dict[str, Any]:
         "scalars": {name: tensor.scalars for name, tensor in index.tensors.items() if tensor.scalars},
         "optimizer_state": index.training.optimizer_state,
         "extra_state": index.model.extra_state,
-        "observed_options": info_of(index).inferred_options,
-        "layer_files": info_of(index).layer_files,
+        "observed_options": get_deepspeed_info(index).inferred_options,
+        "layer_files": get_deepspeed_info(index).layer_files,
         "module_versions": index.model.module_versions,
         "engine_keys": [list(rank.engine) for rank in index.training.ranks],
     }
@@ -205,7 +205,7 @@ def _description(index: Index) -> dict[str, Any]:
     return {
         "source": {
             "producer": index.origin.producer,
-            "deepspeed_version": info_of(index).version,
+            "deepspeed_version": get_deepspeed_info(index).version,
             "layout": asdict(index.layout),
             "precision": index.origin.precision,
             "optimizer": index.training.optimizer,

@@ -16,12 +16,12 @@ from unickpt.core.tensor import Tensor
 from unickpt.core.view import Tiling, View
 from unickpt.errors import PlacementError, UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded, simplest_placement
-from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.models.tp_rules import preset_rules
-from unickpt.models.vocabulary import lacking_padding_note, padded_rows, padding_note, with_rows
-from unickpt.sharding.rules import Rules, rule_examples
-from unickpt.sharding.slots import Cut
+from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded, find_simplest_placement
+from unickpt.frameworks.megatron.args import get_megatron
+from unickpt.models.tp_rules import make_preset_rules
+from unickpt.models.vocabulary import count_padded_rows, describe_lacking_padding, describe_padding_change, with_rows
+from unickpt.sharding.rules import Rules, make_rule_examples
+from unickpt.sharding.slots import LocalShard
 from unickpt.storage import source
 
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
@@ -36,7 +36,7 @@ class Cuts:
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._index, self._target, self._tp = index, target, target.layout.tp
         self._tilings: dict[str, Tiling] = {}
-        self._cuts: dict[tuple[str, int], Cut] = {}
+        self._cuts: dict[tuple[str, int], LocalShard] = {}
         self.padded_vocab_size: int | None = None
         self._is_autotp = "affine_map" in fields(index.training.value(INFO_KEY))
         recorded = Recorded(fields(index.training.value(INFO_KEY)), index.path)
@@ -44,7 +44,7 @@ class Cuts:
             maps = ((tensor, recorded.find_map(name)) for name, tensor in index.tensors.items())
             # A rule may have overruled the map.
             self._tilings = {
-                t.name: tiling for t, tiling in maps if tiling and simplest_placement(tiling) == t.placement
+                t.name: tiling for t, tiling in maps if tiling and find_simplest_placement(tiling) == t.placement
             }
         self._tensors = {**index.tensors, **_exported_vocabularies(index, recorded.vocab_size)}
         rest = [tensor for name, tensor in self._tensors.items() if name not in self._tilings]
@@ -58,9 +58,9 @@ class Cuts:
     def shape(self, name: str, rank: int) -> Shape:
         return self._tilings[name].shard_shapes[rank]
 
-    def cut(self, name: str, rank: int) -> Cut:
+    def cut(self, name: str, rank: int) -> LocalShard:
         tensor, tiling = self._tensors[name], self._tilings[name]
-        cut = self._cuts.get((name, rank)) or Cut(tensor, tensor.placement, tiling, rank)
+        cut = self._cuts.get((name, rank)) or LocalShard(tensor, tensor.placement, tiling, rank)
         if self._tp > 1 or tensor.placement.kind != "unknown":  # else its views are the tensor's own
             self._cuts[name, rank] = cut
         return cut
@@ -79,7 +79,7 @@ class Cuts:
 
     def _pad(self, tensor: Tensor) -> Tensor:
         """Rows past those that the saving job had are new, even where a universal folder stores zeros for them."""
-        rows, before = self._tilings[tensor.name].shape[0], padded_rows(self._index, tensor)
+        rows, before = self._tilings[tensor.name].shape[0], count_padded_rows(self._index, tensor)
         if tensor.shape[0] <= before < min(tensor.weight.shape[0], rows):
             tensor = with_rows(tensor, before)
         return with_rows(tensor, rows) if rows > tensor.weight.shape[0] else tensor
@@ -88,7 +88,7 @@ class Cuts:
         placement, shape = tensor.placement, tensor.weight.shape
         if placement.vocab_size is None:
             return shape
-        if (megatron := megatron_of(self._index)) and megatron.has_chosen_padding and tp == self._index.layout.tp:
+        if (megatron := get_megatron(self._index)) and megatron.has_chosen_padding and tp == self._index.layout.tp:
             natural = megatron.padded_vocab_size
             limits.check(self._index.path, "its vocabulary's padding", natural - shape[0], limits.VOCABULARY_MULTIPLE)
         else:
@@ -119,13 +119,13 @@ class Cuts:
         unknown = [t.name for t in tensors if t.placement == Placement() and t.role != "buffer" and t.shape]
         if unknown:
             problems = {name: f"{index.path}: nothing says how TP{self._tp} cuts {name}" for name in unknown}
-            raise PlacementError(*rule_examples(problems))
+            raise PlacementError(*make_rule_examples(problems))
 
     def _check_divisibility(self, tensors: list[Tensor]) -> None:
         split = [tensor for tensor in tensors if tensor.placement.kind == "split"]
         heads = _head_counts(self._index) if split else {}
 
-        def obstacles(tp: int) -> list[str]:
+        def errors(tp: int) -> list[str]:
             found = [f"{key} ({count})" for key, count in heads.items() if count % tp]
             for tensor in filterfalse(self._may_be_uneven, split):
                 size = self._whole_shape(tensor, tp)[tensor.placement.dim]
@@ -134,8 +134,8 @@ class Cuts:
                     found.append(f"{tensor.name} ({size} on dim {tensor.placement.dim}{hint})")
             return found
 
-        if found := obstacles(self._tp):
-            degrees = [tp for tp in range(1, _LARGEST_LISTED_DEGREE + 1) if not obstacles(tp)]
+        if found := errors(self._tp):
+            degrees = [tp for tp in range(1, _LARGEST_LISTED_DEGREE + 1) if not errors(tp)]
             raise UsageError(
                 f"{self._index.path}: TP{self._tp} does not divide {listed(found, 3)}. TP can be "
                 f"{listed(degrees, 20)}. For uneven shards, resume with the plugin (`python -m unickpt.run SCRIPT`)."
@@ -152,25 +152,25 @@ class Cuts:
             return
         tensor = vocabularies[0]
         self.padded_vocab_size = rows = self._tilings[tensor.name].shape[0]
-        if rows != (before := padded_rows(index, tensor)):
+        if rows != (before := count_padded_rows(index, tensor)):
             remedy = f"--padded-vocab-size {before} keeps it." if before % self._tp == 0 else ""
-            target.notes.append(padding_note(tensor.name, before, rows, remedy))
+            target.notes.append(describe_padding_change(tensor.name, before, rows, remedy))
         elif rows > tensor.weight.shape[0]:
-            target.notes.append(lacking_padding_note(tensor.name))
+            target.notes.append(describe_lacking_padding(tensor.name))
 
 
 def _exported_vocabularies(index: Index, size: int | None) -> dict[str, Tensor]:
     """An export of a Megatron run has lost its padding and its placements, but the job still pads."""
-    if not size or not (megatron := megatron_of(index)):
+    if not size or not (megatron := get_megatron(index)):
         return {}
     plain = [t for t in index.tensors.values() if t.placement in _WITHOUT_VOCABULARY and t.shape[:1] == (size,)]
-    preset = preset_rules(megatron, size) if plain else Rules()
+    preset = make_preset_rules(megatron, size) if plain else Rules()
     return {t.name: replace(t, placement=found) for t in plain if (found := preset.find(t.name)) and found.vocab_size}
 
 
 def _head_counts(index: Index) -> dict[str, int]:
     """From Megatron's arguments, or the config.json that a Trainer saves above the tag."""
-    settings: Any = (megatron := megatron_of(index)) and megatron.args
+    settings: Any = (megatron := get_megatron(index)) and megatron.args
     path = os.path.join(os.path.dirname(index.path), "config.json")
     if settings is None and source.exists(path):
         with suppress(ValueError, RecursionError):

@@ -11,10 +11,10 @@ from unickpt.core.training import Group, Training
 from unickpt.errors import UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.stages import Stages
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.deepspeed.experts import count_experts, group_ep_size, parse_expert_name
-from unickpt.frameworks.deepspeed.group_order import in_job_order
+from unickpt.frameworks.deepspeed.experts import count_experts, get_group_ep_size, parse_expert_name
+from unickpt.frameworks.deepspeed.group_order import sort_in_job_order
 from unickpt.frameworks.deepspeed.info import is_pipeline
-from unickpt.frameworks.deepspeed.names import layer_of, tied_module
+from unickpt.frameworks.deepspeed.names import parse_layer, parse_tied_module
 
 _LARGEST_EXPERT_GROUP = 178_956_971  # elements; DeepSpeed's helper starts another group past this
 
@@ -23,11 +23,11 @@ def is_expert_group(group: Group) -> bool:
     return parse_expert_name(group.names[0]) is not None
 
 
-def ep_of(index: Index, group: Group) -> int:
-    return (group_ep_size(group.options) or index.layout.ep) if is_expert_group(group) else 1
+def get_ep(index: Index, group: Group) -> int:
+    return (get_group_ep_size(group.options) or index.layout.ep) if is_expert_group(group) else 1
 
 
-def stage_groups(index: Index, target: ZeroTarget, stages: Stages) -> list[list[Group]]:
+def plan_stage_groups(index: Index, target: ZeroTarget, stages: Stages) -> list[list[Group]]:
     """Each stage's groups. One of experts lists EP rank 0's, whose global numbers are every rank's local ones."""
     counts = count_experts(list(index.tensors))
     saved = [
@@ -48,10 +48,10 @@ def stage_groups(index: Index, target: ZeroTarget, stages: Stages) -> list[list[
 
 
 def _as_listed(index: Index, group: Group, counts: dict[str, int]) -> Group:
-    ep, names = ep_of(index, group), group.names
+    ep, names = get_ep(index, group), group.names
     if ep > 1:
         names = [name for name in names if (parsed := parse_expert_name(name)) and parsed[1] < counts[parsed[0]] // ep]
-    return Group(group.options, in_job_order(index, names, index.layout.dp // ep))
+    return Group(group.options, sort_in_job_order(index, names, index.layout.dp // ep))
 
 
 def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[Group]]:
@@ -65,8 +65,8 @@ def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[
             for stage in stages.holding(name):
                 held[stage].append(name)
         for stage, names in held.items():
-            tied = _tied_in_order(index, list(filter(tied_module, names)), stage, stages, places)
-            result[stage].append(Group(group.options, [*tied, *filterfalse(tied_module, names)]))
+            tied = _tied_in_order(index, list(filter(parse_tied_module, names)), stage, stages, places)
+            result[stage].append(Group(group.options, [*tied, *filterfalse(parse_tied_module, names)]))
     for stage, groups in enumerate(result):
         for first, second in pairwise(fingerprint(group.options) for group in groups):
             if not any(first in kind and second in kind[kind.index(first) :] for kind in kinds):
@@ -77,7 +77,7 @@ def _recut(index: Index, saved: list[list[Group]], stages: Stages) -> list[list[
 def _kinds_of_groups(index: Index, saved: list[list[Group]]) -> list[list[bytes]]:
     """What tells each stage's groups apart. Raises if they cannot be followed to other stages."""
     for group in (group for groups in saved for group in groups):
-        layers = [-1 if tied_module(name) else layer_of(name) or 0 for name in group.names]
+        layers = [-1 if parse_tied_module(name) else parse_layer(name) or 0 for name in group.names]
         if layers != sorted(layers):
             raise cannot_reshape(
                 index.path, f"the group of {group.names[0]} does not list its parameters layer by layer"
@@ -94,17 +94,17 @@ def _tied_in_order(
     """A stage lists its tied modules as it first uses them. `names` are in the whole pipeline's order of first use."""
     if stage == 0:
         return names
-    uses = {name: stages.first_use[tied_module(name) or "", stage] for name in names}
+    uses = {name: stages.first_use[parse_tied_module(name) or "", stage] for name in names}
     names = sorted(names, key=lambda name: (uses[name].first, places.get((uses[name].saved_stage or 0, name), 0)))
     for one, other in pairwise(names):
         is_shown = uses[one] == uses[other] and uses[one].saved_stage is not None
-        if tied_module(one) != tied_module(other) and uses[one].last >= uses[other].first and not is_shown:
+        if parse_tied_module(one) != parse_tied_module(other) and uses[one].last >= uses[other].first and not is_shown:
             raise cannot_reshape(index.path, f"no file tells in which order stage {stage} first uses {one} and {other}")
     return names
 
 
 def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: dict[str, int]) -> list[Group]:
-    sizes = {ep_of(index, group) for group in saved if is_expert_group(group)}
+    sizes = {get_ep(index, group) for group in saved if is_expert_group(group)}
     for ep in sizes if target.wanted.ep is None else {target.layout.ep}:
         check_ep(ep, target, counts)
     if target.wanted.ep is None or sizes <= {target.layout.ep}:
@@ -123,7 +123,7 @@ def _with_experts(index: Index, target: ZeroTarget, saved: list[Group], counts: 
                 index.path, "its experts are not grouped as split_params_into_different_moe_groups does it"
             )
         options: dict[str, Any] = groups[0].options
-        options = options | {"name": f"ep_size_{target.layout.ep}"} if group_ep_size(options) else options
+        options = options | {"name": f"ep_size_{target.layout.ep}"} if get_group_ep_size(options) else options
         result += [Group(options, chunk) for chunk in _expert_groups(index, names, counts, target.layout.ep)]
     return result
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from unickpt.core.index import Index
 from unickpt.core.layout import Layout
-from unickpt.frameworks.megatron.args import iteration_of, megatron_in, megatron_of
-from unickpt.frameworks.megatron.rng import random_states
+from unickpt.frameworks.megatron.args import get_iteration, get_megatron, parse_megatron
+from unickpt.frameworks.megatron.rng import make_random_states
 from unickpt.models.vocabulary import with_multiple
 
 
@@ -26,17 +26,17 @@ class Relayout:
 
     @property
     def pointers(self) -> dict[str, str]:
-        iteration = iteration_of(self.index) if megatron_of(self.index) else None
+        iteration = get_iteration(self.index) if get_megatron(self.index) else None
         return {} if iteration is None else {"latest_checkpointed_iteration.txt": str(iteration)}
 
     @property
     def notes(self) -> list[str]:
-        is_needed = megatron_of(self.index) and self._multiple
+        is_needed = get_megatron(self.index) and self._multiple
         return [f"Launch Megatron with --make-vocab-size-divisible-by {self._multiple}."] if is_needed else []
 
     def client_state(self, client: dict[Any, Any], place: tuple[int, int]) -> dict[Any, Any]:
         """The client state for one `place`, which is a stage and a TP rank."""
-        if not (megatron := megatron_in(client)):
+        if not (megatron := parse_megatron(client)):
             return client
         args, layout = megatron.args, self.layout
         changes = {
@@ -50,8 +50,8 @@ class Relayout:
             "padded_vocab_size": self.rows,
         }
         state = args | {key: value for key, value in changes.items() if key in args and value is not None}
-        state = with_multiple(state, self._multiple, is_recut=layout.tp != self.index.layout.tp)
+        state = with_multiple(state, self._multiple, is_resharded=layout.tp != self.index.layout.tp)
         client = client | {"args": replace(client["args"], state=state)}
         if isinstance(client.get("rng_state"), list) and client["rng_state"]:
-            client["rng_state"] = random_states(self.index, layout, client, place)
+            client["rng_state"] = make_random_states(self.index, layout, client, place)
         return client

@@ -7,25 +7,25 @@ from typing import Any
 
 from unickpt.containers.torch_save import NewTensor
 from unickpt.core.index import Index
-from unickpt.core.names import CHECKPOINT_WRAPPER, state_dict_key, wrapped_names
+from unickpt.core.names import CHECKPOINT_WRAPPER, list_wrapped_names, to_state_dict_key
 from unickpt.core.objects import Size, fields, fingerprint
 from unickpt.core.payload import Payload
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group, RankState
 from unickpt.errors import UnsupportedCheckpointError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.cuts import Cuts
-from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, is_parameter, model_dtype
+from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner, choose_model_dtype, is_parameter
 from unickpt.formats.deepspeed.write.stages import Stages
 from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.experts import count_experts, parse_expert_name
-from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of, is_pipeline
-from unickpt.frameworks.deepspeed.names import layer_of, tied_module
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, get_deepspeed_info, is_pipeline
+from unickpt.frameworks.deepspeed.names import parse_layer, parse_tied_module
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
-from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.frameworks.megatron.layers import nested_module
-from unickpt.frameworks.transformer_engine.growth import for_other_stages, is_fp8_state, needs_its_stages
-from unickpt.frameworks.transformer_engine.merging import for_rank
-from unickpt.training.scheduler import for_groups
+from unickpt.frameworks.megatron.args import get_megatron
+from unickpt.frameworks.megatron.layers import nest_module
+from unickpt.frameworks.transformer_engine.growth import adapt_to_other_stages, is_fp8_state, needs_its_stages
+from unickpt.frameworks.transformer_engine.merging import reshard_state
+from unickpt.training.scheduler import adapt_to_groups
 
 
 def has_same_ranks(index: Index, target: ZeroTarget) -> bool:
@@ -46,7 +46,7 @@ def with_own_values(contents: dict[Any, Any], index: Index, target: ZeroTarget, 
 def require_extra_state(index: Index, target: ZeroTarget) -> None:
     """Raises if the target's ranks cannot be given the extra state that was saved."""
     old, new, saved = index.layout, target.layout, index.model.extra_state
-    if old.tp != new.tp and (names := [n for n, each in saved.items() if not for_rank(each, 0, 1, index.path)[1]]):
+    if old.tp != new.tp and (names := [n for n, each in saved.items() if not reshard_state(each, 0, 1, index.path)[1]]):
         raise _refusal(index, f"its TP ranks saved different {listed(names, 3)}, which cannot be resharded")
     if old.pp != new.pp and (names := [n for n, each in saved.items() if needs_its_stages(each[0], index.path)]):
         raise _refusal(index, f"{listed(names, 3)}, from Transformer Engine 0.1 or 0.2, holds only for PP{old.pp}")
@@ -60,9 +60,9 @@ def _by_dp_rank(index: Index) -> Iterator[str]:
     names = [name for name, each in saved.items() if not is_fp8_state(each[0], index.path)]
     for (mp, _), read in index.training.dp_modules.items() if names else ():
         own = read()
-        for name in (name for name in names if state_dict_key(name) in own):
-            first, value = saved[name][mp % len(saved[name])], own[state_dict_key(name)]
-            if fingerprint(first) != fingerprint(value) and not for_rank([first, value], 0, 1, index.path)[1]:
+        for name in (name for name in names if to_state_dict_key(name) in own):
+            first, value = saved[name][mp % len(saved[name])], own[to_state_dict_key(name)]
+            if fingerprint(first) != fingerprint(value) and not reshard_state([first, value], 0, 1, index.path)[1]:
                 yield name
 
 
@@ -98,7 +98,7 @@ class ModelFiles:
             index, target, values = self._index, self._target, {}
             placeholders: dict[str, NewTensor] = {}
             for name, tensor in index.tensors.items():
-                dtype = model_dtype(index, target, tensor)
+                dtype = choose_model_dtype(index, target, tensor)
                 if target.is_stage3 and is_parameter(tensor):
                     values[name] = placeholders.setdefault(dtype, NewTensor(Payload(dtype, 0, list), (0,)))
                 else:
@@ -106,17 +106,19 @@ class ModelFiles:
                     is_master = self._cuts.is_master(name, view, tp_rank)
                     values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
             for name, saved in index.model.extra_state.items():
-                values[name] = for_rank(saved, tp_rank, target.layout.tp, index.path)[0]
+                values[name] = reshard_state(saved, tp_rank, target.layout.tp, index.path)[0]
                 if target.layout.pp != index.layout.pp:
-                    values[name] = for_other_stages(values[name], index.path, target.notes)
+                    values[name] = adapt_to_other_stages(values[name], index.path, target.notes)
             self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.model.aliases.items()}
         return self._modules[tp_rank]
 
     def layers(self, tp_rank: int) -> dict[int, dict[str, Any]]:
-        layers: dict[int, dict[str, Any]] = {layer: OrderedDict() for layer in info_of(self._index).layer_files}
+        layers: dict[int, dict[str, Any]] = {
+            layer: OrderedDict() for layer in get_deepspeed_info(self._index).layer_files
+        }
         for name, value in self._module(tp_rank).items() if layers else ():
-            if (layer := layer_of(name)) is not None:
-                layers[layer][state_dict_key(name.partition(".")[2])] = value
+            if (layer := parse_layer(name)) is not None:
+                layers[layer][to_state_dict_key(name.partition(".")[2])] = value
         return layers
 
     def experts(self) -> dict[tuple[int, int], dict[str, Any]]:
@@ -125,7 +127,7 @@ class ModelFiles:
         experts: dict[tuple[int, int], dict[str, Any]] = defaultdict(dict)
         for name, value in self._module(0).items() if layers else ():
             if parsed := parse_expert_name(name):
-                experts[layers[parsed[0]], parsed[1]][state_dict_key(name)] = value
+                experts[layers[parsed[0]], parsed[1]][to_state_dict_key(name)] = value
         return experts
 
     def source_rank(self, stage: int, tp_rank: int) -> int:
@@ -136,7 +138,7 @@ class ModelFiles:
         by_dtype = defaultdict(list)
         for tensor in self._held[stage] if self._target.is_stage3 else ():
             if _is_frozen(tensor):
-                by_dtype[model_dtype(self._index, self._target, tensor)].append(tensor.name)
+                by_dtype[choose_model_dtype(self._index, self._target, tensor)].append(tensor.name)
         return {dtype: self._planner.sliced(names, tp_rank) for dtype, names in by_dtype.items()}
 
     def model_file(
@@ -146,15 +148,15 @@ class ModelFiles:
         index, (stage, tp_rank) = self._index, place
         whole = {} if self._is_pipeline else self._module(tp_rank)
         module = OrderedDict(
-            (state_dict_key(name), value) for name, value in whole.items() if not parse_expert_name(name)
+            (to_state_dict_key(name), value) for name, value in whole.items() if not parse_expert_name(name)
         )
         vars(module).update(
             {"_metadata": OrderedDict(index.model.module_versions)} if index.model.module_versions else {}
         )
         held = [tensor for tensor in self._held[stage] if self._is_on_first_ep_rank(tensor.name)]
-        is_nested = megatron_of(index) and not self._is_pipeline
+        is_nested = get_megatron(index) and not self._is_pipeline
         contents = {
-            "module": None if self._is_pipeline else nested_module(module) if is_nested else module,
+            "module": None if self._is_pipeline else nest_module(module) if is_nested else module,
             "buffer_names": [tensor.name for tensor in held if tensor.role == "buffer"],
             "optimizer": None,
             "param_shapes": [OrderedDict((name, Size(shape)) for name, shape in b.shapes.items()) for b in buffers],
@@ -168,7 +170,9 @@ class ModelFiles:
         """DeepSpeed's loader ignores them. A pipeline has none, but without shards only they name its tied modules."""
         index, aliases = self._index, self._index.model.aliases.items()
         if self._is_pipeline:
-            return {} if self._target.wanted.has_optimizer else {a: name for a, name in aliases if tied_module(name)}
+            return (
+                {} if self._target.wanted.has_optimizer else {a: name for a, name in aliases if parse_tied_module(name)}
+            )
         return {a: name for a, name in aliases if name in index.tensors and index.tensors[name].role != "buffer"}
 
     def _is_on_first_ep_rank(self, name: str) -> bool:
@@ -191,14 +195,14 @@ class ModelFiles:
         # ZeRO-3 gets it under each name that it may have.
         if index.layout.zero_stage not in (2, 3) and any(CHECKPOINT_WRAPPER in name for name in index.tensors):
             is_usable = is_usable and target.is_stage3
-            fragments |= {wrapped: fragments[name] for name in names for wrapped in wrapped_names(name)}
+            fragments |= {wrapped: fragments[name] for name in names for wrapped in list_wrapped_names(name)}
         shapes = OrderedDict((name, Size(self._cuts.shape(name, tp_rank))) for name in names)
         return {"frozen_param_shapes": shapes, "frozen_param_fragments": fragments if is_usable else None}
 
     def _engine_state(self, saved: RankState, place: tuple[int, int], groups: list[Group]) -> dict[str, Any]:
         index, layout, key = self._index, self._target.layout, (place[0], self.source_rank(place[0], 0))
         if key not in self._schedulers:
-            self._schedulers[key] = for_groups(index, groups, key[1])
+            self._schedulers[key] = adapt_to_groups(index, groups, key[1])
         required = {"global_steps": index.optimizer_step or 0, "skipped_steps": 0, "ds_version": FALLBACK_VERSION}
         changed = {
             "lr_scheduler": self._schedulers[key],
@@ -216,11 +220,11 @@ class ModelFiles:
     def _info(self, info: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         """Maps and widths hold for one TP. The patterns, which hold for any, describe an even cut."""
         # An export has whole tensors, and still the maps of the run's TP.
-        is_recut = not self._target.layout.tp == self._index.layout.tp > 1
+        is_resharded = not self._target.layout.tp == self._index.layout.tp > 1
         for key, value in info.items():
-            if key == "affine_map" and is_recut:
+            if key == "affine_map" and is_resharded:
                 yield key, fields(value) | {"params": {}}
             elif key == "padded_vocab_size":
                 yield key, self._cuts.padded_vocab_size or value
-            elif key != "sub_param_shard_widths" or not is_recut:
+            elif key != "sub_param_shard_widths" or not is_resharded:
                 yield key, value

@@ -6,13 +6,13 @@ from typing import Any
 from unickpt.containers.pickler import Later
 from unickpt.containers.torch_save import NewTensor
 from unickpt.core.index import Index
-from unickpt.core.objects import Global, Inert, fields, own_copy
+from unickpt.core.objects import Global, Inert, copy_value, fields
 from unickpt.core.payload import Payload
 from unickpt.core.training import Group
 from unickpt.formats.deepspeed.write.flats import Buffer
 from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed import loss_scaler
-from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, info_of
+from unickpt.frameworks.deepspeed.info import FALLBACK_VERSION, get_deepspeed_info
 
 _ADDRESS = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 
@@ -31,9 +31,11 @@ class ShardWriter:
     def __init__(self, index: Index, target: ZeroTarget) -> None:
         self._target = target
         self._step = index.optimizer_step
-        self._version = info_of(index).version or FALLBACK_VERSION
+        self._version = get_deepspeed_info(index).version or FALLBACK_VERSION
         self._master_dtype = "float64" if target.precision == "float64" else "float32"
-        self._common = {} if target.is_bf16_optimizer else loss_scaler.for_job(index, target.precision, target.config)
+        self._common = (
+            {} if target.is_bf16_optimizer else loss_scaler.plan_scaler(index, target.precision, target.config)
+        )
         given = fields(target.wanted.config).get("gradient_clipping")
         clipping = index.training.optimizer_state.get("clip_grad", fields(target.config).get("gradient_clipping"))
         clipping = given if isinstance(given, (int, float)) else clipping
@@ -61,7 +63,7 @@ class ShardWriter:
         """An elastic job loads the ordinary form too, which is the safer one, but that needs the groups' settings."""
         is_elastic = "lr" not in groups[0].options
         states = [
-            {key: own_copy(value) for key, value in buffer.scalars.items()}
+            {key: copy_value(value) for key, value in buffer.scalars.items()}
             | {
                 state: _flat(buffer.payload(state, dp_rank, dtype, not is_elastic))
                 for state, dtype in buffer.states.items()

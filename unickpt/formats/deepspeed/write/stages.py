@@ -10,10 +10,10 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.errors import UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
-from unickpt.frameworks.deepspeed.info import info_of, is_pipeline
-from unickpt.frameworks.deepspeed.names import layer_of, tied_module
-from unickpt.frameworks.megatron.args import megatron_of
-from unickpt.frameworks.megatron.layers import is_in_transformer_layer, stage_starts
+from unickpt.frameworks.deepspeed.info import get_deepspeed_info, is_pipeline
+from unickpt.frameworks.deepspeed.names import parse_layer, parse_tied_module
+from unickpt.frameworks.megatron.args import get_megatron
+from unickpt.frameworks.megatron.layers import is_in_transformer_layer, list_stage_starts
 
 
 class Use(NamedTuple):
@@ -29,12 +29,12 @@ class Uses:
 
     def __init__(self, index: Index, cuts: list[int], count: int | None, notes: list[str]) -> None:
         self._index, self._cuts, self._notes = index, cuts, notes
-        self._end = count or max(max(info_of(index).layer_files, default=-1) + 2, max(cuts, default=0) + 1)
+        self._end = count or max(max(get_deepspeed_info(index).layer_files, default=-1) + 2, max(cuts, default=0) + 1)
         self._spans = _spans(index, self._end)
         self._files: dict[str | None, set[int]] = defaultdict(set)
         for alias, name in index.model.aliases.items():
-            if (layer := layer_of(alias)) is not None:
-                self._files[tied_module(name)].add(layer)
+            if (layer := parse_layer(alias)) is not None:
+                self._files[parse_tied_module(name)].add(layer)
 
     def with_files(self, module: str) -> list[Use]:
         return [Use(layer, layer) for layer in self._files[module]]
@@ -43,7 +43,7 @@ class Uses:
         files, uses = self._files[module], self.with_files(module)
         if not self._cuts:
             return [Use(0, 0)]
-        if megatron_of(self._index):
+        if get_megatron(self._index):
             return [*uses, Use(self._end - 1, self._end - 1)]
         hidden = [stage for stage in saved_stages if files.isdisjoint(self._spans[stage])]
         if not hidden and len(files) < len(saved_stages):  # a file between two stages serves only one of them
@@ -56,7 +56,8 @@ class Uses:
 
     def _gaps(self, stages: list[int]) -> list[int]:
         return sorted(
-            {layer for stage in stages for layer in self._spans[stage]} - info_of(self._index).layer_files.keys()
+            {layer for stage in stages for layer in self._spans[stage]}
+            - get_deepspeed_info(self._index).layer_files.keys()
         )
 
     def _among(self, gaps: list[int], module: str, is_certain: bool = True) -> Use:
@@ -78,7 +79,7 @@ class Uses:
 def _spans(index: Index, end: int) -> list[range]:
     """The layers that can have been on each stage of the source. Only those that it trained are certain."""
     trained = [
-        [layer for group in groups for name in group.names if (layer := layer_of(name)) is not None]
+        [layer for group in groups for name in group.names if (layer := parse_layer(name)) is not None]
         for groups in index.training.stage_groups
     ]
     starts, stops = [0], [end]
@@ -98,9 +99,9 @@ class Stages:
     first_use: dict[tuple[str, int], Use] = field(default_factory=dict)  # by tied module and stage, after a recut
 
     def holding(self, name: str) -> list[int]:
-        if module := tied_module(name):
+        if module := parse_tied_module(name):
             return self.of_tied[module]
-        layer = layer_of(name)
+        layer = parse_layer(name)
         return [self.of_layer[layer]] if self.of_layer and layer is not None else list(range(self.count))
 
 
@@ -112,11 +113,15 @@ def assign(index: Index, target: ZeroTarget) -> Stages:
     saved = _saved_stages(index)
     if target.layout.pp == index.layout.pp and not target.wanted.pp_cuts:
         return saved
-    if strays := [name for name in index.tensors if layer_of(name) is None and not tied_module(name)]:
+    if strays := [name for name in index.tensors if parse_layer(name) is None and not parse_tied_module(name)]:
         raise cannot_reshape(index.path, f"{listed(strays, 3)} belongs to no layer of the pipeline")
-    limits.check(index.path, "its number of layers", max(info_of(index).layer_files, default=0), limits.TENSORS)
+    limits.check(
+        index.path, "its number of layers", max(get_deepspeed_info(index).layer_files, default=0), limits.TENSORS
+    )
     cuts, count = _cuts(index, target)
-    stages = Stages(target.layout.pp, {layer: bisect_right(cuts, layer) for layer in info_of(index).layer_files})
+    stages = Stages(
+        target.layout.pp, {layer: bisect_right(cuts, layer) for layer in get_deepspeed_info(index).layer_files}
+    )
     uses = Uses(index, cuts, count, target.notes)
     for module, saved_stages in saved.of_tied.items():
         # A use without a file matters only to the optimizer's shards.
@@ -133,12 +138,12 @@ def assign(index: Index, target: ZeroTarget) -> Stages:
 
 
 def _saved_stages(index: Index) -> Stages:
-    stages = Stages(index.layout.pp, dict(info_of(index).layer_files))
+    stages = Stages(index.layout.pp, dict(get_deepspeed_info(index).layer_files))
     for name in (name for groups in index.training.stage_groups for group in groups for name in group.names):
-        if module := tied_module(name):
+        if module := parse_tied_module(name):
             stages.of_tied[module] = list(index.tensors[name].stages)
     for name, tensor in index.tensors.items():  # a source of weights alone has no groups
-        if module := tied_module(name):
+        if module := parse_tied_module(name):
             stages.of_tied.setdefault(module, list(tensor.stages))
     return stages
 
@@ -150,7 +155,7 @@ def _cuts(index: Index, target: ZeroTarget) -> tuple[list[int], int | None]:
         return _usual_cuts(index, pp), None
     bounds = given if given[:1] == [0] else [0, *given]
     count = bounds.pop() if len(bounds) == pp + 1 else None
-    last = max(info_of(index).layer_files, default=0)
+    last = max(get_deepspeed_info(index).layer_files, default=0)
     if len(bounds) != pp or any(low >= high for low, high in pairwise([*bounds, count or bounds[-1] + 1])):
         raise UsageError(
             f"--pp-cuts must give the first layer of each of the {pp} stages, in rising order, not {given}."
@@ -162,10 +167,10 @@ def _cuts(index: Index, target: ZeroTarget) -> tuple[list[int], int | None]:
 
 def _usual_cuts(index: Index, pp: int) -> list[int]:
     """Only Megatron has a rule for them."""
-    layers = sorted({layer_of(name) or 0 for name in index.tensors if is_in_transformer_layer(name)})
-    if not megatron_of(index) or not layers:
+    layers = sorted({parse_layer(name) or 0 for name in index.tensors if is_in_transformer_layer(name)})
+    if not get_megatron(index) or not layers:
         raise UsageError(
             f"{index.path}: give --pp-cuts, the first layer of each of the {pp} stages, as the job's PipelineModule."
-            f"parts has them. Its saved layers are numbers {listed(sorted(info_of(index).layer_files), 40)}."
+            f"parts has them. Its saved layers are numbers {listed(sorted(get_deepspeed_info(index).layer_files), 40)}."
         )
-    return stage_starts(layers, pp)
+    return list_stage_starts(layers, pp)

@@ -8,27 +8,27 @@ from unickpt.containers.output_file import OutputFile, Source
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.index import Framework, Index
 from unickpt.core.report import SMALL_ITEMS, Item, Omission
-from unickpt.core.training import KEPT, Group, per_rank_client_state
+from unickpt.core.training import KEPT, Group, describe_per_rank_client_state
 from unickpt.formats.deepspeed.write import model_files, stages
 from unickpt.formats.deepspeed.write.cuts import Cuts
 from unickpt.formats.deepspeed.write.flats import Buffer, FlatPlanner
-from unickpt.formats.deepspeed.write.groups import check_ep, stage_groups
+from unickpt.formats.deepspeed.write.groups import check_ep, plan_stage_groups
 from unickpt.formats.deepspeed.write.megatron import Relayout
 from unickpt.formats.deepspeed.write.model_files import ModelFiles
 from unickpt.formats.deepspeed.write.shards import ShardWriter
 from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
-from unickpt.frameworks.huggingface.trainer_folder import scheduler_beside
-from unickpt.frameworks.megatron.args import launch_advice, megatron_of
+from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
+from unickpt.frameworks.megatron.args import format_launch_advice, get_megatron
 from unickpt.models.megatron_training import is_own_entry
 from unickpt.storage import source
-from unickpt.transfer.plan import Family, Plan
+from unickpt.transfer.plan import FileGroup, Plan
 
 _MARK = "unickpt_"  # begins the name of each zip's inner folder, and tells an earlier output from a job's own save
 _IN_SHARDS: tuple[Item, ...] = ("optimizer step", "loss scale")
 
-_File = tuple[str, TorchSave, Family]
+_File = tuple[str, TorchSave, FileGroup]
 
 
 def _inner_name(name: str) -> str:
@@ -50,8 +50,8 @@ def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> P
     if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):
         target.notes.append("Every DP rank gets DP rank 0's client state.")
     if (index.layout.tp, index.layout.pp) != (target.layout.tp, target.layout.pp):
-        own = {k: v for k, v in index.training.client_state.items() if not (megatron_of(index) and is_own_entry(k))}
-        target.notes += per_rank_client_state(own, [rank.client for rank in index.training.ranks[1:]])
+        own = {k: v for k, v in index.training.client_state.items() if not (get_megatron(index) and is_own_entry(k))}
+        target.notes += describe_per_rank_client_state(own, [rank.client for rank in index.training.ranks[1:]])
     families = {name: family for name, _, family in planned}
     lacking = () if target.wanted.has_optimizer else _IN_SHARDS
     return Plan(
@@ -66,7 +66,7 @@ def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> P
 
 def _find_lone_scheduler(index: Index) -> str | None:
     is_outside = index.origin.framework is Framework.DEEPSPEED and index.training.scheduler is None
-    return scheduler_beside(index.path) if is_outside else None
+    return find_scheduler_file(index.path) if is_outside else None
 
 
 class _Planner:
@@ -74,7 +74,7 @@ class _Planner:
         self._index, self._target = index, target
         assignment = stages.assign(index, target)
         no_groups: list[list[Group]] = [[] for _ in range(target.layout.pp)]
-        self._groups = stage_groups(index, target, assignment) if target.wanted.has_optimizer else no_groups
+        self._groups = plan_stage_groups(index, target, assignment) if target.wanted.has_optimizer else no_groups
         if target.wanted.ep and not target.wanted.has_optimizer:  # else the groups have been checked
             check_ep(target.layout.ep, target, count_experts(list(index.tensors)))
         self._cuts = Cuts(index, target)
@@ -84,7 +84,7 @@ class _Planner:
         self._names = FileNames(
             shard_prefix="bf16_" if target.precision == "bfloat16" else "",
             has_rank_models=target.is_stage3,
-            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(megatron_of(index)),
+            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(get_megatron(index)),
         )
 
     def files(self) -> Iterator[_File]:
@@ -134,14 +134,14 @@ class _Planner:
 
 def resume_advice(index: Index, folder: str, has_optimizer: bool = True) -> list[str]:
     if not has_optimizer:
-        way = launch_advice(index, folder, "--finetune") or f"load {folder} with load_module_only=True"
+        way = format_launch_advice(index, folder, "--finetune") or f"load {folder} with load_module_only=True"
         return [f"It has no optimizer. To start from it, {way}."]
-    way = launch_advice(index, folder) or f"load {folder}"
+    way = format_launch_advice(index, folder) or f"load {folder}"
     no_flag = "" if KEPT in index.training.client_state else " and no flag"
     return [f"To resume, {way} on the new layout. It needs no plugin{no_flag}."]
 
 
-def _file(name: str, root: Any, family: Family) -> _File:
+def _file(name: str, root: Any, family: FileGroup) -> _File:
     return name, TorchSave(root, _inner_name(name)), family
 
 

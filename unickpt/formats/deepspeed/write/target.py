@@ -11,16 +11,16 @@ from unickpt.core.objects import fields
 from unickpt.errors import UnsupportedCheckpointError, UsageError, cannot_reshape
 from unickpt.frameworks.deepspeed.config import (
     PRECISIONS,
-    batch_note,
-    global_batch_size,
+    compute_global_batch_size,
+    describe_batch_change,
+    get_precision,
+    get_saved_config,
+    get_zero_options,
     is_offloaded,
-    precision_of,
-    saved_config,
-    zero_options,
 )
 from unickpt.frameworks.deepspeed.experts import parse_expert_name
-from unickpt.frameworks.deepspeed.info import Wrapper, info_of, is_pipeline
-from unickpt.frameworks.deepspeed.names import layer_of
+from unickpt.frameworks.deepspeed.info import Wrapper, get_deepspeed_info, is_pipeline
+from unickpt.frameworks.deepspeed.names import parse_layer
 
 _DEFAULT_SUB_GROUP = 10**9
 _SHAPING_OPTIONS = ("round_robin_gradients", "parameter_alignment", "sub_group_size")
@@ -79,27 +79,27 @@ class ZeroTarget:
 def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     if not wanted.has_optimizer:
         return _without_optimizer(index, wanted)
-    config = saved_config(index) if wanted.config is None else _completed(wanted.config, index)
-    zero = zero_options(index) if wanted.config is None else fields(config.get("zero_optimization"))
+    config = get_saved_config(index) if wanted.config is None else _complete_config(wanted.config, index)
+    zero = get_zero_options(index) if wanted.config is None else fields(config.get("zero_optimization"))
     layout = _layout(index, wanted, config, zero)
     _check_supported(index, layout, zero, wanted.config is not None)
     _check_experts(index, layout, config)
-    precision = index.origin.precision if wanted.config is None else precision_of(config)
+    precision = index.origin.precision if wanted.config is None else get_precision(config)
     is_bf16 = _uses_bf16_optimizer(index, layout, config, precision)
     is_stage2 = layout.zero_stage != 3 and not is_bf16
     if is_stage2 and wanted.config is None and zero.get("round_robin_gradients", False) is None:
         _require_one_order(index, layout)
     target = ZeroTarget(
-        wanted,
-        layout,
-        _recorded(config, layout) if config else index.training.value("ds_config"),
-        precision,
-        is_bf16,
-        is_stage2 and bool(zero.get("round_robin_gradients")),
-        is_stage2 and bool(zero.get("parameter_alignment")),
-        is_stage2 and bool(zero.get("elastic_checkpoint")),
-        int(float(zero.get("sub_group_size") or _DEFAULT_SUB_GROUP)),
-        bool(config.get("use_data_before_expert_parallelism")),
+        wanted=wanted,
+        layout=layout,
+        config=_record_layout(config, layout) if config else index.training.value("ds_config"),
+        precision=precision,
+        is_bf16_optimizer=is_bf16,
+        round_robin=is_stage2 and bool(zero.get("round_robin_gradients")),
+        aligned=is_stage2 and bool(zero.get("parameter_alignment")),
+        elastic=is_stage2 and bool(zero.get("elastic_checkpoint")),
+        sub_group_size=int(float(zero.get("sub_group_size") or _DEFAULT_SUB_GROUP)),
+        experts_data_first=bool(config.get("use_data_before_expert_parallelism")),
     )
     if wanted.config is not None and wanted.zero_stage is None and "stage" not in zero:
         target.notes.append(f"Assumed ZeRO-{layout.zero_stage}, as in the source: --ds-config names no stage.")
@@ -113,7 +113,7 @@ def resolve(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
 
 def _without_optimizer(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     """The files of an engine that has none, which any DP and any stage below 3 load."""
-    config = {} if wanted.config is None else _completed(wanted.config, index)
+    config = {} if wanted.config is None else _complete_config(wanted.config, index)
     layout = _layout(index, wanted, config, fields(config.get("zero_optimization")))
     if 3 in (wanted.zero_stage, fields(config.get("zero_optimization")).get("stage")):
         raise UsageError("ZeRO-3 keeps the weights in its optimizer's shards. Load them with `python -m unickpt.run`.")
@@ -125,13 +125,24 @@ def _without_optimizer(index: Index, wanted: ReshapeOptions) -> ZeroTarget:
     layout = replace(layout, dp=wanted.dp or layout.ep, zero_stage=0)
     _check_pipeline(index, layout)
     _check_experts(index, layout, config)
-    precision = index.origin.precision if wanted.config is None else precision_of(config)
-    return ZeroTarget(wanted, layout, None, precision, False, False, False, False, _DEFAULT_SUB_GROUP, False)
+    precision = index.origin.precision if wanted.config is None else get_precision(config)
+    return ZeroTarget(
+        wanted=wanted,
+        layout=layout,
+        config=None,
+        precision=precision,
+        is_bf16_optimizer=False,
+        round_robin=False,
+        aligned=False,
+        elastic=False,
+        sub_group_size=_DEFAULT_SUB_GROUP,
+        experts_data_first=False,
+    )
 
 
-def _completed(given: dict[str, Any], index: Index) -> dict[str, Any]:
+def _complete_config(given: dict[str, Any], index: Index) -> dict[str, Any]:
     """The source's precision holds where it is "auto", or left out of what is only a part of a configuration."""
-    config: dict[str, Any] = _without_auto(given, saved_config(index))
+    config: dict[str, Any] = _without_auto(given, get_saved_config(index))
     switches = {key: fields(given.get(key)).get("enabled") for key in PRECISIONS if key in given}
     automatic = [key for key, value in switches.items() if value == "auto"]
     is_part = not switches and given.keys().isdisjoint(("train_batch_size", "train_micro_batch_size_per_gpu"))
@@ -229,8 +240,8 @@ def _check_pipeline(index: Index, layout: Layout) -> None:
         raise UsageError(f"DeepSpeed runs a pipeline only up to ZeRO-1, not under ZeRO-{layout.zero_stage}.")
     if (
         is_pipeline(index)
-        and not info_of(index).layer_files
-        and any(layer_of(name) is not None for name in index.tensors)
+        and not get_deepspeed_info(index).layer_files
+        and any(parse_layer(name) is not None for name in index.tensors)
     ):
         raise cannot_reshape(index.path, "it does not keep the list of the pipeline's layer files")
 
@@ -249,18 +260,21 @@ def _check_experts(index: Index, layout: Layout, config: dict[str, Any]) -> None
 
 
 def _loads_stage0_shards(index: Index) -> bool:
-    return info_of(index).wrapper is Wrapper.BF16 and () < info_of(index).release < _FIRST_WITHOUT_STAGE0_SHARDS
+    return (
+        get_deepspeed_info(index).wrapper is Wrapper.BF16
+        and () < get_deepspeed_info(index).release < _FIRST_WITHOUT_STAGE0_SHARDS
+    )
 
 
 def _uses_bf16_optimizer(index: Index, layout: Layout, config: dict[str, Any], precision: str) -> bool:
     if layout.zero_stage != 1 or precision != "bfloat16":
         return layout.zero_stage == 0
     if not config:
-        return info_of(index).wrapper is Wrapper.BF16
+        return get_deepspeed_info(index).wrapper is Wrapper.BF16
     return fields(config.get("data_types")).get("grad_accum_dtype") == "fp32" and not is_offloaded(config)
 
 
-def _recorded(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def _record_layout(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
     changed = {"zero_optimization": fields(config.get("zero_optimization")) | {"stage": layout.zero_stage}}
     if "autotp_size" in fields(config.get("tensor_parallel")):
         changed["tensor_parallel"] = config["tensor_parallel"] | {"autotp_size": layout.tp}
@@ -281,12 +295,12 @@ def _assumptions(index: Index, target: ZeroTarget) -> str:
     groups = "The job has to build the same parameter groups, in the same order."
     if target.wanted.config is not None:
         return f"From --ds-config: {', '.join(options)}. {groups}"
-    origin = "recorded options" if saved_config(index) else "shards and DeepSpeed's defaults"
+    origin = "recorded options" if get_saved_config(index) else "shards and DeepSpeed's defaults"
     return f"Assumed from the source's {origin}: {', '.join(options)}. If the job's differ, give --ds-config. {groups}"
 
 
 def _batch_notes(index: Index, layout: Layout, config: dict[str, Any], has_config: bool) -> list[str]:
-    before, micro = global_batch_size(index), config.get("train_micro_batch_size_per_gpu", 1)
+    before, micro = compute_global_batch_size(index), config.get("train_micro_batch_size_per_gpu", 1)
     if not before or type(micro) is not int or micro < 1 or (layout.dp == index.layout.dp and not has_config):
         return []
-    return [batch_note(before, micro, layout.dp)]
+    return [describe_batch_change(before, micro, layout.dp)]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from unickpt.core.dtypes import numeric
+from unickpt.core.dtypes import to_numeric
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields
 from unickpt.core.optimizer_state import STEP
@@ -13,17 +13,17 @@ from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState
 from unickpt.core.view import View
 from unickpt.errors import RESTORE, DamagedCheckpointError, StorageFailure, UnsupportedCheckpointError, listed
-from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer
+from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
 from unickpt.formats.megatron_core.read.states import Matcher
 from unickpt.formats.megatron_core.read.unflattening import States
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.deepspeed import loss_scaler
-from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, layout_in
+from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, read_layout
 from unickpt.models import core_groups
 from unickpt.models.module_order import is_buffer
-from unickpt.transfer.values import values_of
+from unickpt.transfer.values import read_values
 
 
 def with_train_state(common: dict[Any, Any], train_state: dict[str, Any]) -> dict[Any, Any]:
@@ -34,10 +34,10 @@ def with_train_state(common: dict[Any, Any], train_state: dict[str, Any]) -> dic
     return common | {"train_state": train_state}
 
 
-def assemble(path: str, saved: StateDict, optimizer: SavedOptimizer, options: ReadOptions) -> Index:
+def assemble(path: str, saved: StateDict, optimizer: DistributedOptimizerState, options: ReadOptions) -> Index:
     """`saved` holds the model under its keys, and all the common state but a stock optimizer."""
     index, args = build_index(path, saved, options), fields(saved.tree.get("args"))
-    layout, stages = layout_in(args, saved.ranks), args.get("virtual_pipeline_model_parallel_size") or 1
+    layout, stages = read_layout(args, saved.ranks), args.get("virtual_pipeline_model_parallel_size") or 1
     if optimizer.is_stock:
         weights = {name: tensor.weight for name, tensor in index.tensors.items()}
         matcher = Matcher(path, weights, optimizer, args, options.peek)
@@ -92,7 +92,7 @@ def _with_groups(index: Index, matcher: Matcher, states: States, weights_only: b
     if len(steps := sorted({as_count(group.get(STEP)) or 0 for group in matcher.saved.groups} - {0})) > 1:
         message = f"{index.path}: its ranks' optimizers are at the steps {listed(steps)}, so of different saves."
         index = index.with_issues(Issue.each("suspect", [f"{message} {RESTORE}"]))
-    options = core_groups.distinct(matcher.saved.groups)
+    options = core_groups.deduplicate_groups(matcher.saved.groups)
     shapes = {name: tensor.shape for name, tensor in index.tensors.items() if name in states}
     if (groups := core_groups.with_members(options, shapes, matcher.args)) is None:
         groups = [Group(each, []) for each in options]
@@ -102,7 +102,7 @@ def _with_groups(index: Index, matcher: Matcher, states: States, weights_only: b
             "saves no members. Megatron-Core finds them again; any other trainer has to keep its own settings."
         )
         index = index.with_model(tensors={**index.tensors, **counted})
-        index = index.with_issues(Issue.each("warning", [warning] * (not weights_only)))
+        index = index.with_issues(Issue.each("warning", ([warning] if not weights_only else [])))
     kind = f"DistributedOptimizer ({matcher.saved.sharding})" if matcher.saved.sharding else "Megatron's"
     return index.with_training(optimizer=kind, stage_groups=[groups])
 
@@ -125,7 +125,7 @@ def _with_loss_scale(index: Index, saved: dict[str, Any], args: dict[str, Any]) 
         return index
     steps, hysteresis = index.progress.step, args.get("hysteresis") or 2
     state = {
-        "cur_scale": float(numeric(values_of(scale)).item()),
+        "cur_scale": float(to_numeric(read_values(scale)).item()),
         "cur_iter": steps,
         "last_overflow_iter": steps - (as_count(saved.get("growth_tracker")) or 0) - 1,
         "cur_hysteresis": saved.get("hysteresis_tracker", hysteresis),
@@ -136,6 +136,6 @@ def _with_loss_scale(index: Index, saved: dict[str, Any], args: dict[str, Any]) 
         "consecutive_hysteresis": False,
         "dynamic_loss_scale": True,
     }
-    entries = loss_scaler.from_wrapper(state)
+    entries = loss_scaler.read_scaler(state)
     entries["loss_scaler"].state |= {"raise_error_at_min_scale": False, "dtype": Global("torch", "float16")}
     return index.with_training(optimizer_state=entries)

@@ -8,7 +8,7 @@ from unickpt.core.geometry import Box, round_up
 from unickpt.core.view import View
 from unickpt.errors import listed
 from unickpt.formats.megatron_core.read.saved_optimizer import Buffer, Chained
-from unickpt.models.module_order import Parameter, Spec, is_expert, modules_of, stacked_dims, unknown_keys
+from unickpt.models.module_order import Parameter, Spec, count_stacked_dims, is_expert, list_modules, list_unknown_keys
 from unickpt.models.schemes import EMBEDDING, HEAD
 
 _ALIGNMENT = 64  # of a parameter's start
@@ -20,7 +20,7 @@ class Unplaced(Exception):
     """The buckets are not those of this model. The text says why."""
 
 
-class Slot(NamedTuple):
+class BucketEntry(NamedTuple):
     """A box of a saved tensor, and where its elements start in a bucket."""
 
     key: str
@@ -43,12 +43,12 @@ class Buckets:
     """A model's weights, and its optimizer's buffers. It raises `Unplaced` if they do not go together."""
 
     def __init__(self, weights: Mapping[str, View], chain: Mapping[str, Chained], args: Mapping[str, Any]) -> None:
-        if unknown := unknown_keys(weights):
+        if unknown := list_unknown_keys(weights):
             raise Unplaced(f"unickpt does not know where Megatron-Core's GPT lists {listed(unknown, 3)}")
         if EMBEDDING not in weights:
             raise Unplaced(f"it has no {EMBEDDING}, so it is no GPT")
         self._weights, self._args = weights, args
-        self._cuts = {key: _cuts_of(view, stacked_dims(key)) for key, view in weights.items()}
+        self._cuts = {key: _cuts_of(view, count_stacked_dims(key)) for key, view in weights.items()}
         members = [chain[prefix] for prefix in sorted(chain)]
         self._dense = _by_rank([member for member in members if not member.is_for_experts])
         self._experts = _by_rank([member for member in members if member.is_for_experts])
@@ -65,14 +65,14 @@ class Buckets:
         stages = sum(buffer.dtype == self._dense[0][0].dtype for buffer in self._dense[0])
         return Degrees(tp, pp, stages, expert_tp, max(ep, 1) if self._experts else 1)
 
-    def slots(self, spec: Spec) -> list[Slot]:
+    def slots(self, spec: Spec) -> list[BucketEntry]:
         """The first one for a box is the copy that Megatron itself takes for the main one."""
-        first, layers, last = modules_of({key: view.shape for key, view in self._weights.items()}, spec)
+        first, layers, last = list_modules({key: view.shape for key, view in self._weights.items()}, spec)
         tp, pp, virtual_stages, expert_tp, ep = self.degrees
-        last += [Parameter(EMBEDDING, ())] * (pp > 1 and HEAD not in self._weights)
+        last += [Parameter(EMBEDDING, ())] if pp > 1 and HEAD not in self._weights else []
         dense, experts = ([list(buffers) for buffers in ranks] for ranks in (self._dense, self._experts))
         experts += [[] for _ in range(pp * ep * expert_tp - len(experts))]
-        slots, chunks = list[Slot](), pp * virtual_stages
+        slots, chunks = list[BucketEntry](), pp * virtual_stages
         for chunk in range(chunks):
             stage, ends = chunk % pp, (first * (chunk == 0), last * (chunk == chunks - 1))
             # Their number follows from the buckets' sizes, whichever of its many flags has spread the layers.
@@ -97,7 +97,7 @@ class Buckets:
             return None
         return parameter.expert * self.degrees.ep // self._weights[parameter.key].shape[len(parameter.at) - 1]
 
-    def _required(self, parameters: list[Parameter], buffers: list[Buffer], rank: int, stage: int) -> list[Slot]:
+    def _required(self, parameters: list[Parameter], buffers: list[Buffer], rank: int, stage: int) -> list[BucketEntry]:
         if (slots := self._in_buffers(parameters, buffers, rank)) is None:
             raise Unplaced(
                 f"the sizes of the buckets of pipeline stage {stage} are not those of its parameters, as when some are "
@@ -105,7 +105,7 @@ class Buckets:
             )
         return slots
 
-    def _in_buffers(self, parameters: list[Parameter], buffers: list[Buffer], rank: int) -> list[Slot] | None:
+    def _in_buffers(self, parameters: list[Parameter], buffers: list[Buffer], rank: int) -> list[BucketEntry] | None:
         """Takes a buffer for each type from the front of the list."""
         by_dtype: dict[str, list[Parameter]] = defaultdict(list)
         for parameter in parameters:
@@ -117,7 +117,7 @@ class Buckets:
             slots += found
         return slots
 
-    def _in_buffer(self, parameters: list[Parameter], buffer: Buffer, rank: int) -> list[Slot] | None:
+    def _in_buffer(self, parameters: list[Parameter], buffer: Buffer, rank: int) -> list[BucketEntry] | None:
         boxes = [self._boxes(parameter, rank) for parameter in parameters]
         numels = [sum(box.numel for box in own) for own in boxes]
         buckets = [buffer.buckets[number] for number in sorted(buffer.buckets)]
@@ -135,7 +135,7 @@ class Buckets:
         for parameter, own, (number, start) in zip(parameters, boxes, places, strict=True):
             number, start = (0, start + sum(lengths[:number])) if buffer.is_joined else (number, start)
             for box in own:
-                slots.append(Slot(parameter.key, box, buckets[number], start))
+                slots.append(BucketEntry(parameter.key, box, buckets[number], start))
                 start += box.numel
         return slots
 

@@ -8,7 +8,7 @@ from unickpt.core.index import Index
 from unickpt.core.objects import as_count
 from unickpt.errors import RESTORE, UnsupportedCheckpointError, interpreting, parsing
 from unickpt.formats.megatron_core.read.assemble import assemble, with_train_state
-from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer
+from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
 from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import TRAINING_STATE
@@ -23,14 +23,14 @@ def read(path: str, options: ReadOptions) -> Index:
     saved, backend = dcp.read(path), os.path.join(path, core.BACKEND)
     if not source.exists(backend) and any("/shard_" in key for key in saved.dcp_items):
         lost = f"{backend}: is missing, and Megatron-Core does not load the folder without it. {RESTORE}"
-        (saved.warnings if options.weights_only else saved.doubts).append(lost)
+        (saved.warnings if options.weights_only else saved.suspects).append(lost)
     elif not source.exists(backend) or not core.is_megatron_core(source.read_text(backend)):
         return build_index(path, saved, options)
     saved.producer = "Megatron-Core (torch_dist)"
     saved.side_files = [file for name in core.SIDE_FILES if source.exists(file := os.path.join(path, name))]
     saved.files += saved.side_files
     with interpreting(path, "a checkpoint of Megatron-Core"):
-        common, optimizer = _common_state(path, saved), SavedOptimizer()
+        common, optimizer = _common_state(path, saved), DistributedOptimizerState()
         optimizer.add_settings(common.get("optimizer"))
         model = {key: value for key, value in saved.tree.items() if not optimizer.takes(key, value)}
         if optimizer.is_stock:

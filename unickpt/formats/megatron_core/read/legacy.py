@@ -25,7 +25,7 @@ from unickpt.errors import (
     interpreting,
 )
 from unickpt.formats.megatron_core.read.assemble import assemble, with_train_state
-from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer, members_of
+from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState, list_members
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.megatron import dist_checkpoint as core
@@ -68,7 +68,7 @@ class _Folders:
                 f"{path}: is of Megatron-LM's old models, or has no `args`. unickpt reads Megatron-Core's, and those "
                 "that Megatron-DeepSpeed saves with --deepspeed."
             )
-        self._layout = layout = core.layout_in(self._args, 1)
+        self._layout = layout = core.read_layout(self._args, 1)
         self._expert_tp = self._args.get("expert_tensor_parallel_size") or layout.tp
         limits.check(path, "its number of ranks", layout.tp * layout.pp * layout.ep, limits.RANKS)
         if self._args.get("num_experts") and self._expert_tp > layout.tp:
@@ -76,10 +76,10 @@ class _Folders:
 
     def _root(self, folder: str) -> dict[Any, Any]:
         if folder not in self._roots:
-            root = self._roots[folder] = dict(self._saved.open(_required(folder, _MODEL, "")).root)
+            root = self._roots[folder] = dict(self._saved.open(_require_file(folder, _MODEL, "")).root)
             (first_folder, first), step = next(iter(self._roots.items())), as_count(root.get("iteration"))
             if step != as_count(first.get("iteration")):
-                self._saved.doubts.append(
+                self._saved.suspects.append(
                     f"{folder}: is at iteration {step}, but {first_folder} at {first.get('iteration')}. {RESTORE}"
                 )
         return self._roots[folder]
@@ -87,11 +87,11 @@ class _Folders:
     def _folder(self, stage: int, rank: int) -> str:
         """`rank` counts within the stage."""
         layout = self._layout
-        name = f"mp_rank_{rank % layout.tp:02d}" + f"_{stage:03d}" * (layout.pp > 1)
-        return os.path.join(self._path, name + f"_{rank // self._expert_tp % layout.ep:03d}" * (layout.ep > 1))
+        name = f"mp_rank_{rank % layout.tp:02d}" + (f"_{stage:03d}" if layout.pp > 1 else "")
+        return os.path.join(self._path, name + (f"_{rank // self._expert_tp % layout.ep:03d}" if layout.ep > 1 else ""))
 
     def index(self) -> Index:
-        model, optimizer = self._model(), self._unless_salvaged(self._optimizer) or SavedOptimizer()
+        model, optimizer = self._model(), self._unless_salvaged(self._optimizer) or DistributedOptimizerState()
         common = {key: value for key, value in self._first.items() if not _CHUNK.fullmatch(str(key))}
         common = {key: value for key, value in common.items() if key != "rng_state"} | {"optimizer": optimizer.rest}
         if source.exists(file := os.path.join(self._path, core.TRAIN_STATE)):
@@ -100,7 +100,7 @@ class _Folders:
         grid = self._layout.pp, self._layout.tp
         for at in ((stage, rank) for stage in range(grid[0]) for rank in range(grid[1])):
             if state := self._root(self._folder(*at)).get("rng_state"):
-                common[core.object_key("rng_state", at, grid)] = [state]
+                common[core.make_object_key("rng_state", at, grid)] = [state]
         self._saved.tree, self._saved.ranks = common | model, len(self._roots)
         return assemble(self._path, self._saved, optimizer, self._options)
 
@@ -130,7 +130,7 @@ class _Folders:
         held.pop(_Place(None, f"output_layer.{EXTRA_STATE}", None), None)
         frequencies = (self._args.get(key) for key in ("moe_layer_freq", "linear_attention_freq"))
         may_stack = all(each in (None, 1) for each in frequencies)  # a list never is, even of equal layers
-        return _stacked({place: self._joined(place, by_rank) for place, by_rank in held.items()}, may_stack)
+        return _stack_layers({place: self._joined(place, by_rank) for place, by_rank in held.items()}, may_stack)
 
     def _place(self, name: str, first_layer: int, rank: int, entries: dict[str, Any]) -> _Place:
         if not (match := _IN_LAYER.fullmatch(name)):
@@ -166,16 +166,16 @@ class _Folders:
             return rule
         raise PlacementError(f"{self._path}: nothing says how TP cuts {name}. Give it a rule (--rules), by that name.")
 
-    def _optimizer(self) -> SavedOptimizer:
-        optimizer, layout = SavedOptimizer(), self._layout
-        members = members_of(self._first.get("optimizer"))
+    def _optimizer(self) -> DistributedOptimizerState:
+        optimizer, layout = DistributedOptimizerState(), self._layout
+        members = list_members(self._first.get("optimizer"))
         optimizer.add_settings(members)
         if not self._args.get("use_distributed_optimizer") or not members:
             return optimizer
         optimizer.sharding = core.LEGACY
         gathered: dict[str, Any] = {}
         for number, member in enumerate(members):
-            is_for_experts = SavedOptimizer().add_groups(fields(member.get("optimizer")))
+            is_for_experts = DistributedOptimizerState().add_groups(fields(member.get("optimizer")))
             is_for_experts |= layout.ep > 1 and number == len(members) - 1  # the first stage may have none
             optimizer.chain[str(number)].is_for_experts = is_for_experts
             count = layout.ep * self._expert_tp if is_for_experts else layout.tp
@@ -183,8 +183,8 @@ class _Folders:
                 folder = self._folder(*divmod(at, count))
                 if folder not in gathered:
                     if self._options.weights_only and not source.exists(os.path.join(folder, _OPTIMIZER)):
-                        return SavedOptimizer()
-                    file = _required(folder, _OPTIMIZER, f" {SALVAGE} takes the weights.")
+                        return DistributedOptimizerState()
+                    file = _require_file(folder, _OPTIMIZER, f" {SALVAGE} takes the weights.")
                     gathered[folder] = torch_load.load(file).root
                     self._saved.files.append(file)
                     optimizer.add_settings(self._root(folder).get("optimizer"))
@@ -193,7 +193,7 @@ class _Folders:
         return optimizer
 
 
-def _required(folder: str, name: str, remedy: str) -> str:
+def _require_file(folder: str, name: str, remedy: str) -> str:
     if not source.exists(path := os.path.join(folder, name)):
         raise DamagedCheckpointError(f"{path}: is missing. {RESTORE}{remedy}")
     return path
@@ -205,7 +205,7 @@ def _chunks(root: dict[Any, Any]) -> list[dict[str, Any]]:
     return [root[key] for _, key in sorted(numbered)]
 
 
-def _stacked(held: dict[_Place, Any], may_stack_layers: bool) -> dict[str, Any]:
+def _stack_layers(held: dict[_Place, Any], may_stack_layers: bool) -> dict[str, Any]:
     """Experts are stacked, and so are layers if they are all alike."""
     names: dict[int, set[str]] = defaultdict(set)
     for layer, name, _ in held:
@@ -220,7 +220,7 @@ def _stacked(held: dict[_Place, Any], may_stack_layers: bool) -> dict[str, Any]:
     for key, grid in grids.items():
         if key.endswith(EXTRA_STATE):
             counts = [n + 1 for n in max(grid)]
-            entries |= {core.object_key(key, at, counts): [value] for at, value in grid.items()}
+            entries |= {core.make_object_key(key, at, counts): [value] for at, value in grid.items()}
         elif all(isinstance(value, View) for value in grid.values()):
             entries[key] = _as_one(grid)
         elif any(value is not None for value in grid.values()):

@@ -33,7 +33,7 @@ class Chained:
 
 
 @dataclass
-class SavedOptimizer:
+class DistributedOptimizerState:
     """It has either `chain` or `states`."""
 
     sharding: str | None = None
@@ -54,7 +54,7 @@ class SavedOptimizer:
 
     def add_settings(self, saved: Any) -> None:
         """From the entry "optimizer" of a common state, which for a chain has an entry for each of its members."""
-        for part in members_of(saved):
+        for part in list_members(saved):
             self.sharding = part.get(SHARDING_TYPE, self.sharding)
             self.scaler = part.get(_SCALER, self.scaler)
             self.add_groups(fields(part.get("optimizer", part)))
@@ -94,8 +94,8 @@ class SavedOptimizer:
         return True
 
 
-def members_of(saved: Any) -> list[dict[Any, Any]]:
+def list_members(saved: Any) -> list[dict[Any, Any]]:
     if isinstance(saved, dict) and not all(type(key) is int for key in saved):
         return [saved]
     members = [saved[key] for key in sorted(saved)] if isinstance(saved, dict) else saved or []
-    return [part for member in members for part in members_of(member)]
+    return [part for member in members for part in list_members(member)]

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unickpt.core.dtypes import FLOATS, numeric
-from unickpt.core.geometry import Box, flat_boxes
+from unickpt.core.dtypes import FLOATS, to_numeric
+from unickpt.core.geometry import Box, split_flat_range
 from unickpt.core.placement import MASTER
 from unickpt.core.report import Issue
 from unickpt.core.view import Piece, View
 from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, Malformed, UnsupportedCheckpointError, listed
-from unickpt.formats.megatron_core.read.buckets import Buckets, Degrees, Slot, Unplaced
-from unickpt.formats.megatron_core.read.saved_optimizer import SavedOptimizer
-from unickpt.formats.megatron_core.read.unflattening import States, from_grid, from_slots
+from unickpt.formats.megatron_core.read.buckets import BucketEntry, Buckets, Degrees, Unplaced
+from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
+from unickpt.formats.megatron_core.read.unflattening import States, unflatten_buckets, unflatten_grid
 from unickpt.frameworks.megatron.dist_checkpoint import FULLY_RESHARDABLE, MASTERS
-from unickpt.models.module_order import is_linear_weight, likely_specs
+from unickpt.models.module_order import is_linear_weight, list_likely_specs
 from unickpt.storage.ahead import map_ahead
 from unickpt.transfer.reader import ViewReader
 
@@ -33,7 +33,7 @@ class Mismatch(NamedTuple):
     path: str
 
 
-def mismatches(masters: Mapping[str, View], weights: Mapping[str, View]) -> Iterator[Mismatch]:
+def find_mismatches(masters: Mapping[str, View], weights: Mapping[str, View]) -> Iterator[Mismatch]:
     """At most one for each tensor."""
 
     def differing(key: str) -> str | None:
@@ -53,7 +53,7 @@ def _first_that_differs(master: View, weight: View, reader: ViewReader) -> str |
         sample = _sample_of(box, depth)
         found = reader.read_shard(copy.narrow(sample.moved(box.origin)), weight.dtype)
         expected = reader.read(replace(weight, pieces=tuple(near[sample.origin[:depth]])).crop(sample))
-        if not np.array_equal(numeric(found), numeric(expected), equal_nan=True):
+        if not np.array_equal(to_numeric(found), to_numeric(expected), equal_nan=True):
             return next(copy.runs()).record.path
     return None
 
@@ -63,7 +63,7 @@ def _sample_of(box: Box, depth: int) -> Box:
     shape = (1,) * depth + box.shape[depth:]
     numel = Box.whole(shape).numel
     start = max(numel - _SAMPLE, 0) // 2
-    parts = flat_boxes(shape, start, min(start + _SAMPLE, numel), _SAMPLE)
+    parts = split_flat_range(shape, start, min(start + _SAMPLE, numel), _SAMPLE)
     return max(parts, key=lambda part: part.numel).moved((0,) * len(shape), box.origin)
 
 
@@ -73,7 +73,7 @@ class Matcher:
 
     path: str
     weights: Mapping[str, View]
-    saved: SavedOptimizer
+    saved: DistributedOptimizerState
     args: Mapping[str, Any]
     may_peek: bool
     issues: list[Issue] = field(default_factory=list)
@@ -96,7 +96,9 @@ class Matcher:
         for key, own in self.saved.states.items():
             if weight := self.weights.get(key):
                 is_grid = {name: len(view.shape) == len(weight.shape) + 1 for name, view in own.items()}
-                states[key] = {name: from_grid(view, weight) if is_grid[name] else view for name, view in own.items()}
+                states[key] = {
+                    name: unflatten_grid(view, weight) if is_grid[name] else view for name, view in own.items()
+                }
                 if odd := [name for name, view in states[key].items() if view.shape != weight.shape]:
                     raise self._unsupported(f"{listed(odd)} of {key} does not have the shape of its weight")
         states = self._with_masters(states)
@@ -120,9 +122,9 @@ class Matcher:
             )
         failures: list[list[Mismatch]] = []
         for slots in self._predictions():
-            main: dict[tuple[str, Box], Slot] = {}
+            main: dict[tuple[str, Box], BucketEntry] = {}
             spare = [slot for slot in slots if main.setdefault((slot.key, slot.box), slot) is not slot]
-            states = self._with_masters(from_slots(main.values(), self.weights))
+            states = self._with_masters(unflatten_buckets(main.values(), self.weights))
             if not (wrong := self._mismatches(states)):
                 self._compare_replicas(spare, states)
                 return states
@@ -133,11 +135,11 @@ class Matcher:
             f"Megatron-Core's GPT. {_WEIGHTS_ONLY}"
         )
 
-    def _predictions(self) -> list[list[Slot]]:
+    def _predictions(self) -> list[list[BucketEntry]]:
         """One for each kind of layers that the buckets' sizes allow."""
-        found: dict[tuple[Any, ...], list[Slot]] = {}
+        found: dict[tuple[Any, ...], list[BucketEntry]] = {}
         causes = []
-        for spec in likely_specs(self.args):
+        for spec in list_likely_specs(self.args):
             try:
                 buckets = Buckets(self.weights, self.saved.chain, self.args)
                 self.degrees, slots = buckets.degrees, buckets.slots(spec)
@@ -169,7 +171,7 @@ class Matcher:
         masters = {key: own[MASTER] for key, own in states.items() if own[MASTER] is not self.weights[key]}
         if self.args.get("fp8_param_gather") or self.args.get("fp4_param_gather"):
             masters = {key: view for key, view in masters.items() if not is_linear_weight(key)}
-        wrong = list(mismatches(masters, self.weights)) if self.may_peek else []
+        wrong = list(find_mismatches(masters, self.weights)) if self.may_peek else []
         if wrong and self.args.get("use_precision_aware_optimizer"):
             raise self._remainders()
         return wrong
@@ -178,10 +180,10 @@ class Matcher:
         keys = listed([each.key for each in wrong], 3)
         return f"{wrong[0].path}: the fp32 masters of {keys} do not round to the saved weights."
 
-    def _compare_replicas(self, spare: list[Slot], states: States) -> None:
+    def _compare_replicas(self, spare: list[BucketEntry], states: States) -> None:
         """The ranks' copies can drift apart. Megatron keeps the first one too, in the formats that have only one."""
         masters = [slot._replace(bucket={MASTER: slot.bucket["param"]}) for slot in spare if self.may_peek]
-        copies = {key: own[MASTER] for key, own in from_slots(masters, self.weights).items()}
-        if drifted := [each.key for each in mismatches(copies, {key: states[key][MASTER] for key in copies})]:
+        copies = {key: own[MASTER] for key, own in unflatten_buckets(masters, self.weights).items()}
+        if drifted := [each.key for each in find_mismatches(copies, {key: states[key][MASTER] for key in copies})]:
             message = f"{self.path}: the ranks' copies of {listed(drifted, 3)} differ. The first rank's is taken."
             self.issues += Issue.each("warning", [message])

@@ -10,12 +10,12 @@ from unickpt.core.geometry import Box
 from unickpt.core.view import Piece, View
 from unickpt.core.view_ops import unflatten, unstack
 from unickpt.errors import Malformed
-from unickpt.formats.megatron_core.read.buckets import Slot
+from unickpt.formats.megatron_core.read.buckets import BucketEntry
 
 States = dict[str, dict[str, View]]  # by the model's key, then by the state's name
 
 
-def from_slots(slots: Iterable[Slot], weights: Mapping[str, View]) -> States:
+def unflatten_buckets(slots: Iterable[BucketEntry], weights: Mapping[str, View]) -> States:
     """No piece reaches into the gaps between parameters, which hold whatever the memory held."""
     ordered: dict[int, tuple[list[int], list[Piece]]] = {}
     found: dict[tuple[str, str, str], list[Piece]] = defaultdict(list)
@@ -35,7 +35,7 @@ def from_slots(slots: Iterable[Slot], weights: Mapping[str, View]) -> States:
     return states
 
 
-def from_grid(saved: View, weight: View) -> View:
+def unflatten_grid(saved: View, weight: View) -> View:
     """The old format's shape is the number of pieces along each axis, and then the elements of one piece."""
     grid = saved.shape[:-1]
     size = tuple(map(floordiv, weight.shape, grid))

@@ -17,9 +17,9 @@ from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.args import list_decay_flags
 from unickpt.frameworks.megatron.dist_checkpoint import FULLY_RESHARDABLE, SHARDING_TYPE, CoreInfo
-from unickpt.models.core_groups import FOR_EXPERTS, distinct
+from unickpt.models.core_groups import FOR_EXPERTS, deduplicate_groups
 from unickpt.models.flags import format_flag
-from unickpt.models.megatron_training import is_own_entry, scheduler_state
+from unickpt.models.megatron_training import is_own_entry, make_scheduler_state
 from unickpt.models.module_order import is_expert
 
 _ADAM = {"exp_avg", "exp_avg_sq"}
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     rates: dict[str, float]
 
 
-def optimizer_entry(index: Index, scheduler: dict[str, Any], ep: int | None) -> Entry:
+def plan_optimizer_entry(index: Index, scheduler: dict[str, Any], ep: int | None) -> Entry:
     """A job with one optimizer wants its state as it is, and a job with several wants exactly one for each."""
     trained = index.model.with_role("trained")
     if odd := [tensor.name for tensor in trained if tensor.states.keys() != {tensor.weight_state, *_ADAM}]:
@@ -57,7 +57,7 @@ def optimizer_entry(index: Index, scheduler: dict[str, Any], ep: int | None) -> 
     for_experts = [group for group in groups if any(map(is_expert, group.names)) or not group.names]
     if was_chained:
         for_experts = [group for group in groups if group.options.get(FOR_EXPERTS)]
-    chain = [_marked(groups, False), *[_marked(for_experts, True)] * is_chained]
+    chain = [_mark_groups(groups, False), *([_mark_groups(for_experts, True)] if is_chained else [])]
     entries = [{"optimizer": {"param_groups": own}, SHARDING_TYPE: FULLY_RESHARDABLE} | _scaler(index) for own in chain]
     first = next((group.options for group in groups if group.options["default_config"]), groups[0].options)
     flags = {flag: first[key] for flag, key in (("lr", "max_lr"), ("min-lr", "min_lr")) if first.get(key) is not None}
@@ -81,8 +81,8 @@ def is_plain(value: Any) -> bool:
     return all(name.module == "torch" for name in names)
 
 
-def _marked(groups: list[Group], for_experts: bool) -> list[dict[str, Any]]:
-    return distinct(group.options | {FOR_EXPERTS: for_experts} for group in groups)
+def _mark_groups(groups: list[Group], for_experts: bool) -> list[dict[str, Any]]:
+    return deduplicate_groups(group.options | {FOR_EXPERTS: for_experts} for group in groups)
 
 
 def _scaler(index: Index) -> dict[str, Any]:
@@ -153,11 +153,11 @@ class CommonState:
         return "start_wd" in scheduler and not any(map(scheduler.get, ("lr_decay_tokens", "lr_warmup_tokens")))
 
     def _add_optimizer(self, ep: int | None) -> None:
-        entry, chained, rates = optimizer_entry(self._index, fields(self._scheduler), ep)
+        entry, chained, rates = plan_optimizer_entry(self._index, fields(self._scheduler), ep)
         self.common["optimizer"] = entry
         self.flags += ["--use-distributed-optimizer", *(format_flag(flag, rate) for flag, rate in rates.items())]
         counts = {"consumed_train_samples": self._index.progress.samples or 0}
-        placeholder = scheduler_state(None, self._index.training.groups, counts, None)  # the loader insists on one
+        placeholder = make_scheduler_state(None, self._index.training.groups, counts, None)  # the loader insists on one
         self.common["opt_param_scheduler"] = self._scheduler or placeholder
         if not self._scheduler_is_own:
             self.flags += ["--override-opt-param-scheduler", *list_decay_flags(self._index)]
@@ -185,7 +185,7 @@ class CommonState:
                 stage, rank, pp, tp = map(int, match.groups())
                 dp = (self._args.get("world_size") or 0) // (pp * tp)
                 limits.check(self._index.path, "the world size in its arguments", dp * pp * tp, limits.RANKS)
-                items |= {core.object_key("rng_state", (stage, rank, at), (pp, tp, dp)): value for at in range(dp)}
+                items |= {core.make_object_key("rng_state", (stage, rank, at), (pp, tp, dp)): value for at in range(dp)}
         return items
 
     def _portable_args(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import dcp, state_dicts
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
-from unickpt.models.module_order import FUSED_NORMS, LAYERS, is_expert, is_linear_weight, stacked_dims
+from unickpt.models.module_order import FUSED_NORMS, LAYERS, count_stacked_dims, is_expert, is_linear_weight
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 
@@ -49,7 +49,7 @@ class Options(WriteOptions):
         name = os.path.basename(path)
         if not name.startswith("iter_") or "megatron-core" in name:
             return path if name == core.RELEASE else os.path.join(path, f"iter_{index.progress.step:07d}")
-        if name != core.folder_of(name.removeprefix("iter_")):
+        if name != core.get_folder_name(name.removeprefix("iter_")):
             raise UsageError(f"{path}: Megatron would not find it. Name it iter_{index.progress.step:07d}.")
         return path
 
@@ -94,7 +94,7 @@ def _tokenizer(index: Index) -> dict[str, OutputFile]:
 
 
 def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]:
-    quantised = state_dicts.weight_dtypes(index, "cast")
+    quantised = state_dicts.choose_weight_dtypes(index, "cast")
     names = {name: name for name in index.tensors} | _list_aliases(index)
     for key, name in names.items():
         tensor = index.tensors[name]
@@ -121,13 +121,13 @@ def _extra_state(index: Index) -> dict[str, Any]:
     """The loader asks for each module's, also where there is none. Transformer Engine's norms have it too."""
     is_foreign, modules = not index.detail(CoreInfo), {}
     for name, owner in ({name: name for name in index.tensors} | _other_spec_names(index)).items():
-        grid = index.tensors[owner].shape[: stacked_dims(name)]
+        grid = index.tensors[owner].shape[: count_stacked_dims(name)]
         if is_linear_weight(name) or (is_foreign and name.endswith("layernorm.weight")):
             modules[name.removesuffix(".weight")] = grid
         if is_foreign and name.endswith("linear_proj.weight"):
             modules[name.replace("linear_proj.weight", "core_attention")] = grid
     empty: dict[str, Any] = {
-        core.object_key(f"{module}.{EXTRA_STATE}", at, grid): [None]
+        core.make_object_key(f"{module}.{EXTRA_STATE}", at, grid): [None]
         for module, grid in modules.items()
         for at in product(*map(range, grid))
     }

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 _ADAPTER = re.compile(r"\.modules_to_save\.[^.]+|(?<=magnitude_vector)\.[^.]+\.weight$")
 
 
-def parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[str, str]:
+def find_parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[str, str]:
     """The optimizer's name for each key that exactly one of its names gives."""
     found: dict[str, list[str]] = {}
     for name in (name for name in optimized if name not in keys and name.startswith("base_model.")):
@@ -17,7 +17,7 @@ def parameter_names(keys: Collection[str], optimized: Collection[str]) -> dict[s
     return {key: names[0] for key, names in found.items() if len(names) == 1}
 
 
-def unsaved(stepped: Collection[str], keys: Collection[str], job_names: Mapping[str, str]) -> list[str]:
+def list_unsaved(stepped: Collection[str], keys: Collection[str], job_names: Mapping[str, str]) -> list[str]:
     """Parameters that the optimizer has stepped, and that a save of the adapter alone has left out."""
     known = {*keys, *job_names.values()}
     names = [name for name in stepped if name.startswith("base_model.")]

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from unickpt.containers import torch_load
-from unickpt.containers.rebuild import quantised_error, tensor_class
+from unickpt.containers.rebuild import get_tensor_class, quantised_error
 from unickpt.core import limits
 from unickpt.core.checks import FileCheck, Lazy
 from unickpt.core.dtypes import FLOATS, itemsize
@@ -31,9 +31,9 @@ from unickpt.errors import (
 )
 from unickpt.formats.pytorch.details import DcpItem
 from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, RANK_METADATA
-from unickpt.formats.pytorch.read.rank_files import disagreements, own_entries
-from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, whole_view
-from unickpt.formats.pytorch.tree import Path, nested, without_views
+from unickpt.formats.pytorch.read.rank_files import find_own_entries, list_disagreements
+from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS, StateDict, join_pieces
+from unickpt.formats.pytorch.tree import Path, nest_entries, without_views
 from unickpt.storage import source
 from unickpt.transfer.compare import are_equal
 
@@ -55,9 +55,9 @@ def join_ranks(paths: list[str], by_rank: Iterable[dict[str, DcpItem]], saved: S
                     _add_pieces(path, earlier, item.value, pieces[key])
                 else:
                     own[item.path or (key,)] = without_views(item.value)
-            saved.doubts += disagreements(path, own, paths[0], first)
-            if different := own_entries(own, first, is_in_list=_has_position):
-                saved.rank_states[rank] = nested(different, lists=True)
+            saved.suspects += list_disagreements(path, own, paths[0], first)
+            if different := find_own_entries(own, first, is_in_list=_has_position):
+                saved.rank_states[rank] = nest_entries(different, lists=True)
             first = own | first
     for key, by_box in pieces.items():
         items[key] = DcpItem(items[key].path, replace(items[key].value, pieces=tuple(by_box.values())))
@@ -111,7 +111,7 @@ class Chunk(Lazy[StoredTensor]):
 
     def parse(self) -> StoredTensor:
         found = self.load()
-        if kind := tensor_class(found):
+        if kind := get_tensor_class(found):
             raise quantised_error(self.path, self.name, kind)
         if not isinstance(found, StoredTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
             raise DamagedCheckpointError(
@@ -126,22 +126,24 @@ class Chunk(Lazy[StoredTensor]):
 
 
 def read(folder: str) -> StateDict:
-    paths, doubts = _find_metadata(folder)
-    saved = StateDict("dcp", "PyTorch DCP", ranks=len(paths), doubts=doubts)
+    paths, suspects = _find_metadata(folder)
+    saved = StateDict("dcp", "PyTorch DCP", ranks=len(paths), suspects=suspects)
     by_rank = (_read_items(path, saved) for path in paths)
     items = next(by_rank) if len(paths) == 1 else join_ranks(paths, by_rank, saved)
     where = paths[0] if len(paths) == 1 else folder
     with parsing(where, "DCP metadata"):
         for key, (own_path, value) in items.items():
             if isinstance(value, View):
-                value = whole_view(where, key, value.shape, value.dtype, list(value.pieces))
+                value = join_pieces(where, key, value.shape, value.dtype, list(value.pieces))
             saved.dcp_items[key] = DcpItem(own_path, value)
-        saved.tree = nested({item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True)
+        saved.tree = nest_entries(
+            {item.path or (key,): item.value for key, item in saved.dcp_items.items()}, lists=True
+        )
     return saved
 
 
 def _find_metadata(folder: str) -> tuple[list[str], list[str]]:
-    """The one metadata file, or each rank's; and the doubts. As in torch, the one comes first."""
+    """The one metadata file, or each rank's; and the suspects. As in torch, the one comes first."""
     names, path = source.list_folder(folder).files, os.path.join(folder, METADATA)
     own = {int(match[1]): name for name in names if (match := RANK_METADATA.fullmatch(name))}
     if source.exists(path):
@@ -254,7 +256,7 @@ def _view(key: str, entry: dict[str, Any], chunks: dict[tuple[str, Shape | None]
 
 
 def _edges(chunk: Chunk) -> list[tuple[int, int]]:
-    return torch_load.edges(chunk.offset, chunk.length)
+    return torch_load.list_edges(chunk.offset, chunk.length)
 
 
 def _open_chunks(chunks: list[Chunk]) -> Iterator[Issue]:

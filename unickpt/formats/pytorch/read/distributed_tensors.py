@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from unickpt.containers.rebuild import DISTRIBUTED_TENSORS, quantised_error, tensor_class
+from unickpt.containers.rebuild import DISTRIBUTED_TENSORS, get_tensor_class, quantised_error
 from unickpt.core import limits
 from unickpt.core.geometry import Box, Shape, as_shape
-from unickpt.core.mesh import MeshCut, window
+from unickpt.core.mesh import MeshCut, compute_window
 from unickpt.core.objects import Global, Inert, StoredTensor, fields
 from unickpt.core.view import Piece
 from unickpt.errors import UnsupportedCheckpointError
@@ -23,7 +23,7 @@ class LocalPart:
     ranks: int  # at least
 
 
-def local_part(value: Any, path: str, name: str) -> LocalPart | None:
+def read_local_part(value: Any, path: str, name: str) -> LocalPart | None:
     """A distributed tensor's part; None for any other value."""
     if not isinstance(value, Inert) or not value.kind.endswith("._rebuild_from_type_v2"):
         return None
@@ -43,7 +43,7 @@ def local_part(value: Any, path: str, name: str) -> LocalPart | None:
 
 
 def _plain(value: Any, path: str, name: str) -> StoredTensor:
-    if kind := tensor_class(value):
+    if kind := get_tensor_class(value):
         raise quantised_error(path, name, kind)
     if not isinstance(value, StoredTensor):
         raise ValueError(f"a shard of {name} is no tensor")
@@ -58,7 +58,7 @@ def _shard_piece(shard: dict[str, Any], path: str, name: str) -> Piece:
     return Piece(box, (tensor.shard,))
 
 
-def mesh_shape(mesh: dict[str, Any]) -> Shape:
+def read_mesh_shape(mesh: dict[str, Any]) -> Shape:
     """It was a tensor of ranks, and is a layout since torch 2.10."""
     if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), StoredTensor):
         return ranks.shape
@@ -74,7 +74,7 @@ def _product(sizes: Any) -> int:
 def _dtensor_part(attributes: dict[str, Any], shape: Shape, dtype: str, path: str, name: str) -> LocalPart:
     local, spec = _plain(attributes["_local_tensor"], path, name), fields(attributes["_spec"])
     mesh = fields(spec["mesh"])
-    sizes, coordinates = mesh_shape(mesh), mesh["_coordinate_on_dim"]
+    sizes, coordinates = read_mesh_shape(mesh), mesh["_coordinate_on_dim"]
     limits.check(path, "the size of its device mesh", prod(sizes), limits.RANKS)
     if coordinates is None:
         return LocalPart(shape, dtype, [], prod(sizes))
@@ -88,7 +88,7 @@ def _dtensor_part(attributes: dict[str, Any], shape: Shape, dtype: str, path: st
                 f"{path}: {name} is a DTensor with the placement {kind}, whose ranks hold no part of its values. "
                 "Redistribute it to Shard or Replicate before saving."
             )
-    own = window(shape, cuts, path)
+    own = compute_window(shape, cuts, path)
     if prod(held := own.shard_shapes[0]) and held != local.shape:
         raise ValueError(f"the shard of {name} has shape {local.shape}, and its placements give {held}")
     pieces = [Piece(box, (local.shard.narrow(Box(origin, box.shape)),)) for box, origin in own.tiles[0]]

@@ -8,16 +8,16 @@ from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.objects import fields
 from unickpt.core.optimizer_state import STEP
-from unickpt.formats.pytorch.names import TRAINING_STATE, optimizer_path
+from unickpt.formats.pytorch.names import TRAINING_STATE, get_optimizer_path
 from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.frameworks.deepspeed.config import precision_of
+from unickpt.frameworks.deepspeed.config import get_precision
 from unickpt.storage import source
 from unickpt.training.steps import without_step
 
 
 def add_optimizer_file(path: str, saved: StateDict) -> None:
     """Adds the file that --with-optimizer wrote beside these weights."""
-    beside = optimizer_path(path)
+    beside = get_optimizer_path(path)
     if not saved.is_export or not source.exists(beside):
         return
     root = torch_load.load(beside).root
@@ -29,7 +29,7 @@ def add_optimizer_file(path: str, saved: StateDict) -> None:
 
 def restore(index: IndexBuilder, own: dict[str, Any]) -> None:
     """Adds what an export recorded. The earliest lack the precision, but have the configuration that set it."""
-    configured, dtypes = precision_of(fields(index.ranks[0].engine.get("ds_config"))), own.get("dtypes")
+    configured, dtypes = get_precision(fields(index.ranks[0].engine.get("ds_config"))), own.get("dtypes")
     if dtypes is None and index.precision == "float32":
         dtypes = {tensor.name: configured for tensor in index.with_role("trained") if tensor.dtype == "float32"}
         index.precision = configured

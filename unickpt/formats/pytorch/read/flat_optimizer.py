@@ -28,7 +28,7 @@ class FlatOptimizer:
         for number, state in saved["state"].items():
             start = 0
             for name, weight in self.units[number].items():
-                own = {key: _folded(flat, start, weight) for key, flat in self.flats.get(number, {}).items()}
+                own = {key: _fold_flat(flat, start, weight) for key, flat in self.flats.get(number, {}).items()}
                 states[name], start = state | own, start + weight.numel
         groups = [
             group | {"params": [name for at in group["params"] for name in self.units[at]]}
@@ -37,7 +37,7 @@ class FlatOptimizer:
         return saved | {"state": states, "param_groups": groups}
 
 
-def _folded(flat: View, start: int, like: View) -> View:
+def _fold_flat(flat: View, start: int, like: View) -> View:
     parts = flat.crop(Box((start,), (like.numel,))).pieces
     pieces = tuple(piece for box, copies in parts for piece in unflatten(like.shape, box.origin[0], copies[0]))
     return View(like.name, like.shape, flat.dtype, pieces)
@@ -65,7 +65,7 @@ def find(model: dict[Any, Any], optimizer: StateDict) -> FlatOptimizer | None:
         return None
     units, ranks = fitting[0]
     flats = {
-        at: {key: _joined(optimizer, at, key, ranks, _numel(units[at])) for key in _shards(tree["state"][at])}
+        at: {key: _join_shards(optimizer, at, key, ranks, _numel(units[at])) for key in _shards(tree["state"][at])}
         for at in sizes
     }
     return FlatOptimizer(units, flats)
@@ -87,13 +87,13 @@ def _readings(model: dict[Any, Any]) -> Iterator[list[dict[str, View]]]:
         if isinstance(value, View):
             by_unit.setdefault(match[1] if (match := _LAYER.match(str(name))) else "", {})[name] = value
     root, *layers = by_unit.values()
-    yield [root] * bool(root) + layers
+    yield ([root] if root else []) + layers
     for at, (name, view) in enumerate(root.items()):
         if len(view.shape) > 1 and any(other.shape == view.shape for other in list(root.values())[:at]):
             yield [{key: value for key, value in root.items() if key != name}, *layers]
 
 
-def _joined(optimizer: StateDict, number: int, key: str, ranks: int, numel: int) -> View:
+def _join_shards(optimizer: StateDict, number: int, key: str, ranks: int, numel: int) -> View:
     """A rank's own state lists only what differs from rank 0's."""
     first = optimizer.tree["state"][number][key]
     shards = [

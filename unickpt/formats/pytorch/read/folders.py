@@ -14,14 +14,14 @@ from unickpt.formats.pytorch.names import (
     INDEX_SUFFIX,
     MODEL_FILES,
     OPTIMIZER_FILES,
+    find_series,
     holds_weights,
     is_safetensors,
-    series_in,
 )
 from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, rank_safetensors, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
-from unickpt.frameworks.huggingface.trainer_folder import SCHEDULERS, TRAINER_STATE, step_in
+from unickpt.frameworks.huggingface.trainer_folder import SCHEDULERS, TRAINER_STATE, read_trainer_step
 from unickpt.storage import source
 
 _OLMO_CONFIG = "config.yaml"
@@ -53,7 +53,7 @@ def read_dcp_inside(path: str, options: ReadOptions) -> Index:
 
 
 def read_rank_files(path: str, options: ReadOptions) -> Index:
-    series = series_in(source.list_folder(path).files)
+    series = find_series(source.list_folder(path).files)
     models = list(filter(holds_weights, series))
     if len(models) > 1:
         raise AmbiguousCheckpointError(
@@ -118,7 +118,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
         saved.producer = f"OLMo ({saved.producer})"
     states: list[Any] = []
     if "train" in listing.folders:
-        paths = rank_files.rank_paths(os.path.join(folder, "train"))
+        paths = rank_files.list_rank_paths(os.path.join(folder, "train"))
         states = list(rank_files.open_ranks(paths, saved))
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
         states = [saved.open(os.path.join(folder, name)).root]
@@ -128,7 +128,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
         for rank, state in enumerate(states):
             if rank:
                 own, first = ({(key,): value for key, value in each.items()} for each in (state, states[0]))
-                saved.doubts += rank_files.disagreements(paths[rank], own, paths[0], first)
+                saved.suspects += rank_files.list_disagreements(paths[rank], own, paths[0], first)
                 saved.rank_states.setdefault(rank, {}).update(state)
             else:
                 saved.not_model |= dict(state).keys() - saved.tree.keys()
@@ -143,4 +143,4 @@ def _read_hf_trainer(folder: str, files: list[str], saved: StateDict) -> dict[st
     if TRAINER_STATE not in files:
         return state
     saved.files.append(os.path.join(folder, TRAINER_STATE))
-    return state | {"global_step": step_in(saved.files[-1])}
+    return state | {"global_step": read_trainer_step(saved.files[-1])}

@@ -24,21 +24,29 @@ from unickpt.formats.pytorch.read.model_entries import ModelEntries, find_model
 from unickpt.formats.pytorch.read.optimizers import Entry, Optimizer, name_positions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.read.tensors import add_groups, add_model, add_untrained, join_ties
-from unickpt.formats.pytorch.tree import Path, dotted, is_sharded, is_tensor, leaves, nested, without_views
-from unickpt.formats.unread import unread_optimizers
-from unickpt.frameworks.deepspeed.engine_state import rank_state
+from unickpt.formats.pytorch.tree import (
+    Path,
+    is_sharded,
+    is_tensor,
+    join_path,
+    list_leaves,
+    nest_entries,
+    without_views,
+)
+from unickpt.formats.unread import list_unread_optimizers
+from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.sharding.rules import apply_rules
-from unickpt.training.scheduler import as_before_dcp, schedulers_in
+from unickpt.training.scheduler import as_before_dcp, find_schedulers
 
 
 def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     """The index of a nested state dict, as the last step of every reader here."""
     index = IndexBuilder(path, saved.format, Framework.PYTORCH, saved.producer, Layout(dp=saved.ranks, zero_stage=None))
-    index.files, index.checks, index.doubts, index.obstacles = saved.files, saved.checks, saved.doubts, saved.obstacles
+    index.files, index.checks, index.suspects, index.errors = saved.files, saved.checks, saved.suspects, saved.errors
     with interpreting(path, "a state dict"):
         tree = dict(saved.tree)
         own = tree.pop(TRAINING_STATE, {})
-        model, optimizer, optimizer_info = _sort_entries(index, dict(leaves(tree, path)), saved, own, options)
+        model, optimizer, optimizer_info = _sort_entries(index, dict(list_leaves(tree, path)), saved, own, options)
         items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
         items |= _keep_trainer_state(index, saved) if items else {}
     sizes: Counter[str] = Counter()
@@ -47,8 +55,10 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     index.precision = max(sizes, key=sizes.__getitem__, default="float32")
     with parsing(path, "an export"):
         exports.restore(index, without_views(own))
-    index.warnings += saved.warnings + options.judge_unsafe(saved.left_out)
-    built = index.freeze(*[DcpInfo(items, saved.side_files)] * bool(items), *[optimizer_info] * bool(optimizer_info))
+    index.warnings += saved.warnings + options.check_unsafe(saved.left_out)
+    built = index.freeze(
+        *([DcpInfo(items, saved.side_files)] if items else []), *([optimizer_info] if optimizer_info else [])
+    )
     built = built.with_issues([] if options.weights_only else _find_unread_optimizers(built, optimizer))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 
@@ -59,25 +69,25 @@ def _sort_entries(
     """`own` is what an export recorded."""
     found, bare = optimizers.find_entries(entries), options.weights_only
     candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
-    optimized = optimizers.candidate_names(found)
+    optimized = optimizers.list_candidate_names(found)
     model = find_model(_without(candidates, {entry.path for each in found.values() for entry in each}), optimized)
     limits.check(index.path, "the number of its tensors", len(model.paths), limits.TENSORS)
     values = {name: entries[at] for name, at in model.paths.items()}
-    index.job_names = adapters.parameter_names(values, optimized)
+    index.job_names = adapters.find_parameter_names(values, optimized)
     name = partial(name_positions, values, saved.is_ordered, bool(model.others))
     shared = {key: each for key, each in found.items() if not _is_per_rank(each, saved)}
     optimizer = optimizers.read_optimizers(shared, values, index.job_names, name)
     optimizer.unmatched |= dict.fromkeys(found.keys() - shared.keys(), "is saved as each rank's own flat shards")
-    info = OptimizerInfo(_described(each, entries, saved) for each in optimizer.saved)
+    info = OptimizerInfo(_describe_optimizer(each, entries, saved) for each in optimizer.saved)
     for_job = [each for each in info if each.is_unnamed and each.root and options.live_names_positions]
     for each in for_job:
-        del optimizer.unmatched[dotted(each.root)]
+        del optimizer.unmatched[join_path(each.root)]
     stepped = {key: [entry for entry in each if entry.section == "state"] for key, each in found.items()}
-    index.lost = adapters.unsaved(optimizers.candidate_names(stepped), values, index.job_names)
+    index.lost = adapters.list_unsaved(optimizers.list_candidate_names(stepped), values, index.job_names)
     _report(index, model, optimizer, bare)
     _require_whole_weights(index, model, optimized, saved)
     add_model(index, values, optimizer, own.get("roles"), bare)
-    if not index.tensors and not index.extra_state and not index.obstacles:
+    if not index.tensors and not index.extra_state and not index.errors:
         raise UnsupportedCheckpointError(f"{index.path}: holds no model's tensors. Give the checkpoint of a model.")
     aliases = saved.aliases | {str(alias): str(name) for alias, name in own.get("aliases", {}).items()}
     join_ties(index, aliases, has_optimizer=bool(optimizer.names) and "aliases" not in own, peek=options.peek)
@@ -98,7 +108,7 @@ def _is_under(path: Path, root: Path) -> bool:
 def _is_per_rank(entries: list[Entry], saved: StateDict) -> bool:
     """Whether the ranks saved different plain tensors in an optimizer's state, as FSDP1 does."""
     plain = {each.path for each in entries if is_tensor(each.value) and each.value.shape}
-    return any(path in plain for state in saved.rank_states.values() if plain for path, _ in leaves(state, ""))
+    return any(path in plain for state in saved.rank_states.values() if plain for path, _ in list_leaves(state, ""))
 
 
 def _require_whole_weights(index: IndexBuilder, model: ModelEntries, optimized: set[str], saved: StateDict) -> None:
@@ -107,12 +117,12 @@ def _require_whole_weights(index: IndexBuilder, model: ModelEntries, optimized: 
     differing = {
         name: None
         for state in saved.rank_states.values()
-        for path, value in leaves(state, "")
+        for path, value in list_leaves(state, "")
         if (name := names.get(path)) and isinstance(value, StoredTensor) and not is_extra_state(name)
         if name in optimized or is_parameter_name(name) or (len(value.shape) > 1 and not optimized)
     }
     if differing:
-        index.obstacles.append(
+        index.errors.append(
             UnsupportedCheckpointError(
                 f"{index.path}: its ranks saved different plain tensors as {listed([*differing], 3)}, and nothing says "
                 "how they fit together. Save them as DTensors."
@@ -126,7 +136,7 @@ def _find_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Issue]:
     if all(name in served for name, each in index.tensors.items() if each.role != "buffer"):
         return []
     causes = [f"{key or 'its optimizer'} {cause}" for key, cause in optimizer.unmatched.items()]
-    causes += [f"{name} is no file that unickpt reads" for name in unread_optimizers(index)]
+    causes += [f"{name} is no file that unickpt reads" for name in list_unread_optimizers(index)]
     remedy = "An output would resume without that optimizer. --weights-only leaves it out."
     return Issue.each("unread", [f"{index.path}: {each}. {remedy}" for each in causes])
 
@@ -138,7 +148,7 @@ def _keep_trainer_state(index: IndexBuilder, saved: StateDict) -> dict[str, DcpI
     return {TRAINING_STATE: DcpItem((TRAINING_STATE,), state)} if saved.not_model else {}
 
 
-def _described(optimizer: SavedOptimizer, entries: dict[Path, Any], saved: StateDict) -> SavedOptimizer:
+def _describe_optimizer(optimizer: SavedOptimizer, entries: dict[Path, Any], saved: StateDict) -> SavedOptimizer:
     root = optimizer.root
     inside = {path[len(root) :]: value for path, value in entries.items() if root and _is_under(path, root)}
     foreign = {
@@ -149,7 +159,7 @@ def _described(optimizer: SavedOptimizer, entries: dict[Path, Any], saved: State
         if not is_sharded(value)
     }
     return replace(
-        optimizer, foreign=nested(foreign), has_own_file=root[:1] == ("optim",) and "optim" in saved.not_model
+        optimizer, foreign=nest_entries(foreign), has_own_file=root[:1] == ("optim",) and "optim" in saved.not_model
     )
 
 
@@ -172,14 +182,14 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
     if index.lost:
         index.warnings.append(f"{index.path}: the run trained {listed(index.lost, 3)}, but did not save the weights.")
     if flat := [name for name in model.paths if name.rpartition(".")[2] in ("_flat_param", "flat_param")]:
-        index.obstacles.append(
+        index.errors.append(
             UnsupportedCheckpointError(
                 f"{index.path}: holds FSDP's flat parameters ({listed(flat, 3)}), without the names and shapes of "
                 "what is in them. Save with SHARDED_STATE_DICT or FULL_STATE_DICT, not LOCAL_STATE_DICT."
             )
         )
     if optimizer.is_flattened and not weights_only:
-        index.obstacles.append(
+        index.errors.append(
             UnsupportedCheckpointError(
                 f"{index.path}: has the flat buckets of Megatron-Core's distributed optimizer, but not the "
                 f"metadata.json and the common state of its folder. Copy these too. {SALVAGE} takes the weights."
@@ -198,7 +208,7 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
 
 def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
     """Client state cannot hold a sharded tensor, such as an average of the weights."""
-    names = [dotted(path) for path in sharded]
+    names = [join_path(path) for path in sharded]
     for name, view in zip(names, sharded.values(), strict=True):
         if name in index.tensors:
             raise Malformed(f"two of its keys name {name}")
@@ -211,12 +221,12 @@ def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
 
 
 def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: dict[str, Any]) -> None:
-    client = nested({path: without_views(value) for path, value in entries.items()})
-    engine = rank_state(client).engine
+    client = nest_entries({path: without_views(value) for path, value in entries.items()})
+    engine = split_rank_state(client).engine
     client = {key: value for key, value in client.items() if key not in engine}
     if type(count := number(client.get("global_step"))) is int:
         engine.setdefault("global_steps", count)
-    if len(schedulers := schedulers_in(client)) == 1:
+    if len(schedulers := find_schedulers(client)) == 1:
         engine.setdefault("lr_scheduler", schedulers[0])
     if "lr_scheduler" in engine:
         engine["lr_scheduler"] = as_before_dcp(engine["lr_scheduler"])

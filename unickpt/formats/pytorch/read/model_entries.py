@@ -4,11 +4,11 @@ from collections import defaultdict
 from math import prod
 from typing import Any, NamedTuple
 
-from unickpt.containers.rebuild import tensor_class
-from unickpt.core.names import is_extra_state, is_parameter_name, unwrapped
+from unickpt.containers.rebuild import get_tensor_class
+from unickpt.core.names import is_extra_state, is_parameter_name, strip_wrappers
 from unickpt.errors import Malformed
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS
-from unickpt.formats.pytorch.tree import Path, dotted, is_tensor
+from unickpt.formats.pytorch.tree import Path, is_tensor, join_path
 
 _AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
 
@@ -32,7 +32,7 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
     def merit(root: Path) -> tuple[int, ...]:
         own = [path for path in members[root] if _is_module_state(path, entries[path])]
         is_trained = any(_name(path, root) in trained for path in own)
-        is_average = not _AVERAGES.isdisjoint(dotted(root).replace("_", ".").lower().split("."))
+        is_average = not _AVERAGES.isdisjoint(join_path(root).replace("_", ".").lower().split("."))
         has_usual_key = bool(root) and root[-1] in MODEL_KEYS
         size = sum(prod(entries[path].shape) for path in own if is_tensor(entries[path]))
         return bool(own), is_trained, has_usual_key, size + len(own), not is_average, -len(root)
@@ -40,11 +40,11 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
     root = max(members, key=merit, default=())
     paths = _by_name(members[root], root, trained)
     others = [
-        dotted(other) or "its top level"
+        join_path(other) or "its top level"
         for other, found in members.items()
-        if other != root and any(is_tensor(entries[path]) and is_parameter_name(dotted(path)) for path in found)
+        if other != root and any(is_tensor(entries[path]) and is_parameter_name(join_path(path)) for path in found)
     ]
-    return ModelEntries(dotted(root) or "its top level", paths, others)
+    return ModelEntries(join_path(root) or "its top level", paths, others)
 
 
 def _by_name(members: list[Path], root: Path, trained: set[str]) -> dict[str, Path]:
@@ -58,8 +58,8 @@ def _by_name(members: list[Path], root: Path, trained: set[str]) -> dict[str, Pa
 
 
 def _name(path: Path, root: Path) -> str:
-    return unwrapped(dotted(path[len(root) :]))
+    return strip_wrappers(join_path(path[len(root) :]))
 
 
 def _is_module_state(path: Path, value: Any) -> bool:
-    return is_tensor(value) or is_extra_state(dotted(path)) or tensor_class(value) is not None
+    return is_tensor(value) or is_extra_state(join_path(path)) or get_tensor_class(value) is not None

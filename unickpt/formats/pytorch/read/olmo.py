@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from unickpt.core.geometry import Box, Shape, as_shape
-from unickpt.core.names import unwrapped
+from unickpt.core.names import strip_wrappers
 from unickpt.core.objects import StoredTensor
 from unickpt.core.view import Piece, Shard, View
 from unickpt.core.view_ops import unflatten
 from unickpt.errors import parsing
-from unickpt.formats.pytorch.read.rank_files import disagreements, open_ranks, rank_paths
-from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
-from unickpt.formats.pytorch.tree import Path, nested
+from unickpt.formats.pytorch.read.rank_files import list_disagreements, list_rank_paths, open_ranks
+from unickpt.formats.pytorch.read.state_dict import StateDict, join_pieces
+from unickpt.formats.pytorch.tree import Path, nest_entries
 from unickpt.storage import source
 
 Slice = tuple[str, Shape, int, Shard]  # a parameter's name and shape, its first element here, and those elements
 
 
 def read(folder: str, ranks: int) -> StateDict:
-    models = rank_paths(os.path.join(folder, "model"), count=ranks)
+    models = list_rank_paths(os.path.join(folder, "model"), count=ranks)
     has_optimizer = source.is_folder(os.path.join(folder, "optim"))
-    optimizers = rank_paths(os.path.join(folder, "optim"), count=len(models)) if has_optimizer else []
+    optimizers = list_rank_paths(os.path.join(folder, "optim"), count=len(models)) if has_optimizer else []
     saved = StateDict("rank files", "FSDP flat parameters", ranks=len(models))
     shapes: dict[str, Shape] = {}
     pieces: dict[Path, list[Piece]] = defaultdict(list)
@@ -39,13 +39,13 @@ def read(folder: str, ranks: int) -> StateDict:
         if optimizers:
             with parsing(optimizers[rank], "an optimizer's state"):
                 own = _add_states(next(optimizer_roots), held, shapes, pieces)
-            saved.doubts += disagreements(optimizers[rank], own, optimizers[0], scalars)
+            saved.suspects += list_disagreements(optimizers[rank], own, optimizers[0], scalars)
             scalars = own | scalars
     views: dict[Path, View] = {}
     for key, found in pieces.items():
         name = key[1] if key[0] == "model" else key[2]
-        views[key] = whole_view(folder, name, shapes[name], found[0].copies[0].dtype if found else "float32", found)
-    saved.tree = nested(views | scalars)
+        views[key] = join_pieces(folder, name, shapes[name], found[0].copies[0].dtype if found else "float32", found)
+    saved.tree = nest_entries(views | scalars)
     return saved
 
 
@@ -57,7 +57,7 @@ def _slices(root: dict[str, Any]) -> Iterator[Slice]:
             for name, shape, (offset, start, count) in zip(flat["_fqns"], flat["_shapes"], _ranges(flat), strict=True):
                 if len(data.shape) != 1 or sum(as_shape((offset, count, start))[:2]) > data.shape[0]:
                     raise ValueError(f"{name} lies outside its flat parameter")
-                whole_name = unwrapped(f"{module['name']}.{name}".lstrip("."))
+                whole_name = strip_wrappers(f"{module['name']}.{name}".lstrip("."))
                 yield whole_name, as_shape(shape), start, data.shard.narrow(Box((offset,), (count,)))
 
 
@@ -77,7 +77,7 @@ def _add_states(
     root: dict[str, Any], held: dict[str, tuple[int, int]], shapes: dict[str, Shape], pieces: dict[Path, list[Piece]]
 ) -> dict[Path, Any]:
     """Returns what is not element-wise."""
-    groups = [group | {"params": list(map(unwrapped, group["param_names"]))} for group in root["param_groups"]]
+    groups = [group | {"params": list(map(strip_wrappers, group["param_names"]))} for group in root["param_groups"]]
     scalars: dict[Path, Any] = {("optim", "param_groups"): groups}
     for group, named in zip(root["param_groups"], groups, strict=True):
         for number, name in zip(group["params"], named["params"], strict=True):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.geometry import Shape
-from unickpt.core.names import first_holders, is_extra_state, is_parameter_name, unwrapped
+from unickpt.core.names import find_first_holders, is_extra_state, is_parameter_name, strip_wrappers
 from unickpt.core.objects import StoredTensor, fingerprint
-from unickpt.core.optimizer_state import opened, without_params
+from unickpt.core.optimizer_state import open_state, without_params
 from unickpt.core.training import Group
 from unickpt.formats.pytorch.details import SavedOptimizer
-from unickpt.formats.pytorch.tree import Path, dotted, is_tensor, nested
-from unickpt.training.positional import Names, Positional, Unmatched, by_order, by_shapes, named_in
+from unickpt.formats.pytorch.tree import Path, is_tensor, join_path, nest_entries
+from unickpt.training.positional import Names, Positional, Unmatched, list_matched, match_by_order, match_by_shapes
 
 # Keys that were joined with dots, by the job or by Megatron-Core.
 _FLATTENED = re.compile(
@@ -53,7 +53,7 @@ class Optimizer:
 
     def add_positional(self, saved: Positional, names: Names) -> None:
         for options, states, group in zip(saved.options, saved.states, names, strict=True):
-            self.groups.append(Group(options, named_in([group])))
+            self.groups.append(Group(options, list_matched([group])))
             self.states |= {name: state for name, state in zip(group, states, strict=True) if name and state}
 
 
@@ -64,14 +64,14 @@ def find_entries(entries: dict[Path, Any]) -> dict[str, list[Entry]]:
     for path, value in entries.items():
         at = next((at for at, key in enumerate(path) if key in ("state", "param_groups") and path[:at] in roots), None)
         if at is not None:
-            found[dotted(path[:at])].append(Entry(path, path[at], path[at + 1 :], value))
-        elif "model" not in path[:-1] and (match := _FLATTENED.search(text := dotted(path))):
+            found[join_path(path[:at])].append(Entry(path, path[at], path[at + 1 :], value))
+        elif "model" not in path[:-1] and (match := _FLATTENED.search(text := join_path(path))):
             rest = text[match.end() :]
             found[text[: match.end(1)]].append(Entry(path, match[2], (rest,) if rest else (), value))
     return found
 
 
-def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
+def list_candidate_names(found: dict[str, list[Entry]]) -> set[str]:
     """What the optimizers call their parameters, as far as that can be told without the model."""
     names: list[Any] = []
     for _, section, rest, value in (entry for entries in found.values() for entry in entries):
@@ -79,7 +79,7 @@ def candidate_names(found: dict[str, list[Entry]]) -> set[str]:
             names.append(rest[0] if len(rest) > 1 else str(rest[0]).rpartition(".")[0])
         elif section == "param_groups" and not rest:
             names += [name for group in value for key in _LISTS_OF_NAMES for name in group.get(key) or ()]
-    return {unwrapped(name) for name in names if isinstance(name, str)}
+    return {strip_wrappers(name) for name in names if isinstance(name, str)}
 
 
 def read_optimizers(
@@ -138,10 +138,10 @@ def _positional(key: str, entries: list[Entry]) -> Positional | None:
     members = [member for group in groups for member in group.get("params") or ()]
     if not members or any("param_names" in group for group in groups) or {*map(type, members)} != {int}:
         return None
-    states = nested({at: each.value for each in entries if each.section == "state" and (at := _position(each))})
+    states = nest_entries({at: each.value for each in entries if each.section == "state" and (at := _position(each))})
     if not states.keys() <= set(members) or not all(isinstance(state, dict) for state in states.values()):
         return None
-    by_group = [[opened(states.get(member, {})) for member in group.get("params") or ()] for group in groups]
+    by_group = [[open_state(states.get(member, {})) for member in group.get("params") or ()] for group in groups]
     return Positional(key or "its optimizer", [without_params(group) for group in groups], by_group)
 
 
@@ -156,11 +156,11 @@ def _read(entries: list[Entry], model: dict[str, Any]) -> Optimizer | None:
             continue
         if place := _place(rest, numbered, model):
             states[place] = value
-        elif "." in dotted(rest) or str(rest[0]).isdecimal():
+        elif "." in join_path(rest) or str(rest[0]).isdecimal():
             return None
         else:  # of no one parameter
             optimizer.paths.discard(path)
-    optimizer.states = {name: opened(state) for name, state in nested(states).items()}
+    optimizer.states = {name: open_state(state) for name, state in nest_entries(states).items()}
     names = optimizer.names
     if (names and names.isdisjoint(model)) or not all(is_tensor(model.get(name)) for name in optimizer.states):
         return None
@@ -175,10 +175,10 @@ def _add_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> dict[str,
         if members and not isinstance(members[0], str):
             if "param_names" not in group:
                 return None
-            numbered |= zip(map(str, members), map(unwrapped, group["param_names"]), strict=True)
+            numbered |= zip(map(str, members), map(strip_wrappers, group["param_names"]), strict=True)
             members = group["param_names"]
         options = {key: value for key, value in group.items() if key not in _LISTS_OF_NAMES}
-        optimizer.groups.append(Group(options, [unwrapped(name) for name in members]))
+        optimizer.groups.append(Group(options, [strip_wrappers(name) for name in members]))
     return numbered
 
 
@@ -188,7 +188,7 @@ def _saved_groups(entries: list[Entry], model: dict[str, Any]) -> list[dict[str,
     by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
     for _, section, rest, value in entries:
         if section == "param_groups" and rest:
-            owner, _, key = dotted(rest).rpartition(".")
+            owner, _, key = join_path(rest).rpartition(".")
             by_owner[owner][key] = value
         elif section == "param_groups":
             groups += value
@@ -203,14 +203,14 @@ def _saved_groups(entries: list[Entry], model: dict[str, Any]) -> list[dict[str,
 
 def _place(rest: Path, numbered: dict[str, str], model: dict[str, Any]) -> Path | None:
     """The parameter and the state that an entry belongs to, and its path within that state."""
-    text = unwrapped(dotted(rest))
+    text = strip_wrappers(join_path(rest))
     owner, _, state = text.rpartition(".")
     if owner in numbered or owner in model:
         return numbered.get(owner, owner), state
     state, _, owner = text.partition(".")
     if owner in model:  # Megatron-Core puts the state first
         return owner, state
-    owner = unwrapped(str(rest[0]))
+    owner = strip_wrappers(str(rest[0]))
     if len(rest) > 2 and (owner in numbered or owner in model):
         return numbered.get(owner, owner), str(rest[1]), *rest[2:]
     return None
@@ -228,13 +228,13 @@ def name_positions(
     found: dict[str, Names | str] = {}
     for key, optimizer in optimizers.items():
         try:
-            found[key] = (by_order if is_ordered else by_shapes)(optimizer, parameters)
+            found[key] = (match_by_order if is_ordered else match_by_shapes)(optimizer, parameters)
         except Unmatched as error:
             found[key] = str(error)
-    claims = Counter(name for names in found.values() if not isinstance(names, str) for name in named_in(names))
+    claims = Counter(name for names in found.values() if not isinstance(names, str) for name in list_matched(names))
     is_partial = has_rivals and any(is_parameter_name(name) and name not in claims for name in parameters)
     for key, names in found.items():
-        if not isinstance(names, str) and (is_partial or any(claims[name] > 1 for name in named_in(names))):
+        if not isinstance(names, str) and (is_partial or any(claims[name] > 1 for name in list_matched(names))):
             found[key] = "more than one match fits: it may be another model's"
     return found
 
@@ -247,7 +247,7 @@ def _parameters(model: dict[str, Any], is_ordered: bool) -> dict[str, Shape]:
         if is_tensor(value) and (value.dtype in FLOATS or "complex" in value.dtype)
         if not is_extra_state(name) and not name.endswith(_BUFFERS)
     }
-    tied = dict(first_holders({name: _address(value) or name for name, value in tensors.items() if is_ordered}))
+    tied = dict(find_first_holders({name: _address(value) or name for name, value in tensors.items() if is_ordered}))
     return {name: value.shape for name, value in tensors.items() if name not in tied}
 
 

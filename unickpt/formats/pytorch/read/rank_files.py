@@ -10,18 +10,18 @@ from unickpt.core import limits
 from unickpt.core.objects import StoredTensor, fingerprint, number
 from unickpt.core.optimizer_state import STEP
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
-from unickpt.formats.pytorch.names import RANK_FILE, holds_weights, series_in
-from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, local_part
-from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
-from unickpt.formats.pytorch.tree import Path, dotted, is_in_list, leaves, nested
+from unickpt.formats.pytorch.names import RANK_FILE, find_series, holds_weights
+from unickpt.formats.pytorch.read.distributed_tensors import LocalPart, read_local_part
+from unickpt.formats.pytorch.read.state_dict import StateDict, join_pieces
+from unickpt.formats.pytorch.tree import Path, is_in_list, join_path, list_leaves, nest_entries
 from unickpt.storage import source
 
 _SAME_ON_ALL_RANKS = (STEP, "global_step", "world_size", "lr")
 
 
-def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
+def list_rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
     """The ranks' files, in numeric order. Raises if one of the first `count`, or one below the highest, is missing."""
-    names = series_in(source.list_folder(folder).files).get(prefix, {})
+    names = find_series(source.list_folder(folder).files).get(prefix, {})
     if match := re.search(r"world_size_([0-9]{1,6})", prefix):
         count = int(match[1])
     count = max(count, max(names, default=0) + 1)
@@ -38,13 +38,13 @@ def rank_paths(folder: str, prefix: str = "", count: int = 0) -> list[str]:
 def open_ranks(paths: list[str], saved: StateDict) -> Iterator[Any]:
     for rank, file in enumerate(saved.open_each(paths)):
         if (match := RANK_FILE.fullmatch(f"{file.inner_name}.pt")) and int(match[2]) != rank:
-            saved.doubts.append(
+            saved.suspects.append(
                 f"{file.path}: was saved as {file.inner_name}, so it was swapped or copied over. {RESTORE}"
             )
         yield file.root
 
 
-def disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[Path, Any]) -> Iterator[str]:
+def list_disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[Path, Any]) -> Iterator[str]:
     for key, value in own.items():
         if key[-1] in _SAME_ON_ALL_RANKS and fingerprint(number(value)) != fingerprint(number(first.get(key, value))):
             yield f"{path}: has another {key[-1]} than {first_path}, so one is from another step or run. {RESTORE}"
@@ -52,24 +52,24 @@ def disagreements(path: str, own: dict[Path, Any], first_path: str, first: dict[
 
 
 def read(folder: str, prefix: str) -> StateDict:
-    paths = rank_paths(folder, prefix)
+    paths = list_rank_paths(folder, prefix)
     saved = StateDict("rank files", "PyTorch, a file for each rank", ranks=len(paths), is_ordered=True)
     entries: dict[Path, Any] = {}
     parts: dict[Path, LocalPart] = {}
     boxes: dict[Path, set[Any]] = defaultdict(set)
     for rank, (path, root) in enumerate(zip(paths, open_ranks(paths, saved), strict=True)):
         with parsing(path, "a state dict"):
-            own = dict(leaves(root, path))
+            own = dict(list_leaves(root, path))
             for key, value in list(own.items()):
-                if part := local_part(value, path, dotted(key)):
+                if part := read_local_part(value, path, join_path(key)):
                     _join(
                         parts.setdefault(key, LocalPart(part.shape, part.dtype, [], part.ranks)), part, key, boxes[key]
                     )
                     entries.setdefault(key, None)
                     del own[key]
-            saved.doubts += disagreements(path, own, paths[0], entries)
-            if rank and (different := own_entries(own, entries)):
-                saved.rank_states[rank] = nested(different)
+            saved.suspects += list_disagreements(path, own, paths[0], entries)
+            if rank and (different := find_own_entries(own, entries)):
+                saved.rank_states[rank] = nest_entries(different)
             entries |= {key: value for key, value in own.items() if key not in entries}
     if holds_weights(prefix) and _differ_in_weights(saved, {key[:-1] for key in parts}):
         raise UnsupportedCheckpointError(
@@ -77,22 +77,22 @@ def read(folder: str, prefix: str) -> StateDict:
             "with torch.distributed.checkpoint, or name one rank's file to read that alone."
         )
     if parts and (expected := max(part.ranks for part in parts.values())) > len(paths):
-        rank_paths(folder, prefix, expected)
+        list_rank_paths(folder, prefix, expected)
     entries |= {
-        key: whole_view(folder, dotted(key), part.shape, part.dtype, part.pieces) for key, part in parts.items()
+        key: join_pieces(folder, join_path(key), part.shape, part.dtype, part.pieces) for key, part in parts.items()
     }
-    saved.tree = nested(entries)
+    saved.tree = nest_entries(entries)
     return saved
 
 
 def _join(whole: LocalPart, part: LocalPart, key: Path, boxes: set[Any]) -> None:
     if (whole.shape, whole.dtype) != (part.shape, part.dtype):
-        raise ValueError(f"its {dotted(key)} has another shape or type than rank 0's")
+        raise ValueError(f"its {join_path(key)} has another shape or type than rank 0's")
     whole.pieces += [piece for piece in part.pieces if piece.box not in boxes]  # skips replicas
     boxes.update(piece.box for piece in part.pieces)
 
 
-def own_entries(
+def find_own_entries(
     own: dict[Path, Any], first: dict[Path, Any], is_in_list: Callable[[Path], bool] = is_in_list
 ) -> dict[Path, Any]:
     """What differs from the first rank's. A list is replaced as a whole."""
@@ -104,8 +104,8 @@ def own_entries(
 def _differ_in_weights(saved: StateDict, sharded_dicts: set[Path]) -> bool:
     """Where some dicts hold sharded tensors, only those are a model's."""
     return any(
-        isinstance(value, StoredTensor) and dotted(key).endswith(("weight", "flat_param", "bias"))
+        isinstance(value, StoredTensor) and join_path(key).endswith(("weight", "flat_param", "bias"))
         for state in saved.rank_states.values()
-        for key, value in leaves(state, "")
+        for key, value in list_leaves(state, "")
         if not sharded_dicts or key[:-1] in sharded_dicts
     )

@@ -10,7 +10,7 @@ from unickpt.core import limits
 from unickpt.core.geometry import Box, Shape, as_shape
 from unickpt.core.view import Piece, View
 from unickpt.errors import RESTORE, UnsupportedCheckpointError, listed, parsing
-from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
+from unickpt.formats.pytorch.read.state_dict import StateDict, join_pieces
 from unickpt.storage.ahead import map_ahead
 
 RANK_PART = re.compile(r"shard-([0-9]{1,6})-model-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")  # ranks count from 1
@@ -53,7 +53,7 @@ def _read_offsets(contents: safetensors.Contents) -> dict[str, Shape]:
 def _join_parts(folder: str, name: str, parts: list[Piece]) -> View:
     """No file records the whole shape. It ends where the last part does; an empty part lies at the end."""
     ends = ([start + size for start, size in zip(*part.box, strict=True)] for part in parts)
-    return whole_view(folder, name, tuple(map(max, zip(*ends, strict=True))), parts[0].copies[0].dtype, parts)
+    return join_pieces(folder, name, tuple(map(max, zip(*ends, strict=True))), parts[0].copies[0].dtype, parts)
 
 
 def _check_names(folder: str, names: list[str], saved: StateDict) -> None:
@@ -63,14 +63,14 @@ def _check_names(folder: str, names: list[str], saved: StateDict) -> None:
     limits.check(folder, "the number of its shards", max(ranks | counts), limits.RANKS)
     saved.ranks = max(*ranks, 1)
     if len(counts) > 1:
-        saved.doubts.append(
+        saved.suspects.append(
             f"{folder}: its files are numbered up to {listed(sorted(counts))}, so they are from different saves. "
             "Move the older ones away."
         )
     elif missing := [number for number in range(1, max(counts) + 1) if number not in numbers]:
-        saved.doubts.append(f"{folder}: has no rank's file number {listed(missing)} of {max(counts)}. {RESTORE}")
+        saved.suspects.append(f"{folder}: has no rank's file number {listed(missing)} of {max(counts)}. {RESTORE}")
     if len(ranks) == 1:
-        saved.doubts.append(
+        saved.suspects.append(
             f"{folder}: has the files of only one rank, and nothing records that they hold whole tensors. Unless the "
             "job had one rank, gather the files of all nodes here."
         )

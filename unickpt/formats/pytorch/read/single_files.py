@@ -14,13 +14,13 @@ from unickpt.core.optimizer_state import is_torch_form
 from unickpt.errors import RESTORE, DamagedCheckpointError, UnsupportedCheckpointError, listed, parsing
 from unickpt.formats.pytorch.names import INDEX_SUFFIX, INNER_NAME, TRAINING_STATE
 from unickpt.formats.pytorch.read import rank_safetensors
-from unickpt.formats.pytorch.read.distributed_tensors import local_part
-from unickpt.formats.pytorch.read.state_dict import StateDict, whole_view
-from unickpt.formats.pytorch.tree import Path, dotted, leaves, nested
+from unickpt.formats.pytorch.read.distributed_tensors import read_local_part
+from unickpt.formats.pytorch.read.state_dict import StateDict, join_pieces
+from unickpt.formats.pytorch.tree import Path, join_path, list_leaves, nest_entries
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file
 from unickpt.storage import source
 from unickpt.storage.ahead import map_ahead
-from unickpt.transfer.values import values_of
+from unickpt.transfer.values import read_values
 
 NUMBERED = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})\.safetensors")
 
@@ -50,12 +50,12 @@ def read(path: str) -> StateDict:
         raise UnsupportedCheckpointError(f"{path}: holds no state dict. Save `model.state_dict()`, not the model.")
     if saved.is_export and isinstance(fields(root).get(TRAINING_STATE), bytes) and is_torch_form(root):
         raise UnsupportedCheckpointError(f"{path}: is an export's optimizer. Give the model's file beside it.")
-    entries = dict(leaves(fields(root), path))
+    entries = dict(list_leaves(fields(root), path))
     with parsing(path, "a state dict"):
         for key, value in entries.items():
-            if part := local_part(value, path, dotted(key)):
-                entries[key] = whole_view(path, dotted(key), part.shape, part.dtype, part.pieces)
-    saved.tree = nested(entries)
+            if part := read_local_part(value, path, join_path(key)):
+                entries[key] = join_pieces(path, join_path(key), part.shape, part.dtype, part.pieces)
+    saved.tree = nest_entries(entries)
     return saved
 
 
@@ -71,8 +71,8 @@ def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | 
             return None
         if is_pickled:
             limits.check(path, "the size of a pickle", tensor.span.size, limits.PICKLE_BYTES)
-        entries[tuple(keys)] = torch_load.load_pickle(values_of(tensor).tobytes(), path) if is_pickled else tensor
-    return nested(entries)
+        entries[tuple(keys)] = torch_load.load_pickle(read_values(tensor).tobytes(), path) if is_pickled else tensor
+    return nest_entries(entries)
 
 
 def _read_indexed(path: str) -> StateDict:

@@ -38,9 +38,9 @@ class StateDict:
     dcp_items: dict[str, DcpItem] = field(default_factory=dict)
     side_files: list[str] = field(default_factory=list)
     checks: dict[str, FileCheck] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
+    suspects: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    obstacles: list[UnickptError] = field(default_factory=list)
+    errors: list[UnickptError] = field(default_factory=list)
     left_out: dict[str, UnickptError] = field(default_factory=dict)  # unsafe entries outside the model
     not_model: set[Any] = field(default_factory=set)  # keys of the tree that came from other files than the model's
     counter_path: str | None = None  # the file with the trainer's step, if the optimizer is in another
@@ -64,9 +64,9 @@ class StateDict:
         self.files += other.files
         self.checks |= other.checks
         self.aliases |= other.aliases
-        self.doubts += other.doubts
+        self.suspects += other.suspects
         self.warnings += other.warnings
-        self.obstacles += other.obstacles
+        self.errors += other.errors
         self.left_out |= other.left_out
         return other.tree
 
@@ -75,7 +75,7 @@ def _lies_in(box: Box, shape: Shape) -> bool:
     return len(box.origin) == len(box.shape) == len(shape) and Box.whole(shape).overlap(box) == box
 
 
-def whole_view(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
+def join_pieces(path: str, name: str, shape: Shape, dtype: str, pieces: list[Piece]) -> View:
     """A view of the pieces. Raises unless they hold every element exactly once."""
     view = View(name, shape, dtype, tuple(piece for piece in pieces if piece.box.numel))
     if not view.pieces and prod(size or 1 for size in shape) * itemsize(dtype) > 1 << 40:

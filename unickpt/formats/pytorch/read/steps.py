@@ -28,8 +28,8 @@ def compare_files(index: Index, saved: StateDict) -> Iterator[Issue]:
             path, index.optimizer_step, [number(group.options.get("lr")) for group in index.training.groups]
         )
         # fp16 skips steps, and nothing records how many.
-        verdict = step_checks.judge(own, {count}, index.training.scheduler)
-        yield from step_checks.issues_of(
+        verdict = step_checks.compare_steps(own, {count}, index.training.scheduler)
+        yield from step_checks.list_issues(
             verdict, step_checks.describe(own, saved.counter_path, count), may_be_torn=False
         )
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from unickpt.containers.rebuild import quantised_error, tensor_class
+from unickpt.containers.rebuild import get_tensor_class, quantised_error
 from unickpt.core.builder import IndexBuilder
 from unickpt.core.dtypes import FLOATS
 from unickpt.core.index import Index
-from unickpt.core.names import first_holders, is_extra_state, is_parameter_name
+from unickpt.core.names import find_first_holders, is_extra_state, is_parameter_name
 from unickpt.core.objects import Inert, StoredTensor
-from unickpt.core.optimizer_state import WholeStates, classify, not_element_wise, scalar_keys
+from unickpt.core.optimizer_state import UnshardedStates, classify, list_scalar_keys, report_not_element_wise
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group
@@ -35,18 +35,18 @@ def add_model(
     known = set(optimizer.states) if roles is None else set(optimizer.states) | (in_optimizer - roles.keys())
     roles = roles or {}
     trained = known or in_optimizer or {name for name in model if name not in roles}
-    scalar_states = scalar_keys((states, model[name].shape) for name, states in optimizer.states.items() if states)
+    scalar_states = list_scalar_keys((states, model[name].shape) for name, states in optimizer.states.items() if states)
     for name, value in model.items():
         if is_extra_state(name) or not is_tensor(value):
-            if not is_extra_state(name) and (kind := tensor_class(value)):
-                index.obstacles.append(quantised_error(index.path, name, kind))
+            if not is_extra_state(name) and (kind := get_tensor_class(value)):
+                index.errors.append(quantised_error(index.path, name, kind))
             index.extra_state[name] = [without_views(value)]
         elif name in trained and value.dtype in FLOATS:
             _add_trained(index, name, value, optimizer.states.get(name, {}), scalar_states, bare)
         else:
             if optimizer.states.get(name) and not bare:
                 problem = f"{index.path}: {name} is {value.dtype}, and unickpt reads no optimizer state of that type."
-                index.obstacles.append(UnsupportedCheckpointError(f"{problem} {SALVAGE} takes the weights."))
+                index.errors.append(UnsupportedCheckpointError(f"{problem} {SALVAGE} takes the weights."))
             is_frozen = roles[name] == "frozen" if name in roles else name in in_optimizer or is_parameter_name(name)
             add_untrained(index, name, "frozen" if is_frozen else "buffer", value)
 
@@ -59,7 +59,7 @@ def _add_trained(
     index: IndexBuilder, name: str, weight: Any, states: dict[str, Any], scalar_states: set[str], bare: bool
 ) -> None:
     views, scalars = {MASTER: _view(name, weight)}, {}
-    element_wise, _, uncuttable = classify(states, weight.shape, scalars=scalar_states)
+    element_wise, _, not_reshardable = classify(states, weight.shape, scalars=scalar_states)
     for state, value in states.items():
         if state in element_wise and state in MASTERS:
             views[MASTER] = _view(name, value)
@@ -67,11 +67,13 @@ def _add_trained(
             continue
         elif state in element_wise:
             views[state] = _view(name, value)
-        elif not isinstance(value, Inert) and not (state in uncuttable and (is_tensor(value) or type(value) is dict)):
+        elif not isinstance(value, Inert) and not (
+            state in not_reshardable and (is_tensor(value) or type(value) is dict)
+        ):
             scalars[state] = without_views(value)  # a list stays whole
         else:
             whole = {key: each if is_sharded(each) else without_views(each) for key, each in states.items()}
-            index.add_whole_state(name, whole, not_element_wise(index.path, [state]))
+            index.add_whole_state(name, whole, report_not_element_wise(index.path, [state]))
     index.tensors[name] = Tensor(name, "trained", views, Placement(), weight.dtype, scalars)
 
 
@@ -90,15 +92,15 @@ def with_optimizer(index: Index, optimizer: Optimizer) -> Index:
         added, {name: each.weight for name, each in index.tensors.items() if name not in known}, optimizer, None, False
     )
     add_groups(added, optimizer)
-    built, whole = added.freeze(), index.detail(WholeStates) or WholeStates({}, ())
+    built, whole = added.freeze(), index.detail(UnshardedStates) or UnshardedStates({}, ())
     tensors = {
         name: replace(old, role=new.role, states=new.states, scalars=new.scalars)
         if (new := built.tensors.get(name)) and (old.role == "trained" or new.role == "trained")
         else old
         for name, old in index.tensors.items()
     }
-    if more := built.detail(WholeStates):
-        index = index.with_detail(WholeStates({**whole.by_name, **more.by_name}, (*whole.issues, *more.issues)))
+    if more := built.detail(UnshardedStates):
+        index = index.with_detail(UnshardedStates({**whole.by_name, **more.by_name}, (*whole.issues, *more.issues)))
     index = index.with_training(optimizer=added.optimizer, stage_groups=[index.training.groups + added.stage_groups[0]])
     return index.with_model(tensors=tensors).with_issues(built.issues)
 
@@ -122,7 +124,7 @@ def _join(index: IndexBuilder, aliases: dict[str, str]) -> None:
 def _sharing_storage(index: IndexBuilder) -> dict[str, str]:
     tensors = sorted(index.tensors.values(), key=lambda tensor: (-len(tensor.states), tensor.role != "trained"))
     places = {t.name: tuple(_addresses(t)) for t in tensors if t.weight.numel and t.role != "buffer"}
-    return {alias: name for alias, name in first_holders(places) if len(index.tensors[alias].states) == 1}
+    return {alias: name for alias, name in find_first_holders(places) if len(index.tensors[alias].states) == 1}
 
 
 def _equal_to_a_trained_one(index: IndexBuilder, peek: bool) -> dict[str, str]:

@@ -15,7 +15,7 @@ from unickpt.containers.tensor_files import TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.dtypes import itemsize
 from unickpt.core.edits import without_wrappers
-from unickpt.core.geometry import Box, Shape, ceil_div, flat_boxes
+from unickpt.core.geometry import Box, Shape, ceil_div, split_flat_range
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.payload import Payload
@@ -24,12 +24,12 @@ from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError
 from unickpt.formats.pytorch.details import DcpInfo, DcpItem, ExtraStatePart
 from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
-from unickpt.formats.pytorch.tree import Path, dotted, is_sharded
+from unickpt.formats.pytorch.tree import Path, is_sharded, join_path
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES, TOKENIZER
 from unickpt.storage import source
-from unickpt.training.scheduler import for_groups
+from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
 
 _CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
@@ -54,7 +54,7 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     return Plan(files, advice=[f"To load it: {way}"], notes=report.notes, holds=holds, omissions=report.omissions)
 
 
-def items_of(index: Index, notes: list[str]) -> dict[str, DcpItem]:
+def list_items(index: Index, notes: list[str]) -> dict[str, DcpItem]:
     """What `plan` writes under each key, without flags."""
     index = without_wrappers(index)
     if own := index.detail(DcpInfo):
@@ -80,23 +80,23 @@ def _standard_items(
     tensors = state_dicts.select_weights(index, exclude_frozen, report)
     views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
     entries: dict[Path, Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
-    for name, value in state_dicts.extra_state(index).items():
+    for name, value in state_dicts.join_extra_state(index).items():
         entries.update(_as_planned(("model", name), value))
-    for name, states in state_dicts.optimizer_states(index).items():
+    for name, states in state_dicts.collect_optimizer_states(index).items():
         entries |= {("optim", "state", name, state): value for state, value in states.items()}
-    if groups := state_dicts.param_groups(index):
+    if groups := state_dicts.collect_param_groups(index):
         entries.update(_as_planned(("optim", "param_groups"), groups))
-    own = entries[TRAINING_STATE,] = state_dicts.training_state(index, dtype)
-    if (scheduler := for_groups(index, index.training.groups)) is not None:
+    own = entries[TRAINING_STATE,] = state_dicts.collect_training_state(index, dtype)
+    if (scheduler := adapt_to_groups(index, index.training.groups)) is not None:
         entries.update(_as_planned(("lr_scheduler",), positioned := state_dicts.add_position(index, scheduler)))
         own["engine"]["lr_scheduler"] = scheduler
         if positioned is scheduler:
             del own["engine"]["lr_scheduler"]
     state_dicts.note_other_ranks(index, report)
-    items = {dotted(path): DcpItem(path, value) for path, value in entries.items()}
+    items = {join_path(path): DcpItem(path, value) for path, value in entries.items()}
     if len(items) < len(entries):
         raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")
-    dtypes = state_dicts.weight_dtypes(index, dtype)
+    dtypes = state_dicts.choose_weight_dtypes(index, dtype)
     return items, {f"model.{name}": dtypes[tensor.name] for name, tensor in tensors.items()}
 
 
@@ -168,7 +168,7 @@ class DcpFiles:
         elif same_keys or view is not value:
             most = max(view.numel, 1)
         is_whole = view.numel <= most
-        boxes = [Box.whole(view.shape)] if is_whole else list(flat_boxes(view.shape, 0, view.numel, most))
+        boxes = [Box.whole(view.shape)] if is_whole else list(split_flat_range(view.shape, 0, view.numel, most))
         for number, box in enumerate(boxes):
             if (id(view), dtype, number) not in self._written:
                 payload = Payload.of(view if is_whole else view.crop(box), dtype)

@@ -13,7 +13,7 @@ from unickpt.errors import UsageError
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import safetensors, state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, architecture_of
+from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, get_architecture
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unickpt.models.hub_config import drop_tied_head, render_config, set_dtype
 from unickpt.transfer.plan import Plan
@@ -38,7 +38,7 @@ class AdapterOptions(WriteOptions):
         ExportOptions(self.dtype)
 
 
-def _beside(index: Index) -> HubFolder:
+def _get_folder(index: Index) -> HubFolder:
     folder = index.detail(HubFolder)
     assert folder, "the index has not been prepared for this format"
     return folder
@@ -50,7 +50,7 @@ def _other_files(folder: HubFolder, name: str, config: dict[str, Any]) -> dict[s
 
 
 def plan_model(index: Index, options: safetensors.Options, path: str) -> Plan:
-    folder, dtype, report = _beside(index), options.weight_dtype or "float32", Report()
+    folder, dtype, report = _get_folder(index), options.weight_dtype or "float32", Report()
     if options.exclude_frozen and index.model.with_role("frozen"):
         raise UsageError(
             f"{index.path}: without its frozen weights, from_pretrained would make them up. Leave out "
@@ -58,9 +58,9 @@ def plan_model(index: Index, options: safetensors.Options, path: str) -> Plan:
         )
     tensors, aliases = drop_tied_head(folder.config, state_dicts.select_weights(index, False, report), report)
     typed = folder.config if folder.config.keys() & {"dtype", "torch_dtype"} else folder.config | {"torch_dtype": dtype}
-    files = safetensors.weight_files(index, tensors, aliases, options)
+    files = safetensors.plan_weight_files(index, tensors, aliases, options)
     files |= _other_files(folder, CONFIG, set_dtype(typed, dtype))
-    name = architecture_of(folder.config) or ""
+    name = get_architecture(folder.config) or ""
     loader = name if name.isidentifier() and not name.endswith(CAUSAL_ENDINGS) else "AutoModelForCausalLM"
     advice = [f"To load it: {loader}.from_pretrained({path!r})"]
     notes, holds = [*folder.notes, *report.notes], state_dicts.list_shown_items(index)
@@ -68,8 +68,8 @@ def plan_model(index: Index, options: safetensors.Options, path: str) -> Plan:
 
 
 def plan_adapter(index: Index, options: AdapterOptions, path: str) -> Plan:
-    folder, dtype, report = _beside(index), ExportOptions(options.dtype).weight_dtype or "float32", Report()
-    (tensors,) = safetensors.in_shards(index, state_dicts.select_weights(index, False, report), dtype, math.inf)
+    folder, dtype, report = _get_folder(index), ExportOptions(options.dtype).weight_dtype or "float32", Report()
+    (tensors,) = safetensors.split_into_shards(index, state_dicts.select_weights(index, False, report), dtype, math.inf)
     files = _other_files(folder, ADAPTER_CONFIG, folder.config)
     files[ADAPTER_WEIGHTS] = SafetensorsFile(tensors, {"format": "pt"})
     advice = [f"To load it: PeftModel.from_pretrained(base_model, {path!r})"]

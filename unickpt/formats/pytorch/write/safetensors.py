@@ -18,7 +18,7 @@ from unickpt.core.tensor import Tensor
 from unickpt.errors import UnickptError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.huggingface.config import CONFIG, Config, contradictions, read_json
+from unickpt.frameworks.huggingface.config import CONFIG, Config, list_contradictions, read_json
 from unickpt.models import hub_files
 from unickpt.models.hub_config import correct_config, drop_tied_head, render_config, set_dtype
 from unickpt.models.hub_files import Companions
@@ -57,7 +57,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     companions, tensors = hub_files.find(index), state_dicts.select_weights(index, options.exclude_frozen, report)
     saved = _read_fitting_config(index, companions, tensors, report)
     config = saved and set_dtype(correct_config(saved, tensors, report), options.weight_dtype or "float32")
-    files = weight_files(index, *drop_tied_head(config, tensors, report), options)
+    files = plan_weight_files(index, *drop_tied_head(config, tensors, report), options)
     files |= {name: copy_of(file) for name, file in companions.paths.items() if config or name != CONFIG}
     if config != saved:
         files[CONFIG] = render_config(config)
@@ -71,7 +71,7 @@ def _read_fitting_config(index: Index, found: Companions, tensors: dict[str, Ten
     """Empty unless it may describe these tensors: with any other, `from_pretrained` would make weights up."""
     config = read_json(path) if (path := found.paths.get(CONFIG)) else {}
     shapes = {name: tensor.shape for name, tensor in tensors.items() if config and not found.are_own}
-    causes = list(contradictions(config, shapes))
+    causes = list(list_contradictions(config, shapes))
     if config and is_from_megatron(index):
         causes.append("the tensors have Megatron's names")
     if index.model.frozen_excluded or any(map(is_parameter_name, index.model.absent)):
@@ -83,9 +83,9 @@ def _read_fitting_config(index: Index, found: Companions, tensors: dict[str, Ten
     return {}
 
 
-def in_shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: float) -> list[_Shard]:
+def split_into_shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: float) -> list[_Shard]:
     shards: list[_Shard] = [{}]
-    dtypes, used = state_dicts.weight_dtypes(index, dtype), 0
+    dtypes, used = state_dicts.choose_weight_dtypes(index, dtype), 0
     for name, tensor in tensors.items():
         payload = Payload.of(tensor.unpadded(tensor.weight_state), dtypes[tensor.name])
         if payload.dtype not in safetensors.CODES:
@@ -98,10 +98,10 @@ def in_shards(index: Index, tensors: dict[str, Tensor], dtype: str, largest: flo
     return shards
 
 
-def weight_files(
+def plan_weight_files(
     index: Index, tensors: dict[str, Tensor], aliases: dict[str, str], options: Options
 ) -> dict[str, OutputFile]:
-    shards = in_shards(index, tensors, options.weight_dtype or "float32", parse_size(options.max_shard_size))
+    shards = split_into_shards(index, tensors, options.weight_dtype or "float32", parse_size(options.max_shard_size))
     numbered = [f"model-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
     by_file = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
     metadata = {"format": "pt", safetensors.ALIASES: json.dumps(aliases)}
@@ -116,7 +116,7 @@ def is_output(path: str, weights: re.Pattern[str] = _SHARD, listing: str = INDEX
     if not source.is_folder(path):
         return False
     files, folders = source.list_contents(path)
-    shards, companions = [name for name in files if weights.fullmatch(name)], hub_files.in_folder(path)
+    shards, companions = [name for name in files if weights.fullmatch(name)], hub_files.find_in_folder(path)
     is_ours = (name in (*shards, listing, *companions) or name[0] == "." for name in files)
     if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
         return False

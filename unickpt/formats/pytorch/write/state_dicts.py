@@ -8,7 +8,7 @@ import numpy as np
 
 from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.index import Framework, Index
-from unickpt.core.objects import StoredTensor, as_count, fields, own_copy
+from unickpt.core.objects import StoredTensor, as_count, copy_value, fields
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.report import Item, Report
 from unickpt.core.tensor import Tensor
@@ -16,9 +16,9 @@ from unickpt.core.training import Group
 from unickpt.core.view import View
 from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.options import WriteOptions
-from unickpt.frameworks.deepspeed.group_order import groups_in_job_order
-from unickpt.frameworks.transformer_engine.merging import for_rank
-from unickpt.training.scheduler import position_state
+from unickpt.frameworks.deepspeed.group_order import list_groups_in_job_order
+from unickpt.frameworks.transformer_engine.merging import reshard_state
+from unickpt.training.scheduler import make_position_state
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SCALE = re.compile(r"(?i)scal(e|ing)|(^|_)(absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
@@ -40,7 +40,7 @@ class ExportOptions(WriteOptions):
         return self.dtype and DTYPES.get(self.dtype, self.dtype)
 
 
-def weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
+def choose_weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
     """Each weight's type in the export: by default as it was stored, which for scales it always is."""
     quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if is_quantised(tensor)}
 
@@ -59,7 +59,7 @@ def is_quantised(tensor: Tensor) -> bool:
     return dtype.startswith("float8") or (is_codes and not tensor.name.endswith(("bias", "mask", "ids", "index")))
 
 
-def training_state(index: Index, dtype: str | None) -> dict[str, Any]:
+def collect_training_state(index: Index, dtype: str | None) -> dict[str, Any]:
     """What a state dict has no place for. `read.exports` reads it."""
     return {
         "engine": dict(index.training.rank().engine),
@@ -82,7 +82,7 @@ def _own_step(index: Index, group: Group) -> Any:
     return None if is_in_states else group.options.get(STEP)
 
 
-def weights(index: Index) -> dict[str, Tensor]:
+def list_weights(index: Index) -> dict[str, Tensor]:
     """The tensors under all their names."""
     tensors = index.tensors
     return {**tensors} | {alias: tensors[name] for alias, name in index.model.aliases.items() if name in tensors}
@@ -98,9 +98,9 @@ def select_weights(index: Index, exclude_frozen: bool, report: Report) -> dict[s
     if index.model.absent or index.model.frozen_excluded:
         report.note("The source was saved without its frozen parameters, so load these from the base model.")
     if not exclude_frozen:
-        return weights(index)
+        return list_weights(index)
     report.omit_tensors(index.model.with_role("frozen"), "asked", "--exclude-frozen")
-    return {name: tensor for name, tensor in weights(index).items() if tensor.role != "frozen"}
+    return {name: tensor for name, tensor in list_weights(index).items() if tensor.role != "frozen"}
 
 
 def list_shown_items(index: Index) -> set[Item]:
@@ -109,8 +109,8 @@ def list_shown_items(index: Index) -> set[Item]:
     return {"vocabulary size"} if size and any(t.shape[:1] == (size,) for t in index.tensors.values()) else set()
 
 
-def extra_state(index: Index) -> dict[str, Any]:
-    joined = {name: for_rank(values, 0, 1, index.path) for name, values in index.model.extra_state.items()}
+def join_extra_state(index: Index) -> dict[str, Any]:
+    joined = {name: reshard_state(values, 0, 1, index.path) for name, values in index.model.extra_state.items()}
     if partial := [name for name, (_, is_whole) in joined.items() if not is_whole]:
         raise UnsupportedCheckpointError(
             f"{index.path}: its TP ranks saved different extra state ({listed(partial, 3)}), and this format has a "
@@ -125,12 +125,12 @@ def note_other_ranks(index: Index, report: Report) -> None:
         report.note("Of the ranks' own client state, such as random state, only rank 0's is kept.")
 
 
-def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
+def collect_optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
     """Each parameter's state, with its step in a tensor, as torch's optimizers have it."""
     states, steps = {}, index.steps
     for tensor in index.model.with_role("trained"):
         own: dict[str, Any] = {state: tensor.unpadded(state) for state in tensor.states if state != tensor.weight_state}
-        own |= {key: own_copy(value) for key, value in tensor.scalars.items()}
+        own |= {key: copy_value(value) for key, value in tensor.scalars.items()}
         if own and (step := steps.get(tensor.name)) is not None:
             own[STEP] = own[STEP] if isinstance(own.get(STEP), StoredTensor) else StoredTensor.of(np.float32(step))
         if own:
@@ -138,11 +138,11 @@ def optimizer_states(index: Index) -> dict[str, dict[str, View | Any]]:
     return states
 
 
-def param_groups(index: Index) -> list[dict[str, Any]]:
+def collect_param_groups(index: Index) -> list[dict[str, Any]]:
     """The groups, with the parameters' names under "params". apex and Transformer Engine count their step here."""
     return [
         {key: value for key, value in group.options.items() if key != "moe"} | {"params": group.names}
-        for group in groups_in_job_order(index)
+        for group in list_groups_in_job_order(index)
     ]
 
 
@@ -163,4 +163,4 @@ def add_position(index: Index, scheduler: Any) -> Any:
     if own.keys().isdisjoint(("last_batch_iteration", "lr_decay_style")) or "last_epoch" in own:
         return scheduler
     last = as_count(own.get("last_batch_iteration"))
-    return position_state(index.progress.step if last is None else last + 1, len(index.training.groups)) | own
+    return make_position_state(index.progress.step if last is None else last + 1, len(index.training.groups)) | own

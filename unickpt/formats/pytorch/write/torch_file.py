@@ -15,11 +15,11 @@ from unickpt.core.index import Index
 from unickpt.core.report import SMALL_ITEMS, Item, Report
 from unickpt.core.view import View
 from unickpt.errors import UnickptError, UnsupportedCheckpointError
-from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE, optimizer_path
+from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE, get_optimizer_path
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.storage import source
-from unickpt.training.scheduler import for_groups
+from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
 from unickpt.transfer.rendering import render
 
@@ -40,12 +40,12 @@ class Options(ExportOptions):
 
 def plan(index: Index, options: Options, path: str) -> Plan:
     index, dtype, with_optimizer = without_wrappers(index), options.weight_dtype, options.with_optimizer
-    report, beside = Report(), optimizer_path(path)
+    report, beside = Report(), get_optimizer_path(path)
     name, second = os.path.basename(path), os.path.basename(beside)
-    roots = {name: model_state(index, dtype, options.exclude_frozen, report)}
+    roots = {name: plan_model_state(index, dtype, options.exclude_frozen, report)}
     holds: Set[Item] = state_dicts.list_shown_items(index) | {"extra state"}
     if with_optimizer:
-        roots[second] = optimizer_state(index) | {TRAINING_STATE: _training_state(index, dtype)}
+        roots[second] = plan_optimizer_state(index) | {TRAINING_STATE: _training_state(index, dtype)}
         holds = SMALL_ITEMS - {"client state"}
         client = [str(key) for key in index.training.client_state]
         report.omit("client state", "no place", "torch's state dicts hold none", client)
@@ -53,7 +53,10 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         report.note(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
     files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
     loads = [f"model.load_state_dict(torch.load({path!r}))", f"optimizer.load_state_dict(torch.load({beside!r}))"]
-    advice, companions = [f"To load it: {'; '.join(loads[: len(files)])}"], [second] * (with_optimizer or is_stale)
+    advice, companions = (
+        [f"To load it: {'; '.join(loads[: len(files)])}"],
+        ([second] if with_optimizer or is_stale else []),
+    )
     return Plan(
         files,
         single_file=name,
@@ -65,18 +68,18 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     )
 
 
-def model_state(index: Index, dtype: str | None, exclude_frozen: bool, report: Report) -> dict[str, Any]:
+def plan_model_state(index: Index, dtype: str | None, exclude_frozen: bool, report: Report) -> dict[str, Any]:
     tensors = state_dicts.select_weights(index, exclude_frozen, report)
-    dtypes = state_dicts.weight_dtypes(index, dtype)
+    dtypes = state_dicts.choose_weight_dtypes(index, dtype)
     made = {t.name: NewTensor.of(t.unpadded(t.weight_state), dtypes[t.name]) for t in tensors.values()}
-    entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.extra_state(index)
+    entries = {name: made[tensor.name] for name, tensor in tensors.items()} | state_dicts.join_extra_state(index)
     return OrderedDict(entries)
 
 
-def optimizer_state(index: Index, only: range | None = None) -> dict[str, Any]:
+def plan_optimizer_state(index: Index, only: range | None = None) -> dict[str, Any]:
     """Of all groups, or of `only` these."""
     state_dicts.require_settings(index)
-    groups, states = state_dicts.param_groups(index), state_dicts.optimizer_states(index)
+    groups, states = state_dicts.collect_param_groups(index), state_dicts.collect_optimizer_states(index)
     if only is not None:
         groups = groups[only.start : only.stop]
         states = {name: states[name] for group in groups for name in group["params"] if name in states}
@@ -102,9 +105,9 @@ def optimizer_state(index: Index, only: range | None = None) -> dict[str, Any]:
 
 def _training_state(index: Index, dtype: str | None) -> bytes:
     """As a file within the file, so that `torch.load` with weights_only=True meets no class in it."""
-    state: dict[str, Any] = state_dicts.training_state(index, dtype) | {"client": {}}
+    state: dict[str, Any] = state_dicts.collect_training_state(index, dtype) | {"client": {}}
     if index.training.ranks:
-        state["engine"]["lr_scheduler"] = for_groups(index, index.training.groups)
+        state["engine"]["lr_scheduler"] = adapt_to_groups(index, index.training.groups)
     return render(TorchSave(state))
 
 

@@ -9,10 +9,10 @@ from unickpt.core.index import Index
 from unickpt.core.training import RankState
 from unickpt.errors import UsageError
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.adapters.deepspeed.megatron import extend_random_states, live_preset
+from unickpt.live.adapters.deepspeed.megatron import extend_random_states, make_live_preset
 from unickpt.live.adapters.deepspeed.module import Place, survey_module, understanding
-from unickpt.live.adapters.deepspeed.own_load import load_by_deepspeed, model_file_of
-from unickpt.live.adapters.deepspeed.partitions import find_partitions, unoptimized
+from unickpt.live.adapters.deepspeed.own_load import find_model_file, load_by_deepspeed
+from unickpt.live.adapters.deepspeed.partitions import find_partitions, make_unoptimized_partition
 from unickpt.live.adapters.deepspeed.training import EngineState
 from unickpt.live.model.tensors import LiveTensor
 from unickpt.live.objects import ObjectBuilder
@@ -45,11 +45,11 @@ class DeepSpeedAdapter(Adapter):
         return cls(job, request)
 
     def preset(self, index: Index) -> Rules:
-        return live_preset(index)
+        return make_live_preset(index)
 
     def partition_of(self, tensor: LiveTensor) -> Partition:
         with understanding(self._engine):
-            return unoptimized(tensor)
+            return make_unoptimized_partition(tensor)
 
     def synchronize(self) -> None:
         deepspeed.get_accelerator().synchronize()
@@ -73,4 +73,4 @@ class DeepSpeedAdapter(Adapter):
 
     def finish(self, index: Index, mp: int, client: dict[Any, Any]) -> Loaded:
         extend_random_states(index, client, self.layout.dp)
-        return model_file_of(index, mp), client
+        return find_model_file(index, mp), client

@@ -7,21 +7,21 @@ from typing import Any
 from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.errors import ModelMismatchError
-from unickpt.frameworks.megatron.args import MegatronInfo, megatron_of
-from unickpt.models.tp_rules import has_gate, preset_rules
+from unickpt.frameworks.megatron.args import MegatronInfo, get_megatron
+from unickpt.models.tp_rules import has_gate, make_preset_rules
 from unickpt.sharding.patterns import Pattern
 from unickpt.sharding.rules import Rule, Rules
 
 
-def running() -> MegatronInfo | None:
+def find_running_job() -> MegatronInfo | None:
     """The arguments of the Megatron job in this process, if there is one."""
     args = getattr(sys.modules.get("megatron.global_vars"), "_GLOBAL_ARGS", None)
     return MegatronInfo(vars(args)) if hasattr(args, "padded_vocab_size") else None
 
 
-def live_preset(index: Index) -> Rules:
+def make_live_preset(index: Index) -> Rules:
     """The running job's placements. Raises if it would read QKV weights in another order than they were saved in."""
-    live, saved = running(), megatron_of(index)
+    live, saved = find_running_job(), get_megatron(index)
     if live and saved and live.has_qkv_blocks != saved.has_qkv_blocks:
         side = "after" if saved.has_qkv_blocks else "before"
         raise ModelMismatchError(
@@ -31,7 +31,7 @@ def live_preset(index: Index) -> Rules:
         )
     if not live:
         return Rules()
-    preset = preset_rules(live, None)
+    preset = make_preset_rules(live, None)
     gated = [name for name, tensor in index.tensors.items() if has_gate(name, sum(tensor.shape[:1]), live)]
     rules = [Rule(Pattern(re.escape(name), preset.origin), Placement("split", blocks=(1, 1))) for name in gated]
     return Rules(preset.origin, (*rules, *preset.rules))
@@ -43,7 +43,7 @@ def extend_random_states(index: Index, client: dict[Any, Any], dp: int) -> None:
     A translation from another trainer has none, and --data-parallel-random-init wants one for each new DP rank.
     Every rank calls this.
     """
-    live, states = running(), client.get("rng_state")
+    live, states = find_running_job(), client.get("rng_state")
     if (
         live
         and states is None

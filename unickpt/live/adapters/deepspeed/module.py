@@ -16,13 +16,13 @@ from unickpt.core.layout import Layout
 from unickpt.core.placement import Placement
 from unickpt.errors import UnsupportedEngineError
 from unickpt.frameworks.deepspeed import recorded
-from unickpt.frameworks.deepspeed.experts import EXPERTS, AutoEPLayer, global_name, parse_expert_name
+from unickpt.frameworks.deepspeed.experts import EXPERTS, AutoEPLayer, parse_expert_name, to_global_name
 from unickpt.frameworks.deepspeed.names import TIED
 from unickpt.frameworks.megatron.layers import is_never_saved
 from unickpt.frameworks.transformer_engine.modules import is_not_parallel
 from unickpt.live.adapters.base import RankCoordinates
 from unickpt.live.model.tensors import LiveModule, LiveTensor, survey
-from unickpt.models.tp_rules import declared_placement
+from unickpt.models.tp_rules import read_declared_placement
 
 _PLAIN_AUTOTP_LAYERS = {"LinearLayer": 0, "LinearAllreduce": 1}
 
@@ -108,7 +108,7 @@ class _Namer:
     def names(self, name: str) -> list[str]:
         prefix, is_expert, _ = name.partition(EXPERTS)
         if is_expert and prefix in self._moe_layers:
-            name = global_name(name, *self._moe_layers[prefix])
+            name = to_global_name(name, *self._moe_layers[prefix])
         return [name, *(f"{at}.{name.removeprefix(tied)}" for tied, at in self._tied if name.startswith(tied))]
 
 
@@ -123,7 +123,7 @@ def _describe(live: LiveTensor, owner: Any) -> None:
     elif getattr(tensor, "ds_is_replaced_module", False):  # AutoTP before it had metadata
         dim = _PLAIN_AUTOTP_LAYERS.get(type(owner).__name__)
         live.declared = None if dim is None or dim >= len(live.shape) else Placement("split", dim)
-    elif declared := declared_placement(tensor):
+    elif declared := read_declared_placement(tensor):
         live.declared = Placement("replicated") if is_not_parallel(owner) else declared
         live.may_be_fused, live.may_be_whole = declared.blocks == (1,), type(owner) is torch.nn.Linear
     live.may_be_whole |= EXPERTS in live.local_name  # Megatron marks its experts as cut even where they are whole
@@ -132,7 +132,7 @@ def _describe(live: LiveTensor, owner: Any) -> None:
 def _describe_autotp(live: LiveTensor, meta: dict[str, Any]) -> None:
     conversion = meta.get("conversion", meta)
     if affine_map := conversion.get("affine_map"):
-        live.tiling = partial(recorded.tiling_of, affine_map)
+        live.tiling = partial(recorded.parse_affine_map, affine_map)
     if reason := conversion.get("unsupported_reason"):
         live.why_not_placed = f"AutoTP cannot describe how it cuts it ({reason})"
     if meta.get("replicated"):

@@ -17,11 +17,11 @@ from unickpt.frameworks.deepspeed.names import FileNames
 from unickpt.live.adapters.deepspeed.module import Place
 from unickpt.live.adapters.deepspeed.partitions import uses_zenflow
 from unickpt.live.objects import ObjectBuilder, untrusted_error
-from unickpt.live.patches.deepspeed import own_load_checkpoint
+from unickpt.live.patches.deepspeed import get_own_load
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
-from unickpt.storage.stores import access, own_store_for
+from unickpt.storage.stores import get_access, get_own_store
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 
@@ -86,16 +86,16 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
     if not all(comm.gather(own_path)):
         raise refusal
     comm.on_all_ranks(lambda: require_whole_load(job, index, request))
-    raise_all([error for error in index.obstacles if isinstance(error, DamagedCheckpointError)])
+    raise_all([error for error in index.errors if isinstance(error, DamagedCheckpointError)])
     if request.verify and not (
         found := verify_all(index.path, None, request.rules, request.strict, partial(Pool, comm=comm))
     ):
         raise DamagedCheckpointError(*found.problems)
-    places = comm.gather(comm.on_all_ranks(lambda: _untrusted(index, request, comm)))
+    places = comm.gather(comm.on_all_ranks(lambda: _find_untrusted(index, request, comm)))
     if untrusted := {name: where for part in places for name, where in part.items()}:
         raise untrusted_error(index.path, untrusted)
     folder, tag = os.path.split(str(own_path))
-    loaded: Loaded = own_load_checkpoint()(
+    loaded: Loaded = get_own_load()(
         job,
         folder,
         tag,
@@ -112,9 +112,9 @@ def load_by_deepspeed(job: Any, request: Request, comm: Communicator, refusal: U
 
 def _on_own_disk(index: Index) -> str | None:
     """The tag folder, if this rank has all of its files. DeepSpeed reads neither buckets nor other nodes."""
-    gathering = access().gathering
+    gathering = get_access().gathering
     own = [gathering.own_copy(path) if gathering else path for path in index.origin.files]
-    return os.path.dirname(str(own[0])) if all(own) and not own_store_for(str(own[0])).is_far else None
+    return os.path.dirname(str(own[0])) if all(own) and not get_own_store(str(own[0])).is_remote else None
 
 
 def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
@@ -127,11 +127,11 @@ def _fits(index: Index, engine: Any, place: Place, request: Request) -> bool:
     # Without ZeRO any DP will do. With it the flat buffers tell EP, which an unread optimizer cannot.
     if (replace(saved, ep=live.ep) if saved.zero_stage else replace(saved, dp=live.dp)) != live:
         return False
-    flats = ModelFile.open(model_file_of(index, place.rank.stage * live.tp + place.rank.tp)).flats
+    flats = ModelFile.open(find_model_file(index, place.rank.stage * live.tp + place.rank.tp)).flats
     return place.flat_shapes() == (None if flats is None else [list(flat.items()) for flat in flats])
 
 
-def _untrusted(index: Index, request: Request, comm: Communicator) -> dict[str, str]:
+def _find_untrusted(index: Index, request: Request, comm: Communicator) -> dict[str, str]:
     """DeepSpeed unpickles the files with no allow-list."""
     with ViewReader() as reader:
         builder = ObjectBuilder(index.path, request.trust, reader)
@@ -140,7 +140,7 @@ def _untrusted(index: Index, request: Request, comm: Communicator) -> dict[str, 
     return builder.untrusted
 
 
-def model_file_of(index: Index, mp: int) -> str:
+def find_model_file(index: Index, mp: int) -> str:
     """The path of a rank's model file, which DeepSpeed's load returns."""
     names = (FileNames(has_rank_models=is_stage3).model_name(mp, 0) for is_stage3 in (False, True))
     return next((path for name in names if (path := os.path.join(index.path, name)) in index.origin.files), index.path)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from unickpt.core.flat import Flat
 from unickpt.frameworks.deepspeed.config import is_whole_matrix_group
 from unickpt.live.model.tensors import LiveModule, LiveTensor
-from unickpt.live.optim.partitions import OptimizerAdapter, Partition, numels_of
+from unickpt.live.optim.partitions import OptimizerAdapter, Partition, list_numels
 
 
 class _Wrapper(OptimizerAdapter):
@@ -69,7 +69,7 @@ class _Stage2(_Wrapper):
         partitions = []
         for number, master in enumerate(masters):
             members, ranks = self._members(orders[number]), self.wrapper.real_dp_process_group[number]
-            flat = Flat.stage2(numels_of(members), dist.get_world_size(ranks), paddings[number])
+            flat = Flat.stage2(list_numels(members), dist.get_world_size(ranks), paddings[number])
             for member, offset in zip(members, flat.offsets, strict=False):
                 address = working[number].data_ptr() + offset * member.tensor.element_size()
                 if member.tensor.numel() and member.tensor.data_ptr() != address:
@@ -130,7 +130,7 @@ class _Stage3(_Wrapper):
     def _partitions(self) -> list[Partition]:
         wrapper, partitions = self.wrapper, []
         for number, master in enumerate(wrapper.fp32_partitioned_groups_flat):
-            partition = _sliced(master, self._members(wrapper.fp16_groups[number]))
+            partition = _slice_partition(master, self._members(wrapper.fp16_groups[number]))
             partition.group = self.groups[wrapper.sub_group_to_group_id[number]]
             stays_on_device = wrapper.offload_optimizer and wrapper.subgroup_to_device[number] != "cpu"
             partition.optimizer = (stays_on_device and getattr(wrapper, "backup_optimizer", None)) or self.base
@@ -164,16 +164,18 @@ class _Stage3(_Wrapper):
         self.wrapper.checkpoint_event_epilogue()
 
 
-def _sliced(values: Any, members: list[LiveTensor]) -> Partition:
+def _slice_partition(values: Any, members: list[LiveTensor]) -> Partition:
     ranks = members[0].tensor.ds_process_group
-    return Partition(values, members, Flat.stage3(numels_of(members), dist.get_world_size(ranks)), dist.get_rank(ranks))
+    return Partition(
+        values, members, Flat.stage3(list_numels(members), dist.get_world_size(ranks)), dist.get_rank(ranks)
+    )
 
 
-def unoptimized(member: LiveTensor) -> Partition:
+def make_unoptimized_partition(member: LiveTensor) -> Partition:
     """The partition of a tensor outside the optimizer. Raises ValueError if it is quantised or on NVMe."""
     if not hasattr(member.tensor, "ds_id"):
         return Partition.whole(member.tensor, [member])
-    partition = _sliced(member.tensor.ds_tensor, [member])
+    partition = _slice_partition(member.tensor.ds_tensor, [member])
     if partition.values.numel() != partition.flat.width or hasattr(partition.values, "ds_quant_scale"):
         raise ValueError(f"ZeRO-3 keeps {member.name} quantised or on NVMe")
     return partition

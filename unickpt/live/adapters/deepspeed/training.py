@@ -6,9 +6,9 @@ from unickpt.core.index import Index
 from unickpt.core.objects import number
 from unickpt.core.training import RankState
 from unickpt.frameworks.deepspeed import loss_scaler
-from unickpt.frameworks.deepspeed.config import batch_note, global_batch_size
+from unickpt.frameworks.deepspeed.config import compute_global_batch_size, describe_batch_change
 from unickpt.live.objects import ObjectBuilder
-from unickpt.live.training import build_schedule, steps_taken
+from unickpt.live.training import build_schedule, count_steps
 
 
 class EngineState:
@@ -56,15 +56,15 @@ class EngineState:
             )
 
     def plan_counters(self, saved: RankState, dp: int) -> None:
-        engine, steps, samples = self._engine, steps_taken(self._index, saved), saved.counter("global_samples")
+        engine, steps, samples = self._engine, count_steps(self._index, saved), saved.counter("global_samples")
         batch_size = engine.train_batch_size()
         self._attributes += [
             (engine, "global_steps", steps),
             (engine, "skipped_steps", saved.counter("skipped_steps") or 0),
             (engine, "global_samples", steps * batch_size if samples is None else samples),
         ]
-        if (before := global_batch_size(self._index)) and before != batch_size:
-            remedy = batch_note(before, engine.train_micro_batch_size_per_gpu(), dp)
+        if (before := compute_global_batch_size(self._index)) and before != batch_size:
+            remedy = describe_batch_change(before, engine.train_micro_batch_size_per_gpu(), dp)
             self._notes.append(f"The global batch size changes from {before} to {batch_size}. {remedy}")
 
     def apply(self) -> None:
