@@ -114,7 +114,7 @@ def raise_all(errors: Sequence[UnickptError]) -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{('s' if number != 1 else '')}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(items: Sequence[object], most: int = 5) -> str:

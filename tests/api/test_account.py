@@ -63,13 +63,9 @@ def without_a_moment(index):
 @pytest.mark.parametrize("to", ["universal", "dcp", "lightning"])
 @pytest.mark.parametrize(("lose", "item"), [(without_a_tensor, "weights"), (without_a_moment, "optimizer state")])
 def test_a_writer_that_skips_a_tensor_is_refused(to, lose, item, tmp_path, monkeypatch):
-    def careless(row):
-        if row.name != to or not row.writer:
-            return row
-        writer = row.writer._replace(plan=lambda index, *rest: row.writer.plan(lose(index), *rest))
-        return row._replace(writer=writer)
-
-    monkeypatch.setattr(registry, "FORMATS", [careless(row) for row in registry.FORMATS])
+    writer = registry.WRITERS[to]
+    careless = writer._replace(plan=lambda index, *rest: writer.plan(lose(index), *rest))
+    monkeypatch.setitem(registry.WRITERS, to, careless)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match=rf"lack its {item} \({unickpt.open(FP16).names[2]}"):
         unickpt.convert(FP16, tmp_path / "out", to=to)
     assert not list(tmp_path.iterdir())

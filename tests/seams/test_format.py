@@ -37,7 +37,8 @@ def read(path, options):
 
 def test_every_command_takes_it(cli, tmp_path, monkeypatch):
     writer = registry.Writer(WriteOptions, plan, lambda path: False)
-    row = registry.Format("raw", lambda listing: "shapes" in listing.files, read, writer)
+    row = registry.Format("raw", lambda listing: "shapes" in listing.files, read)
+    monkeypatch.setitem(registry.WRITERS, "raw", writer)
     monkeypatch.setattr(registry, "FORMATS", [row, *registry.FORMATS])
     saved = unickpt.open(sample("ds0.20-zero1-bf16-dp11"))
     status, _, error = cli("convert", saved.path, tmp_path / "raw", "--to", "raw")

@@ -15,7 +15,7 @@ from unickpt.checkpoint.open import make_read_options, open_index
 from unickpt.core.edits import replace_tensors
 from unickpt.core.placement import Placement
 from unickpt.core.view_ops import concat, narrow
-from unickpt.formats.registry import list_writers
+from unickpt.formats.registry import WRITERS
 
 SAVED = Job("gpt", tp=2, dp=2)
 
@@ -41,7 +41,7 @@ def fuse(index):
 
 
 def write(source, transform, path, to, rules=None):
-    writer = list_writers()[to]
+    writer = WRITERS[to]
     return Writing(False, True, False, None, None, False, source, (), [path]).run(
         to,
         lambda found: open_index(locate(found), make_read_options(rules, transforms=[transform]), strict=True),

@@ -20,7 +20,6 @@ class Bench:
     folder: Path
     repeats: int
     cold: bool
-    against: Path | None
 
     @property
     def output(self) -> Path:
@@ -162,13 +161,6 @@ def shards(bench: Bench) -> None:
     bench.compare("Converting 1,024 shards with at most 1,024 open files", source, commands)
 
 
-def _other_release(bench: Bench, commands: dict[str, Command]) -> dict[str, Command]:
-    """`python -m` takes the package in the working directory first."""
-    if bench.against is None:
-        return {}
-    return {f"{bench.against.name}'s": ["env", "-C", bench.against, *command] for command in commands.values()}
-
-
 def many(bench: Bench) -> None:
     """Each command runs once, since it is bound by Python and not by the disk."""
     small, large = (bench.source(f"{count}-tensors") for count in (10_001, 100_001))
@@ -190,10 +182,9 @@ def many(bench: Bench) -> None:
             costs[name] = [measure.run(command)]
         measure.report(title, costs, cold=False)
 
-    for number, (few, lots) in enumerate(zip(commands(small), commands(large), strict=True)):
+    for few, lots in zip(commands(small), commands(large), strict=True):
         (title,) = few
-        others = _other_release(bench, lots) if number < 2 else {}
-        once(title, {"10,001 tensors": few[title], "100,001 tensors": lots[title]} | others)
+        once(title, {"10,001 tensors": few[title], "100,001 tensors": lots[title]})
     sources = {f"{count:,} groups": bench.source(f"{count}-groups") for count in (100, 1000)}
     title = "unickpt reshape --dp 3"
     once(title, {name: bench.reshape(source, "--dp", "3")[title] for name, source in sources.items()})
@@ -263,14 +254,13 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each run")
-    parser.add_argument("--against", type=Path, help="a checkout of another release, which `many` times too")
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"unknown case {unknown.pop()}")
     compileall.compile_dir(Path(__file__).parents[2] / "unickpt", quiet=1)  # as pip does when it installs a package
     args.folder.mkdir(parents=True, exist_ok=True)
     for case in args.cases or ["convert"]:
-        CASES[case](Bench(args.folder.resolve(), args.repeats, args.cold, args.against))
+        CASES[case](Bench(args.folder.resolve(), args.repeats, args.cold))
 
 
 main()

@@ -77,10 +77,17 @@ class Checkpoint:
         return isinstance(name, str) and self._find(name) is not None
 
     def read(self, name: str, state: str | None = None, region: Region | None = None, *, padded: bool = False) -> Array:
-        """The whole weight (its fp32 master, or the stored value where there is none), or one of its states.
+        """Read a whole weight, or one of its optimizer states.
 
-        `region` indexes as numpy does, with slices and integers; only that part is read. `padded` includes the
-        rows that pad a vocabulary.
+        Args:
+            name: A tensor's name, or an alias of a tied one.
+            state: Such as "exp_avg" or "step". By default the weight: its fp32 master, or else the stored value.
+            region: Slices and integers, as numpy takes them. Only that part is read.
+            padded: Include the rows that pad a vocabulary.
+
+        Raises:
+            UnknownTensorError: It has no such tensor or state.
+            DamagedCheckpointError: A checksum is wrong.
         """
         if state is not None and name in self._index.model.extra_state:
             return self._fp8_tensor(name, state, region)
@@ -100,6 +107,7 @@ class Checkpoint:
         return np.asarray(to_user_array(values)[rest])
 
     def info(self, name: str) -> TensorInfo:
+        """Describe a tensor without reading it. Raises `UnknownTensorError` if there is none of that name."""
         tensor = self._tensor(name)
         return TensorInfo(
             tensor.name, tensor.role, tensor.shape, tensor.dtype, tuple(tensor.states), str(tensor.placement)
@@ -266,7 +274,26 @@ def open(
     weights_only: bool = False,
     also: Also = (),
 ) -> Checkpoint:
-    """Open a checkpoint of any layout. `verify=False` skips the checksums, so that a read costs only its own bytes."""
+    """Open a checkpoint of any layout and format, to read its whole tensors as numpy arrays.
+
+    Args:
+        path: The checkpoint, or a folder above it. It may be a URL.
+        tag: Which checkpoint of a save directory. By default the one that `latest` names.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        verify: False skips the checksums, so that a read costs only its own bytes.
+        strict: False only warns where files do not seem to belong together.
+        weights_only: Read no optimizer state, and take what there is of a checkpoint that has lost shards.
+        also: Other nodes' folders with the rest of a checkpoint that was saved to node-local disks.
+
+    Returns:
+        A `Checkpoint`. It keeps no file open.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+    """
     options = make_read_options(rules, weights_only)
     with storage_session(path, also) as folder:
         return Checkpoint(open_index(locate(folder, tag), options, strict), verify, strict)

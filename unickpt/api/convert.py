@@ -14,7 +14,7 @@ from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.deepspeed.universal import stock_loader
 from unickpt.formats.options import WriteOptions
-from unickpt.formats.registry import list_writers
+from unickpt.formats.registry import WRITERS
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.models.qkv import QkvOrder
 from unickpt.storage import source
@@ -50,9 +50,50 @@ def convert(
     distributed: bool = False,
     also: Also = (),
 ) -> Result:
-    """Write `src` in another format: by default DeepSpeed's universal one, with `latest_universal` beside `dst`.
+    """Write a checkpoint in another format.
 
-    The arguments are the command's flags; see docs/commands.md.
+    Args:
+        src: The checkpoint, or a folder above it. Any path may be a URL.
+        dst: The output. By default `<tag>_<to>` beside the source.
+        to: "universal", "safetensors", "dcp", "torch", "lightning", "megatron-core", "hf" or "peft". The default is
+            "universal", unless DeepSpeed's own loader would resume wrongly from that.
+        tag: Which checkpoint of a save directory. By default the one that `latest` names.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        strict: False only warns where files do not seem to belong together, and of changes that you may mean.
+        weights_only: Leave out the training state, and take what there is of a checkpoint that has lost shards.
+        for_deepspeed: The release whose universal loader it is for. By default the installed one, or else the newest.
+        dtype: "fp32", "bf16" or "fp16", for the weights of an export.
+        max_shard_size: Of each safetensors file, in bytes or as "5GB".
+        exclude_frozen: Leave out frozen parameters.
+        with_optimizer: For "torch", write the optimizer's file too.
+        names: Translate to this scheme of names: "hf", "megatron-pipeline", "megatron" or "megatron-core".
+        qkv: The order of the QKV rows in the target's Megatron-DeepSpeed: "interleaved" or "blocks".
+        base: A Hugging Face folder with what the source lacks: config.json, the tokenizer or frozen weights.
+        family: A TOML file that describes a model of none of the built-in families.
+        global_batch_size: The run's, for Megatron, if the source counts no samples.
+        padded_vocab_size: The rows of the vocabulary, on the way into or out of Megatron.
+        ep: For "megatron-core", the new job's EP.
+        force: Replace an earlier output, if it holds only files that unickpt wrote.
+        extra_state: "keep", "compact" or "drop" the modules' extra state, such as FP8 scales.
+        dry_run: Plan and check, and write nothing.
+        workers: The number of threads. By default from 4 to 8, or 24 for a bucket.
+        progress: Show a progress bar.
+        distributed: Share the work among the ranks of a torchrun or srun launch. Every rank has to make the call.
+        also: Other nodes' folders with the rest of a checkpoint that was saved to node-local disks.
+
+    Returns:
+        A `Result`, which can be used as the output's path. Its `account` says what was carried and what was left out.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+        ModelMismatchError: The base or the configuration is not of this model.
+        OutputError: The output exists, or cannot be written.
+        UsageError: An argument is wrong, or would have no effect.
+
+    All of these derive from `UnickptError`. After any of them the source is unchanged, and there is no new output.
     """
     is_default, to = to is None, "universal" if to is None else to
     flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
@@ -63,7 +104,7 @@ def convert(
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
     writer, naming = (
-        list_writers()[to],
+        WRITERS[to],
         Names(
             to=to,
             scheme=names,
@@ -118,11 +159,11 @@ def convert(
 
 def _options_for(to: str, flags: dict[str, Any]) -> WriteOptions:
     """A flag that was not given is None."""
-    if to not in list(list_writers()):
-        raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(list_writers())}.")
+    if to not in list(WRITERS):
+        raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(WRITERS)}.")
     given = {flag: value for flag, value in flags.items() if value is not None}
     for flag in given:
-        takers = [name for name, writer in list_writers().items() if flag in writer.options.__dataclass_fields__]
+        takers = [name for name, writer in WRITERS.items() if flag in writer.options.__dataclass_fields__]
         if to not in takers:
             raise UsageError(f"--{flag.replace('_', '-')} applies only with --to {' or '.join(takers)}.")
-    return list_writers()[to].options(**given)
+    return WRITERS[to].options(**given)

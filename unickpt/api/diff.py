@@ -75,7 +75,28 @@ def diff(
     progress: bool = False,
     also: Also = (),
 ) -> Comparison:
-    """Compare two checkpoints of any layouts, tensor by tensor and in their training state. `also` belongs to `a`."""
+    """Compare two checkpoints of any layouts and formats, tensor by tensor and in their training state.
+
+    Args:
+        a, b: The checkpoints, or folders above them.
+        atol: How far tensors' elements may differ. The training state is always compared exactly.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        strict: False only warns where files do not seem to belong together.
+        weights_only: Compare no optimizer or training state.
+        family: A TOML file that describes a model of none of the built-in families.
+        workers: The number of threads. By default from 4 to 8, or 24 for a bucket.
+        progress: Show a progress bar.
+        also: Other nodes' folders with the rest of `a`.
+
+    Returns:
+        A `Comparison`, with `same` and the `differences`, the largest first.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+    """
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
     options = make_read_options(rules, weights_only)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from unickpt.core.edits import Rename
@@ -33,9 +32,43 @@ def load(
     strict: bool = True,
     grow: bool = False,
 ) -> Loaded:
-    """Resume from a checkpoint of any layout. Every rank calls it. See docs/plugin.md and docs/torch.md.
+    """Resume a live job from a checkpoint of any world size, layout and format. Every rank has to call it.
 
-    `engine` is a DeepSpeed engine, or a torch module with its `optimizer` and `lr_scheduler`, or lists of these two.
+        path, client_state = unickpt.load(model, "checkpoints", optimizer=optimizer, lr_scheduler=scheduler)
+
+    Args:
+        engine: A DeepSpeed engine, or a torch module: plain, under DDP or FSDP2, or on the meta device.
+        load_dir: The checkpoint, or a folder above it. It may be a URL.
+        tag: Which checkpoint of a save directory. By default the later of `latest` and `latest_universal`.
+        load_module_strict: False allows missing and unexpected tensors.
+        load_optimizer_states: False leaves the optimizer's state as it is.
+        load_lr_scheduler_states: False leaves the scheduler as it is.
+        load_module_only: Load the weights alone.
+        custom_load_fn: Called as `custom_load_fn(src=state_dict, dst=module)`, in place of `load_state_dict`.
+        optimizer: A torch module's optimizer, or a list of them. An engine has its own.
+        lr_scheduler: Likewise its scheduler, or a list of them.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        rename: From names in the checkpoint, or their first parts, to the model's. A dict or a function.
+        family: A TOML file that describes a model of none of the built-in families.
+        trust: The names of further classes that may be rebuilt from the checkpoint's pickles, such as "my.Config".
+        verify: False skips the checksums.
+        strict: False only warns where files do not seem to belong together, and of changes that you may mean.
+        grow: A tensor may be longer in the job than in the checkpoint, as after adding tokens.
+
+    Returns:
+        The path that was loaded and the client state, or `(None, None)` on a first launch.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+        ModelMismatchError: The job's model, optimizer or scheduler is not the saved one.
+        UnsupportedEngineError: The job keeps its state in a way that unickpt cannot fill.
+        UnsafeCheckpointError: The checkpoint names a class that is not trusted.
+
+    All of these derive from `UnickptError`, and every rank raises the same one. The job is then unchanged, unless the
+    message says that it is partly loaded, as after a wrong checksum.
     """
     from unickpt.live.load import load_into
 
@@ -74,7 +107,26 @@ def storage_reader(
     verify: bool = True,
     strict: bool = True,
 ) -> Any:
-    """For `dcp.load(state, storage_reader=...)`: any checkpoint, under the keys that `convert --to dcp` writes."""
+    """Make any checkpoint a source for `dcp.load(state, storage_reader=...)`, under the keys of `convert --to dcp`.
+
+    Args:
+        path: The checkpoint, or a folder above it. It may be a URL.
+        tag: Which checkpoint of a save directory. By default the one that `latest` names.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        weights_only: Offer no optimizer state.
+        trust: The names of further classes that DCP may rebuild from the checkpoint's pickles.
+        verify: False skips the checksums.
+        strict: False only warns where files do not seem to belong together.
+
+    Returns:
+        A `torch.distributed.checkpoint.StorageReader`.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+    """
     from unickpt.checkpoint.find import locate
     from unickpt.checkpoint.open import make_read_options
     from unickpt.checkpoint.session import storage_session
@@ -95,9 +147,21 @@ def install(
     strict: bool = True,
     grow: bool = False,
 ) -> None:
-    """Make DeepSpeed's `load_checkpoint`, the Trainer and accelerate resume through `load`, with these options.
+    """Make DeepSpeed's `load_checkpoint`, the Trainer, accelerate and Lightning resume through `load`.
 
-    Calling it again replaces them.
+    Call it on every rank, before or after importing them. Calling it again replaces the options.
+
+    Args:
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        rename: From names in the checkpoint, or their first parts, to the model's. A dict or a function.
+        family: A TOML file that describes a model of none of the built-in families.
+        trust: The names of further classes that may be rebuilt from the checkpoint's pickles, such as "my.Config".
+        verify: False skips the checksums.
+        strict: False only warns where files do not seem to belong together, and of changes that you may mean.
+        grow: A tensor may be longer in the job than in the checkpoint, as after adding tokens.
+
+    Raises:
+        PlacementError, UsageError: The rules file or the family's file is wrong.
     """
     from unickpt.models.family import load_families
 
@@ -107,24 +171,27 @@ def install(
     options |= {"verify": verify, "strict": strict, "family": family, "grow": grow}
 
     def request_for(folder: str) -> Request:
-        return Request(
-            load_dir=folder,
-            tag=None,
-            match_strictly=True,
-            optimizer=True,
-            scheduler=True,
-            module_only=False,
-            custom_load_fn=None,
-            **options,
-        )
+        return Request(folder, **options)
 
-    def hook(name: str, argument: Callable[..., Any]) -> None:
-        import_module(f"unickpt.live.{name}").install(argument)
+    def patch_deepspeed() -> None:
+        from unickpt.live.patches import deepspeed
+
+        deepspeed.install(partial(load, **options))
+
+    def patch_trainer() -> None:
+        from unickpt.live.patches import hf_trainer
+
+        hf_trainer.install(request_for)
+
+    def patch_accelerate() -> None:
+        from unickpt.live.patches import accelerate
+
+        accelerate.install(request_for)
 
     patching.undo_all()
-    patching.run_after_import("deepspeed", partial(hook, "patches.deepspeed", partial(load, **options)))
-    patching.run_after_import("transformers.trainer", partial(hook, "patches.hf_trainer", request_for))
-    patching.run_after_import("accelerate", partial(hook, "patches.accelerate", request_for))
+    patching.run_after_import("deepspeed", patch_deepspeed)
+    patching.run_after_import("transformers.trainer", patch_trainer)
+    patching.run_after_import("accelerate", patch_accelerate)
     for module in lightning.MODULES:
         patching.run_after_import(module, partial(lightning.install, module))
 

@@ -63,10 +63,49 @@ def reshape(
     distributed: bool = False,
     also: Also = (),
 ) -> Result:
-    """Write an ordinary DeepSpeed checkpoint for another layout to the tag folder `dst`, then `latest` beside it.
+    """Reshard a checkpoint to another world size or layout, as ordinary DeepSpeed files that need no plugin.
 
-    verl's folder gives verl's, unless an argument asks for DeepSpeed's. What is not given stays as in the source.
-    The arguments are the command's flags; see docs/reshape.md.
+    What is not given stays as in the source. verl's folder gives verl's, unless an argument asks for DeepSpeed's.
+
+    Args:
+        src: The checkpoint, or a folder above it. Any path may be a URL.
+        dst: The new tag folder. `latest` is written beside it.
+        dp, tp, pp, ep: The new degrees of parallelism. The world size is dp x tp x pp.
+        zero_stage: 1, 2 or 3.
+        ds_config: The new job's DeepSpeed configuration, as a path or a dict, if it differs from the old one's.
+        padded_vocab_size: The rows of the padded vocabulary. By default Megatron's rule.
+        pp_cuts: Each stage's first layer, then the number of layers: the new job's `PipelineModule.parts`.
+        keep_layout: Make `dst` a whole Trainer, accelerate or Lightning folder.
+        names: Translate to this scheme of names: "hf", "megatron-pipeline" or "megatron".
+        qkv: The order of the QKV rows in the target's Megatron-DeepSpeed: "interleaved" or "blocks".
+        base: A Hugging Face folder with what the source lacks: config.json, the tokenizer or frozen weights.
+        family: A TOML file that describes a model of none of the built-in families.
+        global_batch_size: The run's, for Megatron, if the source counts no samples.
+        weights_only: Write no optimizer.
+        tag: Which checkpoint of a save directory. By default the one that `latest` names.
+        rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
+        strict: False only warns where files do not seem to belong together, and of changes that you may mean.
+        force: Replace an earlier output, if it holds only files that unickpt wrote.
+        extra_state: "keep", "compact" or "drop" the modules' extra state, such as FP8 scales.
+        dry_run: Plan and check, and write nothing.
+        workers: The number of threads. By default from 4 to 8, or 24 for a bucket.
+        progress: Show a progress bar.
+        distributed: Share the work among the ranks of a torchrun or srun launch. Every rank has to make the call.
+        also: Other nodes' folders with the rest of a checkpoint that was saved to node-local disks.
+
+    Returns:
+        A `Result`, which can be used as the output's path. Its `account` says what was carried and what was left out.
+
+    Raises:
+        CheckpointNotFoundError, AmbiguousCheckpointError: The path holds no checkpoint, or several.
+        DamagedCheckpointError: Files are missing or corrupt, or do not belong together.
+        UnsupportedCheckpointError: The files are intact, but the result would not be right.
+        PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
+        ModelMismatchError: The base or the configuration is not of this model.
+        OutputError: The output exists, or cannot be written.
+        UsageError: An argument is wrong, or would have no effect.
+
+    All of these derive from `UnickptError`. After any of them the source is unchanged, and there is no new output.
     """
     growth.check_treatment(extra_state)
     wanted = ReshapeOptions(

@@ -6,7 +6,7 @@ from typing import get_args
 
 from unickpt import __version__
 from unickpt.formats.pytorch.write.state_dicts import DTYPES
-from unickpt.formats.registry import list_writers
+from unickpt.formats.registry import WRITERS
 from unickpt.frameworks.transformer_engine.growth import Treatment
 from unickpt.models.canonical import SCHEMES
 from unickpt.models.qkv import QkvOrder
@@ -119,7 +119,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--to",
-        choices=list(list_writers()),
+        choices=list(WRITERS),
         help="the output's format (default: universal, if DeepSpeed's own loader resumes from it rightly)",
     )
     _add_writing(parser)

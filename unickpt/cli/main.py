@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import inspect
 import io
 import json
 import logging
@@ -11,7 +12,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from typing import Any
@@ -56,10 +57,10 @@ def _reading(args: argparse.Namespace) -> dict[str, Any]:
     return {key: getattr(args, key) for key in ("rules", "strict", "workers", "also")} | {"progress": not args.quiet}
 
 
-def _writing(args: argparse.Namespace) -> dict[str, Any]:
-    own = "tag force dry_run extra_state distributed weights_only names qkv base family padded_vocab_size".split()
-    own.append("global_batch_size")
-    return _reading(args) | {key: getattr(args, key) for key in own}
+def _select_arguments(function: Callable[..., Any], args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that are the function's parameters."""
+    given = vars(args) | {"progress": not args.quiet}
+    return {name: given[name] for name in inspect.signature(function).parameters}
 
 
 def _report_written(result: "unickpt.Result", args: argparse.Namespace) -> int:
@@ -71,18 +72,12 @@ def _report_written(result: "unickpt.Result", args: argparse.Namespace) -> int:
 
 
 def _convert(args: argparse.Namespace) -> int:
-    own = ("to", "for_deepspeed", "dtype", "max_shard_size", "exclude_frozen", "with_optimizer", "ep")
-    result = unickpt.convert(args.src, args.dst, **{key: getattr(args, key) for key in own}, **_writing(args))
-    return _report_written(result, args)
+    return _report_written(unickpt.convert(**_select_arguments(unickpt.convert, args)), args)
 
 
 def _reshape(args: argparse.Namespace) -> int:
-    own = ("dp", "tp", "pp", "ep", "zero_stage", "ds_config", "keep_layout")
-    cuts = args.pp_cuts and [layer for part in args.pp_cuts for layer in part]
-    result = unickpt.reshape(
-        args.src, args.dst, pp_cuts=cuts, **{key: getattr(args, key) for key in own}, **_writing(args)
-    )
-    return _report_written(result, args)
+    args.pp_cuts = args.pp_cuts and [layer for part in args.pp_cuts for layer in part]
+    return _report_written(unickpt.reshape(**_select_arguments(unickpt.reshape, args)), args)
 
 
 def _inspect_all(args: argparse.Namespace) -> int:

@@ -97,7 +97,7 @@ def make_hashable(key: Any) -> Any:
         pending, weight = [key], 0
         while pending:
             parts = pending.pop()
-            weight += 1 + len(parts) + 50 * (parts is not key)
+            weight += 1 + len(parts) + (0 if parts is key else 50)
             weight += sum(part.bit_length() // 64 for part in parts if type(part) is int)
             if weight > _KEY_WEIGHT:
                 raise ValueError("a key is too large")

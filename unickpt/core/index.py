@@ -137,10 +137,10 @@ class Index:
         """All that stands in the way of using it on any layout."""
         return [*self.errors, *map(self.refusal_of, self.not_reshardable[:1])]
 
-    def refusal_of(self, not_reshardable: Issue) -> UnsupportedCheckpointError:
+    def refusal_of(self, issue: Issue) -> UnsupportedCheckpointError:
         layout = f" ({self.layout})" if self.origin.framework is Framework.DEEPSPEED else ""
         return UnsupportedCheckpointError(
-            f"{not_reshardable.problems[0]} It resumes only with the parameter groups and the layout that saved it{layout}. "
+            f"{issue.problems[0]} It resumes only with the parameter groups and the layout that saved it{layout}. "
             f"To keep the weights and start the optimizer afresh, use {SALVAGE}, or load_optimizer_states=False in "
             "the job."
         )

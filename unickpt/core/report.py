@@ -32,8 +32,8 @@ class Issue(NamedTuple):
     """One finding.
 
     A `suspect` is a sign of damage that --no-strict overrules. `unread` is an optimizer that the index lacks, and an
-    output would too. `not_reshardable` state holds only on the layout that saved it. An `unusable` checkpoint can still be
-    described and verified.
+    output would too. `not_reshardable` state holds only on the layout that saved it. An `unusable` checkpoint can
+    still be described and verified.
     """
 
     severity: Severity

@@ -1,6 +1,5 @@
-"""Every format, in one row each. The first that recognises a folder reads it."""
+"""The tables of readers and of writers. The first reader that recognises a folder reads it."""
 
-import importlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,24 +39,33 @@ class Writer(NamedTuple):
 
 
 class Format(NamedTuple):
-    """How to tell, read and perhaps write one format."""
+    """How to tell and read one format."""
 
     name: str
     recognises: Callable[[Listing], bool]
     read: Callable[[str, ReadOptions], Index]
-    writer: Writer | None = None
     torch_files: Callable[[str], list[str]] = lambda path: []  # what `verify` can check even if `read` fails
     is_conversion: bool = False  # it does not make the original beside it ambiguous
     is_last_resort: bool = False  # such files also lie beside, or inside, a fuller checkpoint
 
 
-def _pytorch_reader(name: str) -> Callable[[str, ReadOptions], Index]:
-    """They take long to import, so that waits until one is needed."""
-    return lambda *args: getattr(importlib.import_module("unickpt.formats.pytorch.read.folders"), name)(*args)
+def _import_pytorch_readers() -> Any:
+    """They take long to import, so that waits until one is needed. So do Megatron-Core's."""
+    from unickpt.formats.pytorch.read import folders
+
+    return folders
 
 
-def _core_reader(name: str) -> Callable[[str, ReadOptions], Index]:
-    return lambda *args: importlib.import_module(f"unickpt.formats.megatron_core.read.{name}").read(*args)
+def _read_core_dcp(path: str, options: ReadOptions) -> Index:
+    from unickpt.formats.megatron_core.read import dist
+
+    return dist.read(path, options)
+
+
+def _read_core_rank_folders(path: str, options: ReadOptions) -> Index:
+    from unickpt.formats.megatron_core.read import legacy
+
+    return legacy.read(path, options)
 
 
 def refuse_unfinished(path: str, options: ReadOptions) -> Index:
@@ -87,43 +95,34 @@ def _has_zero_folder(listing: Listing) -> bool:
     )
 
 
-_UNIVERSAL = Writer(universal_writer.Options, universal_writer.plan, universal_writer.is_output)
-_DCP = Writer(ExportOptions, dcp.plan, dcp.is_output)
-_SAFETENSORS = Writer(safetensors.Options, safetensors.plan, safetensors.is_output)
-_HF = Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output)
-_PEFT = Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output)
-_CORE = Writer(core_writer.Options, core_writer.plan, core_writer.is_output)
-_LIGHTNING = Writer(lightning.Options, lightning.plan, torch_file.is_output, lightning.SUFFIX)
-_TORCH = Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt")
-
-DEEPSPEED = Format(
-    "deepspeed", lambda has: any(map(is_checkpoint_file, has.files)), native.read, None, _deepspeed_files
-)
-SINGLE_FILE = Format("torch", lambda listing: False, _pytorch_reader("read_file"), _TORCH)
+DEEPSPEED = Format("deepspeed", lambda has: any(map(is_checkpoint_file, has.files)), native.read, _deepspeed_files)
+SINGLE_FILE = Format("torch", lambda listing: False, lambda *args: _import_pytorch_readers().read_file(*args))
 MODEL_FOLDER = Format(
-    "safetensors", has_model_file, _pytorch_reader("read_model_file"), _SAFETENSORS, is_last_resort=True
+    "safetensors", has_model_file, lambda *args: _import_pytorch_readers().read_model_file(*args), is_last_resort=True
 )
 FORMATS = [
     Format("unfinished", lambda has: UNFINISHED in has.files, refuse_unfinished, is_conversion=True),
-    Format("universal", manifest.is_in, universal.read, _UNIVERSAL, universal.list_files, is_conversion=True),
-    Format("ds_to_universal", _has_zero_folder, converted.read, None, _deepspeed_files, is_conversion=True),
+    Format("universal", manifest.is_in, universal.read, universal.list_files, is_conversion=True),
+    Format("ds_to_universal", _has_zero_folder, converted.read, _deepspeed_files, is_conversion=True),
     DEEPSPEED,
-    Format("megatron-core", _is_core_dcp, _core_reader("dist"), _CORE),
-    Format("rank folders", _has_rank_folders, _core_reader("legacy")),
-    Format("dcp", is_dcp, _pytorch_reader("read_dcp"), _DCP),
-    Format("dcp inside", has_dcp_inside, _pytorch_reader("read_dcp_inside")),
-    Format("flat parameters", has_flat_parameters, _pytorch_reader("read_flat_parameters")),
-    Format("rank files", has_rank_files, _pytorch_reader("read_rank_files")),
+    Format("megatron-core", _is_core_dcp, _read_core_dcp),
+    Format("rank folders", _has_rank_folders, _read_core_rank_folders),
+    Format("dcp", is_dcp, lambda *args: _import_pytorch_readers().read_dcp(*args)),
+    Format("dcp inside", has_dcp_inside, lambda *args: _import_pytorch_readers().read_dcp_inside(*args)),
+    Format("flat parameters", has_flat_parameters, lambda *args: _import_pytorch_readers().read_flat_parameters(*args)),
+    Format("rank files", has_rank_files, lambda *args: _import_pytorch_readers().read_rank_files(*args)),
     MODEL_FOLDER,
-    SINGLE_FILE,
-    Format("lightning", lambda listing: False, _pytorch_reader("read_file"), _LIGHTNING),
-    Format("hf", lambda listing: False, _pytorch_reader("read_model_file"), _HF),  # both are read as safetensors
-    Format("peft", lambda listing: False, _pytorch_reader("read_model_file"), _PEFT),
 ]
-
-
-def list_writers() -> dict[str, Writer]:
-    return {row.name: row.writer for row in FORMATS if row.writer}
+WRITERS = {
+    "universal": Writer(universal_writer.Options, universal_writer.plan, universal_writer.is_output),
+    "megatron-core": Writer(core_writer.Options, core_writer.plan, core_writer.is_output),
+    "dcp": Writer(ExportOptions, dcp.plan, dcp.is_output),
+    "safetensors": Writer(safetensors.Options, safetensors.plan, safetensors.is_output),
+    "torch": Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt"),
+    "lightning": Writer(lightning.Options, lightning.plan, torch_file.is_output, lightning.SUFFIX),
+    "hf": Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output),
+    "peft": Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output),
+}
 
 
 def recognise(path: str) -> Format | None:

@@ -174,7 +174,7 @@ def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Pl
     files |= {name: copy_of(os.path.join(index.path, name)) for name in _other_files(index.path, "")}
     if _CONFIG in files:
         with parsing(path := os.path.join(index.path, _CONFIG), "verl's FSDP configuration"):
-            config = json.loads(source.read_text(path)) | {"world_size": ranks}
+            config = source.read_json(path) | {"world_size": ranks}
         files[_CONFIG] = PlainFile(json.dumps(config, indent=4).encode())
     size = f"fsdp_size={mesh[-1]}" if len(mesh) > 1 else "fsdp_size=-1"
     advice = [

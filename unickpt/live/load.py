@@ -155,7 +155,7 @@ class _Load:
             issues = tuple(sorted({issue for report in results for issue in report.issues}))
             found, is_moved = replace(index, issues=issues), not self._adapter.has_ranks_of(index.layout)
             suspects = self._doubted([*index.messages("suspect"), *found.messages("suspect")])
-            return suspects + found.messages("warning") * is_moved, found.not_reshardable[:1]
+            return suspects + (found.messages("warning") if is_moved else []), found.not_reshardable[:1]
 
         notes, not_reshardable = comm.on_rank0(check_results)
         if not_reshardable:

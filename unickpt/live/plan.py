@@ -289,7 +289,7 @@ def _rounding_notes(partitions: list[Partition], saved: dict[LiveTensor, Tensor]
     for partition in (each for each in partitions if each.values.element_size() == 2):
         if any(itemsize(saved[member].weight.dtype) > 2 for member in partition.members if member in saved):
             yield (
-                f"The job steps {get_dtype_name(partition.values)} parameters and keeps no fp32 masters, so the saved ones "
-                "are rounded. To go on exactly, keep the parameters in fp32, under autocast or mixed precision."
+                f"The job steps {get_dtype_name(partition.values)} parameters and keeps no fp32 masters, so the "
+                "saved ones are rounded. To resume exactly, keep them in fp32, under autocast or mixed precision."
             )
             return

@@ -1,7 +1,7 @@
 """What a caller asks of a load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unickpt.core.edits import Rename
@@ -14,17 +14,17 @@ class Request:
     """The arguments of `unickpt.load`."""
 
     load_dir: PathLike
-    tag: str | None
-    match_strictly: bool
-    optimizer: bool
-    scheduler: bool
-    module_only: bool
-    custom_load_fn: Callable[..., object] | None
-    rules: PathLike | None
-    rename: Rename
-    trust: frozenset[str]
-    verify: bool
-    strict: bool
+    tag: str | None = None
+    match_strictly: bool = True
+    optimizer: bool = True
+    scheduler: bool = True
+    module_only: bool = False
+    custom_load_fn: Callable[..., object] | None = None
+    rules: PathLike | None = None
+    rename: Rename = field(default_factory=dict)
+    trust: frozenset[str] = frozenset()
+    verify: bool = True
+    strict: bool = True
     family: PathLike | None = None
     job_optimizer: Any = None  # or a list of them; an engine knows its own
     job_scheduler: Any = None  # likewise

@@ -118,7 +118,15 @@ def _translate(source: Index, target: Target, families: Sequence[Family]) -> Ind
     index = _sort_groups(index.with_model(job_names={}, module_versions={})).with_omissions(report.omissions)
     names = _label(naming), _label(target.naming)
     return index.with_detail(
-        Translated(*names, source.saved_layout, report.notes, advice, written, changes_trainer, common.family)
+        Translated(
+            *names,
+            source.saved_layout,
+            report.notes,
+            advice,
+            config=written,
+            changes_trainer=changes_trainer,
+            family=common.family,
+        )
     )
 
 

@@ -147,6 +147,11 @@ def compute_crc(path: str, start: int = 0, size: int | None = None) -> int:
     return crc
 
 
+def read_json(path: str) -> Any:
+    """Raises ValueError or RecursionError unless it is JSON."""
+    return json.loads(read_text(path))
+
+
 def read_text(path: str, limit: int = limits.TEXT_BYTES) -> str:
     """A file's text, also with the byte order marks that Windows editors write."""
     limits.check(path, "its size", stamp(path)[0], limit)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from importlib import import_module
+from functools import partial
 
 from unickpt.errors import UsageError, listed
 from unickpt.storage.gathering import NodeLocalStore
@@ -13,15 +13,21 @@ from unickpt.storage.local.store import LocalStore
 from unickpt.storage.store import Store
 
 
-def _late(module: str, name: str, *arguments: str) -> Callable[[], Store]:
-    return lambda: getattr(import_module(f"unickpt.storage.{module}"), name)(*arguments)
+def _open_s3() -> Store:
+    from unickpt.storage.s3.store import S3Store  # boto3 is an extra, and takes long to import
+
+    return S3Store()
+
+
+def _open_by_fsspec(scheme: str) -> Store:
+    from unickpt.storage.by_fsspec import FsspecStore
+
+    return FsspecStore(scheme)
 
 
 STORES: dict[str, Callable[[], Store]] = {  # by the scheme of their URLs
-    "s3": _late("s3.store", "S3Store"),
-    "gs": _late("by_fsspec", "FsspecStore", "gs"),
-    "az": _late("by_fsspec", "FsspecStore", "az"),
-    "hf": _late("by_fsspec", "FsspecStore", "hf"),
+    "s3": _open_s3,
+    **{scheme: partial(_open_by_fsspec, scheme) for scheme in ("gs", "az", "hf")},
 }
 _made: dict[Callable[[], Store], Store] = {}
 _LOCAL = LocalStore()

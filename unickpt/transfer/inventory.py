@@ -75,7 +75,7 @@ def find_foreign_files(folder: str, found: Mapping[str, FileStatus]) -> list[str
 
 def _read_object(folder: str, name: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
-        if isinstance(contents := json.loads(source.read_text(f"{folder}/{name}")), dict):
+        if isinstance(contents := source.read_json(f"{folder}/{name}"), dict):
             return contents
     return None
 

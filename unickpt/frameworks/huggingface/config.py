@@ -1,6 +1,5 @@
 """A model's config.json."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -29,7 +28,7 @@ def is_vocabulary(name: str) -> bool:
 
 def read_json(path: str) -> Config:
     try:
-        parsed = json.loads(source.read_text(path))
+        parsed = source.read_json(path)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: is not valid JSON: {error}. Mend it, or copy it again.") from None
     if not isinstance(parsed, dict):

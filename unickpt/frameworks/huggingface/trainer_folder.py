@@ -1,6 +1,5 @@
 """The files that a Hugging Face Trainer saves beside a DeepSpeed tag folder."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ _NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rn
 
 def read_trainer_step(path: str) -> Any:
     with parsing(path, "a Trainer's state"):
-        return json.loads(source.read_text(path))["global_step"]
+        return source.read_json(path)["global_step"]
 
 
 def list_trainer_files(tag: str) -> list[str]:

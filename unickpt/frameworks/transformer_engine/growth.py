@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from unickpt.core.index import Index
+from unickpt.core.layout import Layout
 from unickpt.core.names import is_extra_state
 from unickpt.core.report import Omission
 from unickpt.errors import UsageError
 from unickpt.frameworks.transformer_engine import encodings
 from unickpt.frameworks.transformer_engine.encodings import decode
+from unickpt.frameworks.transformer_engine.merging import reshard_state
 
 Treatment = Literal["keep", "compact", "drop"]
 
@@ -45,7 +47,22 @@ def needs_its_stages(value: Any, path: str) -> bool:
     return isinstance(state, list) and encodings.measure_buffer(state) > 0
 
 
-def adapt_to_other_stages(value: Any, path: str, notes: list[str]) -> Any:
+class Inherited(NamedTuple):
+    """The extra state that a rank of another layout gets."""
+
+    value: Any
+    is_whole: bool  # or else the old TP ranks' states differ, and it is one of them
+    is_reset: bool  # its FP8 scales held only for the saved pipeline stages
+
+
+def carry_over(index: Index, name: str, layout: Layout, tp_rank: int, notes: list[str]) -> Inherited:
+    value, is_whole = reshard_state(index.model.extra_state[name], tp_rank, layout.tp, index.path)
+    if layout.pp == index.layout.pp:
+        return Inherited(value, is_whole, is_reset=False)
+    return Inherited(_adapt_to_other_stages(value, index.path, notes), is_whole, needs_its_stages(value, index.path))
+
+
+def _adapt_to_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     """The state for another PP. Its positions in the buffer hold only for the modules that shared a process."""
     state = decode(value, path).state
     if not encodings.measure_buffer(state):

@@ -8,8 +8,7 @@ import torch
 from unickpt.core.index import Index
 from unickpt.errors import UnsafeCheckpointError, listed
 from unickpt.frameworks.transformer_engine import growth
-from unickpt.frameworks.transformer_engine.encodings import decode, get_recipe
-from unickpt.frameworks.transformer_engine.merging import reshard_state
+from unickpt.frameworks.transformer_engine.encodings import decode
 from unickpt.frameworks.transformer_engine.modules import require_opt_in, unpickles_state
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.model.hooks import HookEffects, run_post_hooks
@@ -73,13 +72,11 @@ class ModuleState:
             if self._load and self._adapter.is_sliced and tensor.role != "buffer":
                 return torch.empty(0)  # as in DeepSpeed's own state dict
             return self._builder.tensor(self._views.get(name, tensor.weight), tensor.dtype)
-        value, is_whole = reshard_state(index.model.extra_state[name], self._adapter.rank.tp, layout.tp, index.path)
+        value, is_whole, is_reset = growth.carry_over(index, name, layout, self._adapter.rank.tp, self._notes)
         if not is_whole:
             self._unmergeable.append(name)
-        if layout.pp != index.layout.pp:
-            before, value = value, growth.adapt_to_other_stages(value, index.path, self._notes)
-            if value is not before and not get_recipe(decode(value, index.path).state):
-                self._emptied.append(name)
+        if is_reset:
+            self._emptied.append(name)
         # The module is going to unpickle what is nested in it, with no allow-list.
         decoded = decode(value, index.path)
         if is_unpickled:

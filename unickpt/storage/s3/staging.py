@@ -188,7 +188,9 @@ class S3Staging(Staging):
                         self._remove_work(lambda name: True)
                     self._lease.release(keep)
                 elif self._uploads.by_name and self._lease.read() is None:  # whoever took over has left already
-                    map_in_threads(lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items())
+                    map_in_threads(
+                        lambda item: abort(self._uploads.path_of(item[0]), item[1].id), self._uploads.by_name.items()
+                    )
                     self._remove_work(lambda name: name.startswith(self._digest))
         finally:
             self._lease.stop()

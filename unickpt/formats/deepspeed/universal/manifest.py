@@ -57,7 +57,7 @@ def dumps(contents: dict[str, Any]) -> bytes:
 def load(folder: str) -> dict[str, Any]:
     path = os.path.join(folder, NAME)
     with parsing(path, "a manifest"):
-        manifest: dict[str, Any] = json.loads(source.read_text(path))
+        manifest: dict[str, Any] = source.read_json(path)
         if manifest["format"] != FORMAT:
             raise ValueError("it names another format")
         if manifest["format_version"] > VERSION:

@@ -160,8 +160,9 @@ def _earlier_limits(index: Index) -> Iterator[Limit]:
     for tensor in index.model.with_role("trained"):
         if tensor.placement.vocab_size:
             yield Limit(
-                f"Under ZeRO-3 the job must have TP1 and exactly {count_rows_at_tp1(index, tensor)} rows in {tensor.name}. "
-                "Otherwise it can load wrong values into that and every later parameter, with no error."
+                f"Under ZeRO-3 the job must have TP1 and exactly {count_rows_at_tp1(index, tensor)} rows in "
+                f"{tensor.name}. Otherwise it can load wrong values into that and every later parameter, with no "
+                "error."
             )
             break
 

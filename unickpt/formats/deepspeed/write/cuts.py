@@ -1,6 +1,5 @@
 """Each tensor's shards for the target's TP."""
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -174,5 +173,5 @@ def _head_counts(index: Index) -> dict[str, int]:
     path = os.path.join(os.path.dirname(index.path), "config.json")
     if settings is None and source.exists(path):
         with suppress(ValueError, RecursionError):
-            settings = json.loads(source.read_text(path))
+            settings = source.read_json(path)
     return {key: count for key in _HEAD_KEYS if type(count := fields(settings).get(key)) is int}

@@ -23,7 +23,7 @@ from unickpt.frameworks.deepspeed.names import parse_layer, parse_tied_module
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.layers import nest_module
-from unickpt.frameworks.transformer_engine.growth import adapt_to_other_stages, is_fp8_state, needs_its_stages
+from unickpt.frameworks.transformer_engine.growth import carry_over, is_fp8_state, needs_its_stages
 from unickpt.frameworks.transformer_engine.merging import reshard_state
 from unickpt.training.scheduler import adapt_to_groups
 
@@ -105,10 +105,8 @@ class ModelFiles:
                     view = self._cuts.weight(name, dtype, tp_rank)
                     is_master = self._cuts.is_master(name, view, tp_rank)
                     values[name] = NewTensor(Payload.of(view, dtype, repeats=is_master), view.shape)
-            for name, saved in index.model.extra_state.items():
-                values[name] = reshard_state(saved, tp_rank, target.layout.tp, index.path)[0]
-                if target.layout.pp != index.layout.pp:
-                    values[name] = adapt_to_other_stages(values[name], index.path, target.notes)
+            for name in index.model.extra_state:
+                values[name] = carry_over(index, name, target.layout, tp_rank, target.notes).value
             self._modules[tp_rank] = values | {alias: values[name] for alias, name in index.model.aliases.items()}
         return self._modules[tp_rank]
 

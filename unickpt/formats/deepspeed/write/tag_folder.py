@@ -94,7 +94,7 @@ class _Planner:
             for tp_rank in range(layout.tp):
                 buffers = planner.buffers(groups, tp_rank)
                 yield from self._model_files((stage, tp_rank), groups, buffers)
-                for dp_rank in range(layout.dp * self._target.wanted.has_optimizer):
+                for dp_rank in range(layout.dp if self._target.wanted.has_optimizer else 0):
                     name = names.shard_name(stage * layout.tp + tp_rank, dp_rank)
                     yield _file(name, shards.shard(groups, buffers, dp_rank), ("shard", stage, dp_rank))
         for tp_rank in range(layout.tp):

@@ -74,7 +74,7 @@ class Buckets:
         experts += [[] for _ in range(pp * ep * expert_tp - len(experts))]
         slots, chunks = list[BucketEntry](), pp * virtual_stages
         for chunk in range(chunks):
-            stage, ends = chunk % pp, (first * (chunk == 0), last * (chunk == chunks - 1))
+            stage, ends = chunk % pp, (first if chunk == 0 else [], last if chunk == chunks - 1 else [])
             # Their number follows from the buckets' sizes, whichever of its many flags has spread the layers.
             others = (*range(len(layers) + 1), 0) if chunk < chunks - 1 else ()
             for count in (len(layers) // (chunks - chunk), *others):

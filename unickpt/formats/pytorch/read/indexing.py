@@ -51,7 +51,7 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
         items |= _keep_trainer_state(index, saved) if items else {}
     sizes: Counter[str] = Counter()
     for tensor in index.tensors.values():
-        sizes[tensor.dtype] += tensor.weight.numel * (tensor.dtype in FLOATS)
+        sizes[tensor.dtype] += tensor.weight.numel if tensor.dtype in FLOATS else 0
     index.precision = max(sizes, key=sizes.__getitem__, default="float32")
     with parsing(path, "an export"):
         exports.restore(index, without_views(own))
@@ -195,10 +195,11 @@ def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weig
                 f"metadata.json and the common state of its folder. Copy these too. {SALVAGE} takes the weights."
             )
         )
+    by_position = {each.positional.key for each in optimizer.saved if each.positional}
     for key, cause in () if weights_only else optimizer.unmatched.items():
         way = (
             "unickpt.load() can name it from a live job's groups"
-            if "by position" in cause
+            if key in by_position
             else "It still loads in the job that saved it, on the same layout"
         )
         index.warnings.append(

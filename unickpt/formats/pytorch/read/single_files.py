@@ -77,7 +77,7 @@ def _olmo_tree(tensors: dict[str, StoredTensor], path: str) -> dict[Any, Any] | 
 
 def _read_indexed(path: str) -> StateDict:
     with parsing(path, "an index of shards"):
-        contents = json.loads(source.read_text(path))
+        contents = source.read_json(path)
         owners: dict[str, str] = contents["weight_map"]
         names = list(dict.fromkeys(owners.values()))
         if outside := [name for name in names if not source.stays_inside(name) or name.endswith(INDEX_SUFFIX)]:
