@@ -51,7 +51,7 @@ class Proxy(ThreadingHTTPServer):
         self.counts.clear()
 
     def settle(self) -> None:
-        """Waits until the server has answered all that was let through. It goes on with a killed client's requests."""
+        """Waits until the server has answered all that was let through. It finishes a killed client's requests."""
         with self.lock:
             self.lock.wait_for(lambda: not self._in_flight)
 

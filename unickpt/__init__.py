@@ -1,4 +1,4 @@
-"""Resume a training run on any layout, exactly. The names here are public; everything below them is internal."""
+"""Reshard a checkpoint to any world size or layout. The names here are public; everything below them is internal."""
 
 import importlib
 from typing import TYPE_CHECKING

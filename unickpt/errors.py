@@ -50,7 +50,7 @@ class UnsafeCheckpointError(UnickptError):
 
 
 class PlacementError(UnickptError):
-    """A rules file is wrong, or nothing says how a tensor is cut across ranks."""
+    """A rules file is wrong, or nothing says how a tensor is sharded across ranks."""
 
 
 class ModelMismatchError(UnickptError):

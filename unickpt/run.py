@@ -14,7 +14,7 @@ _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m unickpt.run", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
+    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism shards the model's tensors")
     parser.add_argument("--rename", metavar="OLD=NEW", action="append", default=[], help="a module that was renamed")
     parser.add_argument("--family", metavar="FILE.toml", help="a table that translates the model's names")
     parser.add_argument("--trust", metavar="NAME", action="append", default=[], help="a class that may be rebuilt")

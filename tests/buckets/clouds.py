@@ -14,7 +14,7 @@ DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
 
 @contextmanager
 def serving(handler):
-    """Its `files` lie in the bucket `box`, or the repository `team/box`. `refuse` may give a request a status."""
+    """Its `files` are in the bucket `box`, or the repository `team/box`. `refuse` may give a request a status."""
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.files, server.refuse, server.url = {}, lambda path: None, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

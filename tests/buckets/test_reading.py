@@ -87,7 +87,7 @@ def test_rights_to_the_checkpoints_own_prefix_are_enough(bucket):
     url = f"{bucket.upload(ZERO2)}/{tag_of(ZERO2).name}"
     bucket.proxy.intercept = lambda request: None if tag_of(ZERO2).name in request.path else (403, "AccessDenied")
     assert unickpt.verify(url).ok and bucket.proxy.counts["refused"]
-    with pytest.raises(StorageError, match="may hold the schedule"):  # unless a job needs what may lie beside it
+    with pytest.raises(StorageError, match="may hold the schedule"):  # unless a job needs what may be beside it
         find_scheduler_file(url)
 
 

@@ -105,5 +105,5 @@ def test_a_refusal_under_sse_kms_names_the_key(refusal, cause, bucket):
 
 def test_an_answer_that_is_no_listing_is_no_empty_prefix(bucket, monkeypatch):
     monkeypatch.setattr("unickpt.storage.s3.client.list_pages", lambda *_, **__: [{}])  # as botocore parses a web page
-    with pytest.raises(StorageError, match="is no listing"):
+    with pytest.raises(StorageError, match="is not a listing"):
         unickpt.open(bucket / "run")

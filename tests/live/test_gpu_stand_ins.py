@@ -142,7 +142,7 @@ def test_a_state_that_needs_its_positions_is_reset_on_other_stages_only_on_reque
     jobs.uninterrupted(TP1, tmp_path)
     assert attempt(TP1.but(dp=2), load)[0].result == ["FWD_AMAX_1"]
     first, second = attempt(TP1.but(pp=2), load)
-    assert (first.error, first.result, second.result) == (None, None, None) and "scales start anew" in first.log
+    assert (first.error, first.result, second.result) == (None, None, None) and "scales are reset" in first.log
     assert "Resume with PP1" in refused(TP1.but(pp=2), tmp_path, unickpt.ModelMismatchError)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="holds only for PP1.*--extra-state drop"):
         unickpt.reshape(tmp_path, tmp_path / "new/step", pp=2, pp_cuts=[4])

@@ -138,7 +138,7 @@ def test_a_parameter_can_be_thawed_or_frozen(original):
     run = original(SOURCE)
     outcome = loaded(TARGET.but(features=("extra",)), run.folder)
     np.testing.assert_array_equal(outcome.after.tensors["middle.bias", "fp32"], run.before.working["middle.bias"])
-    assert not outcome.after.tensors["middle.bias", "exp_avg"].any() and "state starts afresh" in outcome.log
+    assert not outcome.after.tensors["middle.bias", "exp_avg"].any() and "state is reset" in outcome.log
     thawed = original(SOURCE.but(features=("extra",)))
     frozen = loaded(TARGET.but(stage=3), thawed.folder)
     np.testing.assert_array_equal(frozen.after.working["middle.weight"], thawed.before.working["middle.weight"])
@@ -239,7 +239,7 @@ def test_a_cut_that_nothing_describes_shows_the_rule_to_write(original, monkeypa
     monkeypatch.setattr(jobs.snapshot, "take", lambda *_: jobs.snapshot.Snapshot())
     (rules := tmp_path / "rules.toml").write_text(Job("gpt").rules.read_text().replace(r"(out|down)\.w", r"out\.w"))
     message = refused(Job("gpt", dp=1, tp=2), folder, unickpt.PlacementError, rules=rules)
-    assert "2.down.weight is cut over TP2" in message and r"match = '\d+\.down\.weight'" in message
+    assert "2.down.weight is sharded over TP2" in message and r"match = '\d+\.down\.weight'" in message
 
 
 def test_vocabulary_padding_comes_back_as_far_as_it_fits(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs that go on in a transformers model under DeepSpeed, with their optimizer."""
+"""Runs that continue in a transformers model under DeepSpeed, with their optimizer."""
 
 import logging
 from functools import partial

@@ -148,7 +148,7 @@ def test_a_family_of_ones_own(tmp_path):
         ("like = 'llama'\n[tensors]\n'{n}.a' = '{n}.b'", "may have {layer}"),
         ("like = 'llama'\n[tensors]\nlayers.a = 'b'", "must be a name"),
         ("model_type = 'x'", "is missing"),
-        ("[[", "is no family"),
+        ("[[", "is not a family"),
     ],
 )
 def test_a_wrong_family_file_is_explained(text, cause, tmp_path):

@@ -111,7 +111,7 @@ def test_a_mounted_object_store_is_refused_before_any_work(lacking, tmp_path, mo
 
 @pytest.mark.parametrize("first_ends_first", [True, False])
 def test_two_nodes_that_both_get_the_lock_do_not_mix(first_ends_first, tmp_path, tmp_path_factory, monkeypatch):
-    """The first run is stopped among its files, and goes on while the second is there, or after it has ended."""
+    """The first run is stopped among its files, and continues while the second is there, or after it has ended."""
     expected = digests(Path(unickpt.convert(OLD, tmp_path_factory.mktemp("clean") / "output")))
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     destination, is_waiting, may_go_on = tmp_path / "output", FORK.Event(), FORK.Event()

@@ -79,7 +79,7 @@ def test_the_counters_alone_show_a_torn_save(tmp_path):
 def test_an_optimizer_that_was_started_afresh_is_no_mixture(job, tag, constant_rate, warns, tmp_path):
     _, late = two_saves(job, tmp_path, tag, constant_rate, lambda engine: engine.optimizer.optimizer.state.clear())
     report = unickpt.verify(late)
-    assert report.ok and any("afresh in mid-run" in warning for warning in report.warnings) == warns
+    assert report.ok and any("reset its optimizer in mid-run" in warning for warning in report.warnings) == warns
 
 
 def test_a_dcp_file_of_another_step(tmp_path):

@@ -179,7 +179,7 @@ def repeated_call(maker, arguments):
 
 
 def shared_chain(length):
-    """Each tuple holds the one before, and all of them lie side by side in one more."""
+    """Each tuple holds the one before, and all of them are side by side in one more."""
     return b"()q\0" + b"h\0\x85q\0" * length + b"t"
 
 

@@ -78,7 +78,7 @@ def test_a_tensor_without_a_placement_is_named_with_a_rule_that_works(tmp_path, 
     status, _, err = cli("convert", saved, tmp_path / "out")
     assert status == 2 and all(name in err for name in shapes) and err.count("[[rule]]") == 2
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
-    with pytest.raises(unickpt.PlacementError, match="layers.0.w is cut over TP2"):
+    with pytest.raises(unickpt.PlacementError, match="layers.0.w is sharded over TP2"):
         unickpt.open(saved)
 
     (tmp_path / "pasted.toml").write_text("\n".join(line for line in err.splitlines() if line.startswith(" ")))

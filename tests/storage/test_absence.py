@@ -1,4 +1,4 @@
-"""A job starts afresh only where the disk shows that there is no checkpoint."""
+"""A job starts from step 0 only where the disk shows that there is no checkpoint."""
 
 import errno
 import os

@@ -126,7 +126,7 @@ def extended(chain, to, names, pick, is_last):
         job = job.but(dtype="fp32")  # without masters, a 16-bit job's files round the weights
     if names in MEGATRON_DEEPSPEED:
         options["qkv"] = pick.choice(("interleaved", "blocks")) if _is_gpt2(sample) else "interleaved"
-    # Only a universal folder records how TP cuts such a model.
+    # Only a universal folder records how TP shards such a model.
     if sample.job.rules and (last.to == "deepspeed" or (last.to != "universal" == to)):
         options["rules"] = sample.job.rules
     if to == "deepspeed":

@@ -20,7 +20,7 @@ class Stepped(Exception):
 
 
 def _state(engine):
-    """This rank's shards, by (name, state) and each with the dimension that TP cuts, and its groups."""
+    """This rank's shards, by (name, state) and each with the dimension that TP shards, and its groups."""
     names, shards, groups = {tensor: name for name, tensor in engine.module.named_parameters()}, {}, set()
     for tensor, group, state, values, step in snapshot._local_states(engine):
         dim = tensor.partition_dim if getattr(tensor, "tensor_model_parallel", False) else None

@@ -53,7 +53,7 @@ def _deepspeed(case, folder):
         with_class(sample, _llama(truth.weights, heads=6 if "uneven" in name else 4), folder)
     if not any(case.glob("ckpt/*/*optim_states.pt")):
         sample.traits.add("incomplete optimizer")
-        # Its masters lie among the optimizer's unnamed state, so what can be had are the model's own weights.
+        # Its masters are among the optimizer's unnamed state, so what can be had are the model's own weights.
         truth.tensors = {(key, "fp32"): rounded(values, job.dtype) for key, values in truth.weights.items()}
     if job.stage < 3 and job.zero.get("elastic_checkpoint"):
         sample.traits |= {"incomplete optimizer", "no settings"}

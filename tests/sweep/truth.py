@@ -30,7 +30,7 @@ class Truth:
 
     @property
     def counts(self):
-        """The steps and samples that a Megatron goes on from. A run without counts is given a batch of 4."""
+        """The steps and samples that a Megatron continues from. A run without counts is given a batch of 4."""
         steps = self.steps or self.optimizer_step
         return steps, self.samples or 4 * steps
 

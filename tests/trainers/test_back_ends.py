@@ -65,7 +65,7 @@ def test_an_optimizer_is_not_restarted_in_silence(back_end, trained, copy, tmp_p
     with pytest.raises(RankError, match="holds no optimizer"):
         train(back_end, 1, tmp_path / "out", resume=folder)
     log = train(back_end, 1, tmp_path / "out", resume=folder, log=caplog, save_only_model=True)[1]
-    assert "starts afresh" in log
+    assert "is reset" in log
 
 
 def test_a_lost_zero_folder_does_not_pass_for_a_save_of_the_weights(trained, copy, tmp_path):
@@ -83,7 +83,7 @@ def test_what_unickpt_cannot_load_goes_to_the_back_end_that_saved_it(trained, tm
 
     expected = train("ddp", 1, tmp_path / "old", trainer_class=WithTemperature)[0]
     losses, log = train("ddp", 1, tmp_path / "new", "llama", tmp_path / "old/checkpoint-3", caplog, WithTemperature)
-    assert losses == pytest.approx(expected, abs=1e-5) and "its own load goes on" in log
+    assert losses == pytest.approx(expected, abs=1e-5) and "its own load continues" in log
     with pytest.raises(RankError, match="not in the model"):
         train("ddp", 1, tmp_path / "other", resume=trained("zero3")[0], trainer_class=WithTemperature)
 

@@ -208,7 +208,7 @@ class Checkpoint:
         if tensor := self._find(name):
             return tensor
         if name in self._index.model.extra_state:
-            raise UnknownTensorError(f"{self.path}: {name} is no tensor. It is in .extra_state.")
+            raise UnknownTensorError(f"{self.path}: {name} is not a tensor. It is in .extra_state.")
         if name in self._index.model.absent:
             raise UnknownTensorError(f"{self.path}: {name} is part of the model, but was saved without its data.")
         raise UnknownTensorError(f"{self.path}: has no tensor {name!r}. It has {listed(self.names)}.")

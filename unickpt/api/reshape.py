@@ -207,7 +207,7 @@ def _whole_folder(index: Index, wanted: ReshapeOptions, destination: str, strict
 
 def _check_outside(destination: str, folder: str) -> None:
     if is_inside(absolute(destination, follow_links=True), absolute(folder, follow_links=True)):
-        raise OutputError(f"{destination}: lies in {folder}, which is copied. Choose a folder beside it.")
+        raise OutputError(f"{destination}: is in {folder}, which is copied. Choose a folder beside it.")
 
 
 def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | None:
@@ -225,5 +225,5 @@ def _read_config(config: PathLike | dict[str, Any] | None) -> dict[str, Any] | N
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
         raise UsageError(f"{config}: is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict) or not text.strip():
-        raise UsageError(f"{config}: is no DeepSpeed configuration, which is one JSON object.")
+        raise UsageError(f"{config}: is not a DeepSpeed configuration, which is one JSON object.")
     return parsed

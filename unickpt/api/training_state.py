@@ -1,4 +1,4 @@
-"""Compares everything in two checkpoints that is no tensor of the model."""
+"""Compares everything in two checkpoints that is not a tensor of the model."""
 
 import hashlib
 import reprlib
@@ -36,7 +36,7 @@ def compare_training_state(first: Index, second: Index, reader: ViewReader) -> I
     def differ(one: Any, other: Any) -> bool:
         return fingerprint(number(one), contents) != fingerprint(number(other), contents)
 
-    # What only one of two frameworks records is no difference between the runs.
+    # What only one of two frameworks records is not a difference between the runs.
     is_across = first.origin.framework is not second.origin.framework
     is_handed_over = any((each := index.detail(Translated)) and each.changes_trainer for index in (first, second))
     is_across |= is_handed_over

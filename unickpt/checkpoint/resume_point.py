@@ -45,8 +45,8 @@ def require_no_save(folder: str) -> None:
     elif found := next(_find_traces(folder, _DEEPEST), None):
         raise CheckpointNotFoundError(
             f"{folder}: holds no checkpoint to resume from, but {os.path.relpath(found, folder)} in it may be a save "
-            "or a part of one, so the job does not start from step 0. To load that, give its own path. To start anew, "
-            "move it away, or give another folder."
+            "or a part of one, so the job does not start from step 0. To load that, give its own path. To start "
+            "a new run, move it away, or give another folder."
         )
 
 
@@ -120,7 +120,7 @@ def _later_of_both(folder: str, options: ReadOptions) -> Index:
         except DamagedCheckpointError as error:
             broken[pointer] = error
     if not found:
-        raise next(iter(broken.values()), None) or CheckpointNotFoundError(f"{folder}: `latest` is no file.")
+        raise next(iter(broken.values()), None) or CheckpointNotFoundError(f"{folder}: `latest` is not a file.")
     # At the same step the original has everything, unless it takes rules that only the conversion was given.
     best = max(found, key=lambda index: (index.progress.step, not index.errors, _had_rules(index, found[0])))
     for pointer, failure in broken.items():

@@ -1,4 +1,4 @@
-"""Checks everything about a checkpoint that can be checked, and goes on past each problem."""
+"""Checks everything about a checkpoint that can be checked, and continues past each problem."""
 
 import os
 from collections.abc import Callable
@@ -98,7 +98,7 @@ def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
 
 
 class _Survey:
-    """Everything that can be told without reading tensor data. It goes on past each problem."""
+    """Everything that can be told without reading tensor data. It continues past each problem."""
 
     def __init__(self, located: Located, options: ReadOptions, pool: Pool) -> None:
         self.path = located.path

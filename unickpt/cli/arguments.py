@@ -60,7 +60,7 @@ def _add_source(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
     parser.add_argument(
         "--also", action="append", default=[], metavar="DIR", help="another node's part of the (first) checkpoint"
     )
-    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism cuts the model's tensors")
+    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism shards the model's tensors")
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -172,7 +172,7 @@ def _numbers(text: str) -> list[int]:
     try:
         return [int(word) for word in text.strip("[]()").replace(",", " ").split()]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no list of layer numbers, such as 0,5,9") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layer numbers, such as 0,5,9") from None
 
 
 def _add_reshape(parser: argparse.ArgumentParser) -> None:

@@ -235,7 +235,7 @@ class _Loader:
                 self._expect((offset, offset + _HEADER_BYTES) for offset in offsets)
             if entry.compress_type != zipfile.ZIP_STORED:
                 raise UnsupportedCheckpointError(
-                    f"{self._path}: has compressed records, which torch.save never writes. If it was zipped anew on "
+                    f"{self._path}: has compressed records, which torch.save never writes. If it was zipped again on "
                     "purpose, load it and save it again with torch; otherwise it is corrupt."
                 )
             signature, *lengths = _LOCAL_HEADER.unpack(self._read(entry.header_offset, _LOCAL_HEADER.size))

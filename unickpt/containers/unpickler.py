@@ -275,7 +275,7 @@ class Unpickler:
         elif code == b"u":
             target = stack[-1].entries if isinstance(stack[-1], Inert) else stack[-1]
             if not isinstance(target, dict):
-                raise ValueError("entries are added to what is no dict")
+                raise ValueError("entries are added to what is not a dict")
             keys = values[::2]
             target.update(
                 zip(keys if _TEXT.issuperset(map(type, keys)) else self._keys(keys), values[1::2], strict=True)
@@ -328,7 +328,7 @@ class Unpickler:
                 self._charge([state])
                 vars(stack[-1]).update(state)  # such as a state dict's _metadata; it must not shadow methods
             else:
-                raise ValueError("state is given to what is no object")
+                raise ValueError("state is given to what is not an object")
 
     def _global(self, module: Any, name: Any) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)) or "\n" in module + name:

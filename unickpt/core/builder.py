@@ -53,7 +53,7 @@ class IndexBuilder:
     _of_whole_states: list[Issue] = field(default_factory=list)
 
     def add_whole_state(self, name: str, state: Mapping[Any, Any], issue: Issue) -> None:
-        """State that cannot be cut, but holds wherever its parameter is stepped whole."""
+        """State that cannot be resharded, but holds wherever its parameter is stepped whole."""
         self.whole_states[name] = open_state(state)
         if not self._of_whole_states:
             self._of_whole_states.append(issue)

@@ -1,4 +1,4 @@
-"""A checkpoint as an index: where every tensor's bytes lie, and the training state as plain data."""
+"""A checkpoint as an index: where every tensor's bytes are, and the training state as plain data."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -141,7 +141,7 @@ class Index:
         layout = f" ({self.layout})" if self.origin.framework is Framework.DEEPSPEED else ""
         return UnsupportedCheckpointError(
             f"{issue.problems[0]} It resumes only with the parameter groups and the layout that saved it{layout}. "
-            f"To keep the weights and start the optimizer afresh, use {SALVAGE}, or load_optimizer_states=False in "
+            f"To keep the weights and reset the optimizer, use {SALVAGE}, or load_optimizer_states=False in "
             "the job."
         )
 
@@ -159,7 +159,7 @@ class Index:
 
     @property
     def steps(self) -> dict[str, int]:
-        """The optimizer's count for each parameter. It lies in the state, or in the group (apex), or nowhere."""
+        """The optimizer's count for each parameter. It is in the state, or in the group (apex), or nowhere."""
         groups = [group for groups in self.training.stage_groups for group in groups]
         found = {name: group.options.get(STEP) for group in groups for name in group.names}
         found |= {name: tensor.scalars[STEP] for name, tensor in self.tensors.items() if STEP in tensor.scalars}

@@ -1,4 +1,4 @@
-"""Which optimizer state can be cut for another layout, and the rest as one rank saved it."""
+"""Which optimizer state can be resharded, and the rest as one rank saved it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ STEP = "step"
 NOT_SETTINGS = frozenset(
     "params param_names name moe is_expert_parallel step foreach fused capturable differentiable".split()
 )
-# Lamb and Adafactor note these for each tensor, and compute them anew before they use them.
+# Lamb and Adafactor note these for each tensor, and compute them again before they use them.
 _RECOMPUTED = frozenset({"RMS", "weight_norm", "adam_norm", "trust_ratio"})
 _HIDDEN = "__bnb_optimizer_quant_state__"
 

@@ -1,4 +1,4 @@
-"""How a tensor is cut across tensor-parallel ranks, whatever their number."""
+"""How a tensor is sharded across tensor-parallel ranks, whatever their number."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ VALUE = "value"
 
 @dataclass(frozen=True)
 class Placement:
-    """How TP cuts a tensor.
+    """How TP shards a tensor.
 
     `mapped` follows a map that the checkpoint or the live parameter carries; `experts` stacks experts on dim 0.
     A `split` tensor is made of `blocks` (relative sizes) along `dim`, and each block is split on its own.

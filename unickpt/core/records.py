@@ -1,4 +1,4 @@
-"""Where bytes lie."""
+"""Where bytes are."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class StripedBytes:
     """Bytes dealt out to ranks: `width` bytes from each span in turn, `skip` bytes into it, beginning at `first`.
 
     ZeRO-1 and 2 cut a whole group, so a parameter begins at some `first`. ZeRO-3 cuts each parameter, so it
-    lies at some `skip`. Either way the parameters share `spans`, and the index grows with tensors plus ranks.
+    is at some `skip`. Either way the parameters share `spans`, and the index grows with tensors plus ranks.
     """
 
     spans: RankSpans
@@ -53,7 +53,7 @@ class StripedBytes:
         return cls((span,), span.size)
 
     def single_run(self, start: int, size: int) -> Span | None:
-        """None if the bytes lie on several ranks."""
+        """None if the bytes are on several ranks."""
         rank, within = divmod(self.first + start, self.width)
         if within + size > self.width:
             return None

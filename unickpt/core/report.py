@@ -50,7 +50,7 @@ class Issue(NamedTuple):
 
     @classmethod
     def not_reshardable(cls, path: str, cause: str) -> "Issue":
-        return cls("not_reshardable", (f"{path}: {cause}, so it cannot be cut for another layout.",))
+        return cls("not_reshardable", (f"{path}: {cause}, so it cannot be resharded.",))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A tensor as pieces of files: shards, and the tilings that put shards together or cut them anew."""
+"""A tensor as pieces of files: shards, and the tilings that put shards together or reshard them."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -69,7 +69,7 @@ class Deferred:
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """`scale * left @ right`, in float32. It lies in no file, and is only ever a summand of a `summed` view."""
+    """`scale * left @ right`, in float32. It is in no file, and is only ever a summand of a `summed` view."""
 
     left: "View"
     right: "View"
@@ -86,7 +86,7 @@ class Product:
         return Product(left, self.right if columns.shape == self.right.shape else self.right.crop(columns), self.scale)
 
     def resolve(self) -> Shard:
-        raise TypeError("a product lies in no file")
+        raise TypeError("a product is in no file")
 
     def runs(self) -> Iterator[Span]:
         factors = (copy for view in (self.left, self.right) for piece in view.pieces for copy in piece.copies)

@@ -113,7 +113,7 @@ class _Folded(Derived):
 
 
 def unflatten(shape: Shape, start: int, flat: Copy) -> Iterator[Piece]:
-    """The pieces of a tensor whose flattened elements, from `start` on, lie in `flat`."""
+    """The pieces of a tensor whose flattened elements, from `start` on, are in `flat`."""
     if start + flat.shape[0] > Box.whole(shape).numel:
         raise ValueError("a slice reaches past its parameter")
     position = 0

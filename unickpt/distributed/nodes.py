@@ -76,7 +76,7 @@ def gathered(paths: Sequence[str], comm: Communicator) -> Iterator[tuple[str, No
     if not places:
         yield path, None
         return
-    # What lies beside a tag folder belongs to it too.
+    # What is beside a tag folder belongs to it too.
     spellings = [path, *(place.path for place in places)]
     has_parents = all(os.path.dirname(each) != "/" and not os.path.dirname(each).endswith(":") for each in spellings)
     root_of = os.path.dirname if has_parents and len({*map(os.path.basename, spellings)}) == 1 else str

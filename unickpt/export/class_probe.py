@@ -77,7 +77,7 @@ def _load(kind: Any, config: Any, tensors: Mapping[str, Any]) -> Verdict:
     import transformers
 
     if not issubclass(kind, transformers.PreTrainedModel):
-        raise TypeError(f"{kind.__name__} is no model")
+        raise TypeError(f"{kind.__name__} is not a model")
     state = {
         name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, (dtype, shape) in tensors.items()
     }

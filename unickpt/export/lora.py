@@ -139,8 +139,8 @@ def _find_config(index: Index, name: str, others: list[str], base: Base | None) 
     paths = (os.path.join(root, folder, ADAPTER_CONFIG) for root in roots for folder in inner)
     if not (path := next(filter(source.exists, paths), None)):
         raise UsageError(
-            f"{index.path}: has no {os.path.join(inner[0] if _UNNAMED in others else '', ADAPTER_CONFIG)} beside it, and no "
-            "tensor tells lora_alpha. Write it there, or in the --base folder, with the run's "
+            f"{index.path}: has no {os.path.join(inner[0] if _UNNAMED in others else '', ADAPTER_CONFIG)} beside it, "
+            "and no tensor tells lora_alpha. Write it there, or in the --base folder, with the run's "
             "`LoraConfig(...).save_pretrained(FOLDER)`."
         )
     return path

@@ -9,7 +9,7 @@ from unickpt.errors import DamagedCheckpointError, listed
 from unickpt.frameworks.transformer_engine import survey
 from unickpt.terminal import printable_lines
 
-OVERRULE = "If you know that the files are right, --no-strict (strict=False) goes on."
+OVERRULE = "If you know that the files are right, --no-strict (strict=False) continues."
 log = logging.getLogger("unickpt")
 
 

@@ -34,7 +34,7 @@ class Writer(NamedTuple):
 
     options: type[WriteOptions]
     plan: Callable[[Index, Any, str], Plan]  # with its options, for the output's path
-    is_output: Callable[[str], bool]  # whether --force may replace what lies at a path
+    is_output: Callable[[str], bool]  # whether --force may replace what is at a path
     suffix: str = ""  # of the default path
 
 
@@ -46,7 +46,7 @@ class Format(NamedTuple):
     read: Callable[[str, ReadOptions], Index]
     torch_files: Callable[[str], list[str]] = lambda path: []  # what `verify` can check even if `read` fails
     is_conversion: bool = False  # it does not make the original beside it ambiguous
-    is_last_resort: bool = False  # such files also lie beside, or inside, a fuller checkpoint
+    is_last_resort: bool = False  # such files also are beside, or inside, a fuller checkpoint
 
 
 def _import_pytorch_readers() -> Any:
@@ -70,7 +70,7 @@ def _read_core_rank_folders(path: str, options: ReadOptions) -> Index:
 
 def refuse_unfinished(path: str, options: ReadOptions) -> Index:
     raise DamagedCheckpointError(
-        f"{path}: is an output that unickpt has not finished ({UNFINISHED} lies in it). Wait for the command that "
+        f"{path}: is an output that unickpt has not finished ({UNFINISHED} is in it). Wait for the command that "
         "writes it, or run that again."
     )
 

@@ -23,8 +23,8 @@ def describe_unread_files(index: Index, read_by_caller: str) -> list[str]:
     if not (names := [name for name in unread if not re.fullmatch(read_by_caller, name)]):
         return []
     return [
-        f"{index.path}: also holds {listed(names, 20)}, which is no part of what was read. Any training state in it is "
-        "not carried over."
+        f"{index.path}: also holds {listed(names, 20)}, which is not part of what was read. Any training state in it "
+        "is not carried over."
     ]
 
 

@@ -198,10 +198,10 @@ def _new_mesh(index: Index, model: _Series, ranks: int) -> Shape:
         spec = fields(get_spec(template))
         kinds = [placement.kind.rpartition(".")[2] for placement in spec["placements"]]
         if kinds[:-1] not in ([], ["Replicate"]) or kinds[-1] not in ("Shard", "Replicate"):
-            raise _refusal(index, "it is cut by more than FSDP. unickpt.load() resumes it in a live job")
+            raise _refusal(index, "it is sharded by more than FSDP. unickpt.load() resumes it in a live job")
         meshes.add(read_mesh_shape(fields(spec["mesh"])))
     if len(meshes) != 1:
-        raise _refusal(index, "its tensors do not lie on one device mesh. unickpt.load() resumes it in a live job")
+        raise _refusal(index, "its tensors are not on one device mesh. unickpt.load() resumes it in a live job")
     *replicas, shards = meshes.pop()
     if replicas and ranks > shards and ranks % shards:
         raise UsageError(

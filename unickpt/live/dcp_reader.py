@@ -65,7 +65,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        """DCP unpickles whatever is no tensor, with no allow-list."""
+        """DCP unpickles whatever is not a tensor, with no allow-list."""
         with ViewReader() as reader:
             builder = ObjectBuilder(self._index.path, self._trust, reader)
             for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):

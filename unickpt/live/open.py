@@ -180,7 +180,7 @@ def _read(
 
 
 def _with_scheduler(index: Index, adapter: Adapter, request: Request) -> Index:
-    """A scheduler that the saving engine did not hold lies in its client state, or beside its folder."""
+    """A scheduler that the saving engine did not hold is in its client state, or beside its folder."""
     if adapter.scheduler is None or not request.scheduler or index.training.scheduler is not None:
         return index
     live = adapter.scheduler.state_dict() if hasattr(adapter.scheduler, "state_dict") else None

@@ -39,7 +39,7 @@ Shapes = dict[str, list[Shape]]  # by local name, on each TP rank
 
 
 class Misshapen(ValueError):
-    """The live tensor is no cut of the saved one."""
+    """The live tensor is not a cut of the saved one."""
 
 
 class Longer(Misshapen):
@@ -210,7 +210,7 @@ class RankPlan:
             except Misshapen as error:
                 self.report.misshapen.append(str(error))
             except Unplaced as error:
-                self.report.unplaced[live.name] = f"{live.name} is cut over TP{len(shapes)}, but {error}"
+                self.report.unplaced[live.name] = f"{live.name} is sharded over TP{len(shapes)}, but {error}"
             else:
                 if request.grow and has_grown(cut):
                     self._grown.append(cut)

@@ -35,11 +35,11 @@ class Request:
     without_shards: bool = False  # they have proved damaged
 
     def permit_change(self, change: str, remedy: str, notes: list[str]) -> None:
-        """Raises for a change with which the run would not go on as it was, unless the caller has allowed such."""
+        """Raises for a change with which the run would not continue as it was, unless the caller has allowed such."""
         if self.strict:
             raise ModelMismatchError(
                 f"{self.load_dir}: {change} Nothing was loaded. {remedy} If you mean to change it, strict=False "
-                "(--no-strict) goes on."
+                "(--no-strict) continues."
             )
         notes.append(change)
 

@@ -28,7 +28,7 @@ def count_steps(index: Index, saved: RankState) -> int:
 def lost_state_error(folder: PathLike, what: str) -> ModelMismatchError:
     return ModelMismatchError(
         f"{folder}: holds no {what}, and the job has one. Nothing was loaded. If the folder is a copy, see that it is "
-        "whole. To go on without, load it with unickpt.load."
+        "whole. To continue without, load it with unickpt.load."
     )
 
 
@@ -101,7 +101,7 @@ class TrainingState:
             if not states or not is_scheduler_state(states[0]):
                 raise ModelMismatchError(
                     f"{index.path}: has one scheduler, and the job has {len(schedulers)}. Nothing was loaded. Pass "
-                    "load_lr_scheduler_states=False to start them afresh."
+                    "load_lr_scheduler_states=False to reset them."
                 )
             states = [extract_position(states[0], self._notes)] * len(schedulers)
         elif not is_single:

@@ -34,7 +34,7 @@ class StatedConfig(NamedTuple):
 
 def read_config(path: str) -> StatedConfig:
     if "model_type" not in (values := read_json(path)):
-        raise UsageError(f"{path}: has no model_type, so it is no configuration of a transformers model.")
+        raise UsageError(f"{path}: has no model_type, so it is not a configuration of a transformers model.")
     check_counts(values, path)
     return StatedConfig(values, path)
 
@@ -129,6 +129,6 @@ def list_tolerated(found: Mapping[str, tuple[Any, Any]], target: Target) -> list
 
 
 def describe_override(found: Mapping[str, tuple[Any, Any]], target: Target) -> str:
-    """A sentence for the error, if the job can choose to go on."""
+    """A sentence for the error, if the job can choose to continue."""
     keys = _list_overrulable(found, target) if target.strict else []
-    return f" If you mean to change {listed(keys)}, --no-strict (strict=False) goes on." if keys else ""
+    return f" If you mean to change {listed(keys)}, --no-strict (strict=False) continues." if keys else ""

@@ -143,7 +143,7 @@ def load_families(path: PathLike | None = None) -> list[Family]:
     try:
         return [_family(_complete_family(parse_toml(source.read_text(path)))), *families]
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: is no family: {error}. See docs/families.md.") from None
+        raise UsageError(f"{path}: is not a family: {error}. See docs/families.md.") from None
 
 
 def _document(name: str) -> dict[str, Any]:

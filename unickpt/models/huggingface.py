@@ -103,7 +103,7 @@ def read_settings(family: Family, config: StatedConfig) -> Settings:
         keys = {setting: key for key, setting in family.config.items()}
         cause = f"it lacks {keys.get(error.args[0], error)}" if isinstance(error, KeyError) else error
         raise UsageError(
-            f"{config.origin}: is no complete configuration of a {family.architecture}: {cause}."
+            f"{config.origin}: is not a complete configuration of a {family.architecture}: {cause}."
         ) from None
     return settings
 

@@ -39,7 +39,7 @@ class Spec(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """One of the model's, before TP cuts it."""
+    """One of the model's, before TP shards it."""
 
     key: str
     at: tuple[int, ...]  # its layer and its expert, as far as the saved tensor stacks them

@@ -165,7 +165,7 @@ def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: 
     if has_optimizer and (len(kinds) > 1 or merge_scalars([part.scalars for part in parts])[1]):
         raise UnsupportedCheckpointError(
             f"{index.path}: {listed([part.name for part in parts], 3)} become one parameter, but were not trained "
-            "alike: their groups or steps differ, or only some are frozen. To start the optimizer afresh, use "
+            "alike: their groups or steps differ, or only some are frozen. To reset the optimizer, use "
             f"{SALVAGE}, or load_optimizer_states=False in the job."
         )
     join = partial(_join_parts, row, name)

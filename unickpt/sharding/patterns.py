@@ -11,7 +11,7 @@ _SECONDS = 2.0
 
 
 class Pattern:
-    """An expression with a time limit. Raises ValueError if `text` is no usable one."""
+    """An expression with a time limit. Raises ValueError if `text` is not an usable one."""
 
     def __init__(self, text: str, origin: str) -> None:
         import regex  # it can time a match out, but is slow to import

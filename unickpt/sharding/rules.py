@@ -166,7 +166,9 @@ def _parse_rule(table: Any, origin: str) -> list[Rule]:
         try:
             rules.append(Rule(Pattern(text.strip(), origin), placement, is_optional))
         except ValueError as error:
-            raise ValueError(f"'{text}' is no regular expression ({error}). For any text write .* and not *.") from None
+            raise ValueError(
+                f"'{text}' is not a regular expression ({error}). For any text write .* and not *."
+            ) from None
     return rules
 
 

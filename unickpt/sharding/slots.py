@@ -33,7 +33,7 @@ class LocalShard:
 
 
 class Slot(NamedTuple):
-    """Some elements of a flattened shard, and where they lie in a rank's buffer."""
+    """Some elements of a flattened shard, and where they are in a rank's buffer."""
 
     cut: LocalShard
     elements: range

@@ -98,7 +98,7 @@ class FsspecStore(ObjectStore):
         return match[0] if (match := _ROOTS[self._scheme].pattern.match(path)) else None
 
     def _is_outside(self, path: str) -> bool:
-        """Above or beside the bucket or repository that was given, where no file of it can lie."""
+        """Above or beside the bucket or repository that was given, where no file of it can be."""
         return not self._is_given(path) and self._root_of(path) in (None, path) and not self._holds_given(path)
 
     def _holds_given(self, root: str) -> bool:

@@ -209,7 +209,7 @@ class NodeLocalStore(Store):
         return _Reader(self, open_files)
 
     def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
-        raise OutputError(f"{destination}: lies on several disks, so it cannot be written.")
+        raise OutputError(f"{destination}: is on several disks, so it cannot be written.")
 
 
 def _in_rank_order(scans: dict[int, Scan]) -> dict[int, Scan]:

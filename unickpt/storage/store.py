@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 Stamp = tuple[int, int]  # a file's size, and a number that changes when it does
 Range = tuple[int, int]  # a start and a stop
 PartName = tuple[str, int, int, bool]  # a file, a start, a stop, and whether that is the whole file
-UNFINISHED = ".unickpt-unfinished"  # lies in a folder whose files cannot appear all at once, until they all have
+UNFINISHED = ".unickpt-unfinished"  # is in a folder whose files cannot appear all at once, until they all have
 
 
 class Listing(NamedTuple):
@@ -34,7 +34,7 @@ class RangeReader(Protocol):
     def close(self) -> None: ...
 
     def read_into(self, path: str, offset: int, out: memoryview, until: int = 0) -> None:
-        """`until` is how far the next reads are likely to go on."""
+        """`until` is how far the next reads are likely to continue."""
 
 
 class Sink(Protocol):
@@ -50,7 +50,7 @@ class Sink(Protocol):
 class Staging(ABC):
     """An output that nobody takes for a checkpoint before `commit`. Worker 0 makes it, and the others get a copy.
 
-    The methods that have a default are for locks, free space, and going on after a kill.
+    The methods that have a default are for locks, free space, and continuing after a kill.
     """
 
     def begin(self, digest: str, check_destination: Callable[[], object]) -> bool:
@@ -106,7 +106,7 @@ class Staging(ABC):
         return iter(())
 
     def discard_journals(self) -> None:
-        """Makes sure that no later run goes on from them."""
+        """Makes sure that no later run continues from them."""
         return
 
     @abstractmethod
@@ -202,4 +202,4 @@ class Store(ABC):
 
     @abstractmethod
     def stage(self, destination: str, single_file: str | None, companions: Sequence[str], part_bytes: int) -> Staging:
-        """The staging of a folder, or of one `single_file`. `companions` lie beside that, and change along with it."""
+        """The staging of a folder, or of one `single_file`. `companions` are beside that, and change along with it."""

@@ -1,4 +1,4 @@
-"""Chooses the store that a path lies in."""
+"""Chooses the store that a path is in."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -80,6 +80,6 @@ def is_url(path: str) -> bool:
 
 
 def forget(everything: bool = False) -> None:
-    """Has every store look anew."""
+    """Has every store look again."""
     for store in filter(None, (*_made.values(), get_access().gathering)):
         store.forget(everything)

@@ -1,4 +1,4 @@
-"""Sets an optimizer's step against the trainer's count of steps, where they lie in different files."""
+"""Sets an optimizer's step against the trainer's count of steps, where they are in different files."""
 
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
@@ -21,7 +21,7 @@ class SavedStep(NamedTuple):
 def compare_steps(optimizer: SavedStep, counts: Collection[int], scheduler: Any) -> Verdict:
     """Whether an optimizer fits the trainer's file, which gives the fitting `counts` of steps and the `scheduler`.
 
-    An optimizer that was started afresh in mid-run is behind as well. Only a moving learning rate tells it apart.
+    An optimizer that was reset in mid-run is behind as well. Only a moving learning rate tells it apart.
     """
     if optimizer.step in counts:
         return "same step"
@@ -52,7 +52,7 @@ def list_issues(verdict: Verdict, facts: str, may_be_torn: bool) -> list[Issue]:
     """A verdict's issue. `may_be_torn` is for a folder that saves overwrite, where a cut one leaves old shards."""
     if verdict == "same step":
         return []
-    unless = ", unless the job started its optimizer afresh in mid-run" if verdict == "optimizer behind" else ""
+    unless = ", unless the job reset its optimizer in mid-run" if verdict == "optimizer behind" else ""
     unless = ", unless the job set the count itself" if verdict == "optimizer ahead" else unless
     message = f"{facts} They are from different saves{unless}."
     if verdict == "optimizer behind" and not may_be_torn:

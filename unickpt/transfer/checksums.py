@@ -48,7 +48,7 @@ class _Ranges:
         self.by_stop[stop] = start
 
     def drop_overlaps(self) -> None:
-        """Those that remain are added anew, since an overlap can have kept neighbours from merging."""
+        """Those that remain are added again, since an overlap can have kept neighbours from merging."""
         ranges, position = sorted(self.by_start.items()), 0
         self.by_start, self.by_stop = {}, {}
         for start, (stop, crc) in ranges:

@@ -188,7 +188,7 @@ def _is_written_again(folder: str, name: str, status: FileStatus, plan: Plan, re
 
 
 def _is_empty(folder: str) -> bool:
-    """Some object stores go on listing the folders of deleted objects."""
+    """Some object stores continue listing the folders of deleted objects."""
     listing = source.list_folder(folder)
     if listing.files or (listing.folders and not get_own_store(folder).is_remote):
         return False

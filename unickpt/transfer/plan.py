@@ -22,7 +22,7 @@ Crcs = dict[str, list[int]]  # for each file, of each of its sources
 
 
 class Part(NamedTuple):
-    """The bytes of one source that lie in a task."""
+    """The bytes of one source that are in a task."""
 
     number: int  # of the source in its file
     source: Source
@@ -128,7 +128,7 @@ class Plan:
     files: dict[str, OutputFile]
     last_files: Callable[[Crcs], dict[str, bytes]] = lambda crcs: {}
     single_file: str | None = None  # the output is this file, not a folder
-    companions: list[str] = field(default_factory=list)  # lie beside that file, and are replaced or removed with it
+    companions: list[str] = field(default_factory=list)  # are beside that file, and are replaced or removed with it
     pointers: dict[str, str] = field(default_factory=dict)  # written last, in the output's parent
     advice: list[str] = field(default_factory=list)  # how to load it
     notes: list[str] = field(default_factory=list)

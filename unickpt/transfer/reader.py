@@ -335,7 +335,7 @@ def _lacks_first_columns(shard: Shard) -> bool:
 
 
 def _small_span(view: View, elements: range, dtype: str) -> Span | None:
-    """The bytes of a few elements, if they lie in one piece and in this type."""
+    """The bytes of a few elements, if they are in one piece and in this type."""
     if len(elements) > _SMALL_ELEMENTS or (line := view.as_line()) is None or line.dtype != dtype:
         return None
     size = itemsize(dtype)

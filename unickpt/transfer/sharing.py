@@ -14,7 +14,7 @@ def share_of(
 ) -> list[int]:
     """Which items `rank` takes, in their order, so that all ranks get about as many bytes.
 
-    An item whose `samples` all lie on one node's own disk goes to a rank there.
+    An item whose `samples` all are on one node's own disk goes to a rank there.
     """
     loads, mine = [0] * ranks, []
     by_size = sorted(range(len(sizes)), key=lambda item: -sizes[item])

@@ -48,7 +48,7 @@ def view_block(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 
 def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: ReadRuns) -> None:
-    """Fills `out` with the box. Pieces that lie side by side in the same stored rows are read together."""
+    """Fills `out` with the box. Pieces that are side by side in the same stored rows are read together."""
     neighbours: dict[tuple[int, ...], list[_Strip]] = defaultdict(list)
     pieces = list(view.within(box))
     if sum(piece.box.numel for piece in pieces) < box.numel:

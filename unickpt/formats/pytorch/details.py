@@ -30,7 +30,7 @@ class DcpInfo(InvalidAfterTransform):
     """The items of a DCP, as a detail of its index."""
 
     items: dict[str, DcpItem]
-    side_files: list[str]  # what has to lie beside them
+    side_files: list[str]  # what has to be beside them
 
 
 @dataclass(frozen=True)

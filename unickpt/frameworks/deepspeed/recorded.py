@@ -57,7 +57,7 @@ def _box(piece: dict[str, Any], side: str, within: Shape) -> Box:
 def tile_blocks(shard_shapes: Sequence[Shape], dim: int, widths: list[list[int]]) -> Tiling:
     """Blocks along `dim`, of which rank r holds `widths[block][r]`."""
     if type(dim) is not int or dim < 0:
-        raise ValueError("its recorded dimension is no dimension")
+        raise ValueError("its recorded dimension is not a dimension")
     whole = Placement("split", dim).tiling(shard_shapes).shape
     tiles: list[list[Tile]] = [[] for _ in shard_shapes]
     position, used = 0, [0] * len(shard_shapes)
@@ -132,7 +132,7 @@ class Recorded:
     def find_map(self, name: str) -> Tiling | None:
         """A tensor's affine map. Raises ValueError where the checkpoint says that it cannot be put together."""
         if reason := self._unsupported.find(name):
-            raise ValueError(f"AutoTP could not describe how it cut it ({self._reasons[reason]})")
+            raise ValueError(f"AutoTP could not describe how it sharded it ({self._reasons[reason]})")
         if not (pattern := self._mapped.find(name)):
             return None
         if self._map_version > NEWEST_VERSION:

@@ -30,9 +30,9 @@ def read_json(path: str) -> Config:
     try:
         parsed = source.read_json(path)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: is not valid JSON: {error}. Mend it, or copy it again.") from None
+        raise UsageError(f"{path}: is not valid JSON: {error}. Fix it, or copy it again.") from None
     if not isinstance(parsed, dict):
-        raise UsageError(f"{path}: is no configuration, which is one JSON object.")
+        raise UsageError(f"{path}: is not a configuration, which is one JSON object.")
     return parsed
 
 

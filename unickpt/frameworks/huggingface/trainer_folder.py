@@ -46,8 +46,8 @@ def count_accelerate_processes(folder: str) -> int:
 
 def describe_pace(saved: int, now: int) -> str:
     return (
-        f"accelerate steps a scheduler once for each process. It goes on from where {saved} left it, at {now} a step. "
-        f"To keep the old pace, pass step_scheduler_with_optimizer=False and step it {saved} times."
+        f"accelerate steps a scheduler once for each process. It continues from where {saved} left it, at {now} a "
+        f"step. To keep the old pace, pass step_scheduler_with_optimizer=False and step it {saved} times."
     )
 
 

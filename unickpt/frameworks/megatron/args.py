@@ -73,7 +73,7 @@ def belongs_to_launch(index: Index, entry: str) -> bool:
 
 
 def list_decay_flags(index: Index) -> list[str]:
-    """A scheduler that the job's flags override sets every group's weight decay anew, by default to 0.01."""
+    """A scheduler that the job's flags override sets every group's weight decay again, by default to 0.01."""
     decays = [group.options.get("weight_decay") for group in index.training.groups if group.options.get("wd_mult") == 1]
     return [f"--weight-decay {decay}" for decay in decays[:1] if isinstance(decay, (int, float))]
 

@@ -30,7 +30,7 @@ def compact_state(value: Any, path: str) -> Any:
     if not encodings.measure_buffer(decoded.state):
         return value
     if isinstance(decoded.state, list):
-        raise UsageError(f"{path}: {_NEEDS_ITS_BUFFER}. Use --extra-state keep, or drop to start the scales anew.")
+        raise UsageError(f"{path}: {_NEEDS_ITS_BUFFER}. Use --extra-state keep, or drop to reset the scales.")
     changes: dict[str, Any] = {encodings.GLOBAL_BUFFER: {}}
     if isinstance(variables := decoded.state.get(encodings.VARIABLES), dict):
         changes[encodings.VARIABLES] = {key: item for key, item in variables.items() if key not in _POINT_INTO_BUFFER}
@@ -70,7 +70,7 @@ def _adapt_to_other_stages(value: Any, path: str, notes: list[str]) -> Any:
     if isinstance(state, list):
         change, note = (
             empty_state,
-            f"The FP8 scales start anew: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP.",
+            f"The FP8 scales are reset: {_NEEDS_ITS_BUFFER}, which holds only for the saved PP.",
         )
     else:
         change, note = (

@@ -73,6 +73,6 @@ def describe_growth(path: str, summaries: dict[str, Summary]) -> list[str]:
     return [
         f"{path}: the FP8 state of {listed(list(grown), 3)} has grown to {size(sum(grown.values()))}: its "
         f"{encodings.GLOBAL_BUFFER} gained an entry with every step. The cause is one fp8_autocast around the whole "
-        "training loop; enter it anew for each forward pass. `unickpt convert --extra-state compact` removes that "
+        "training loop; enter it again for each forward pass. `unickpt convert --extra-state compact` removes that "
         "buffer, and keeps the scales and amax histories."
     ]

@@ -142,7 +142,7 @@ class TorchAdapter(Adapter):
     ) -> Callable[[], None]:
         if (scale := number(index.training.loss_scaler.get("cur_scale", 1))) != 1 and self.optimizer.partitions:
             notes.append(
-                f"The loss scale is not restored. To go on with it, build the GradScaler with init_scale={scale}."
+                f"The loss scale is not restored. To continue with it, build the GradScaler with init_scale={scale}."
             )
         return lambda: None
 

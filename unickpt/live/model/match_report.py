@@ -71,7 +71,7 @@ class MatchReport:
         return whole
 
     def check(self, index: Index, request: Request, unequal: list[str]) -> list[str]:
-        """Raises if the load must not go on. Returns what is worth saying. `unequal` are some of `joined_pairs`."""
+        """Raises if the load must not continue. Returns what is worth saying. `unequal` are some of `joined_pairs`."""
         unused = [name for at, name in enumerate([*index.tensors, *index.model.extra_state]) if not self.used >> at & 1]
         is_needless = {name: is_extra_state(name) and _is_fp8_or_empty(index, name) for name in unused}
         unused_fp8_state = [name for name in unused if is_needless[name]]
@@ -118,11 +118,9 @@ class MatchReport:
             ),
             *_about("The checkpoint lacks", self.missing_frozen, "frozen parameters, which keep their values", 3),
             *_about("The checkpoint lacks", self.left_as_built, "tensors that the model does without", 3),
-            *_about("The checkpoint lacks", self.missing_fp8_state, "modules' FP8 state, which starts afresh", 3),
+            *_about("The checkpoint lacks", self.missing_fp8_state, "modules' FP8 state, which is reset", 3),
             *_about("The model has no place for", unused_fp8_state, "modules' FP8 state", 3),
-            *_about(
-                "The checkpoint has no optimizer state for", self.thawed, "parameters, whose state starts afresh", 3
-            ),
+            *_about("The checkpoint has no optimizer state for", self.thawed, "parameters, whose state is reset", 3),
         ]
 
 

@@ -17,12 +17,12 @@ from unickpt.errors import UnsupportedEngineError
 
 
 def to_local(tensor: Any) -> Any:
-    """The elements that lie on this rank."""
+    """The elements that are on this rank."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def find_window(tensor: Any, name: str) -> Tiling | None:
-    """Where this rank's elements lie in the whole; None for a plain tensor."""
+    """Where this rank's elements are in the whole; None for a plain tensor."""
     if to_local(tensor) is tensor:
         return None
     mesh, shape, held, cuts = tensor.device_mesh, tuple(tensor.shape), tuple(to_local(tensor).shape), []
@@ -58,7 +58,7 @@ class LiveTensor:
     local_name: str  # the same on every EP rank
     names: list[str] = field(default_factory=list)  # all that it may have in a checkpoint
     unsliced_shape: Shape | None = None  # if the job keeps only this DP rank's slice of it between steps
-    window: Tiling | None = None  # if it is a DTensor: where this rank's shard lies in the whole
+    window: Tiling | None = None  # if it is a DTensor: where this rank's shard is in the whole
     declared: Placement | None = None
     tiling: Callable[[], Tiling] | None = None  # if the job knows it; for stacked experts, of this rank alone
     may_be_fused: bool = False  # `declared` gives the dimension, but cannot tell one block from several

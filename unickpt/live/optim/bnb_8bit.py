@@ -34,7 +34,7 @@ class _Holder(NamedTuple):
 
 @dataclass
 class _Run:
-    """Elements that keep their distances from each other. Padding may lie between them."""
+    """Elements that keep their distances from each other. Padding may be between them."""
 
     holder: _Holder
     start: int  # in the holder
@@ -146,7 +146,7 @@ class BlockMover:
         return UnsupportedCheckpointError(
             f"{index.path}: its 8-bit optimizer state cannot move exactly, since {cause}. It resumes on the layout "
             f"that saved it ({index.layout}), and on any that keeps every block whole, as all without ZeRO do among "
-            f"themselves. To keep the weights and start the optimizer afresh, use {SALVAGE}, or "
+            f"themselves. To keep the weights and reset the optimizer, use {SALVAGE}, or "
             "load_optimizer_states=False in the job."
         )
 

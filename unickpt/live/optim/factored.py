@@ -1,4 +1,4 @@
-"""Optimizer state that cannot be cut, such as factored state, moves with a parameter that is still stepped whole."""
+"""Optimizer state that cannot be resharded, such as factored state, moves with a parameter that stays unsharded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -91,5 +91,5 @@ def make_resharding_error(index: Index, name: str, saved: Mapping[Any, Any]) -> 
         f"{index.path}: the optimizer state of {name} ({listed([key for key in saved if key != STEP])}) is not one "
         "float for each element, and this job cuts across what it was computed over, or has another shape. It resumes "
         "on any number of ranks in a job that steps whole parameters: plain torch, DDP or ZeRO-0. To keep the weights "
-        f"and start the optimizer afresh, use {SALVAGE}, or load_optimizer_states=False in the job."
+        f"and reset the optimizer, use {SALVAGE}, or load_optimizer_states=False in the job."
     )

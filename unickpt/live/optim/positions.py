@@ -145,7 +145,7 @@ def _refusal(index: Index, key: str, cause: str) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{index.path}: {key} is saved by position, and {cause}. Nothing was loaded. Build the parameter groups as the "
         "job that saved it did, each in the model's order; or resume once by the optimizer's own load_state_dict, and "
-        "save with names (optimizers take named_parameters()). load_optimizer_states=False starts the optimizer afresh."
+        "save with names (optimizers take named_parameters()). load_optimizer_states=False resets the optimizer."
     )
 
 

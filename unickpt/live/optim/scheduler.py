@@ -71,7 +71,8 @@ def adapt_scheduler_state(scheduler: Any, state: Any, notes: list[str]) -> Any:
 def extract_position(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     steps = state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state)
     notes.append(
-        f"The saved scheduler is not of the job's kind, so the job's own goes on from step {steps} and the saved rate."
+        f"The saved scheduler is not of the job's kind, so the job's own continues from step {steps} and the saved "
+        "rate."
     )
     return make_position_state(steps, 0)
 

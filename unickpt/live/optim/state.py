@@ -226,7 +226,7 @@ def make_other_optimizer_error(
     return ModelMismatchError(
         f"{index.path}: has {f'the optimizer state {listed(saved)}' if saved else 'no optimizer state'}, but this "
         f"job's {type(partition.optimizer).__name__} keeps {listed(wanted) or 'none'}. {remedy} with "
-        "load_optimizer_states=False to start the optimizer afresh."
+        "load_optimizer_states=False to reset the optimizer."
     )
 
 

@@ -63,7 +63,7 @@ def _load_state(
             f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
             "was loaded. Call unickpt.load for each model, with its optimizer and the path of its files."
         )
-    is_ours = not cause and not back_end == saved_by == "deepspeed"  # that goes on to the engine's `load_checkpoint`
+    is_ours = not cause and not back_end == saved_by == "deepspeed"  # that continues to the engine's `load_checkpoint`
     is_loaded = is_ours and _resume(self, request_for, folder, kwargs)
     with _only_the_rest(self, folder) if is_loaded else nullcontext():
         own(self, folder, *args, **kwargs)

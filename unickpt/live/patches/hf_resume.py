@@ -45,7 +45,7 @@ def find_url(given: Any) -> str | None:
     stores.forget(everything=True)
     if not source.is_folder(url := absolute(given)):
         raise CheckpointNotFoundError(
-            f"{url}: does not exist, or is no folder. `unickpt inspect --all` lists a run's steps."
+            f"{url}: does not exist, or is not a folder. `unickpt inspect --all` lists a run's steps."
         )
     return url
 
@@ -117,4 +117,6 @@ def _refuse_prompts(folder: str) -> None:
 
 def _hand_over(error: UnickptError, is_main: bool) -> None:
     if is_main:
-        log.warning(f"unickpt: {error}\nThis back end saved the folder, so its own load goes on, without these checks.")
+        log.warning(
+            f"unickpt: {error}\nThis back end saved the folder, so its own load continues, without these checks."
+        )

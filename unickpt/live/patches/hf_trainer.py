@@ -87,14 +87,14 @@ class _Hooks:
             )
 
     def _require_training_state(self, run: _Run, folder: str) -> None:
-        """Where it finds no optimizer or no scheduler, the Trainer skips both and goes on counting its steps."""
+        """Where it finds no optimizer or no scheduler, the Trainer skips both and continues counting its steps."""
         folder, trainer, notes = run.urls.get(folder, folder), run.trainer, list[str]()
         if not source.is_folder(source.absolute(folder)) or _is_overridden(trainer, _LOAD_REST):
             return
         if is_without_optimizer(folder):
             request = self._request_for(folder)
             replace(request, strict=request.strict and not trainer.args.save_only_model).permit_change(
-                "The folder holds no optimizer, so the job's starts afresh.",
+                "The folder holds no optimizer, so the job's is reset.",
                 "If it is a copy, see that it is whole. A new run takes the weights with from_pretrained.",
                 notes,
             )
@@ -175,7 +175,7 @@ class _Hooks:
         own(trainer, result)
 
     def load_best(self, own: Function, trainer: Any) -> None:
-        """The best step may lie before the move to this back end."""
+        """The best step may be before the move to this back end."""
         run, folder = _Run(trainer), trainer.state.best_model_checkpoint
         if _is_from_another(folder, run.back_end):
             self._resume(run, folder, with_optimizer=False)

@@ -103,7 +103,7 @@ def require_way_to(path: str) -> None:
     if is_folder(last):
         _retry(last, lambda: os.stat(os.path.join(last, ".")))  # and a folder has to let us in
     elif last != path:
-        raise CheckpointNotFoundError(f"{path}: lies under {last}, which is a file. Check the path.")
+        raise CheckpointNotFoundError(f"{path}: is under {last}, which is a file. Check the path.")
 
 
 def scan(path: str) -> Listing:

@@ -25,7 +25,7 @@ def writing(path: str) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OutputError(f"{start} Free some space, or choose another disk.") from error
         if error.errno in TRANSIENT_ERRORS:
-            raise WriteFailure(f"{start} Check its storage, and then run the same command to go on.") from error
+            raise WriteFailure(f"{start} Check its storage, and then run the same command to continue.") from error
         raise WriteFailure(f"{start} Choose an output that you can write to.") from error
 
 

@@ -36,7 +36,7 @@ def _folder_for(destination: str) -> str:
 
 
 def _identity(path: str) -> str:
-    """It survives a rename. An inode alone would not do: a folder that is removed and made anew often gets the same."""
+    """It survives a rename. An inode alone would not do: a folder that is made again often gets the same."""
     contents = scan(path) if os.path.isdir(path) else stamp_of(path)
     return ascii((os.stat(path).st_ino, contents))
 
@@ -61,7 +61,7 @@ class StagingFolder:
     """The hidden folder. The output is its `new`, or the file `inner` in that.
 
     `companions` are further files in it, with their destinations. One that is not written has its earlier version
-    removed. They are replaced while the main file is absent, so that it never lies beside those of another run.
+    removed. They are replaced while the main file is absent, so that it is never beside those of another run.
     """
 
     def __init__(self, destination: str, inner: str | None, companions: Mapping[str, str]) -> None:

@@ -170,7 +170,7 @@ class ObjectStore(Store):
         return size, _number_of(version)
 
     def survey(self, folder: str) -> Iterator[tuple[str, FileStatus]]:
-        """With the keys that no path leads to. One that only marks a folder is no file."""
+        """With the keys that no path leads to. One that only marks a folder is not a file."""
         for name, entry in self.entries(folder, deep=True):
             if entry and name.rpartition("/")[2]:
                 yield name, FileStatus(entry.size, _number_of(entry.version))

@@ -38,7 +38,7 @@ _AT_ONCE = 32
 _RENEW = "Get new credentials."
 _CAUSES = {
     "NoSuchBucket": "the bucket {bucket} does not exist at {host}. Check its name, and AWS_ENDPOINT_URL.",
-    "InvalidBucketName": "{bucket} is no name of a bucket. Check the URL.",
+    "InvalidBucketName": "{bucket} is not a name of a bucket. Check the URL.",
     "InvalidAccessKeyId": "{host} does not know the access key. Check AWS_ACCESS_KEY_ID or the profile.",
     "SignatureDoesNotMatch": "the secret key is wrong for {host}. Check AWS_SECRET_ACCESS_KEY or the profile.",
     "ExpiredToken": f"the session token has expired. {_RENEW}",
@@ -168,7 +168,7 @@ def _explained(operation: str, path: str) -> Iterator[None]:
         cause = f"{_host()} cannot be reached ({type(error).__name__}). Check the network, and AWS_ENDPOINT_URL."
         raise StorageError(f"{path}: {cause}") from None
     except exceptions.ParamValidationError:
-        raise UsageError(f"{path}: is no valid name of a bucket and a key.") from None
+        raise UsageError(f"{path}: is not a valid name of a bucket and a key.") from None
     except exceptions.NoCredentialsError:
         raise StorageError(
             f"{path}: boto3 finds no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
@@ -207,7 +207,7 @@ def list_entries(folder: str, deep: bool) -> Iterator[tuple[str, Entry | None]]:
     prefix = f"{split(folder)[1]}/".lstrip("/")
     for page in list_pages("list_objects_v2", folder, (), Prefix=prefix, **({} if deep else {"Delimiter": "/"})):
         if "Name" not in page and "IsTruncated" not in page:  # botocore takes any XML for an empty listing
-            raise StorageError(f"{folder}: the server's answer is no listing. Check AWS_ENDPOINT_URL and any proxy.")
+            raise StorageError(f"{folder}: the server's answer is not a listing. Check AWS_ENDPOINT_URL and any proxy.")
         for item in page.get("Contents", ()):
             yield item["Key"][len(prefix) :], Entry(item["Size"], get_version(item), item["LastModified"].timestamp())
         for item in page.get("CommonPrefixes", ()):

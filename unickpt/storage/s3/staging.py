@@ -134,7 +134,7 @@ class S3Staging(Staging):
         call("delete_object", self._uploads.path_of(name))
 
     def _show(self, may_replace: bool) -> bool:
-        """A single file comes after its companions, so that it never lies beside another run's."""
+        """A single file comes after its companions, so that it is never beside another run's."""
         complete, uploads = partial(self._uploads.complete, may_replace=may_replace), self._uploads.by_name
         if not all(map_in_threads(complete, uploads.keys() - {self._single_file or ""})):
             return False

@@ -77,7 +77,7 @@ class S3Store(ObjectStore):
         while split(above := os.path.dirname(above))[1]:
             with suppress(Denied):
                 if (entry := self.probe(above)) and entry.size:
-                    raise OutputError(f"{destination}: lies under {above}, which is a file. Choose another output.")
+                    raise OutputError(f"{destination}: is under {above}, which is a file. Choose another output.")
         return S3Staging(destination, single_file, companions, part_bytes)
 
 

@@ -96,7 +96,7 @@ class Uploads:
 
 
 def plan_of(head: Answer) -> str | None:
-    """The digest under which unickpt wrote an object. Whoever writes it anew drops that."""
+    """The digest under which unickpt wrote an object. Whoever writes it again drops that."""
     return next((str(value) for key, value in head.get("Metadata", {}).items() if key.lower() == _MARK), None)
 
 

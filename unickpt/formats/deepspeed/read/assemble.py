@@ -129,7 +129,7 @@ class Assembler:
         if not self._unplaced:
             index.errors += [PlacementError(*unmatched)] if unmatched else []
             return
-        cut = f"is cut over TP{index.layout.tp}, but"
+        cut = f"is sharded over TP{index.layout.tp}, but"
         problems = make_rule_examples(
             {name: f"{index.path}: {name} {cut} {cause}" for name, cause in self._unplaced.items()}
         )
@@ -212,7 +212,7 @@ class Assembler:
         else:
             index.suspects.append(
                 f"{index.path}: the copies of {name} on stages {stages} differ, so the job did not keep them tied: "
-                f"it is not in the layers' tied_weight_attr. Going on would give stage {chosen.stage}'s to all."
+                f"it is not in the layers' tied_weight_attr. Continuing would give stage {chosen.stage}'s to all."
             )
         return chosen
 

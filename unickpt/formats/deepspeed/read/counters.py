@@ -30,7 +30,7 @@ def read_saved_step(shard: ZeroShard) -> SavedStep:
 
 
 def check_steps(index: Index, save: RankFiles, optimizers: list[SavedStep], salvage: bool) -> list[Issue]:
-    """The signs of different steps. `optimizers` are those that lie in other files than the model's."""
+    """The signs of different steps. `optimizers` are those that are in other files than the model's."""
     first, suspects, issues = save.models[0], [], []
     for model in save.models:
         suspects += [*model.suspects, *list_disagreements(model.path, model.counters, first.path, first.counters)]

@@ -210,7 +210,7 @@ def _shards_of(buffer: FlatBuffer, parameter: int, shape: Shape) -> dict[str, Sh
 
 @dataclass(frozen=True)
 class ShardOptimizers:
-    """Gives each rank's optimizer as it lies in its shard."""
+    """Gives each rank's optimizer as it is in its shard."""
 
     shards: list[list[ZeroShard]]
     buffers: list[FlatBuffer]

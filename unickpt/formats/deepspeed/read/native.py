@@ -67,7 +67,7 @@ class _Builder:
         layer_files = self._stored.place_layers(stages)
         self._add_tensors()
         if index.errors and (swapped := [doubt for model in save.models for doubt in model.suspects]):
-            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would mend
+            raise DamagedCheckpointError(*swapped)  # the likely cause, which no rule or flag would fix
         inferred = infer_options(index.freeze(), self._buffers) if self._buffers and not save.models[0].config else {}
         built = index.freeze(DeepSpeedInfo(self._version, Wrapper(index.optimizer), inferred, layer_files))
         issues = counters.check_steps(built, save, self._progress, self._options.salvage)

@@ -80,7 +80,7 @@ def _salvage(folder: Folder, options: ReadOptions) -> RankFiles | None:
 def _scan(folder: Folder, options: ReadOptions, is_converted: bool, with_shards: bool = True) -> RankFiles:
     if options.without_shards and with_shards:
         raise DamagedCheckpointError(f"{folder.path}: has damaged optimizer shards. {RESTORE}")
-    damage: dict[str, tuple[str, ...]] = {}  # the scan goes on, so that missing files are named too
+    damage: dict[str, tuple[str, ...]] = {}  # the scan continues, so that missing files are named too
     first = _first_model(folder, options, damage)
     mp, dp = _world_sizes(folder, first)
     present = {rank: path for (rank, dp_rank), path in folder.models.items() if dp_rank == 0 and rank < mp}

@@ -1,4 +1,4 @@
-"""The optimizers of a save without ZeRO. They lie in the model files, by position and without names."""
+"""The optimizers of a save without ZeRO. They are in the model files, by position and without names."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace

@@ -167,7 +167,7 @@ def sort_untrained(
 def _shards_of(
     index: IndexBuilder, save: RankFiles, name: str, values: dict[int, Any], role: Role, frozen_on: int | None
 ) -> dict[int, Shard]:
-    """By TP rank. What is no tensor with data goes into the index. `frozen_on` is the stage that lists it as frozen."""
+    """By TP rank. All but tensors with data go into the index. `frozen_on` is the stage that lists it as frozen."""
     if not name.endswith(EXTRA_STATE) and (kind := get_tensor_class(values.get(0))):
         index.errors.append(quantised_error(index.path, name, kind))
     if name.endswith(EXTRA_STATE) or not all(isinstance(value, StoredTensor) for value in values.values()):

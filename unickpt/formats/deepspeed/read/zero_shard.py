@@ -124,7 +124,7 @@ def _base_state(
 
 def _partition(master: Any, state: dict[str, Any], group: int, ranks: int, paddings: Any) -> SavedPartition:
     if not isinstance(master, StoredTensor) or master.dtype not in FLOATS or type(ranks) is not int or ranks < 1:
-        raise ValueError("a partition is no float tensor")
+        raise ValueError("a partition is not a float tensor")
     if not is_contiguous(master.shape, master.strides):
         raise ValueError("a partition is not contiguous")
     states, scalars, unusable = classify(state, master.shape, is_partition=True)

@@ -1,4 +1,4 @@
-"""Where DeepSpeed's own universal loader goes wrong, which no converter can mend."""
+"""Where DeepSpeed's own universal loader goes wrong, which no converter can fix."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -203,7 +203,7 @@ def _layout_limits(index: Index) -> Iterator[Limit]:
     if any(parse_expert_name(tensor.name) for tensor in trained):
         yield Limit("It asks for MoE experts by their local numbers, so it is wrong at any EP above 1.", is_silent=True)
     if any(is_whole_matrix_group(group.options) for group in index.training.groups):
-        text = "Under ZeRO-1 and 2 it cuts Muon's momentum like the weights, where Muon wants whole matrices."
+        text = "Under ZeRO-1 and 2 it shards Muon's momentum like the weights, where Muon wants whole matrices."
         yield Limit(text, is_silent=True)
     if get_zero_options(index).get("round_robin_gradients"):
         yield Limit("It is wrong for a job with round_robin_gradients. Turn that off when you resume.", is_silent=True)
@@ -215,9 +215,9 @@ def _tp_limits(index: Index) -> Iterator[Limit]:
         text = f"At TP above 1 it gives every rank the whole of a summed tensor ({listed(summed, 3)})."
         yield Limit(text, is_silent=index.layout.tp > 1)
     if any(tensor.placement.kind == "split" for tensor in trained):
-        yield Limit("Under ZeRO-3 it cuts for no TP but AutoTP.")
+        yield Limit("Under ZeRO-3 it shards for no TP but AutoTP.")
     if any(tensor.placement.kind == "unknown" and len(tensor.shape) > 1 for tensor in trained):
-        yield Limit("Nothing says how TP cuts this model. For TP above 1 (other than AutoTP), convert with --rules.")
+        yield Limit("Nothing says how TP shards this model. For TP above 1 (other than AutoTP), convert with --rules.")
     for tensor in trained:
         placement = tensor.placement
         if placement.vocab_size and placement.vocab_multiple and placement.vocab_size <= placement.vocab_multiple:

@@ -39,7 +39,7 @@ class Options(WriteOptions):
 
     def __post_init__(self) -> None:
         if self.for_deepspeed is not None and not parse_release(self.for_deepspeed):
-            raise UsageError(f"{self.for_deepspeed!r} is no DeepSpeed version. Give one such as 0.16 or 0.19.2.")
+            raise UsageError(f"{self.for_deepspeed!r} is not a DeepSpeed version. Give one such as 0.16 or 0.19.2.")
 
     def prepare(self, index: Index) -> Index:
         return index.with_detail(stock_loader.find_loader(self.for_deepspeed))

@@ -113,7 +113,7 @@ class Cuts:
         index = self._index
         if mapped := [tensor.name for tensor in tensors if tensor.placement.kind == "mapped"]:
             raise cannot_reshape(
-                index.path, f"AutoTP cuts {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
+                index.path, f"AutoTP shards {listed(mapped, 3)} in a way that holds only for TP{index.layout.tp}"
             )
         unknown = [t.name for t in tensors if t.placement == Placement() and t.role != "buffer" and t.shape]
         if unknown:

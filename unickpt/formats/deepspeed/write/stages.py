@@ -25,7 +25,7 @@ class Use(NamedTuple):
 
 
 class Uses:
-    """Works out the uses of each tied module, for a pipeline that is cut anew."""
+    """Works out the uses of each tied module, for a pipeline that is resharded."""
 
     def __init__(self, index: Index, cuts: list[int], count: int | None, notes: list[str]) -> None:
         self._index, self._cuts, self._notes = index, cuts, notes

@@ -44,7 +44,7 @@ def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> P
     pointers = planner.relayout.pointers | {LATEST: tag}
     target.notes += planner.relayout.notes
     if target.wanted.has_optimizer and not index.state_names and index.training.value("global_steps") != 0:
-        target.notes.append("The source has no optimizer state, so the job's optimizer starts afresh.")
+        target.notes.append("The source has no optimizer state, so the job's optimizer is reset.")
     if is_alone and target.wanted.has_optimizer and (path := _find_lone_scheduler(index)):
         target.notes.append(f"The schedule is in {path}, outside the tag folder. --keep-layout takes it along.")
     if index.training.dp_clients and not (target.is_stage3 and target.layout.dp == index.layout.dp):

@@ -184,7 +184,7 @@ def _layout(index: Index, wanted: ReshapeOptions, config: dict[str, Any], zero: 
         for key, value in {"zero_stage": zero.get("stage"), "tp": autotp}.items():
             if value is not None and (type(value) is not int or value < 0):
                 raise UsageError(
-                    f"--ds-config: the value for --{key.replace('_', '-')}, {value!r}, is no whole number."
+                    f"--ds-config: the value for --{key.replace('_', '-')}, {value!r}, is not a whole number."
                 )
             if value is not None and given[key] not in (None, value):
                 raise UsageError(f"--{key.replace('_', '-')} is {given[key]}, but --ds-config says {value!r}.")
@@ -205,8 +205,8 @@ def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_con
     if not any(group.names for group in index.training.groups):
         if not index.state_names:
             raise UnsupportedCheckpointError(
-                f"{index.path}: has no optimizer to cut into ZeRO shards. --weights-only reshapes the model alone; the "
-                "plugin (`python -m unickpt.run SCRIPT`) loads it as it is."
+                f"{index.path}: has no optimizer to split into ZeRO shards. --weights-only reshapes the model alone; "
+                "the plugin (`python -m unickpt.run SCRIPT`) loads it as it is."
             )
         raise cannot_reshape(index.path, "it does not say which group each parameter is in")
     if layout.zero_stage not in (1, 2, 3) and not _loads_stage0_shards(index):
@@ -215,7 +215,7 @@ def _check_supported(index: Index, layout: Layout, zero: dict[str, Any], has_con
     if "nvme" in (fields(zero.get(key)).get("device") for key in ("offload_optimizer", "offload_param")):
         raise UsageError('With NVMe offload DeepSpeed loads swap files, which cannot be written. Use "device": "cpu".')
     if layout.zero_stage == 3 and zero.get("mics_shard_size", -1) > 0:
-        raise cannot_reshape(index.path, "MiCS cuts its shards in groups of its own")
+        raise cannot_reshape(index.path, "MiCS lays out its shards in groups of its own")
     if layout.zero_stage == 3 and not has_config and zero.get("sub_group_size", 0) is None:
         raise UsageError(f"{index.path}: has sub-groups, and does not record sub_group_size. Give --ds-config.")
 

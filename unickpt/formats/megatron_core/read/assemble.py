@@ -48,7 +48,7 @@ def assemble(path: str, saved: StateDict, optimizer: DistributedOptimizerState, 
     index = _with_loss_scale(_with_counters(index, args), fields(optimizer.scaler), args)
     index = index.with_origin(job_layout=layout if args or optimizer.chain else None)
     if _has_lost_its_samples(index) and not options.weights_only:
-        doubt = f"{path}/{TRAIN_STATE}: is missing. It has the consumed samples, so a job would start its data anew."
+        doubt = f"{path}/{TRAIN_STATE}: is missing. It has the consumed samples, so a job would start its data again."
         index = index.with_issues(Issue.each("suspect", [f"{doubt} {RESTORE}"]))
     return index.with_detail(CoreInfo(optimizer.sharding, saved.format == LEGACY, stages))
 

@@ -1,4 +1,4 @@
-"""Predicts where each parameter lies in the distributed optimizer's flat buckets, which name none."""
+"""Predicts where each parameter is in the distributed optimizer's flat buckets, which name none."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,7 +46,7 @@ class Buckets:
         if unknown := list_unknown_keys(weights):
             raise Unplaced(f"unickpt does not know where Megatron-Core's GPT lists {listed(unknown, 3)}")
         if EMBEDDING not in weights:
-            raise Unplaced(f"it has no {EMBEDDING}, so it is no GPT")
+            raise Unplaced(f"it has no {EMBEDDING}, so it is not a GPT")
         self._weights, self._args = weights, args
         self._cuts = {key: _cuts_of(view, count_stacked_dims(key)) for key, view in weights.items()}
         members = [chain[prefix] for prefix in sorted(chain)]
@@ -59,7 +59,7 @@ class Buckets:
         expert_tp = next((len(cuts) for key, cuts in self._cuts.items() if is_expert(key) and "fc2.w" in key), tp)
         pp, rest = divmod(len(self._dense), tp)
         if rest or not pp or not self._dense[0]:
-            raise Unplaced(f"its weights are cut for TP{tp}, but it has the buckets of {len(self._dense)} ranks")
+            raise Unplaced(f"its weights are sharded for TP{tp}, but it has the buckets of {len(self._dense)} ranks")
         # A stage that has no layer with experts saves nothing for them.
         ep = self._args.get("expert_model_parallel_size") or len(self._experts) // (pp * expert_tp)
         stages = sum(buffer.dtype == self._dense[0][0].dtype for buffer in self._dense[0])

@@ -164,7 +164,9 @@ class _Folders:
             return Placement("split", dim=int(bool(_BY_COLUMNS.search(name))))
         if rule := self._options.rules.find(name):
             return rule
-        raise PlacementError(f"{self._path}: nothing says how TP cuts {name}. Give it a rule (--rules), by that name.")
+        raise PlacementError(
+            f"{self._path}: nothing says how TP shards {name}. Give it a rule (--rules), by that name."
+        )
 
     def _optimizer(self) -> DistributedOptimizerState:
         optimizer, layout = DistributedOptimizerState(), self._layout

@@ -22,7 +22,7 @@ from unickpt.storage.ahead import map_ahead
 from unickpt.transfer.reader import ViewReader
 
 _SAMPLE = 256
-_WEIGHTS_ONLY = f"{SALVAGE} takes the weights, and the job starts its optimizer afresh."
+_WEIGHTS_ONLY = f"{SALVAGE} takes the weights, and the job resets its optimizer."
 _INTERLEAVED = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
 

@@ -127,7 +127,7 @@ class CommonState:
             self.flags.append("--no-load-optim" if index.progress.step and self._scheduler_is_own else "--finetune")
             if index.progress.step and self._scheduler_is_own:
                 self.notes.append(
-                    "Without the optimizer Megatron loads no scheduler either, so its warm-up begins anew."
+                    "Without the optimizer Megatron loads no scheduler either, so its warm-up begins again."
                 )
         if isinstance(args := self._client.get("args"), Inert):
             self.common["args"] = replace(args, state=self._portable_args())

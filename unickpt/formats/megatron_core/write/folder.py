@@ -83,7 +83,7 @@ def _check_place(path: str, has_optimizer: bool) -> None:
         raise UsageError(f"{path}: Megatron loads no optimizer from a release. Give another name, or --weights-only.")
     if source.exists(latest := os.path.join(folder, _LATEST_TRAIN_STATE)):
         raise OutputError(
-            f"{latest}: tells Megatron which iteration to load, so it would pass over {name}. Write to a new folder."
+            f"{latest}: tells Megatron which iteration to load, so it would skip {name}. Write to a new folder."
         )
 
 

@@ -46,7 +46,7 @@ def _plain(value: Any, path: str, name: str) -> StoredTensor:
     if kind := get_tensor_class(value):
         raise quantised_error(path, name, kind)
     if not isinstance(value, StoredTensor):
-        raise ValueError(f"a shard of {name} is no tensor")
+        raise ValueError(f"a shard of {name} is not a tensor")
     return value
 
 

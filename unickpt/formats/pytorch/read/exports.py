@@ -21,7 +21,7 @@ def add_optimizer_file(path: str, saved: StateDict) -> None:
     if not saved.is_export or not source.exists(beside):
         return
     root = torch_load.load(beside).root
-    # Without the key it is no export's, or an early one's, which --force could leave beside other weights.
+    # Without the key it is not an export's, or an early one's, which --force could leave beside other weights.
     if isinstance(own := fields(root).pop(TRAINING_STATE, None), bytes):
         saved.tree = {"model": saved.tree, "optim": root, TRAINING_STATE: torch_load.load_bytes(own, beside)}
         saved.files.append(beside)

@@ -81,7 +81,7 @@ def _numel(unit: dict[str, View]) -> int:
 
 
 def _readings(model: dict[Any, Any]) -> Iterator[list[dict[str, View]]]:
-    """The parameters are the sharded entries. A tied matrix is saved under both names, and lies in the unit once."""
+    """The parameters are the sharded entries. A tied matrix is saved under both names, and is in the unit once."""
     by_unit: dict[str, dict[str, View]] = {"": {}}
     for name, value in model.items():
         if isinstance(value, View):

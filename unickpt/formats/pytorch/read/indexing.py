@@ -136,7 +136,7 @@ def _find_unread_optimizers(index: Index, optimizer: Optimizer) -> list[Issue]:
     if all(name in served for name, each in index.tensors.items() if each.role != "buffer"):
         return []
     causes = [f"{key or 'its optimizer'} {cause}" for key, cause in optimizer.unmatched.items()]
-    causes += [f"{name} is no file that unickpt reads" for name in list_unread_optimizers(index)]
+    causes += [f"{name} is not a file that unickpt reads" for name in list_unread_optimizers(index)]
     remedy = "An output would resume without that optimizer. --weights-only leaves it out."
     return Issue.each("unread", [f"{index.path}: {each}. {remedy}" for each in causes])
 

@@ -14,7 +14,7 @@ _AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
 
 
 class ModelEntries(NamedTuple):
-    """Where the model lies in a state dict."""
+    """Where the model is in a state dict."""
 
     key: str
     paths: dict[str, Path]  # by name

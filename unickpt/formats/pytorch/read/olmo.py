@@ -56,7 +56,7 @@ def _slices(root: dict[str, Any]) -> Iterator[Slice]:
             data: StoredTensor = flat["data"]
             for name, shape, (offset, start, count) in zip(flat["_fqns"], flat["_shapes"], _ranges(flat), strict=True):
                 if len(data.shape) != 1 or sum(as_shape((offset, count, start))[:2]) > data.shape[0]:
-                    raise ValueError(f"{name} lies outside its flat parameter")
+                    raise ValueError(f"{name} is outside its flat parameter")
                 whole_name = strip_wrappers(f"{module['name']}.{name}".lstrip("."))
                 yield whole_name, as_shape(shape), start, data.shard.narrow(Box((offset,), (count,)))
 

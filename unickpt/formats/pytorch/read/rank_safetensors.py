@@ -51,7 +51,7 @@ def _read_offsets(contents: safetensors.Contents) -> dict[str, Shape]:
 
 
 def _join_parts(folder: str, name: str, parts: list[Piece]) -> View:
-    """No file records the whole shape. It ends where the last part does; an empty part lies at the end."""
+    """No file records the whole shape. It ends where the last part does; an empty part is at the end."""
     ends = ([start + size for start, size in zip(*part.box, strict=True)] for part in parts)
     return join_pieces(folder, name, tuple(map(max, zip(*ends, strict=True))), parts[0].copies[0].dtype, parts)
 

@@ -81,7 +81,7 @@ def _read_indexed(path: str) -> StateDict:
         owners: dict[str, str] = contents["weight_map"]
         names = list(dict.fromkeys(owners.values()))
         if outside := [name for name in names if not source.stays_inside(name) or name.endswith(INDEX_SUFFIX)]:
-            raise ValueError(f"{outside[0]!r} is no shard inside its folder")
+            raise ValueError(f"{outside[0]!r} is not a shard inside its folder")
     saved = read_shards(os.path.dirname(path), names)
     saved.files.insert(0, path)
     if strays := sorted(owners.keys() ^ saved.tree.keys(), key=str):

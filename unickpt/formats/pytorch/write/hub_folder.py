@@ -20,7 +20,7 @@ from unickpt.transfer.plan import Plan
 
 
 class HubFolder(NamedTuple):
-    """A detail that a translation adds: what lies beside the weights."""
+    """A detail that a translation adds: what is beside the weights."""
 
     config: dict[str, Any]
     companions: dict[str, str]  # their paths, by their names

@@ -36,7 +36,7 @@ def parse_size(size: int | str) -> int:
     match = _SIZE.fullmatch(str(size))
     power = "KMGT".index(match[2].upper()) + 1 if match and match[2] else 0
     if not match or (amount := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) < 1:
-        raise UsageError(f"{size!r} is no size for a shard. Give one such as 5GB, 500MiB or 1000000.")
+        raise UsageError(f"{size!r} is not a size for a shard. Give one such as 5GB, 500MiB or 1000000.")
     return amount
 
 

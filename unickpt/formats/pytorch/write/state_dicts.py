@@ -33,7 +33,7 @@ class ExportOptions(WriteOptions):
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *DTYPES, *DTYPES.values()):
-            raise UsageError(f"{self.dtype!r} is no type for the weights. Choose one of: {', '.join(DTYPES)}.")
+            raise UsageError(f"{self.dtype!r} is not a type for the weights. Choose one of: {', '.join(DTYPES)}.")
 
     @property
     def weight_dtype(self) -> str | None:

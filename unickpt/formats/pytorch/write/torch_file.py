@@ -50,7 +50,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         client = [str(key) for key in index.training.client_state]
         report.omit("client state", "no place", "torch's state dicts hold none", client)
     elif is_stale := is_output(path) and is_output(beside):
-        report.note(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it anew.")
+        report.note(f"{second} is removed with the weights that it belonged to. --with-optimizer writes it again.")
     files: dict[str, OutputFile] = {file: TorchSave(root, INNER_NAME) for file, root in roots.items()}
     loads = [f"model.load_state_dict(torch.load({path!r}))", f"optimizer.load_state_dict(torch.load({beside!r}))"]
     advice, companions = (

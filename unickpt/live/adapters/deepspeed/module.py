@@ -134,7 +134,7 @@ def _describe_autotp(live: LiveTensor, meta: dict[str, Any]) -> None:
     if affine_map := conversion.get("affine_map"):
         live.tiling = partial(recorded.parse_affine_map, affine_map)
     if reason := conversion.get("unsupported_reason"):
-        live.why_not_placed = f"AutoTP cannot describe how it cuts it ({reason})"
+        live.why_not_placed = f"AutoTP cannot describe how it shards it ({reason})"
     if meta.get("replicated"):
         live.declared = Placement("replicated")
     elif meta.get("partition_dim") is not None and not meta.get("sub_param_shape"):

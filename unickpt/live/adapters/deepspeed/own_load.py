@@ -26,7 +26,7 @@ from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 
 _SWAP_FOLDER = "offloaded_tensors"
-_WITHOUT_OPTIMIZER = "load_optimizer_states=False takes the rest, and starts the optimizer afresh."
+_WITHOUT_OPTIMIZER = "load_optimizer_states=False takes the rest, and resets the optimizer."
 
 
 def require_whole_load(engine: Any, index: Index, request: Request) -> None:
@@ -61,7 +61,7 @@ def _find_skipped_state(engine: Any, index: Index, request: Request) -> str | No
     if index.model.frozen_excluded:
         return None
     if any(getattr(each, "final_location", None) == "nvme" for each in slices):
-        return "skips frozen parameters that lie on NVMe. Offload the parameters to the CPU."
+        return "skips frozen parameters that are on NVMe. Offload the parameters to the CPU."
     if any(hasattr(each, "ds_quant_scale") for each in slices) and not hasattr(
         engine, "_restore_frozen_param_fragment"
     ):

@@ -73,7 +73,7 @@ class _Stage2(_Wrapper):
             for member, offset in zip(members, flat.offsets, strict=False):
                 address = working[number].data_ptr() + offset * member.tensor.element_size()
                 if member.tensor.numel() and member.tensor.data_ptr() != address:
-                    raise ValueError(f"{member.name} does not lie in the optimizer's flat buffer where it should")
+                    raise ValueError(f"{member.name} is not in the optimizer's flat buffer where it should")
             partitions.append(Partition(master, members, flat, dist.get_rank(ranks), self.base, self._group_of(master)))
         return partitions
 
@@ -150,7 +150,7 @@ class _Stage3(_Wrapper):
         finally:
             self.wrapper._clear_fp32_optimizer_param_groups()
         _call(self.wrapper, "_move_state_to_backup_optimizer")
-        # Muon can step from a buffer that lies outside the state.
+        # Muon can step from a buffer that is outside the state.
         for number, buffer in getattr(self.wrapper, "muon_momentum_buffer_partitioned_groups_flat", {}).items():
             if (saved := self.base.state[self.partitions[number].values].get("momentum_buffer")) is not None:
                 buffer.copy_(saved)
