@@ -10,6 +10,22 @@ SALVAGE = "`unickpt convert --weights-only`"  # named in full, since jobs and ot
 _LISTED = 12
 
 
+class Problem(str):
+    """A message with the parts that code may ask for, so that none has to read its text."""
+
+    path: str  # the one file that is at fault, if that is known
+    cause: str  # the message without its remedy
+
+    def __new__(cls, cause: str, remedy: str = "", path: str = "") -> "Problem":
+        problem = super().__new__(cls, f"{cause} {remedy}" if remedy else cause)
+        problem.path, problem.cause = path, cause
+        return problem
+
+
+def as_problem(message: str) -> Problem:
+    return message if isinstance(message, Problem) else Problem(message)
+
+
 class UnickptError(Exception):
     """The base class. `problems` holds one message for each thing that is wrong."""
 
@@ -146,6 +162,16 @@ def interpreting(path: str, what: str) -> Iterator[None]:
             "it holds something that this release does not know, or this is a bug in unickpt. Nothing was changed. "
             "Please report it."
         ) from error
+
+
+@contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Records that any damage which is found inside is this file's alone."""
+    try:
+        yield
+    except DamagedCheckpointError as error:
+        error.args = error.problems = tuple(Problem(problem, path=path) for problem in error.problems)
+        raise
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from unickpt.checkpoint.find import Located
 from unickpt.core.index import Index
 from unickpt.core.report import Issue
-from unickpt.errors import DamagedCheckpointError, StorageFailure, UnickptError, raise_all
-from unickpt.formats.notices import OVERRULE, Notices
+from unickpt.errors import DamagedCheckpointError, StorageFailure, UnickptError, as_problem, raise_all
+from unickpt.formats.notices import Notices
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import recognise
 from unickpt.frameworks.deepspeed.names import is_shard_file
@@ -66,8 +66,7 @@ def retry_without_damaged_shards(attempt: Callable[[bool], Result], may_salvage:
 
 def _is_of_a_shard(problem: str) -> bool:
     """Where a shard and a model file merely disagree, either may be the wrong one."""
-    path, _, cause = problem.partition(".pt: ")
-    return is_shard_file(f"{os.path.basename(path)}.pt") and OVERRULE not in cause and "model_states.pt" not in cause
+    return is_shard_file(os.path.basename(as_problem(problem).path))
 
 
 def read_step(folder: str) -> int | None:

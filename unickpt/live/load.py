@@ -18,9 +18,11 @@ from unickpt.distributed.communicator import Communicator
 from unickpt.distributed.torch_group import beside_default_group
 from unickpt.errors import (
     DamagedCheckpointError,
+    Problem,
     UnickptError,
     UnsupportedCheckpointError,
     UnsupportedEngineError,
+    as_problem,
     counted,
     raise_all,
 )
@@ -108,7 +110,8 @@ class _Load:
         try:
             self._notes += self._restore(index, plan)
         except UnickptError as error:
-            raise type(error)(*error.problems[:-1], f"{error.problems[-1]}\n{_HALF_LOADED}") from error
+            *others, last = map(as_problem, error.problems)
+            raise type(error)(*others, Problem(f"{last}\n{_HALF_LOADED}", path=last.path)) from error
         loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
         self._report(index, plan, self._notes)
         return loaded

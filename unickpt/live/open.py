@@ -20,7 +20,7 @@ from unickpt.formats.options import GroupNames, ReadOptions
 from unickpt.formats.pytorch.details import OptimizerInfo
 from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.adapters.deepspeed.megatron import find_running_job
+from unickpt.live.adapters.megatron import find_running_job
 from unickpt.live.model.hooks import HookEffects, rehearse
 from unickpt.live.model.match import match
 from unickpt.live.objects import ObjectBuilder
@@ -36,7 +36,7 @@ from unickpt.sharding.rules import Rules
 from unickpt.training.scheduler import find_schedulers
 from unickpt.transfer.reader import ViewReader
 
-_HUB, _JOBS = "the hub's", "the job's configuration"
+_JOBS = "the job's configuration"
 
 
 def translate_for_job(index: Index, adapter: Adapter, request: Request) -> Index:
@@ -63,7 +63,7 @@ def translate_for_job(index: Index, adapter: Adapter, request: Request) -> Index
 
 def is_same_model(index: Index) -> bool:
     """Whether the job that saved it had the parameters that the index has now. The hub's names lie only on disk."""
-    return (translation := index.detail(Translated)) is None or translation.source in (_HUB, translation.target)
+    return (translation := index.detail(Translated)) is None or translation.keeps_model
 
 
 def _for_megatron(index: Index, naming: Naming, adapter: Adapter, request: Request) -> Index:
@@ -106,7 +106,11 @@ def _for_transformers(index: Index, names: set[str], config: StatedConfig, reque
     if (moved := apply_transforms(result, [as_in_memory])) is result:
         return moved
     moved = moved.with_omissions(report.omissions)
-    return moved.with_detail(Translated(_HUB, "this model's", index.layout, [])) if result is index else moved
+    return (
+        moved.with_detail(Translated("the hub's", "this model's", index.layout, [], keeps_model=True))
+        if result is index
+        else moved
+    )
 
 
 @dataclass

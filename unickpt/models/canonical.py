@@ -86,6 +86,7 @@ class Translated:
     advice: list[str] = field(default_factory=list)
     config: Config | None = None  # of a transformers model
     changes_trainer: bool = False
+    keeps_model: bool = False  # the job has the same parameters as the run, in the same order
     family: str | None = None  # the model type whose table it took
 
 

@@ -6,25 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from unickpt.core.geometry import Shape
+from unickpt.models.modules import MODULES
 from unickpt.models.schemes import EMBEDDING, HEAD, POSITIONS
 
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts.experts."
 # The local layers save their norms under the names of Transformer Engine's, which are part of the next linear layer.
-FUSED_NORMS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
-_ATTENTION = """core_attention linear_proj linear_qkv linear_q_proj linear_q_down_proj linear_q_up_proj
-    linear_kv_down_proj linear_kv_up_proj q_layernorm k_layernorm kv_layernorm""".split()
-_MLP = """linear_fc1 linear_fc2 router fc1_latent_proj fc2_latent_proj experts.experts.linear_fc1
-    experts.experts.linear_fc2 shared_experts shared_experts.linear_fc1 shared_experts.linear_fc2""".split()
-_MODULES = [
-    "input_layernorm",
-    *(f"self_attention.{name}" for name in _ATTENTION),
-    "pre_mlp_layernorm",
-    *(f"mlp.{name}" for name in _MLP),
-]
+FUSED_NORMS = {f"{each.core}.": each.fused for each in MODULES if each.fused}
+_MODULES = [each.core for each in MODULES]
 _KINDS = ["layer_norm_weight", "layer_norm_bias", "weight", "bias", "softmax_offset", "gate_weight"]
 _FIRST, _LAST = (EMBEDDING, POSITIONS), ("decoder.final_layernorm.weight", "decoder.final_layernorm.bias", HEAD)
 _BUFFERS = (".expert_bias", ".inv_freq", ".local_tokens_per_expert")

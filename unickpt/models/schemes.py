@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unickpt.core.index import Index
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
+from unickpt.models.modules import MLP_NORM, TRANSLATED
 from unickpt.models.tables import Row
 
 PIPELINE, PLAIN, CORE = "megatron-pipeline", "megatron", "megatron-core"
@@ -15,25 +16,8 @@ HEAD = "output_layer.weight"
 QKV = "layers.{layer}.self_attention.query_key_value.{kind}"
 NEVER_LEARNED = ("{path}.inv_freq",)
 
-# In the order in which the model lists them: the common name, Transformer Engine's, and Megatron-Core's.
-_LAYER = (
-    ("input_layernorm.", "self_attention.layernorm_qkv.layer_norm_", "self_attention.linear_qkv.layer_norm_"),
-    ("self_attention.query_key_value.", "self_attention.layernorm_qkv.", "self_attention.linear_qkv."),
-    ("self_attention.dense.", "self_attention.proj.", "self_attention.linear_proj."),
-    ("post_attention_layernorm.", "layernorm_mlp.layer_norm_", "mlp.linear_fc1.layer_norm_"),
-    ("mlp.dense_h_to_4h.", "layernorm_mlp.fc1_", "mlp.linear_fc1."),
-    ("mlp.dense_4h_to_h.", "layernorm_mlp.fc2_", "mlp.linear_fc2."),
-)
-# Only Megatron-Core's. It stacks experts as it does layers.
-_CORE_LAYER = (
-    ("self_attention.q_layernorm.", "self_attention.q_layernorm."),
-    ("self_attention.k_layernorm.", "self_attention.k_layernorm."),
-    ("mlp.router.", "mlp.router."),
-    ("mlp.experts.dense_h_to_4h.", "mlp.experts.experts.linear_fc1."),
-    ("mlp.experts.dense_4h_to_h.", "mlp.experts.experts.linear_fc2."),
-)
 _IN_LAYER, _FINAL_NORM = "layers.{layer}.", "final_layernorm.{kind}"
-_ONE_EXPERT = [f"{_IN_LAYER}{own}{{kind}}".replace("experts.", "experts.{expert}.") for own, *_ in _LAYER + _CORE_LAYER]
+_ONE_EXPERT = [f"{_IN_LAYER}{each.canonical}.{{kind}}".replace("experts.", "experts.{expert}.") for each in TRANSLATED]
 COMMON_NAMES = (EMBEDDING, POSITIONS, *_ONE_EXPERT, _FINAL_NORM, HEAD)
 EXPERT_ROWS = [Row(name.replace("{expert}.", ""), (name,)) for name in _ONE_EXPERT if "{expert}" in name]
 _TIED = "tied_modules.embed."
@@ -73,8 +57,9 @@ def is_tied_pipeline(names: Collection[str]) -> bool:
 def make_table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
     """Its wholes have the scheme's names, and its parts the common ones. Only a pipeline's depend on the model."""
     if naming.scheme == CORE:
-        names = (*_LAYER, *_CORE_LAYER, ("post_attention_layernorm.", "pre_mlp_layernorm."))  # before experts
-        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}{{kind}}",)) for own, *_, core in names]
+        names = [(each.canonical, each.saved_prefix) for each in TRANSLATED]
+        names.append((MLP_NORM.canonical, f"{MLP_NORM.core}."))  # before experts it is a module of its own
+        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}.{{kind}}",)) for own, core in names]
         return [*stacked, Row(f"decoder.{_FINAL_NORM}", (_FINAL_NORM,))]
     if naming.scheme == PLAIN:
         owners = {f"language_model.encoder.{_IN_LAYER}": _IN_LAYER}
@@ -82,7 +67,8 @@ def make_table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
     else:
         owners = {f"{_FIRST_LAYER + layer}.": f"layers.{layer}." for layer in range(layers)}
         ends = (_TIED if is_tied else "1.", f"{_FIRST_LAYER + layers}.", f"{_FIRST_LAYER + layers + 1}.lm_head.")
-    inner = [(f"{te}{{kind}}", f"{common}{{kind}}") for common, te, _ in _LAYER if naming.uses_transformer_engine]
+    renamed = [each for each in TRANSLATED if each.engine and naming.uses_transformer_engine]
+    inner = [(f"{each.engine}{{kind}}", f"{each.canonical}.{{kind}}") for each in renamed]
     rows = [Row(own + a, (common + b,)) for own, common in owners.items() for a, b in (*inner, ("{rest}", "{rest}"))]
     commons = ("embedding.{rest}", _FINAL_NORM, "output_layer.{kind}")
     return rows + [Row(own + name.partition(".")[2], (name,)) for own, name in zip(ends, commons, strict=True)]

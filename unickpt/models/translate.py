@@ -125,6 +125,7 @@ def _translate(source: Index, target: Target, families: Sequence[Family]) -> Ind
             advice,
             config=written,
             changes_trainer=changes_trainer,
+            keeps_model=naming == target.naming,
             family=common.family,
         )
     )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from unickpt.containers.torch_load import checksum_error
 from unickpt.core.records import Span
 from unickpt.distributed.communicator import Communicator
-from unickpt.errors import DamagedCheckpointError, UsageError
+from unickpt.errors import DamagedCheckpointError, Problem, UsageError
 from unickpt.storage.stores import get_access
 from unickpt.transfer.checksums import ChecksumTracker
 from unickpt.transfer.forks import count_cores
@@ -174,7 +174,9 @@ class Pool:
         total = sum(gap.size for gap, _ in gaps)
         comm.on_all_ranks(lambda: self.run(mine, read, total if total > TASK_BYTES else 0, shared=True))
         self._join_trackers()
-        return comm.on_rank0(lambda: sorted(str(checksum_error(record)) for record in self.tracker.failures()))
+        return comm.on_rank0(
+            lambda: sorted(Problem(str(checksum_error(each)), path=each.path) for each in self.tracker.failures())
+        )
 
     def check(self) -> None:
         if problems := self.checksum_problems():

@@ -69,6 +69,7 @@ class FlatBuffer:
 
 
 def _misfit(shard: ZeroShard, cause: str) -> DamagedCheckpointError:
+    """The model file may be the wrong one too, so this does not blame the shard alone."""
     problem = f"{shard.path}: {cause}. It is from another rank or another run. {RESTORE}"
     return DamagedCheckpointError(*shard.header.suspects, problem)
 

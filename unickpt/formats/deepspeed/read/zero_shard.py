@@ -11,7 +11,7 @@ from unickpt.core.geometry import is_contiguous
 from unickpt.core.objects import Inert, StoredTensor, fields, number
 from unickpt.core.optimizer_state import STEP, classify, is_torch_form, list_foreign_entries, without_params
 from unickpt.core.placement import MASTER
-from unickpt.errors import parsing
+from unickpt.errors import blaming, parsing
 from unickpt.frameworks.deepspeed.engine_state import OPTIMIZER_KEYS
 from unickpt.frameworks.deepspeed.names import check_inner_name
 
@@ -74,8 +74,9 @@ class ZeroShard(Lazy[ShardHeader]):
         return self.get()
 
     def parse(self) -> ShardHeader:
-        file = torch_load.load(self.path)
-        with parsing(self.path, WHAT):
+        with blaming(self.path):
+            file = torch_load.load(self.path)
+        with blaming(self.path), parsing(self.path, WHAT):
             saved = file.root["optimizer_state_dict"]
             is_stage3 = "fp32_flat_groups" in saved
             masters = saved["fp32_flat_groups" if is_stage3 else "single_partition_of_fp32_groups"]
@@ -103,7 +104,7 @@ class ZeroShard(Lazy[ShardHeader]):
 
     def mapped_sizes(self) -> list[dict[str, int]]:
         """How many elements of each parameter the shard claims. Not to be trusted where `param_shapes` exists."""
-        with parsing(self.path, WHAT):
+        with blaming(self.path), parsing(self.path, WHAT):
             mappings = torch_load.load(self.path).root["optimizer_state_dict"].get("param_slice_mappings") or []
             return [{name: int(fields(address)["numel"]) for name, address in group.items()} for group in mappings]
 

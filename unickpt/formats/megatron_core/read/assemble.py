@@ -12,7 +12,14 @@ from unickpt.core.report import Issue
 from unickpt.core.tensor import Role, Tensor
 from unickpt.core.training import Group, RankState
 from unickpt.core.view import View
-from unickpt.errors import RESTORE, DamagedCheckpointError, StorageFailure, UnsupportedCheckpointError, listed
+from unickpt.errors import (
+    RESTORE,
+    DamagedCheckpointError,
+    StorageFailure,
+    UnsupportedCheckpointError,
+    as_problem,
+    listed,
+)
 from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
 from unickpt.formats.megatron_core.read.states import Matcher
 from unickpt.formats.megatron_core.read.unflattening import States
@@ -68,7 +75,7 @@ def _with_optimizer(index: Index, matcher: Matcher, options: ReadOptions) -> Ind
     except (DamagedCheckpointError, UnsupportedCheckpointError) as error:
         is_damage = isinstance(error, DamagedCheckpointError)
         if options.salvage or (options.weights_only and (matcher.saved.chain or not is_damage)):
-            cause = error.problems[0].rpartition(" `unickpt convert")[0] or error.problems[0]
+            cause = as_problem(error.problems[0]).cause
             return index.with_issues(Issue.each("warning", [f"{cause} The weights are the saved ones, not masters."]))
         if is_damage:
             raise

@@ -30,6 +30,7 @@ from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.models.module_order import EXPERTS, FUSED_NORMS, LAYERS
+from unickpt.models.modules import find_sharding
 from unickpt.models.schemes import HEAD
 from unickpt.storage import source
 
@@ -38,9 +39,6 @@ _CHUNK = re.compile(r"model([0-9]*)")
 _IN_LAYER = re.compile(rf"{re.escape(LAYERS)}([0-9]+)\.(.+)")
 _LISTED_EXPERT = re.compile(r"mlp\.experts\.local_experts\.(?P<number>[0-9]+)\.(?P<name>.+)")
 _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<name>linear_fc[12]\.(weight|bias))(?P<number>[0-9]+)")
-_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|(q|q_up|kv_up)_proj))\.(weight|bias)$|_offset$")
-_BY_COLUMNS = re.compile(r"linear_(proj|fc2)\.weight$")
-_WHOLE = re.compile(r"norm[._](weight|bias)$|position_embeddings|\.router\.|linear_(proj|fc2)\.bias$|\.gate_weight$")
 _Part = TypeVar("_Part")
 
 
@@ -155,13 +153,11 @@ class _Folders:
         return placement.join(place.name, VALUE, [value.shard for value in values])
 
     def _placement(self, name: str) -> Placement:
-        if re.search(r"linear_fc1\.(weight|bias)$", name):
-            is_gated = self._args.get("swiglu") or self._args.get("quick_geglu")
-            return Placement("split", blocks=(1, 1) if is_gated else (1,))
-        if _WHOLE.search(name):
+        if (sharding := find_sharding(name)) == "replicated":
             return Placement("first")
-        if _BY_ROWS.search(name) or _BY_COLUMNS.search(name):
-            return Placement("split", dim=int(bool(_BY_COLUMNS.search(name))))
+        if sharding:
+            is_gated = sharding == "gated" and (self._args.get("swiglu") or self._args.get("quick_geglu"))
+            return Placement("split", dim=int(sharding == "columns"), blocks=(1, 1) if is_gated else (1,))
         if rule := self._options.rules.find(name):
             return rule
         raise PlacementError(

@@ -12,7 +12,15 @@ from unickpt.core.geometry import Box, split_flat_range
 from unickpt.core.placement import MASTER
 from unickpt.core.report import Issue
 from unickpt.core.view import Piece, View
-from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, Malformed, UnsupportedCheckpointError, listed
+from unickpt.errors import (
+    RESTORE,
+    SALVAGE,
+    DamagedCheckpointError,
+    Malformed,
+    Problem,
+    UnsupportedCheckpointError,
+    listed,
+)
 from unickpt.formats.megatron_core.read.buckets import BucketEntry, Buckets, Degrees, Unplaced
 from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
 from unickpt.formats.megatron_core.read.unflattening import States, unflatten_buckets, unflatten_grid
@@ -89,7 +97,9 @@ class Matcher:
         return self._from_tensors()
 
     def _unsupported(self, cause: str) -> UnsupportedCheckpointError:
-        return UnsupportedCheckpointError(f"{self.path}: its optimizer cannot be read: {cause}. {_WEIGHTS_ONLY}")
+        return UnsupportedCheckpointError(
+            Problem(f"{self.path}: its optimizer cannot be read: {cause}.", _WEIGHTS_ONLY)
+        )
 
     def _from_tensors(self) -> States:
         states: States = {}
@@ -106,9 +116,12 @@ class Matcher:
             return states
         if self.saved.sharding == FULLY_RESHARDABLE:
             raise DamagedCheckpointError(
-                f"{self._facts(wrong)} The optimizer's state is corrupt. Megatron-Core 0.16.1 writes it so as "
-                f"{FULLY_RESHARDABLE} when it has several buckets, since it cuts unpadded data at padded offsets; and "
-                f"it loads that without a word. The weights are right. {_WEIGHTS_ONLY}"
+                Problem(
+                    f"{self._facts(wrong)} The optimizer's state is corrupt. Megatron-Core 0.16.1 writes it so as "
+                    f"{FULLY_RESHARDABLE} when it has several buckets, since it cuts unpadded data at padded "
+                    "offsets; and it loads that without a word. The weights are right.",
+                    _WEIGHTS_ONLY,
+                )
             )
         self.issues += Issue.each("suspect", [f"{self._facts(wrong)} They are from different saves. {RESTORE}"])
         return states
@@ -130,9 +143,12 @@ class Matcher:
                 return states
             failures.append(wrong)
         raise DamagedCheckpointError(
-            f"{self._facts(min(failures, key=len))} So the order of the parameters in the buckets cannot be proved. "
-            "Either the file is corrupt or from another save, or the model lists its parameters in another order than "
-            f"Megatron-Core's GPT. {_WEIGHTS_ONLY}"
+            Problem(
+                f"{self._facts(min(failures, key=len))} So the order of the parameters in the buckets cannot be "
+                "proved. Either the file is corrupt or from another save, or the model lists its parameters in another "
+                "order than Megatron-Core's GPT.",
+                _WEIGHTS_ONLY,
+            )
         )
 
     def _predictions(self) -> list[list[BucketEntry]]:

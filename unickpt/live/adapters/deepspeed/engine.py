@@ -9,11 +9,11 @@ from unickpt.core.index import Index
 from unickpt.core.training import RankState
 from unickpt.errors import UsageError
 from unickpt.live.adapters.base import Adapter
-from unickpt.live.adapters.deepspeed.megatron import extend_random_states, make_live_preset
 from unickpt.live.adapters.deepspeed.module import Place, survey_module, understanding
 from unickpt.live.adapters.deepspeed.own_load import find_model_file, load_by_deepspeed
 from unickpt.live.adapters.deepspeed.partitions import find_partitions, make_unoptimized_partition
 from unickpt.live.adapters.deepspeed.training import EngineState
+from unickpt.live.adapters.megatron import extend_random_states, make_live_preset
 from unickpt.live.model.tensors import LiveTensor
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import Partition
