@@ -60,7 +60,7 @@ def loaded_weight(url):
 
 
 @every_cloud
-def test_it_is_read_and_not_written(cloud, tmp_path, monkeypatch):
+def test_a_cloud_is_read_and_not_written(cloud, tmp_path, monkeypatch):
     monkeypatch.setattr("unickpt.storage.by_fsspec._REQUEST_BYTES", 20_000)
     put_run(cloud)
     cloud.files |= {"run2/latest": b"other", "run.txt": b"a name that begins alike"}

@@ -36,7 +36,7 @@ def test_only_arrays_are_left(saved):
     assert (root["text"], root["bytes"]) == (STATE["text"], STATE["bytes"])
 
 
-def test_it_is_left_in_an_output_too(saved):
+def test_a_large_array_stays_on_disk_in_an_output_too(saved):
     root = torch_load.load(f"{unickpt.convert(saved).destination}/mp_rank_00_model_states.pt").root
     assert isinstance(root["order"].state[4], LargeBytes)
 
@@ -49,7 +49,7 @@ def test_one_that_is_left_compares_with_one_that_is_read(saved, tmp_path, shift)
     assert len(unickpt.diff(saved, other).differences) == shift
 
 
-def test_it_passes_through_every_output(saved, tmp_path):
+def test_a_large_array_passes_through_every_output(saved, tmp_path):
     source = saved
     for number, to in enumerate(("universal", "dcp")):
         source = unickpt.convert(source, tmp_path / f"{number}/step", to=to)

@@ -61,7 +61,7 @@ def save(case, source, folder):
 @pytest.mark.parametrize(
     ("source", "target"), [pair for pair in product(SOURCES, TARGETS) if not (pair[0][:4] == pair[1][:4] == "zero")]
 )
-def test_it_goes_on_as_the_uninterrupted_run(source, target, tmp_path):
+def test_resume_in_another_trainer(source, target, tmp_path):
     print(case := draw(source, target))
     expected = save(case, source, folder := tmp_path / "saved")
 

@@ -175,7 +175,7 @@ MERGES = [
 
 @pytest.mark.parametrize("saved_as", ["state dict", "adapter"])
 @pytest.mark.parametrize(("kind", "changes", "settings"), MERGES, ids=str)
-def test_merges(kind, changes, settings, saved_as, tmp_path):
+def test_a_merged_adapter_gives_the_live_logits(kind, changes, settings, saved_as, tmp_path):
     model = with_lora(base := hub.saved(tmp_path / "base", kind, **changes), **settings)
     model.save_pretrained(source := tmp_path / "run")
     if saved_as == "state dict":

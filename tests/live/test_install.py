@@ -22,7 +22,7 @@ def installed():
 
 
 @pytest.mark.parametrize("method", ["load_checkpoint", "save_checkpoint"])
-def test_it_can_be_called_twice_and_undone(method):
+def test_install_can_be_called_twice_and_undone(method):
     engines = (deepspeed.DeepSpeedEngine, deepspeed.PipelineEngine)
     stock = getattr(deepspeed.DeepSpeedEngine, method)
     unickpt.install()

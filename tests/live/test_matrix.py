@@ -63,7 +63,7 @@ NEWEST_RELEASE = [
     [*(pytest.param(*pair, marks=pytest.mark.old_deepspeed) for pair in EVERY_RELEASE), *NEWEST_RELEASE],
     ids=str,
 )
-def test_goes_on_as_the_uninterrupted_run(source, target, original):
+def test_the_plugin_resumes_on_another_layout(source, target, original):
     run = original(source)
     resumed = resumed_by_plugin(target, run.folder, rules=source.rules)
     assert_goes_on(resumed, run)

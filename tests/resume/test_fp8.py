@@ -42,7 +42,7 @@ def loaded_states(job, folder, save_to=None):
 
 
 @pytest.mark.parametrize("encoding", fp8.ENCODINGS)
-def test_it_comes_through_tp2_to_tp1_to_tp2(encoding, with_state, tmp_path):
+def test_fp8_state_survives_tp2_to_tp1_to_tp2(encoding, with_state, tmp_path):
     saved = [fp8.encode(fp8.state(rank), encoding) for rank in range(2)]
     with_state(lambda rank: saved[rank])
     jobs.uninterrupted(TP2, tmp_path / "a")

@@ -33,7 +33,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS, ids=str)
-def test_goes_on_as_the_uninterrupted_run(source, target, original, tmp_path):
+def test_deepspeeds_universal_loader_resumes_on_another_layout(source, target, original, tmp_path):
     run = original(source)
     unickpt.convert(run.folder, tmp_path / "universal", to="universal", rules=source.rules)
     resumed = resumed_by_stock(target, tmp_path)

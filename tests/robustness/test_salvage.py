@@ -98,7 +98,7 @@ def test_unsafe_client_state_is_left_behind(kind, original, copy, cli, tmp_path)
     assert "mine" not in loaded(SAVED, folder, load_module_only=True).result[1]
 
 
-def test_so_it_is_in_a_torch_file_unless_it_is_in_the_model(tmp_path):
+def test_unsafe_state_is_left_out_of_a_torch_file_unless_it_is_in_the_model(tmp_path):
     torch.save({"model": {"a.weight": torch.ones(2)}, "hook": os.getcwd}, tmp_path / "beside.pt")
     torch.save({"model": {"a.weight": torch.ones(2), "hook": os.getcwd}}, tmp_path / "inside.pt")
     assert unickpt.open(tmp_path / "beside.pt", weights_only=True).names == ["a.weight"]

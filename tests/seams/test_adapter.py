@@ -25,7 +25,7 @@ class PlainTorch(Adapter):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_it_goes_on_as_the_deepspeed_run_did(stage, original, monkeypatch):
+def test_a_new_adapter_resumes_a_deepspeed_run(stage, original, monkeypatch):
     saved = Job(stage=stage, features=("frozen", "extra"))
     run = original(saved)
     monkeypatch.setattr(trainers, "ADAPTERS", [*trainers.ADAPTERS, lambda job: PlainTorch])

@@ -34,7 +34,7 @@ def without_patterns(copy):
     return folder
 
 
-def test_it_joins_every_tensor_as_the_recorded_patterns_do(copy):
+def test_the_preset_joins_every_tensor_as_the_recorded_patterns_do(copy):
     found, expected = unickpt.open(without_patterns(copy)), unickpt.open(sample(CASE))
     assert found.names == expected.names
     for name in expected:

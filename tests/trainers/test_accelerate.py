@@ -38,7 +38,7 @@ def train(world, stage, folder, resumes, pace=1):
     return launch(world, work)[0]
 
 
-def test_it_goes_on_as_the_uninterrupted_run(tmp_path):
+def test_accelerate_resumes_on_another_world_size(tmp_path):
     original = train(2, 2, tmp_path, resumes=False)
     assert train(3, 3, tmp_path, resumes=True) == pytest.approx(original[3:], abs=1e-5)
 

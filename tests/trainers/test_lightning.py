@@ -8,7 +8,7 @@ from tests.support.lightning_jobs import Model, fit
 from tools.ranks import launch, torch
 
 
-def test_it_goes_on_as_the_uninterrupted_run(tmp_path):
+def test_lightning_resumes_on_another_world_size(tmp_path):
     original = fit(2, 2, tmp_path / "original")
     resumed = fit(3, 3, tmp_path / "resumed", tmp_path / "original" / "epoch=0.ckpt")
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)

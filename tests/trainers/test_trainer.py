@@ -26,7 +26,7 @@ def train(world, output, *arguments, with_plugin=True):
 
 
 @pytest.mark.parametrize(("method", "stages"), [("full", (2, 3)), ("full", (3, 1)), ("lora", (2, 2)), ("lora", (3, 3))])
-def test_it_goes_on_as_the_uninterrupted_run(method, stages, tmp_path):
+def test_the_trainer_resumes_on_another_world_size(method, stages, tmp_path):
     from peft import get_peft_model  # noqa: F401 (imported once, not on every rank)
     from transformers import Trainer  # noqa: F401
 

@@ -98,7 +98,7 @@ def saved(world, folder, **options):
     ],
     ids=str,
 )
-def test_it_resumes_on_other_ranks_by_verls_own_load(old, new, options, tmp_path, cli):
+def test_verls_own_load_resumes_on_another_world_size(old, new, options, tmp_path, cli):
     actor, reshaped, again = tmp_path / "actor", tmp_path / "new", tmp_path / "again"
     expected = saved(old, actor, **options)
     assert cli("reshape", actor, reshaped, "--dp", new)[0] == 0
@@ -119,7 +119,7 @@ def test_it_resumes_on_other_ranks_by_verls_own_load(old, new, options, tmp_path
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_its_optimizer_goes_on_in_another_trainer(version, tmp_path):
+def test_verls_optimizer_resumes_in_another_trainer(version, tmp_path):
     expected = saved(2, tmp_path, version=version)
 
     def work():

@@ -27,7 +27,7 @@ def assert_matches_truth(path, stem):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_it_comes_through_every_format_with_its_bytes_unchanged(file, tmp_path):
+def test_fp8_state_comes_through_every_format_with_its_bytes_unchanged(file, tmp_path):
     path = file
     for to in ("universal", "dcp", "torch"):
         assert_matches_truth(path, file.stem)

@@ -76,7 +76,7 @@ def recut(tmp_path, monkeypatch):
         ("EL-|WNT|-NLe", "EL-WNT-NLe"),
     ],
 )
-def test_it_goes_on_with_other_cuts(source, target, recut):
+def test_resume_after_changing_pp_boundaries(source, target, recut):
     recut(source, target)
 
 

@@ -95,7 +95,7 @@ def assert_same_files(ours, theirs, job):
     [*(pytest.param(*pair, marks=pytest.mark.old_deepspeed) for pair in EVERY_RELEASE), *NEWEST_RELEASE],
     ids=str,
 )
-def test_goes_on_as_the_uninterrupted_run_from_the_shards_that_a_live_engine_saves(source, target, original, tmp_path):
+def test_a_reshaped_run_resumes_and_has_the_shards_that_a_live_engine_saves(source, target, original, tmp_path):
     run = original(source)
     output = reshape(run.folder, tmp_path / "ours" / "step", target)
     resumed = resumed_by_stock(target, tmp_path / "ours", universal=False)

@@ -47,7 +47,7 @@ def test_random_models_and_layouts(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_megatron(seed, tmp_path):
+def test_megatron_round_trip(seed, tmp_path):
     draw = random.Random(seed)
     there = {"tp": draw.choice([1, 4]), "pp": draw.choice([1, 4]), "dp": draw.randint(1, 3)}
     assert_round_trip(MEGATRON, there, {"tp": 2, "pp": 2, "dp": 2}, tmp_path)
