@@ -381,7 +381,7 @@ def test_diff_calls_damage_an_error_and_not_a_difference(saved, cli):
         ("verify nowhere", "does not exist"),
         ("diff saved nowhere", "does not exist"),
         ("convert saved --workers 0", "at least 1"),
-        ("convert saved --for-deepspeed new", "no DeepSpeed version"),
+        ("convert saved --for-deepspeed new", "not a DeepSpeed version"),
         ("diff saved saved --atol nan", "atol"),
     ],
 )

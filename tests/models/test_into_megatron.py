@@ -101,7 +101,7 @@ def test_the_hubs_own_gpt2_has_no_prefix_and_saves_its_masks(tmp_path):
         ("llama", {"num_key_value_heads": 2}, {}, "k_proj.weight as"),
         ("llama", {"num_hidden_layers": 1}, {}, "also has model.layers.1"),
         ("llama", {"hidden_size": None}, {}, "lacks hidden_size"),
-        ("llama", {"num_attention_heads": "8"}, {}, "no complete configuration"),
+        ("llama", {"num_attention_heads": "8"}, {}, "num_attention_heads is '8'"),
         ("gpt2", {"activation_function": "relu"}, {}, "activation_function is 'relu'"),
         ("gpt2", {"tie_word_embeddings": False}, {}, "lacks lm_head.weight"),
         ("mixtral", {}, {}, "num_experts=3"),

@@ -99,7 +99,7 @@ def test_another_table_or_release(tmp_path, monkeypatch):
     package = shutil.copytree(Path(unickpt.__file__).parent, tmp_path / "unickpt", ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(inputs.resources, "files", lambda name: package)
     monkeypatch.setattr(inputs, "digest_package", inputs.digest_package.__wrapped__)
-    for at, name in enumerate([None, "__init__.py", "translation/families/llama.toml"]):
+    for at, name in enumerate([None, "__init__.py", "models/families/llama.toml"]):
         kill_before_commit(NEW, tmp_path / str(at), to="dcp")
         if name:
             (package / name).write_text((package / name).read_text() + "\n")

@@ -341,7 +341,7 @@ def test_a_source_that_changes_once_it_is_open_is_an_error(command, name, change
             pending.pop()(tag / name)
         return found
 
-    for module in ("formats.opening", "formats.verification"):
+    for module in ("checkpoint.open", "checkpoint.verify"):
         monkeypatch.setattr(importlib.import_module(f"unickpt.{module}"), "run_checks", audit_then_change)
     status, out, err = cli(
         command, tag, *{"convert": [tmp_path / "output", "--to", "universal"], "verify": [], "diff": [NEW]}[command]

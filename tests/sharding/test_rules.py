@@ -159,7 +159,7 @@ def test_a_pattern_has_to_match_a_whole_name_unless_it_is_optional(rules):
         ('match = "\\d"', "not valid TOML.*single quotes"),
         ("[[rules]]", "Did you mean 'rule'"),
         ("placement = 'sum'", "rule 2: it needs 'match'"),
-        ("match = '*.w'; placement = 'sum'", "no regular expression"),
+        ("match = '*.w'; placement = 'sum'", "not a regular expression"),
         ("match = 'w'; placement = 'replicate'", "Did you mean 'replicated'"),
         ("match = 'w'; placement = 'split'; dims = 0", "Did you mean 'dim'"),
         ("match = 'w'; placement = 'split'", "needs 'dim'"),

@@ -84,7 +84,7 @@ def test_compact_leaves_other_state_as_it_is_and_drop_removes_it(tmp_path):
     kept = unickpt.convert(file, tmp_path / "kept.pt", to="torch", extra_state="compact")
     before, after = (torch.load(path, weights_only=False)[KEY] for path in (file, kept.destination))
     assert fp8.raw(after) == fp8.raw(before)
-    assert unickpt.open(unickpt.convert(file, tmp_path / "dropped", extra_state="drop")).extra_state == {}
+    assert unickpt.open(unickpt.convert(file, tmp_path / "dropped", to="dcp", extra_state="drop")).extra_state == {}
 
 
 class Marks:

@@ -96,6 +96,7 @@ def check_tensors(index: Index, family: Family, settings: Settings, origin: str)
 
 def read_settings(family: Family, config: StatedConfig) -> Settings:
     try:
+        check_settings(family.stated_in(config.values))  # before any size is derived from another
         settings = family.settings_in(config.values)
         check_settings(settings)
         compute_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})

@@ -64,7 +64,7 @@ def test_an_optimizer_that_may_be_another_models_is_not_guessed_at(trained, tmp_
     del state["param_groups"][0]["param_names"]
     torch.save({"model": trained[0].state_dict(), "optimizer": state, "other": state}, tmp_path / "run.pt")
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="by position.*--weights-only"):
-        unickpt.convert(tmp_path / "run.pt")
+        unickpt.convert(tmp_path / "run.pt", to="dcp")
     checkpoint = assert_holds(tmp_path / "run.pt", trained[0])
     assert checkpoint.info("model.0.weight").states == ("fp32",)
     assert np.array_equal(checkpoint.client_state["optimizer"]["state"][0]["exp_avg"], state["state"][0]["exp_avg"])

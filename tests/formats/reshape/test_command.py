@@ -121,7 +121,7 @@ def test_a_configuration_file_is_read_as_deepspeed_reads_it(tmp_path):
 @pytest.mark.parametrize("text", ["", "{", "{/* open", "[1]", '{"zero_optimization": {"stage": 1.5}}'])
 def test_a_broken_configuration_file_is_refused(text, tmp_path):
     (path := tmp_path / "config.json").write_text(text)
-    with pytest.raises(UsageError, match=r"config\.json: is no|no whole number"):
+    with pytest.raises(UsageError, match=r"config\.json: is no|not a whole number"):
         unickpt.reshape(ZERO, tmp_path / "step", ds_config=path)
 
 
