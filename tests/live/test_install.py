@@ -39,7 +39,7 @@ def test_install_can_be_called_twice_and_undone(method):
 @pytest.mark.parametrize("universal", [False, True])
 def test_the_folder_decides_and_not_load_universal(universal, original, installed, tmp_path):
     run = original(Job(dp=3))
-    unickpt.convert(run.folder, tmp_path / "universal")
+    unickpt.convert(run.folder, tmp_path / "universal", to="universal")
     jobs.assert_goes_on(jobs.resumed_by_stock(Job(stage=3), run.folder if universal else tmp_path, universal), run)
 
 

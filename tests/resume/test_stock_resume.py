@@ -53,9 +53,9 @@ def test_the_oracle_notices_a_lost_optimizer_state(original):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_installed_release_reads_what_is_written_for_it(stage, original, tmp_path):
     run = original(ONE.but(dp=3, stage=3))
-    version = jobs.deepspeed.__version__ if stage == 3 else None
-    result = unickpt.convert(run.folder, tmp_path / "universal", for_deepspeed=version)
-    assert any("--for-deepspeed" in note for note in result.notes) == (DEEPSPEED < (0, 19))
+    version = "0.19.3" if stage == 2 and DEEPSPEED < (0, 19, 3) else None  # a ZeRO-3 source gets bare tensors there
+    result = unickpt.convert(run.folder, tmp_path / "universal", to="universal", for_deepspeed=version)
+    assert any("bare tensors" in note for note in result.notes) == (stage == 3 and DEEPSPEED < (0, 19, 3))
     assert_reads_as(unickpt.open(result), run.before)
 
     def load(engine):
@@ -93,6 +93,6 @@ def test_the_summary_warns_where_the_stock_loader_reports_success_and_loads_noth
 
 
 def test_the_summary_gives_the_only_vocabulary_that_the_stock_zero3_loader_takes(tmp_path):
-    result = unickpt.convert(sample("megatron-gpt-bf16-tp2pp2dp2"), tmp_path / "universal")
+    result = unickpt.convert(sample("megatron-gpt-bf16-tp2pp2dp2"), tmp_path / "universal", for_deepspeed="0.20.3")
     (path,) = tmp_path.glob("universal/zero/*word_embeddings.weight/fp32.pt")
     assert f"exactly {len(jobs.torch.load(path)['param'])} rows in {path.parent.name}" in " ".join(result.notes)

@@ -42,7 +42,8 @@ class Bench:
         return {"cp -r": ["cp", "-r", "--reflink=never", source, self.output / "copy"]}
 
     def convert(self, source: Path, *flags: str) -> dict[str, Command]:
-        command = python("-m", "unickpt", "convert", source, self.output / "universal", *flags)
+        target = () if "--to" in flags else ("--to", "universal")
+        command = python("-m", "unickpt", "convert", source, self.output / "universal", *target, *flags)
         return {" ".join(["unickpt convert", *flags]): command}
 
     def reshape(self, source: Path, *layout: str) -> dict[str, Command]:
