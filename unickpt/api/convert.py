@@ -103,17 +103,15 @@ def convert(
     growth.check_treatment(extra_state)
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
-    writer, naming = (
-        WRITERS[to],
-        Names(
-            to=to,
-            scheme=names,
-            qkv=qkv,
-            base=base,
-            family=family,
-            padded_vocab_size=padded_vocab_size,
-            global_batch_size=global_batch_size,
-        ),
+    writer = WRITERS[to]
+    naming = Names(
+        to=to,
+        scheme=names,
+        qkv=qkv,
+        base=base,
+        family=family,
+        padded_vocab_size=padded_vocab_size,
+        global_batch_size=global_batch_size,
     )
     if padded_vocab_size is not None and not naming.are_given:
         raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")

@@ -18,7 +18,6 @@ from unickpt.sharding.rules import load_rules
 from unickpt.storage.source import PathLike
 from unickpt.transfer.checking import run_checks
 
-_LOOKED_AT = 8
 Result = TypeVar("Result")
 
 

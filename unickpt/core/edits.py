@@ -35,8 +35,9 @@ def replace_tensors(index: Index, replacements: Mapping[str, Sequence[Tensor]]) 
     def successors(names: Iterable[str]) -> list[Tensor]:
         return [tensor for name in names for tensor in new.get(name, [index.tensors[name]])]
 
-    tensors = {tensor.name: tensor for tensor in successors(index.tensors)}
-    if len(tensors) < len(successors(index.tensors)) or not new.keys() <= index.tensors.keys():
+    in_order = successors(index.tensors)
+    tensors = {tensor.name: tensor for tensor in in_order}
+    if len(tensors) < len(in_order) or not new.keys() <= index.tensors.keys():
         raise ValueError("a replacement is for no tensor, or has the name of another")
     for tensor in successors(new):
         if len({view.shape for view in tensor.states.values()}) > 1 or not fits_shape(

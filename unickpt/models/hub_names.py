@@ -30,7 +30,6 @@ TABLES = {  # by model_type
     "gpt_neox": [Row("lm_head.weight", ("embed_out.weight",))],
 }
 AUTOEP_ROUTER = "{path}.mlp.router.{rest}"  # AutoEP also lists it under a second name, which no class has
-STACKED_EXPERTS = ("{path}.experts.gate_up_proj", "{path}.experts.w1")
 # Where a model's files and its modules disagree in a prefix: those with several modalities, and the hub's oldest.
 _MOVED = (
     ("model.language_model.", "language_model.model."),
