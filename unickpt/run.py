@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import unickpt
+from unickpt.live.patches import lightning
 from unickpt.storage.source import absolute
 
 _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a launcher runs this file by its path
@@ -14,6 +15,9 @@ _OWN_FOLDER = os.path.dirname(os.path.realpath(__file__))  # leads sys.path if a
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m unickpt.run", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--mirror", metavar="URL", help="upload each save to this bucket, and restart from there too")
+    parser.add_argument("--keep", metavar="N", type=int, help="keep only the newest N saves in the mirror")
+    parser.add_argument("--fallback", metavar="N", type=int, default=0, help="past a damaged save, try N before it")
     parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism shards the model's tensors")
     parser.add_argument("--rename", metavar="OLD=NEW", action="append", default=[], help="a module that was renamed")
     parser.add_argument("--family", metavar="FILE.toml", help="a table that translates the model's names")
@@ -42,10 +46,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     family = args.family and absolute(args.family)
     rename = dict(pair.split("=", 1) for pair in args.rename)
     flags = {"trust": args.trust, "verify": args.verify, "strict": args.strict, "grow": args.grow}
+    flags |= {"fallback": args.fallback, "mirror": args.mirror, "keep": args.keep}
     try:
         unickpt.install(rules=rules, rename=rename, family=family, **flags)
     except unickpt.UnickptError as error:
         parser.error(str(error))
+    own = list(sys.argv[1:] if argv is None else argv)[: -len(args.command)]
+    lightning.launch_ranks_through([sys.executable, "-m", "unickpt.run", *own])
     ranks = {"--local_rank": args.local_rank, "--local-rank": args.dashed_local_rank}
     sys.argv = [script, *(f"{flag}={rank}" for flag, rank in ranks.items() if rank is not None), *script_args]
     if args.module:

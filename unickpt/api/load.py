@@ -6,7 +6,7 @@ from typing import Any
 
 from unickpt.core.edits import Rename
 from unickpt.errors import UsageError
-from unickpt.live.patches import lightning, patching
+from unickpt.live.patches import last_checkpoint, lightning, patching
 from unickpt.live.request import Loaded, Request
 from unickpt.sharding.rules import load_rules
 from unickpt.storage.source import PathLike
@@ -24,6 +24,8 @@ def load(
     *,
     optimizer: Any = None,
     lr_scheduler: Any = None,
+    scaler: Any = None,
+    fallback: int | None = None,
     rules: PathLike | None = None,
     rename: Rename | None = None,
     family: PathLike | None = None,
@@ -38,8 +40,8 @@ def load(
 
     Args:
         engine: A DeepSpeed engine, or a torch module: plain, under DDP or FSDP2, or on the meta device.
-        load_dir: The checkpoint, or a folder above it. It may be a URL.
-        tag: Which checkpoint of a save directory. By default the later of `latest` and `latest_universal`.
+        load_dir: The checkpoint, or a run's folder, of which the newest whole save is taken. It may be a URL.
+        tag: Which checkpoint of a save directory.
         load_module_strict: False allows missing and unexpected tensors.
         load_optimizer_states: False leaves the optimizer's state as it is.
         load_lr_scheduler_states: False leaves the scheduler as it is.
@@ -47,6 +49,8 @@ def load(
         custom_load_fn: Called as `custom_load_fn(src=state_dict, dst=module)`, in place of `load_state_dict`.
         optimizer: A torch module's optimizer, or a list of them. An engine has its own.
         lr_scheduler: Likewise its scheduler, or a list of them.
+        scaler: Likewise its `GradScaler`.
+        fallback: If a run's newest save is damaged, how many before it may be tried. By default `install`'s, or 0.
         rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
         rename: From names in the checkpoint, or their first parts, to the model's. A dict or a function.
         family: A TOML file that describes a model of none of the built-in families.
@@ -92,7 +96,9 @@ def load(
         family=family,
         job_optimizer=optimizer,
         job_scheduler=lr_scheduler,
+        job_scaler=scaler,
         grow=grow,
+        fallback=None if fallback is None else _count("fallback", fallback, 0),
     )
     return load_into(engine, request)
 
@@ -146,8 +152,11 @@ def install(
     verify: bool = True,
     strict: bool = True,
     grow: bool = False,
+    fallback: int = 0,
+    mirror: str | None = None,
+    keep: int | None = None,
 ) -> None:
-    """Make DeepSpeed's `load_checkpoint`, the Trainer, accelerate and Lightning resume through `load`.
+    """Make DeepSpeed, the Trainer, accelerate and Lightning resume through `load`, and their saves survive a kill.
 
     Call it on every rank, before or after importing them. Calling it again replaces the options.
 
@@ -159,12 +168,21 @@ def install(
         verify: False skips the checksums.
         strict: False only warns where files do not seem to belong together, and of changes that you may mean.
         grow: A tensor may be longer in the job than in the checkpoint, as after adding tokens.
+        fallback: If a run's newest save is damaged, how many before it may be tried.
+        mirror: An s3:// URL. Each finished save is uploaded there in the background, and a restart looks there too.
+        keep: How many saves the mirror keeps. By default all.
 
     Raises:
-        PlacementError, UsageError: The rules file or the family's file is wrong.
+        PlacementError, UsageError: The rules file, the family's file or an option is wrong.
     """
+    from unickpt.live import restart
+    from unickpt.live.mirror import Mirror
     from unickpt.models.family import load_families
 
+    if keep is not None and mirror is None:
+        raise UsageError("keep (--keep) removes older saves from the mirror, and there is none. Give one, or no keep.")
+    fallback = _count("fallback", fallback, 0)
+    uploader = None if mirror is None else Mirror(mirror, keep if keep is None else _count("keep", keep, 1))
     load_rules(rules)  # a mistake shows now, not once the model has been built
     load_families(family)
     options: dict[str, Any] = {"rules": rules, "rename": rename or {}, "trust": _names(trust)}
@@ -188,17 +206,39 @@ def install(
 
         accelerate.install(request_for)
 
+    def patch_dcp() -> None:
+        from unickpt.live.patches import dcp
+
+        dcp.install()
+
     patching.undo_all()
+    restart.configure(fallback, uploader)
     patching.run_after_import("deepspeed", patch_deepspeed)
     patching.run_after_import("transformers.trainer", patch_trainer)
+    patching.run_after_import("transformers.trainer_utils", last_checkpoint.install)
     patching.run_after_import("accelerate", patch_accelerate)
+    if uploader:
+        patching.run_after_import("torch.distributed.checkpoint", patch_dcp)
     for module in lightning.MODULES:
         patching.run_after_import(module, partial(lightning.install, module))
 
 
 def uninstall() -> None:
-    """Undo `install`."""
+    """Undo `install`, once the mirror has its last save.
+
+    Raises:
+        StorageError, OutputError: An upload has failed.
+    """
+    from unickpt.live import restart
+
     patching.undo_all()
+    restart.configure(0, None)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise UsageError(f"{name} (--{name}) is a number of saves, from {least} up, and not {value!r}.")
+    return value
 
 
 def _names(names: Iterable[str]) -> frozenset[str]:

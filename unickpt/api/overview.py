@@ -16,12 +16,10 @@ from unickpt.checkpoint.find import (
     list_other_steps,
     locate,
 )
-from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
-from unickpt.core.index import Index
+from unickpt.checkpoint.saves import find_trainers_folder, list_cut_short
 from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, StorageFailure, UnickptError
 from unickpt.formats.options import ReadOptions
 from unickpt.storage import source
-from unickpt.storage.ahead import map_ahead
 
 _DEEPEST = 4
 _LAST_NUMBER = re.compile(r"([0-9]{1,12})\D*$")
@@ -75,24 +73,15 @@ def _row(run: str, located: Located, options: ReadOptions) -> dict[str, Any]:
         row["format"] = index.origin.format
         step = index.progress.recorded_step
         row |= {"layout": asdict(index.saved_layout), "step": row["step"] if step is None else step}
-        damage = [*index.messages("suspect"), *_cut_short(index)]
+        damage = [*index.messages("suspect"), *list_cut_short(index)]
+        damage += around.check(index) if (around := find_trainers_folder(located)) else []
         damage += [error.problems[0] for error in index.errors if isinstance(error, DamagedCheckpointError)]
-        row |= {"complete": not damage, "problems": damage}
+        row |= {"complete": not damage, "problems": list(dict.fromkeys(damage))}
     except StorageFailure:
         raise
     except UnickptError as error:  # of one that is intact but cannot be read, nothing is known
         row |= {"complete": False if isinstance(error, DamagedCheckpointError) else None, "problems": [*error.problems]}
     return row
-
-
-def _cut_short(index: Index) -> list[str]:
-    """The index opens only a few of the shards."""
-    paths = [path for path in index.origin.files if path.endswith(TORCH_SUFFIXES)]
-    return [
-        f"{path}: is empty or truncated, as after a save that was cut short."
-        for path, is_cut in zip(paths, map_ahead(is_cut_short, paths), strict=True)
-        if is_cut
-    ]
 
 
 def _files_under(path: str, depth: int) -> Iterator[tuple[str, int]]:

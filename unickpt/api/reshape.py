@@ -24,6 +24,7 @@ from unickpt.formats.deepspeed.write.target import ReshapeOptions, resolve
 from unickpt.frameworks.deepspeed.names import check_tag_name
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.transformer_engine import growth
+from unickpt.frameworks.verl.rank_state import DATA_FILE
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE
 from unickpt.storage import source
@@ -140,7 +141,10 @@ def reshape(
 
     def open_engine(path: PathLike, tag: str | None = None) -> Index:
         reading = make_read_options(
-            rules, weights_only, transforms=[partial(growth.apply_treatment, treatment=extra_state, keep_keys=True)]
+            rules,
+            weights_only,
+            transforms=[partial(growth.apply_treatment, treatment=extra_state, keep_keys=True)],
+            read_by_caller=DATA_FILE.pattern if is_as_saved else "",
         )
         index = open_index(locate(path, tag), reading, strict, workers).with_origin(given_path=absolute(path))
         return with_job_names(naming.apply(index, strict, tp or (index.layout.tp if get_megatron(index) else 1)))

@@ -23,6 +23,7 @@ from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERS
 from unickpt.frameworks.huggingface import trainer_folder
 from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, get_folder_name
 from unickpt.storage import source
+from unickpt.storage.save_marks import PREVIOUS, SAVING
 from unickpt.storage.source import PathLike, absolute
 from unickpt.storage.store import UNFINISHED
 from unickpt.training.steps import settle_steps
@@ -47,6 +48,8 @@ class Located(NamedTuple):
             refuse_unfinished(folder, options)
         index = with_copy_checks(settle_steps(self.format.read(self.path, options)))
         warnings = describe_unread_files(index, options.read_by_caller)
+        folders = dict.fromkeys([self.path, folder] if self.format is not SINGLE_FILE else ())
+        index = index.with_issues(Issue.each("suspect", filter(None, map(describe_killed_save, folders))))
         if self.others:
             folder, tag = os.path.split(self.path)
             warnings.append(
@@ -57,6 +60,15 @@ class Located(NamedTuple):
         return apply_transforms(
             index.with_issues(Issue.each("warning", warnings)), () if index.errors else options.transforms
         )
+
+
+def describe_killed_save(folder: str) -> str | None:
+    """A problem, if the plugin's marker is in a folder."""
+    if not source.exists(os.path.join(folder, SAVING)):
+        return None
+    previous = os.path.join(folder, PREVIOUS, os.path.basename(folder))
+    remedy = f"The save that it was to replace is {previous}." if source.exists(previous) else "Use an earlier save."
+    return f"{folder}: is unfinished: a job is writing it, or was killed while it did ({SAVING} is in it). {remedy}"
 
 
 def clean_tag(tag: str) -> str | None:
@@ -125,7 +137,7 @@ def locate(path: PathLike, tag: str | None = None) -> Located:
             others=() if tag or candidates[0].path == path else list_other_engines(candidates[0].path)
         )
     if candidates:
-        names = sorted((os.path.relpath(candidate.path, path) for candidate in candidates), key=_by_number)
+        names = sorted((os.path.relpath(candidate.path, path) for candidate in candidates), key=sort_key)
         raise AmbiguousCheckpointError(
             f"{path}: holds several checkpoints and no `latest` file: {listed(names, 50)}. Give the path of one, or "
             "its tag. `unickpt inspect --all` describes them."
@@ -155,7 +167,8 @@ def find_all_checkpoints(path: str, depth: int = _DEPTH) -> list[Located]:
     return [*inner, *(Located(os.path.join(path, name), SINGLE_FILE) for name in names)]
 
 
-def _by_number(name: str) -> list[str]:
+def sort_key(name: str) -> list[str]:
+    """Orders names by the values of their numbers."""
     return [part.zfill(20) if part.isdigit() else part for part in _NUMBER.split(name)]
 
 
@@ -188,7 +201,7 @@ def _later_steps(path: str, chosen: Located) -> list[Located]:
         for folder in list_folders_between(path, chosen.path)
         if not any(source.exists(os.path.join(os.path.dirname(folder), name)) for name in (LATEST, TRACKER))
         for sibling in list_other_steps(folder)
-        if _by_number(sibling) > _by_number(folder)
+        if sort_key(sibling) > sort_key(folder)
     ]
     return [each for folder in later for each in find_all_checkpoints(folder) if not each.format.is_conversion]
 

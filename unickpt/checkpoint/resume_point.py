@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from unickpt.checkpoint.find import follow_pointer, locate
 from unickpt.containers.torch_load import TORCH_SUFFIXES
@@ -12,8 +12,9 @@ from unickpt.errors import RESTORE, AmbiguousCheckpointError, CheckpointNotFound
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import OPTIMIZER_FILES
 from unickpt.frameworks.deepspeed.info import Wrapper, get_deepspeed_info
-from unickpt.frameworks.deepspeed.names import LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, parse_step
+from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, POINTERS, UNIVERSAL_SUFFIX, parse_step
 from unickpt.frameworks.huggingface.trainer_folder import has_lost_weights
+from unickpt.frameworks.megatron.dist_checkpoint import TRACKER
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 
@@ -35,14 +36,18 @@ def is_log_or_config(name: str) -> bool:
     return bool(_LOG_OR_CONFIG.fullmatch(name)) and not _MARK_OF_A_SAVE.fullmatch(name)
 
 
-def require_no_save(folder: str) -> None:
-    """Raises unless the folder is yet to be made, or holds nothing that may be a save."""
+def require_no_save(folder: str, skipped: Collection[str] = ()) -> None:
+    """Raises unless the folder is yet to be made, or holds nothing that may be a save but the `skipped` ones."""
     if not source.is_folder(folder):
         if _STEP.fullmatch(os.path.basename(folder)):
             raise CheckpointNotFoundError(
                 f"{folder}: does not exist, and has the name of one step. `unickpt inspect --all` lists a run's steps."
             )
-    elif found := next(_find_traces(folder, _DEEPEST), None):
+        return
+    inside = tuple(f"{path}/" for path in skipped)
+    pointers = [os.path.join(folder, name) for name in (LATEST, TRACKER) if skipped]
+    traces = (path for path in _find_traces(folder, _DEEPEST) if not f"{path}/".startswith(inside))
+    if found := next((path for path in traces if path not in pointers), None):
         raise CheckpointNotFoundError(
             f"{folder}: holds no checkpoint to resume from, but {os.path.relpath(found, folder)} in it may be a save "
             "or a part of one, so the job does not start from step 0. To load that, give its own path. To start "

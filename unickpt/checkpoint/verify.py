@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from unickpt.checkpoint.find import Located, locate
+from unickpt.checkpoint.saves import find_trainers_folder
 from unickpt.checkpoint.session import with_true_names
 from unickpt.containers import torch_load, trust
 from unickpt.containers.torch_load import TORCH_SUFFIXES
@@ -17,12 +18,18 @@ from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.records import Record
 from unickpt.core.tensor import Tensor
-from unickpt.errors import DamagedCheckpointError, UnickptError, UnsafeCheckpointError, UnsupportedCheckpointError
+from unickpt.errors import (
+    DamagedCheckpointError,
+    StorageFailure,
+    UnickptError,
+    UnsafeCheckpointError,
+    UnsupportedCheckpointError,
+)
 from unickpt.formats.notices import check_carried_data, list_carried_data, without_checksums
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED
 from unickpt.frameworks.deepspeed.names import check_inner_name
-from unickpt.frameworks.huggingface import trainer_folder
+from unickpt.frameworks.huggingface import trainer_save
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
@@ -54,15 +61,23 @@ class Verification:
 
 
 def verify_all(
-    path: PathLike, tag: str | None, rules: PathLike | None, strict: bool, new_pool: Callable[[], Pool]
+    path: PathLike,
+    tag: str | None,
+    rules: PathLike | None,
+    strict: bool,
+    new_pool: Callable[[], Pool],
+    damage_only: bool = False,
 ) -> Verification:
-    """Every engine's checkpoint under a path. All the pool's workers call it."""
+    """Every engine's checkpoint under a path. All the pool's workers call it.
+
+    With `damage_only`, NaN is no problem, and what is intact but cannot be read is raised.
+    """
     comm = new_pool().comm
     engines: list[Located] = []  # on worker 0
     found = []
     for at in range(comm.on_rank0(lambda: _find_engines(path, tag, engines))):
         pool = new_pool()
-        survey = comm.on_rank0(partial(_survey, engines, at, rules, pool))
+        survey = comm.on_rank0(partial(_survey, engines, at, rules, pool, damage_only))
         found.append(_finish(survey, pool, strict))
     return Verification(
         os.path.dirname(found[0].path) if found[1:] else found[0].path,
@@ -79,14 +94,14 @@ def _find_engines(path: PathLike, tag: str | None, engines: list[Located]) -> in
     return len(engines)
 
 
-def _survey(engines: list[Located], at: int, rules: PathLike | None, pool: Pool) -> "_Survey":
-    return _Survey(engines[at], ReadOptions(load_rules(rules)), pool)
+def _survey(engines: list[Located], at: int, rules: PathLike | None, pool: Pool, damage_only: bool) -> "_Survey":
+    return _Survey(engines[at], ReadOptions(load_rules(rules)), pool, damage_only)
 
 
 def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
     comm, problems = pool.comm, survey.problems
     if survey.index is not None and not problems:
-        found = comm.on_all_ranks(lambda: _scan_tensors(survey.index, pool))
+        found = comm.on_all_ranks(lambda: _scan_tensors(survey.index, pool, not survey.damage_only))
         problems += sorted({problem for part in comm.gather(found) for problem in part})
     problems = pool.checksum_problems() + problems + comm.on_rank0(survey.changes)
     suspects = sorted({*survey.suspects, *pool.suspects.values()})
@@ -100,8 +115,9 @@ def _finish(survey: "_Survey", pool: Pool, strict: bool) -> Verification:
 class _Survey:
     """Everything that can be told without reading tensor data. It continues past each problem."""
 
-    def __init__(self, located: Located, options: ReadOptions, pool: Pool) -> None:
-        self.path = located.path
+    def __init__(self, located: Located, options: ReadOptions, pool: Pool, damage_only: bool) -> None:
+        self.path, self.damage_only = located.path, damage_only
+        findings = (DamagedCheckpointError,) if damage_only else _FINDINGS
         self.problems: list[str] = []
         self.suspects: list[str] = []
         self.warnings: list[str] = []
@@ -110,6 +126,7 @@ class _Survey:
         try:
             paths = located.format.torch_files(located.path)
             self.index = index = located.read(options)
+            paths = [] if located.format is DEEPSPEED else paths  # the others are an earlier job's
             paths = [path for path in dict.fromkeys([*index.origin.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
             issues, self.problems = run_checks(index.origin.checks.values(), pool.workers)
             self.index = index = index.with_issues(issues)
@@ -118,11 +135,13 @@ class _Survey:
                 pool.tracker.require(record)
             self.warnings = index.messages("warning")
             self.warnings += [f"It cannot be converted as it is: {error.problems[0]}" for error in index.refusals]
-        except _FINDINGS as error:
+        except findings as error:
+            if damage_only and isinstance(error, StorageFailure):
+                raise
             self.problems += error.problems
-        if located.format is DEEPSPEED:
-            paths += [path for path in trainer_folder.list_trainer_files(located.path) if path.endswith(TORCH_SUFFIXES)]
-            self.problems += trainer_folder.check_trainer_files(located.path)
+        if around := find_trainers_folder(located):
+            paths = list(dict.fromkeys([*paths, *trainer_save.list_torch_files(around.path)]))
+            self.problems += around.check(self.index)
         self.files = len({*paths, *(self.index.origin.files if self.index else ())})
         opened: dict[str, torch_load.TorchFile | UnickptError] = {}
         unknown: set[str] = set()
@@ -132,7 +151,7 @@ class _Survey:
                 opened[path] = file = torch_load.load(path)
                 unknown.update(trust.list_unknown_names(file.root))
                 file.root = None
-            except _FINDINGS as error:
+            except findings as error:
                 opened[path] = error
 
         Pool(pool.workers).run(paths, open_file, light=True)
@@ -148,7 +167,7 @@ class _Survey:
             if self.index:  # PyTorch's own files name the classes of their shards, which the reader has consumed
                 is_deepspeed = self.index.origin.framework is Framework.DEEPSPEED
                 self.warnings += check_carried_data(self.index, elsewhere=unknown if is_deepspeed else ())
-        except _FINDINGS as error:
+        except findings as error:
             self.problems += error.problems
 
     def changes(self) -> list[str]:
@@ -167,7 +186,7 @@ def _records_beside_tensors(index: Index) -> list[Record]:
     return [record for record in records if record.data is None]
 
 
-def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
+def _scan_tensors(index: Index | None, pool: Pool, reports_nan: bool) -> list[str]:
     """Reading each tensor compares its replicas, and leaves little for the checksums to read."""
     assert index is not None
     jobs = [
@@ -187,7 +206,7 @@ def _scan_tensors(index: Index | None, pool: Pool) -> list[str]:
         for chunk in reader.chunks(view, elements):
             pool.advance(chunk.nbytes)
             # A buffer may be a mask, which is minus infinity by design.
-            if view.dtype in FLOATS and not is_reported:
+            if reports_nan and view.dtype in FLOATS and not is_reported:
                 wrong = np.isnan(to_numeric(chunk)) if tensor.role == "buffer" else ~np.isfinite(to_numeric(chunk))
                 if is_reported := bool(wrong.any()):
                     where = np.unravel_index(position + int(np.argmax(wrong)), view.shape)

@@ -102,6 +102,11 @@ def joining(rank: int, size: int) -> Iterator[Communicator]:
         dist.destroy_process_group()
 
 
+def on_default_group() -> Communicator:
+    """The ranks of a running job, over its own group. That costs nothing to set up, and suits short waits."""
+    return TorchCommunicator() if is_in_a_group() and dist.get_world_size() > 1 else Communicator()
+
+
 @contextmanager
 def beside_default_group(device: Any = None) -> Iterator[Communicator]:
     """The ranks of a running job, over gloo where that connects. `device` is this rank's own accelerator.
@@ -115,7 +120,9 @@ def beside_default_group(device: Any = None) -> Iterator[Communicator]:
         group = None if dist.get_backend() == "gloo" else _connect_gloo()
     try:
         # On the job's own group, object collectives use the current device, which a DDP job need not have set.
-        with nullcontext() if device is None else torch.get_device_module(device).device(device):
+        with (
+            nullcontext() if device is None or device.type == "cpu" else torch.get_device_module(device).device(device)
+        ):
             yield TorchCommunicator(group)
     finally:
         if group is not None:

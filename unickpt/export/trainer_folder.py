@@ -15,6 +15,7 @@ from unickpt.frameworks.deepspeed.info import Wrapper, get_deepspeed_info, is_pi
 from unickpt.frameworks.deepspeed.names import LATEST, POINTERS, UNIVERSAL_SUFFIX, is_shard_file
 from unickpt.frameworks.huggingface.trainer_folder import check_pace
 from unickpt.storage import source
+from unickpt.storage.save_marks import MIRRORED
 from unickpt.transfer.plan import Plan
 
 _DEEPEST = 8
@@ -77,7 +78,7 @@ def plan(index: Index, wanted: ReshapeOptions, ranks: int, strict: bool) -> Plan
 
 def _other_files(root: str, prefix: str, left_out: list[str]) -> Iterator[str]:
     files, folders = source.list_folder(os.path.join(root, prefix))
-    yield from (prefix + name for name in files if prefix or name not in POINTERS)
+    yield from (prefix + name for name in files if prefix or name not in (*POINTERS, MIRRORED))
     for name in (name for name in folders if not name.startswith(".")):
         found = recognise(os.path.join(root, prefix, name))
         if (found is None or found.is_last_resort) and prefix.count("/") < _DEEPEST:

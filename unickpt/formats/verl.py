@@ -26,6 +26,7 @@ from unickpt.formats.pytorch.read import flat_optimizer, rank_files
 from unickpt.formats.pytorch.read.distributed_tensors import read_mesh_shape
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.formats.pytorch.tree import list_leaves
+from unickpt.frameworks.verl.rank_state import DATA_FILE, reseed, reshard_data_states
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 
@@ -162,27 +163,37 @@ def plan(index: Index, ranks: int, with_optimizer: bool, destination: str) -> Pl
         if "optim" in kind or not at:
             roots = _sharded_roots(index, _Series.read(index, kind) if at else model, model, mesh, ranks)
         else:
-            roots = (
-                torch_load.load(os.path.join(index.path, _name(kind, old, rank % old))).root for rank in range(ranks)
-            )
+            roots = (_rank_state(index, kind, rank) for rank in range(ranks))
             notes += (
-                [f"Ranks from {old} on repeat the {kind} of the first, random state included."] if ranks > old else []
+                [f"Ranks from {old} on repeat the {kind} of the first, with new random states."] if ranks > old else []
             )
         files |= {
             _name(kind, ranks, rank): TorchSave(root, f"{INNER_NAME}_rank_{rank}") for rank, root in enumerate(roots)
         }
     files |= {name: copy_of(os.path.join(index.path, name)) for name in _other_files(index.path, "")}
+    if data := reshard_data_states(index.path, old, ranks):
+        files = {name: file for name, file in files.items() if not DATA_FILE.fullmatch(name)}
+        files |= {name: TorchSave(root, INNER_NAME) for name, root in data.items()}
     if _CONFIG in files:
         with parsing(path := os.path.join(index.path, _CONFIG), "verl's FSDP configuration"):
             config = source.read_json(path) | {"world_size": ranks}
         files[_CONFIG] = PlainFile(json.dumps(config, indent=4).encode())
     size = f"fsdp_size={mesh[-1]}" if len(mesh) > 1 else "fsdp_size=-1"
+    launch = f"launch on {ranks} ranks with {size}"
     advice = [
-        f"To resume, put {destination} in the place of {os.path.basename(index.path)} in a copy of its global_step "
-        f"folder, and launch on {ranks} ranks with {size}. A critic's folder takes a reshape of its own."
+        f"To resume, give {destination} as resume_from_path, under a name such as global_step_N, and {launch}."
+        if any(map(DATA_FILE.fullmatch, files))
+        else f"To resume, put {destination} in the place of {os.path.basename(index.path)} in a copy of its "
+        f"global_step folder, and {launch}. A critic's folder takes a reshape of its own."
     ]
     holds = TRAINING_ITEMS if with_optimizer else SMALL_ITEMS - {"optimizer step"}
     return Plan(files, advice=advice, notes=notes, holds=holds)
+
+
+def _rank_state(index: Index, kind: str, rank: int) -> Any:
+    old = index.layout.dp
+    root = torch_load.load(path := os.path.join(index.path, _name(kind, old, rank % old))).root
+    return root if rank < old else reseed(root, path, index.progress.step, rank)
 
 
 def _refusal(index: Index, cause: str) -> UnsupportedCheckpointError:

@@ -26,7 +26,8 @@ from unickpt.errors import (
     counted,
     raise_all,
 )
-from unickpt.formats.notices import log, refuse_suspects, without_checksums
+from unickpt.formats.notices import refuse_suspects, without_checksums
+from unickpt.live import restart
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.adapters.registry import choose_adapter
 from unickpt.live.fill import Destination, fill
@@ -38,10 +39,11 @@ from unickpt.live.open import Opened, open_for_job
 from unickpt.live.optim.state import set_group_steps, set_options
 from unickpt.live.plan import RankPlan
 from unickpt.live.request import Loaded, Request
+from unickpt.live.summary import tell
 from unickpt.models.canonical import Translated
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
-from unickpt.terminal import printable, printable_lines, size
+from unickpt.terminal import size
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
@@ -50,9 +52,18 @@ _HALF_LOADED = "The job is partly loaded: do not train with it before a load suc
 
 
 def load_into(job: Any, request: Request) -> Loaded:
-    kind = choose_adapter(job)
-    with beside_default_group(kind.device(job)) as comm, storage_session(request.load_dir, comm=comm) as folder:
+    kind, given = choose_adapter(job), request.load_dir
+    with beside_default_group(kind.device(job)) as comm, ExitStack() as sessions:
+        folder = sessions.enter_context(storage_session(request.load_dir, comm=comm))
         request = replace(request, load_dir=folder)
+        if not request.is_chosen:
+            if (save := restart.choose_save(request, given, comm)) is None:
+                return _nothing_yet(request, comm)
+            if not save.is_default:
+                if not save.path.startswith(f"{folder}/"):  # it is in the mirror
+                    sessions.close()
+                    sessions.enter_context(storage_session(save.path, comm=comm))
+                request = replace(request, load_dir=save.path, tag=None)
         return retry_without_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
 
 
@@ -71,7 +82,7 @@ def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator
 def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded:
     if loaded[0] is None:
         return _nothing_yet(request, comm)
-    _log(
+    tell(
         comm,
         logging.INFO,
         [f"checked {os.path.dirname(loaded[0])}. It has this job's layout, and its trainer loaded it."],
@@ -80,7 +91,7 @@ def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded
 
 
 def _nothing_yet(request: Request, comm: Communicator) -> tuple[None, None]:
-    _log(comm, logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
+    tell(comm, logging.WARNING, [f"{request.load_dir} holds no checkpoint yet, so nothing was loaded."])
     return None, None
 
 
@@ -113,6 +124,7 @@ class _Load:
             *others, last = map(as_problem, error.problems)
             raise type(error)(*others, Problem(f"{last}\n{_HALF_LOADED}", path=last.path)) from error
         loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
+        restart.job.step = plan.training.steps
         self._report(index, plan, self._notes)
         return loaded
 
@@ -237,12 +249,4 @@ class _Load:
             f"Read {size(amount)}, from at most {counted(files, 'file')} a rank, "
             f"in {time.monotonic() - self._started:.1f} s{'' if request.verify else ', without checksums'}."
         )
-        _log(self._comm, logging.WARNING if notes else logging.INFO, [summary, *notes])
-
-
-def _log(comm: Communicator, level: int, lines: list[str]) -> None:
-    if comm.rank == 0:
-        if log.level == logging.NOTSET:  # a resume is worth one line in any job's output
-            log.setLevel(logging.INFO)
-        text = "\n- ".join([f"unickpt: {printable(lines[0])}", *map(printable_lines, lines[1:])])
-        log.log(level if log.hasHandlers() else logging.WARNING, "%s", text)
+        tell(self._comm, logging.WARNING if notes else logging.INFO, [summary, *notes])

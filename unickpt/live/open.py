@@ -152,6 +152,7 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
         keeps_client_state=not request.module_only,
         live_names_positions=not weights_only,
         read_by_caller=request.read_by_caller,
+        with_named_adapters=hasattr(adapter.live.root, "peft_config"),
         live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
     )

@@ -29,6 +29,9 @@ class Request:
     job_optimizer: Any = None  # or a list of them; an engine knows its own
     job_scheduler: Any = None  # likewise
     grow: bool = False
+    fallback: int | None = None  # None for that of `install`
+    job_scaler: Any = None
+    is_chosen: bool = False  # `load_dir` is the very save, and nothing may stand in for it
     needs_trained: bool = False  # even if not `match_strictly`, every trained parameter has to be there
     needs_schedule: bool = False  # a scheduler that has no saved state is an error, as in the calling framework
     read_by_caller: str = ""  # a pattern for the files in the folder that the calling framework reads itself

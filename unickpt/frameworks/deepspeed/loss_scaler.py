@@ -16,6 +16,7 @@ FIELDS = (
     "delayed_shift",
     "consecutive_hysteresis",
 )
+_GRAD_SCALER = ("scale", "growth_factor", "growth_interval", "_growth_tracker")
 _LARGEST = {"initial_scale_power": 127, "loss_scale": 2.0**127, "min_loss_scale": 2.0**127}
 _LARGEST |= {"loss_scale_window": 2.0**63, "hysteresis": 2.0**63}
 
@@ -32,6 +33,61 @@ def read_scaler(saved: dict[str, Any]) -> dict[str, Any]:
         values = {key: saved[key] for key in FIELDS if key in saved}
         state["loss_scaler"] = _scaler(values | {"dynamic": bool(saved.get("dynamic_loss_scale"))})
     return state
+
+
+def make_dynamic_scaler(
+    scale: float,
+    steps: int,
+    since_rescaling: int,
+    window: int,
+    hysteresis: tuple[int, int],
+    least: float,
+    factor: float = 2.0,
+) -> dict[str, Any]:
+    """Another trainer's scaler in ZeRO's form, which is the index's. `hysteresis` is what is left, and its start."""
+    entries = read_scaler(
+        {
+            "cur_scale": scale,
+            "cur_iter": steps,
+            "last_overflow_iter": steps - since_rescaling - 1,
+            "cur_hysteresis": hysteresis[0],
+            "scale_factor": factor,
+            "scale_window": window,
+            "min_scale": least,
+            "delayed_shift": hysteresis[1],
+            "consecutive_hysteresis": False,
+            "dynamic_loss_scale": True,
+        }
+    )
+    entries["loss_scaler"].state |= {"raise_error_at_min_scale": False, "dtype": Global("torch", "float16")}
+    return entries
+
+
+def from_grad_scaler(client: dict[Any, Any], steps: int) -> dict[str, Any]:
+    """The one state of torch's GradScaler in a job's saved entries. Nothing if there are none, or several."""
+    values = [*client.values(), *(inner for value in client.values() for inner in fields(value).values())]
+    found = [
+        fields(value) for value in values if all(type(fields(value).get(key)) in (int, float) for key in _GRAD_SCALER)
+    ]
+    if len(found) != 1:
+        return {}
+    scale, factor, window, count = (found[0][key] for key in _GRAD_SCALER)
+    return make_dynamic_scaler(scale, steps, count, window, (1, 1), min(scale, 1.0), factor) if window >= 1 else {}
+
+
+def to_grad_scaler(index: Index) -> dict[str, Any] | None:
+    """The loss scale as torch's GradScaler has it. None if the run did not scale its loss."""
+    saved = index.training.loss_scaler
+    if (scale := index.progress.loss_scale) is None or (scale == 1 and not saved.get("dynamic")):
+        return None
+    factor = float(saved.get("scale_factor", 2.0))
+    return {
+        "scale": float(scale or 1),
+        "growth_factor": factor,
+        "backoff_factor": 1 / factor,
+        "growth_interval": saved.get("scale_window", 2000),
+        "_growth_tracker": index.training.steps_since_rescaling,
+    }
 
 
 def _check_options(options: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from unickpt.sharding.patterns import Pattern
+from unickpt.storage import source
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -40,6 +41,22 @@ def parse_key(name: str) -> Key:
         return Key(name, None)
     saved = name[: match.start()] + (match["kept"] or match["also_kept"] or "") + name[match.end() :]
     return Key(saved, match["name"] or match["other_name"] or match["copy_name"])
+
+
+def to_parameter_name(key: str, adapter: str, config: dict[str, Any]) -> str:
+    """The reverse of `parse_key`."""
+    if match := _OWN.search(key):
+        ending = ".weight" if match[1] == "lora_magnitude_vector" else key[match.end(1) :]
+        return f"{key[: match.end(1)]}.{adapter}{ending}"
+    for module in config.get("modules_to_save") or ():
+        if f"{module}." in key:
+            return key.replace(f"{module}.", f"{module}.modules_to_save.{adapter}.", 1)
+    return key
+
+
+def list_named_adapters(folder: str) -> list[str]:
+    names = source.list_folder(folder).folders
+    return [name for name in names if not name.startswith(".") and source.exists(f"{folder}/{name}/{ADAPTER_CONFIG}")]
 
 
 def is_adapters_own(name: str) -> bool:

@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from unickpt.containers import safetensors, torch_load
+from unickpt.containers import torch_load
 from unickpt.core.index import Index
 from unickpt.core.objects import as_count, fields
 from unickpt.errors import DamagedCheckpointError, StorageError, parsing
@@ -15,20 +14,13 @@ from unickpt.storage import source
 TRAINER_STATE = "trainer_state.json"
 SCHEDULERS = ("scheduler.pt", "scheduler.bin")  # the Trainer's, and accelerate's
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "adapter_model.safetensors")
-_RANDOM_STATE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl")
+RANDOM_STATE = re.compile(r"rng_state(_[0-9]+)?\.pth|random_states_[0-9]+\.pkl")
 _NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|sampler|dl_state_dict|rng_state|training_args)(_[0-9]+)?\.")
 
 
 def read_trainer_step(path: str) -> Any:
     with parsing(path, "a Trainer's state"):
         return source.read_json(path)["global_step"]
-
-
-def list_trainer_files(tag: str) -> list[str]:
-    folder = os.path.dirname(tag)
-    is_trainers = source.exists(os.path.join(folder, TRAINER_STATE))
-    names = source.list_folder(folder).files if is_trainers else ()
-    return [os.path.join(folder, name) for name in names if not name.startswith(".")]
 
 
 def find_scheduler_file(tag: str) -> str | None:
@@ -65,19 +57,7 @@ def has_lost_weights(folder: str) -> bool:
     """Whether it has the small files of one step, and nothing that could be its model."""
     names = source.list_folder(folder).files if source.is_folder(folder) else []
     torch_files = [name for name in names if name.endswith(torch_load.TORCH_SUFFIXES) and not name.startswith(".")]
-    return any(map(_RANDOM_STATE.fullmatch, names)) and all(map(_NOT_WEIGHTS.match, torch_files))
-
-
-def check_trainer_files(tag: str) -> Iterator[str]:
-    """The damage in those of the files that are not torch's."""
-    for path in list_trainer_files(tag):
-        try:
-            if path.endswith(safetensors.SUFFIX):
-                safetensors.load(path)
-            elif os.path.basename(path) == TRAINER_STATE:
-                read_trainer_step(path)
-        except DamagedCheckpointError as error:
-            yield from error.problems
+    return any(map(RANDOM_STATE.fullmatch, names)) and all(map(_NOT_WEIGHTS.match, torch_files))
 
 
 def check_trainer_step(index: Index) -> list[str]:

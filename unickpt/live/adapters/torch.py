@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ import torch.distributed as dist
 
 from unickpt.core.index import Framework, Index
 from unickpt.core.layout import Layout
-from unickpt.core.objects import number
 from unickpt.core.training import RankState
 from unickpt.distributed.torch_group import is_in_a_group
 from unickpt.errors import UnsupportedEngineError, UsageError
+from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler, to_grad_scaler
 from unickpt.live.adapters.base import Adapter, RankCoordinates
 from unickpt.live.adapters.meta_device import allocating
 from unickpt.live.model.tensors import LiveModule, LiveTensor, find_window, survey
@@ -140,10 +141,20 @@ class TorchAdapter(Adapter):
     def plan_training(
         self, index: Index, saved: RankState, request: Request, builder: ObjectBuilder, notes: list[str]
     ) -> Callable[[], None]:
-        if (scale := number(index.training.loss_scaler.get("cur_scale", 1))) != 1 and self.optimizer.partitions:
-            notes.append(
-                f"The loss scale is not restored. To continue with it, build the GradScaler with init_scale={scale}."
-            )
+        scaler, saved_scaler = request.job_scaler, to_grad_scaler(index)
+        if scaler is not None and not hasattr(scaler, "get_scale"):
+            raise UsageError(f"scaler= takes a GradScaler, not a {type(scaler).__name__}.")
+        if not request.optimizer or not self.optimizer.partitions:
+            return lambda: None
+        if scaler is None or not scaler.is_enabled():
+            if saved_scaler and scaler is None and not from_grad_scaler(saved.client, 0):
+                notes.append(
+                    f"The loss scale of {saved_scaler['scale']} is not restored. Pass a GradScaler as scaler=."
+                )
+        elif saved_scaler:
+            return partial(scaler.load_state_dict, saved_scaler)
+        else:
+            notes.append("The loss scale is the job's own: the checkpoint has none.")
         return lambda: None
 
 

@@ -1,174 +1,136 @@
-"""`Accelerator.load_state`. accelerate still reads its random state, samplers, scaler and custom objects."""
+"""`Accelerator.load_state`. accelerate still reads its random state, samplers and custom objects."""
 
+import logging
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
 
 from accelerate.accelerator import Accelerator
-from accelerate.utils import gather_object
 
+from unickpt.distributed.torch_group import beside_default_group, on_default_group
 from unickpt.errors import UnsupportedEngineError
-from unickpt.formats.notices import log
-from unickpt.frameworks.huggingface.trainer_folder import describe_pace
-from unickpt.live.patches import patching
-from unickpt.live.patches.hf_resume import (
-    BackEnd,
-    RequestFor,
-    detect_back_end,
-    find_url,
-    has_file,
-    is_without_optimizer,
-    needs_a_disk,
-    resume,
-)
+from unickpt.live.patches import accelerate_saving, patching
+from unickpt.live.patches.accelerate_data import plan_data
+from unickpt.live.patches.accelerate_pace import list_own_schedulers, plan_pace
+from unickpt.live.patches.hf_resume import BackEnd, RequestFor, SavedFolder, open_save, resume
 from unickpt.live.patches.patching import Function
-from unickpt.live.patches.saving import refusing_url_afterwards
-from unickpt.live.request import Request
+from unickpt.live.patches.random_state import seed_rank
+from unickpt.live.restart import job
+from unickpt.live.summary import tell
 from unickpt.live.training import lost_state_error
-from unickpt.storage import source
-from unickpt.storage.local_copy import local_copy
-from unickpt.storage.source import absolute
+from unickpt.storage.stores import is_url
 
 _BACK_ENDS: dict[str, BackEnd] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
 
 
 def install(request_for: RequestFor) -> None:
     patching.patch(Accelerator, "load_state", partial(_load_state, request_for))
-    patching.patch(Accelerator, "save_state", _save_state)
-
-
-def _save_state(own: Function, self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    is_automatic = self.project_configuration.automatic_checkpoint_naming
-    with refusing_url_afterwards(self.project_dir if is_automatic else output_dir):
-        return own(self, output_dir, *args, **kwargs)
+    accelerate_saving.install()
 
 
 def _load_state(
     request_for: RequestFor, own: Function, self: Any, input_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if url := find_url(_latest(self) if input_dir is None else input_dir):
-        _load_from_url(self, request_for, url, lambda copy: own(self, copy, *args, **kwargs), kwargs)
-        return
-    if (folder := _folder(self, input_dir)) is None or _is_beyond_us(self):
+    is_automatic = input_dir is None and self.project_configuration.automatic_checkpoint_naming
+    given = accelerate_saving.get_project_saves(self) if is_automatic else input_dir
+    if given is None or not self._models or self.distributed_type.name in ("MEGATRON_LM", "XLA"):
+        if given is not None and is_url(os.fspath(given)):
+            raise UnsupportedEngineError(
+                f"{given}: cannot be resumed from a URL with Megatron-LM, XLA or no prepared model. Copy it to a disk."
+            )
         own(self, input_dir, *args, **kwargs)
         return
-    back_end, saved_by, cause = _back_end(self), detect_back_end(folder), _beyond_one_model(self, folder)
-    _require_same_pace(self, request_for(folder), kwargs)
-    if cause and back_end != saved_by:
-        raise UnsupportedEngineError(
-            f"{folder}: was saved under {saved_by}, and this job runs under {back_end} with {cause}. Nothing "
-            "was loaded. Call unickpt.load for each model, with its optimizer and the path of its files."
+    with ExitStack() as stack:
+        request = request_for(os.path.expanduser(given))
+        if saved := open_save(request, self.device, stack, is_trainers=False, is_run=is_automatic):
+            _Load(self, saved, request_for, kwargs).run(lambda folder: own(self, folder, *args, **kwargs))
+            accelerate_saving.continue_numbering(self, saved.path, is_newest=is_automatic)
+
+
+class _Load:
+    def __init__(self, accelerator: Any, saved: SavedFolder, request_for: RequestFor, kwargs: dict[str, Any]) -> None:
+        self._accelerator, self._saved, self._kwargs = accelerator, saved, kwargs
+        self._request = request_for(saved.path)
+        self._back_end = _BACK_ENDS.get(accelerator.distributed_type.name, "ddp")
+        self._module_only = kwargs.get("load_module_only", False)
+        self._with_schedule = kwargs.get("load_lr_scheduler_states", True)
+
+    def run(self, load_rest: Function) -> None:
+        accelerator, saved, comm = self._accelerator, self._saved, on_default_group()
+        if cause := self._explain_own_load():
+            if self._back_end != saved.back_end:
+                raise UnsupportedEngineError(
+                    f"{saved.path}: was saved under {saved.back_end}, and this job runs under {self._back_end} with "
+                    f"{cause}. Nothing was loaded. Call unickpt.load for each model, with its optimizer and the path "
+                    "of its files."
+                )
+            saved.require_a_disk(cause)
+        notes, changes = list[str](), []
+        if not self._module_only:
+            changes += comm.on_all_ranks(lambda: plan_data(accelerator, saved, self._request, notes))
+        if not self._module_only and self._with_schedule:
+            changes += comm.on_all_ranks(lambda: plan_pace(accelerator, saved, self._request, notes))
+        is_loaded = not cause and self._resume()
+        if saved.facts.get("processes", saved.count_random_states()) not in (0, accelerator.num_processes):
+            seed_rank(job.step, accelerator.process_index)  # accelerate then restores those that it has
+        self._load_rest(load_rest, is_loaded)
+        self._align_accumulation()
+        for change in changes:
+            change()
+        for note in notes:
+            tell(comm, logging.WARNING, [note])
+
+    def _explain_own_load(self) -> str:
+        if self._accelerator._load_model_state_pre_hook:
+            return "a load hook"
+        numbered = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]|(optimizer|scheduler)_[1-9]")
+        if len(self._accelerator._models) > 1 or any(map(numbered.match, (*self._saved.files, *self._saved.folders))):
+            return "several models, optimizers or schedulers"
+        return ""
+
+    def _resume(self) -> bool:
+        accelerator, saved, kwargs = self._accelerator, self._saved, self._kwargs
+        with_optimizer = kwargs.get("load_optimizer_states", True) and not self._module_only
+        if with_optimizer and accelerator._optimizers and saved.is_without_optimizer:
+            raise lost_state_error(saved.path, "optimizer")
+        is_adapter = hasattr(accelerator.unwrap_model(accelerator._models[0]), "peft_config")
+        is_engine = self._back_end == "deepspeed"
+        request = replace(
+            self._request,
+            tag="pytorch_model" if "pytorch_model" in saved.folders else None,
+            match_strictly=kwargs.get("strict", kwargs.get("load_module_strict", not is_adapter))
+            and not kwargs.get("custom_load_fn"),
+            optimizer=with_optimizer,
+            scheduler=self._with_schedule,
+            module_only=self._module_only,
+            custom_load_fn=kwargs.get("custom_load_fn"),
+            needs_schedule=True,
+            job_optimizer=None if is_engine else accelerator._optimizers or None,
+            job_scheduler=list_own_schedulers(accelerator) or None,
+            job_scaler=None if is_engine else accelerator.scaler,
         )
-    is_ours = not cause and not back_end == saved_by == "deepspeed"  # that continues to the engine's `load_checkpoint`
-    is_loaded = is_ours and _resume(self, request_for, folder, kwargs)
-    with _only_the_rest(self, folder) if is_loaded else nullcontext():
-        own(self, folder, *args, **kwargs)
+        return resume(accelerator._models[0], saved, request, self._back_end, accelerator.is_main_process)
 
+    def _load_rest(self, load_rest: Function, is_loaded: bool) -> None:
+        """What is loaded already is hidden from accelerate. Only its FSDP and DeepSpeed loads have collectives."""
+        accelerator, saved = self._accelerator, self._saved
+        hidden: dict[str, Any] = {"_models": [], "_optimizers": [], "_schedulers": []} if is_loaded else {}
+        hidden |= {} if "scaler.pt" in saved.files else {"scaler": None}
+        load = partial(load_rest, saved.small_files if is_loaded else saved.path)
+        with mock.patch.multiple(accelerator, **hidden) if hidden else nullcontext():
+            if not is_loaded and self._back_end != "ddp":
+                load()
+                return
+            with beside_default_group(accelerator.device) as comm:
+                comm.on_all_ranks(load)
 
-def _load_from_url(self: Any, request_for: RequestFor, url: str, load_rest: Function, kwargs: dict[str, Any]) -> None:
-    if cause := "Megatron-LM, XLA or no prepared model" if _is_beyond_us(self) else _beyond_one_model(self, url):
-        raise needs_a_disk(url, cause)
-    _require_same_pace(self, request_for(url), kwargs)
-    own_files = rf"(scaler|sampler|dl_state_dict|custom_checkpoint)[\w.]*|random_states_{self.process_index}\.pkl"
-    if _back_end(self) == detect_back_end(url) == "deepspeed":  # as from a disk, accelerate calls the engine
-        load = self._models[0].load_checkpoint
-        from_url = mock.patch.object(self._models[0], "load_checkpoint", lambda _, *args, **kw: load(url, *args, **kw))
-        if _own_schedulers(self) and not has_file(url, "scheduler.bin"):
-            raise lost_state_error(url, "learning rate scheduler")
-        with local_copy(url, rf"{own_files}|scheduler\.bin") as copy, from_url:
-            load_rest(copy)
-        return
-    with local_copy(url, own_files) as copy:
-        _resume(self, request_for, url, kwargs)
-        with _only_the_rest(self, copy):
-            load_rest(copy)
-
-
-def _back_end(self: Any) -> BackEnd:
-    return _BACK_ENDS.get(self.distributed_type.name, "ddp")
-
-
-def _is_beyond_us(self: Any) -> bool:
-    return not self._models or self.distributed_type.name in ("MEGATRON_LM", "XLA")
-
-
-def _only_the_rest(self: Any, folder: str) -> AbstractContextManager[object]:
-    """Hides from accelerate's own load what is loaded already."""
-    scaler = self.scaler if has_file(folder, "scaler.pt") else None
-    return mock.patch.multiple(self, _models=[], _optimizers=[], _schedulers=[], scaler=scaler)
-
-
-def _own_schedulers(self: Any) -> list[Any]:
-    return [each for each in self._schedulers if type(each).__name__ != "DeepSpeedSchedulerWrapper"]
-
-
-def _resume(self: Any, request_for: RequestFor, folder: str, kwargs: dict[str, Any]) -> bool:
-    back_end = _back_end(self)
-    module_only = kwargs.get("load_module_only", False)
-    with_optimizer = kwargs.get("load_optimizer_states", True) and not module_only
-    if with_optimizer and self._optimizers and is_without_optimizer(folder):
-        raise lost_state_error(folder, "optimizer")
-    request = replace(
-        request_for(folder),
-        match_strictly=kwargs.get(
-            "strict", kwargs.get("load_module_strict", not hasattr(self.unwrap_model(self._models[0]), "peft_config"))
-        ),
-        optimizer=with_optimizer,
-        scheduler=kwargs.get("load_lr_scheduler_states", True),
-        module_only=module_only,
-        custom_load_fn=kwargs.get("custom_load_fn"),
-        needs_schedule=True,
-        job_optimizer=None if back_end == "deepspeed" else self._optimizers or None,
-        job_scheduler=_own_schedulers(self) or None,
-    )
-    return resume(self._models[0], request, back_end, self.is_main_process)
-
-
-def _folder(self: Any, input_dir: Any) -> str | None:
-    """None where accelerate has an error of its own to raise."""
-    if input_dir is None:
-        return _latest(self)
-    return folder if source.is_folder(folder := absolute(os.path.expanduser(input_dir))) else None
-
-
-def _latest(self: Any) -> str | None:
-    if not self.project_configuration.automatic_checkpoint_naming:
-        return None
-    parent = os.path.join(self.project_dir, "checkpoints")
-    parent = find_url(parent) or absolute(parent)
-    names = source.list_folder(parent).folders if source.is_folder(parent) else []
-    numbered = {int(match[0]): name for name in names if (match := re.search("[0-9]+", name))}
-    return os.path.join(parent, numbered[max(numbered)]) if numbered else None
-
-
-def _beyond_one_model(self: Any, folder: str) -> str:
-    if self._load_model_state_pre_hook:
-        return "a load hook"
-    names = [name for names in source.list_folder(folder) for name in names]
-    if len(self._models) > 1 or any(
-        re.match(r"(pytorch_)?model(_fsdp)?_[1-9]|(optimizer|scheduler)_[1-9]", n) for n in names
-    ):
-        return "several models, optimizers or schedulers"
-    return ""
-
-
-def _require_same_pace(self: Any, request: Request, kwargs: dict[str, Any]) -> None:
-    """accelerate steps a scheduler once for each process, so another number of them changes the schedule."""
-    is_scaled = any(
-        getattr(each, "step_with_optimizer", False) and not each.split_batches
-        for each in self._schedulers
-        if type(each).__name__ == "AcceleratedScheduler"
-    )
-    if not is_scaled or kwargs.get("load_module_only") or not kwargs.get("load_lr_scheduler_states", True):
-        return
-    own = [name for name in source.list_folder(os.fspath(request.load_dir)).files if name.startswith("random_states_")]
-    saved, notes = len(set(gather_object(own))), list[str]()  # each node may have only its own ranks' files
-    if saved not in (0, self.num_processes):
-        change = f"The schedule was saved by {saved} processes, and this job has {self.num_processes}."
-        request.permit_change(change, describe_pace(saved, self.num_processes), notes)
-    if notes and self.is_main_process:
-        log.warning(f"unickpt: {describe_pace(saved, self.num_processes)}")
+    def _align_accumulation(self) -> None:
+        """accelerate counts batches in each rank's random state, and steps where that count divides."""
+        accelerator = self._accelerator
+        batches, new = on_default_group().broadcast(accelerator.step), accelerator.gradient_accumulation_steps
+        old = self._saved.facts.get("accumulation")
+        accelerator.step = batches // old * new + batches % old % new if old else batches

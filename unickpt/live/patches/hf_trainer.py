@@ -1,56 +1,67 @@
-"""`Trainer.train(resume_from_checkpoint=...)`. The Trainer still reads its own state, random state and scaler."""
+"""`Trainer.train(resume_from_checkpoint=...)`. The Trainer still reads its own state and random state."""
 
+import logging
 import os
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import transformers.trainer as module
 
-from unickpt.errors import CheckpointNotFoundError, ModelMismatchError, listed
-from unickpt.formats.notices import log
-from unickpt.live.patches import patching
-from unickpt.live.patches.hf_resume import (
-    BackEnd,
-    RequestFor,
-    detect_back_end,
-    find_url,
-    has_file,
-    is_without_optimizer,
-    needs_a_disk,
-    resume,
-)
+from unickpt.distributed.torch_group import beside_default_group, on_default_group
+from unickpt.errors import CheckpointNotFoundError, ModelMismatchError, UnsupportedEngineError, listed
+from unickpt.live.patches import hf_saving, last_checkpoint, patching
+from unickpt.live.patches.hf_batch import BatchKeeper
+from unickpt.live.patches.hf_resume import BackEnd, MissingFolderError, RequestFor, SavedFolder, open_save, resume
 from unickpt.live.patches.patching import Function
-from unickpt.live.patches.saving import refuse_url
+from unickpt.live.patches.random_state import seed_rank
+from unickpt.live.restart import job
+from unickpt.live.summary import tell
 from unickpt.live.training import lost_state_error
-from unickpt.storage import source
+from unickpt.storage import stores
 from unickpt.storage.local_copy import local_copy
+from unickpt.storage.source import absolute
 
 _LOAD_MODEL, _LOAD_REST = "_load_from_checkpoint", "_load_optimizer_and_scheduler"
 
 
 def install(request_for: RequestFor) -> None:
     hooks = _Hooks(request_for)
-    patching.patch(module.Trainer, "train", hooks.train)
-    patching.patch(module.Trainer, _LOAD_MODEL, hooks.load_model)
-    patching.patch(module.Trainer, _LOAD_REST, hooks.load_rest)
-    patching.patch(module.Trainer, "_issue_warnings_after_load", hooks.check_own_load)
-    patching.patch(module.Trainer, "_load_best_model", hooks.load_best)
+    methods: dict[str, Function] = {
+        "train": hooks.train,
+        "set_initial_training_values": hooks.check_data,
+        _LOAD_MODEL: hooks.load_model,
+        _LOAD_REST: hooks.load_rest,
+        "_load_scaler": hooks.load_scaler,
+        "_load_rng_state": hooks.load_random_state,
+        "_issue_warnings_after_load": hooks.check_own_load,
+        "_load_best_model": hooks.load_best,
+        "_finalize_training": hooks.find_best,
+    }
+    for name in filter(partial(hasattr, module.Trainer), methods):
+        patching.patch(module.Trainer, name, methods[name])
     patching.patch(module, "deepspeed_load_checkpoint", hooks.load_engine)
+    hf_saving.install()
 
 
 @dataclass
 class _Run:
-    """One call of `train`."""
+    """One call of `train` that resumes."""
 
     trainer: Any
-    urls: dict[str, str] = field(default_factory=dict)  # by the local copy of its own files that the Trainer gets
+    saved: SavedFolder
+    batch: BatchKeeper
     is_model_due: bool = False  # its load waits for the optimizer
     has_optimizer: bool = False  # it came with the model
 
-    @property
-    def back_end(self) -> BackEnd:
-        return "deepspeed" if self.trainer.is_deepspeed_enabled else "fsdp" if self.trainer.is_fsdp_enabled else "ddp"
+
+def _get_back_end(trainer: Any) -> BackEnd:
+    return "deepspeed" if trainer.is_deepspeed_enabled else "fsdp" if trainer.is_fsdp_enabled else "ddp"
+
+
+def _is_torch() -> bool:
+    return not module.is_sagemaker_mp_enabled() and not module.is_torch_xla_available()
 
 
 class _Hooks:
@@ -61,105 +72,148 @@ class _Hooks:
         self._runs: list[_Run] = []
 
     def _run_of(self, trainer: Any) -> _Run | None:
-        is_torch = not module.is_sagemaker_mp_enabled() and not module.is_torch_xla_available()
-        return next((run for run in reversed(self._runs) if run.trainer is trainer and is_torch), None)
+        return next((run for run in reversed(self._runs) if run.trainer is trainer), None)
 
     def train(self, own: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            self._runs.append(run := _Run(trainer))
-            stack.callback(self._runs.pop)
-            refuse_url(trainer.args.output_dir)
-            if url := find_url(resume_from_checkpoint):
-                self._require_loadable(trainer, url)
-                own_files = rf"trainer_state\.json|scaler\.pt|rng_state(_{trainer.args.process_index})?\.pth"
-                resume_from_checkpoint = stack.enter_context(local_copy(url, own_files))
-                run.urls[resume_from_checkpoint] = url
+        hf_saving.refuse_output_url(trainer.args)
+        if not _is_torch():
+            if isinstance(resume_from_checkpoint, str) and stores.is_url(resume_from_checkpoint):
+                raise UnsupportedEngineError(f"{resume_from_checkpoint}: XLA and SageMaker resume only from a disk.")
             return own(trainer, resume_from_checkpoint, *args, **kwargs)
+        with ExitStack() as stack:
+            stack.enter_context(hf_saving.watching_saves(trainer))
+            if (saved := self._open(trainer, resume_from_checkpoint, stack)) is None:
+                return own(trainer, None, *args, **kwargs)
+            if name := next((name for name in (_LOAD_MODEL, _LOAD_REST) if _reads_by_itself(trainer, name)), None):
+                saved.require_a_disk(f"{type(trainer).__name__}, which has a {name} of its own")
+                saved.small_files = saved.path
+            self._require_training_state(trainer, saved)
+            batch = on_default_group().on_all_ranks(lambda: BatchKeeper(trainer, saved, self._request_for(saved.path)))
+            batch.keep()
+            self._runs.append(_Run(trainer, saved, batch))
+            stack.callback(self._runs.pop)
+            return own(trainer, saved.small_files, *args, **kwargs)
 
-    def _require_loadable(self, trainer: Any, url: str) -> None:
-        if self._run_of(trainer) is None:
-            raise needs_a_disk(url, "XLA or SageMaker's model parallelism")
-        if name := next((name for name in (_LOAD_MODEL, _LOAD_REST) if _is_overridden(trainer, name)), None):
-            raise needs_a_disk(url, f"{type(trainer).__name__}, which has a {name} of its own")
-        if not has_file(url, module.TRAINER_STATE_NAME):
+    def _open(self, trainer: Any, given: Any, stack: ExitStack) -> SavedFolder | None:
+        """A script that has found nothing on its disk asks for no resume, though another node or the mirror has one."""
+        comm, mirror, output = on_default_group(), job.mirror, trainer.args.output_dir
+        run = last_checkpoint.find_run(given)
+        if any(comm.gather(run is not None)):
+            given = True
+        elif given is None and mirror and not mirror.holds_this_run:
+            mirror.connect(comm)
+            given = comm.on_rank0(lambda: bool(mirror.bucket.list_records()))
+        if not given:
+            return None
+        run = run or (output if given is True else None)
+        is_run = run is not None or absolute(given) in (absolute(output), mirror and mirror.url)
+        saved = open_save(self._request_for(run or given), trainer.args.device, stack, is_trainers=True, is_run=is_run)
+        if saved and module.TRAINER_STATE_NAME not in saved.files:
             raise CheckpointNotFoundError(
-                f"{url}: has no {module.TRAINER_STATE_NAME}. Give the folder of one step, such as checkpoint-500."
+                f"{saved.path}: has no {module.TRAINER_STATE_NAME}, so it is no finished save of the Trainer's. Give "
+                "the run's folder, or resume_from_checkpoint=True, for the newest that is."
             )
+        return saved
 
-    def _require_training_state(self, run: _Run, folder: str) -> None:
+    def _require_training_state(self, trainer: Any, saved: SavedFolder) -> None:
         """Where it finds no optimizer or no scheduler, the Trainer skips both and continues counting its steps."""
-        folder, trainer, notes = run.urls.get(folder, folder), run.trainer, list[str]()
-        if not source.is_folder(source.absolute(folder)) or _is_overridden(trainer, _LOAD_REST):
+        notes = list[str]()
+        if _reads_by_itself(trainer, _LOAD_REST):
             return
-        if is_without_optimizer(folder):
-            request = self._request_for(folder)
+        if saved.is_without_optimizer:
+            request = self._request_for(saved.path)
             replace(request, strict=request.strict and not trainer.args.save_only_model).permit_change(
                 "The folder holds no optimizer, so the job's is reset.",
                 "If it is a copy, see that it is whole. A new run takes the weights with from_pretrained.",
                 notes,
             )
-            if trainer.is_world_process_zero():
-                log.warning(f"unickpt: {folder}: {notes[0]}")
-        elif detect_back_end(folder) == run.back_end != "deepspeed" and has_file(folder, module.TRAINER_STATE_NAME):
-            if not has_file(folder, module.SCHEDULER_NAME):
-                raise lost_state_error(folder, "learning rate scheduler")
+            tell(on_default_group(), logging.WARNING, [f"{saved.path}: {notes[0]}"])
+        elif saved.back_end == _get_back_end(trainer) != "deepspeed" and module.SCHEDULER_NAME not in saved.files:
+            raise lost_state_error(saved.path, "learning rate scheduler")
 
-    def _resume(self, run: _Run, folder: str, with_optimizer: bool) -> bool:
-        trainer, request = run.trainer, self._request_for(run.urls.get(folder, folder))
-        is_engine = run.back_end == "deepspeed"
-        has_state = with_optimizer and not is_without_optimizer(os.fspath(request.load_dir))
+    def check_data(self, own: Function, trainer: Any, args: Any, dataloader: Any, *more: Any, **kwargs: Any) -> Any:
+        if run := self._run_of(trainer):
+            comm = on_default_group()
+            comm.on_all_ranks(lambda: run.batch.check_data(dataloader))
+            while run.batch.notes:
+                tell(comm, logging.WARNING, [run.batch.notes.pop(0)])
+        return own(trainer, args, dataloader, *more, **kwargs)
+
+    def _resume(self, trainer: Any, saved: SavedFolder, with_optimizer: bool) -> bool:
+        back_end = _get_back_end(trainer)
+        is_engine, has_state = back_end == "deepspeed", with_optimizer and not saved.is_without_optimizer
         request = replace(
-            request,
+            self._request_for(saved.path),
             match_strictly=not module._is_peft_model(trainer.model),
             optimizer=has_state,
-            scheduler=has_state or has_file(os.fspath(request.load_dir), module.SCHEDULER_NAME),
+            scheduler=has_state or module.SCHEDULER_NAME in saved.files,
             module_only=not with_optimizer,
             needs_schedule=has_state,
             job_optimizer=trainer.optimizer if with_optimizer and not is_engine else None,
             job_scheduler=trainer.lr_scheduler
             if with_optimizer and not _is_the_engines(trainer.lr_scheduler)
             else None,
+            job_scaler=None if is_engine else getattr(trainer.accelerator, "scaler", None),
         )
-        job = trainer.model_wrapped if is_engine else trainer.model
-        return resume(job, request, run.back_end, trainer.is_world_process_zero())
+        model = trainer.model_wrapped if is_engine else trainer.model
+        return resume(model, saved, request, back_end, trainer.is_world_process_zero())
 
     def load_model(self, own: Function, trainer: Any, resume_from_checkpoint: str, model: Any = None) -> None:
-        folder = os.fspath(resume_from_checkpoint)
         if (run := self._run_of(trainer)) is None:
             own(trainer, resume_from_checkpoint, model)
             return
-        self._require_training_state(run, folder)
-        if run.back_end == "ddp" and not any(_is_overridden(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
+        back_end = _get_back_end(trainer)
+        if back_end == "ddp" and not any(_reads_by_itself(trainer, name) for name in (_LOAD_MODEL, _LOAD_REST)):
             run.is_model_due = True
-        else:  # under FSDP the optimizer exists by now
-            if self._resume(run, folder, with_optimizer=run.back_end == "fsdp"):
-                run.has_optimizer = run.back_end == "fsdp"
-            else:
-                own(trainer, resume_from_checkpoint, model)
+        elif self._resume(trainer, run.saved, with_optimizer=back_end == "fsdp"):  # under FSDP the optimizer exists
+            run.has_optimizer = back_end == "fsdp"
+        else:
+            _load_by(own, trainer, run.saved.path, model)
 
     def load_engine(self, own: Function, engine: Any, folder: str, *args: Any, **kwargs: Any) -> None:
-        """A folder of DeepSpeed's on a disk goes its usual way, which ends in the engine's `load_checkpoint`."""
         run = next((run for run in reversed(self._runs) if run.trainer.model_wrapped is engine), None)
-        if run and (folder in run.urls or _is_from_another(folder, "deepspeed")):
-            self._require_training_state(run, os.fspath(folder))
-            run.has_optimizer = self._resume(run, os.fspath(folder), with_optimizer=True)
+        if run and os.fspath(folder) == run.saved.small_files and not run.has_optimizer:
+            run.has_optimizer = self._resume(run.trainer, run.saved, with_optimizer=True)
         else:
             own(engine, folder, *args, **kwargs)
 
     def load_rest(self, own: Function, trainer: Any, checkpoint: str | None) -> None:
-        run = self._run_of(trainer)
-        if run and run.has_optimizer:
+        if (run := self._run_of(trainer)) is None or checkpoint is None:
+            own(trainer, checkpoint)
             return
-        if run and checkpoint and run.back_end != "deepspeed":
-            if _is_overridden(trainer, _LOAD_MODEL):
-                self._require_training_state(run, os.fspath(checkpoint))
-            # Where a subclass has loaded the model, it may have changed the weights since.
-            is_ours = run.is_model_due or detect_back_end(checkpoint) != run.back_end
-            if is_ours and self._resume(run, os.fspath(checkpoint), with_optimizer=True):
+        # Where a subclass has loaded the model, it may have changed the weights since.
+        is_ours = run.is_model_due or run.saved.back_end != _get_back_end(trainer)
+        if run.has_optimizer or (is_ours and self._resume(trainer, run.saved, with_optimizer=True)):
+            return
+        if run.is_model_due:
+            _load_by(patching.get_original(module.Trainer, _LOAD_MODEL), trainer, run.saved.path)
+        _load_by(own, trainer, run.saved.path)
+
+    def load_scaler(self, own: Function, trainer: Any, checkpoint: str | None) -> None:
+        """The Trainer would give scaler.pt to a job that has no scaler. An engine has taken it as its loss scale."""
+        if self._run_of(trainer) is None:
+            own(trainer, checkpoint)
+        elif getattr(trainer.accelerator, "scaler", None):
+            on_default_group().on_all_ranks(partial(own, trainer, checkpoint))
+
+    def load_random_state(self, own: Function, trainer: Any, checkpoint: str | None) -> None:
+        if (run := self._run_of(trainer)) is None or checkpoint is None:
+            own(trainer, checkpoint)
+            return
+        rank, world_size, saved = trainer.args.process_index, trainer.args.world_size, run.saved
+
+        def load() -> None:
+            name = f"rng_state_{rank}.pth" if world_size > 1 else "rng_state.pth"
+            if saved.count_random_states() not in (0, world_size):  # a device may be new even where the rank is not
+                seed_rank(run.batch.step, rank)
+            others = [each for each in ("rng_state.pth", "rng_state_0.pth") if each in saved.files and rank == 0]
+            if name in saved.files or not others:
+                own(trainer, checkpoint)
                 return
-            if run.is_model_due:
-                patching.get_original(module.Trainer, _LOAD_MODEL)(trainer, checkpoint)
-        own(trainer, checkpoint)
+            with local_copy(absolute(checkpoint), {name: others[0]}) as copy:
+                own(trainer, copy)
+
+        on_default_group().on_all_ranks(load)
 
     def check_own_load(self, own: Function, trainer: Any, result: Any) -> None:
         """The Trainer's own load only warns of the parameters that it has skipped."""
@@ -174,22 +228,50 @@ class _Hooks:
                 )
         own(trainer, result)
 
+    def find_best(self, own: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer forgets a best step that is not on its disk, and would end with the last one's weights."""
+        state = trainer.state
+        if job.mirror and self._run_of(trainer) and trainer.args.load_best_model_at_end and state.best_global_step:
+            if any(on_default_group().gather(state.best_model_checkpoint is None)):
+                state.best_model_checkpoint = None
+                self._load_weights(trainer, f"{trainer.args.output_dir}/checkpoint-{state.best_global_step}", None)
+        return own(trainer, *args, **kwargs)
+
     def load_best(self, own: Function, trainer: Any) -> None:
         """The best step may be before the move to this back end."""
-        run, folder = _Run(trainer), trainer.state.best_model_checkpoint
-        if _is_from_another(folder, run.back_end):
-            self._resume(run, folder, with_optimizer=False)
+        if _is_torch() and self._run_of(trainer):
+            self._load_weights(trainer, trainer.state.best_model_checkpoint, own)
         else:
             own(trainer)
 
+    def _load_weights(self, trainer: Any, folder: str, own: Function | None) -> None:
+        with ExitStack() as stack:
+            saved = None
+            with suppress(*[MissingFolderError] if own else []):  # of a folder that is gone, it has its own words
+                saved = open_save(self._request_for(folder), trainer.args.device, stack, is_trainers=True)
+            is_ours = saved and (
+                own is None or saved.path != saved.small_files or saved.back_end != _get_back_end(trainer)
+            )
+            if not (saved and is_ours and self._resume(trainer, saved, with_optimizer=False)):
+                trainer.state.best_model_checkpoint = saved.path if saved and not own else folder
+                (own or patching.get_original(module.Trainer, "_load_best_model"))(trainer)
 
-def _is_from_another(folder: str, back_end: BackEnd) -> bool:
-    """Of a folder that is gone, the Trainer has its own words."""
-    return source.is_folder(source.absolute(folder)) and detect_back_end(folder) != back_end
+
+def _load_by(own: Function, trainer: Any, *args: Any) -> None:
+    """Under DDP the Trainer's own load has no collectives, so an error on one rank would leave the others waiting."""
+    if _get_back_end(trainer) != "ddp":
+        own(trainer, *args)
+        return
+    with beside_default_group(trainer.args.device) as comm:
+        comm.on_all_ranks(partial(own, trainer, *args))
 
 
-def _is_overridden(trainer: Any, name: str) -> bool:
-    return getattr(getattr(trainer, name), "__func__", None) is not getattr(module.Trainer, name)
+def _reads_by_itself(trainer: Any, name: str) -> bool:
+    """Whether a subclass may read the weights or the optimizer. TRL's trainers only add small files."""
+    own = getattr(module.Trainer, name)
+    methods = [vars(kind)[name] for kind in type(trainer).__mro__ if name in vars(kind)]
+    methods += [vars(trainer)[name]] if name in vars(trainer) else []
+    return any(each is not own and not getattr(each, "__module__", "").startswith("trl.") for each in methods)
 
 
 def _is_the_engines(scheduler: Any) -> bool:

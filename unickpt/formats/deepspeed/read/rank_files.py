@@ -146,11 +146,11 @@ def _add_rank_files(save: RankFiles, options: ReadOptions, needs_shards: bool) -
         save.shards = [[ZeroShard(folder.shards[m, d]) for d in dps] for m in mps]
     stale = [path for (m, d), path in (*folder.shards.items(), *folder.models.items()) if m not in mps or d not in dps]
     stale += [path for (_, rank), path in folder.layers.items() if rank >= save.layout.tp]
-    save.suspects = [
-        f"{path}: belongs to a rank that this {save.degrees} run does not have, so it is left over from an earlier, "
-        "larger run. Move it away."
-        for path in stale
-    ]
+    if stale:
+        save.warnings.append(
+            f"{folder.path}: {listed(sorted(map(os.path.basename, stale)))} are of ranks that this {save.degrees} run "
+            "does not have. An earlier, larger job left them, and they are ignored."
+        )
 
 
 def _open(path: str, damage: dict[str, tuple[str, ...]]) -> ModelFile | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from unickpt.core.dtypes import to_numeric
 from unickpt.core.index import Index
-from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields
+from unickpt.core.objects import Inert, StoredTensor, as_count, fields
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.placement import MASTER, VALUE
 from unickpt.core.report import Issue
@@ -131,18 +131,12 @@ def _with_loss_scale(index: Index, saved: dict[str, Any], args: dict[str, Any]) 
     if not isinstance(scale := saved.get("scale"), StoredTensor) or index.training.loss_scaler:
         return index
     steps, hysteresis = index.progress.step, args.get("hysteresis") or 2
-    state = {
-        "cur_scale": float(to_numeric(read_values(scale)).item()),
-        "cur_iter": steps,
-        "last_overflow_iter": steps - (as_count(saved.get("growth_tracker")) or 0) - 1,
-        "cur_hysteresis": saved.get("hysteresis_tracker", hysteresis),
-        "scale_factor": 2.0,
-        "scale_window": args.get("loss_scale_window") or 1000,
-        "min_scale": args.get("min_loss_scale") or 1.0,
-        "delayed_shift": hysteresis,
-        "consecutive_hysteresis": False,
-        "dynamic_loss_scale": True,
-    }
-    entries = loss_scaler.read_scaler(state)
-    entries["loss_scaler"].state |= {"raise_error_at_min_scale": False, "dtype": Global("torch", "float16")}
+    entries = loss_scaler.make_dynamic_scaler(
+        scale=float(to_numeric(read_values(scale)).item()),
+        steps=steps,
+        since_rescaling=as_count(saved.get("growth_tracker")) or 0,
+        window=args.get("loss_scale_window") or 1000,
+        hysteresis=(saved.get("hysteresis_tracker", hysteresis), hysteresis),
+        least=args.get("min_loss_scale") or 1.0,
+    )
     return index.with_training(optimizer_state=entries)

@@ -21,6 +21,8 @@ from unickpt.formats.pytorch.names import (
 from unickpt.formats.pytorch.read import dcp, exports, flat_optimizer, olmo, rank_files, rank_safetensors, single_files
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.huggingface.config import read_json
+from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, list_named_adapters, to_parameter_name
 from unickpt.frameworks.huggingface.trainer_folder import SCHEDULERS, TRAINER_STATE, read_trainer_step
 from unickpt.storage import source
 
@@ -28,6 +30,9 @@ _OLMO_CONFIG = "config.yaml"
 _DCP_OPTIMIZER = "optimizer_0"
 _FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
 _TRAINERS = ("train.pt", "other.pt")
+_SCALER = "scaler.pt"
+_OF_THE_TRAINER = (TRAINER_STATE, *SCHEDULERS, _SCALER)
+_WORLD_SIZE = re.compile(r"_world_size_([0-9]{1,6})_")
 
 
 def read_file(path: str, options: ReadOptions) -> Index:
@@ -53,7 +58,7 @@ def read_dcp_inside(path: str, options: ReadOptions) -> Index:
 
 
 def read_rank_files(path: str, options: ReadOptions) -> Index:
-    series = find_series(source.list_folder(path).files)
+    series = _without_torn_world_sizes(find_series(source.list_folder(path).files))
     models = list(filter(holds_weights, series))
     if len(models) > 1:
         raise AmbiguousCheckpointError(
@@ -74,6 +79,14 @@ def read_rank_files(path: str, options: ReadOptions) -> Index:
     return _with_trainer_state(path, saved, options)
 
 
+def _without_torn_world_sizes(series: dict[str, dict[int, str]]) -> dict[str, dict[int, str]]:
+    """verl's names have the world size, so a job does not overwrite what a killed one of another size began."""
+    sizes = {prefix: int(match[1]) for prefix in series if (match := _WORLD_SIZE.search(prefix))}
+    kinds = {_WORLD_SIZE.sub("_world_size_{}_", prefix) for prefix in sizes}
+    whole = {size for size in sizes.values() if all(len(series.get(kind.format(size), ())) == size for kind in kinds)}
+    return {prefix: files for prefix, files in series.items() if len(whole) != 1 or sizes.get(prefix, *whole) in whole}
+
+
 def read_flat_parameters(path: str, options: ReadOptions) -> Index:
     size = re.search(r"world_size:\s*([0-9]{1,6})", source.read_text(os.path.join(path, "metadata.yaml")))
     return _with_trainer_state(path, olmo.read(path, int(size[1]) if size else 0), options)
@@ -85,13 +98,23 @@ def read_model_file(path: str, options: ReadOptions) -> Index:
     is_fsdp = not options.weights_only and {_FSDP_MODEL, _FSDP_OPTIMIZER} <= set(files)
     saved = _read_model(path, [_FSDP_MODEL] if is_fsdp else files)
     exports.add_optimizer_file(saved.files[0], saved)
+    if options.with_named_adapters and ADAPTER_WEIGHTS in files:
+        _add_named_adapters(path, saved)
     if name := next((name for name in OPTIMIZER_FILES if name in files), None):
         optimizer = saved.take_files_of(single_files.read(os.path.join(path, name)))
         saved.tree = {"model": saved.tree, "optim": optimizer}
         saved.not_model.add("optim")
-    elif any(name in files for name in (*_TRAINERS, TRAINER_STATE, *SCHEDULERS)):
+    elif any(name in files for name in (*_TRAINERS, *_OF_THE_TRAINER)):
         saved.tree = {"model": saved.tree}
     return _with_trainer_state(path, saved, options)
+
+
+def _add_named_adapters(folder: str, saved: StateDict) -> None:
+    """PEFT saves each adapter but the default one in a folder of its own, under keys that lack its name."""
+    for name in list_named_adapters(folder):
+        config = read_json(f"{folder}/{name}/{ADAPTER_CONFIG}")
+        tensors = saved.take_files_of(single_files.read(f"{folder}/{name}/{ADAPTER_WEIGHTS}"))
+        saved.tree = {to_parameter_name(key, name, config): value for key, value in tensors.items()} | saved.tree
 
 
 def _read_model(folder: str, files: list[str]) -> StateDict:
@@ -122,7 +145,7 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
         states = list(rank_files.open_ranks(paths, saved))
     elif name := next((name for name in _TRAINERS if name in listing.files), None):
         states = [saved.open(os.path.join(folder, name)).root]
-    elif any(name in listing.files for name in (TRAINER_STATE, *SCHEDULERS)):
+    elif any(name in listing.files for name in _OF_THE_TRAINER):
         states = [_read_hf_trainer(folder, listing.files, saved)]
     with parsing(saved.files[-1], "a trainer's state"):
         for rank, state in enumerate(states):
@@ -137,9 +160,11 @@ def _with_trainer_state(folder: str, saved: StateDict, options: ReadOptions) -> 
 
 
 def _read_hf_trainer(folder: str, files: list[str], saved: StateDict) -> dict[str, Any]:
-    """The step and the scheduler. The Trainer and accelerate read the rest of their state themselves."""
+    """The step, the scheduler and the loss scale. The Trainer and accelerate read the rest themselves."""
     name = next((name for name in SCHEDULERS if name in files), None)
     state = {"lr_scheduler": saved.open(os.path.join(folder, name)).root} if name else {}
+    if _SCALER in files:
+        state["scaler"] = saved.open(os.path.join(folder, _SCALER)).root
     if TRAINER_STATE not in files:
         return state
     saved.files.append(os.path.join(folder, TRAINER_STATE))

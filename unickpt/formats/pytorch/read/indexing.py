@@ -35,6 +35,7 @@ from unickpt.formats.pytorch.tree import (
 )
 from unickpt.formats.unread import list_unread_optimizers
 from unickpt.frameworks.deepspeed.engine_state import split_rank_state
+from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler
 from unickpt.sharding.rules import apply_rules
 from unickpt.training.scheduler import as_before_dcp, find_schedulers
 
@@ -59,6 +60,10 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     built = index.freeze(
         *([DcpInfo(items, saved.side_files)] if items else []), *([optimizer_info] if optimizer_info else [])
     )
+    if not built.training.loss_scaler and (
+        scaler := from_grad_scaler(built.training.client_state, built.progress.step)
+    ):
+        built = built.with_training(optimizer_state={**built.training.optimizer_state, **scaler})
     built = built.with_issues([] if options.weights_only else _find_unread_optimizers(built, optimizer))
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 

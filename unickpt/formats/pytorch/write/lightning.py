@@ -14,6 +14,7 @@ from unickpt.formats.pytorch.names import INNER_NAME, TRAINING_STATE
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.formats.pytorch.write.torch_file import plan_model_state, plan_optimizer_state
+from unickpt.frameworks.deepspeed.loss_scaler import to_grad_scaler
 from unickpt.storage import source
 from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
@@ -47,7 +48,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         scheduler = state_dicts.add_position(index, adapt_to_groups(index, index.training.groups))
         root.setdefault("lr_schedulers", [] if scheduler is None else [scheduler])
         holds |= {"optimizer step", "schedule"}
-        if scaler := _plan_scaler(index):
+        if scaler := to_grad_scaler(index):
             root.setdefault("MixedPrecision", scaler)
         holds.add("loss scale")
     for item in sorted(SMALL_ITEMS - holds):
@@ -62,21 +63,6 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         holds=holds,
         omissions=report.omissions,
     )
-
-
-def _plan_scaler(index: Index) -> dict[str, Any] | None:
-    """The loss scale as torch's GradScaler has it."""
-    if (scale := index.progress.loss_scale) in (None, 1):
-        return None
-    saved = index.training.loss_scaler
-    factor = float(saved.get("scale_factor", 2.0))
-    return {
-        "scale": float(scale or 1),
-        "growth_factor": factor,
-        "backoff_factor": 1 / factor,
-        "growth_interval": saved.get("scale_window", 2000),
-        "_growth_tracker": index.training.steps_since_rescaling,
-    }
 
 
 def _optimizers(index: Index) -> list[dict[str, Any]]:

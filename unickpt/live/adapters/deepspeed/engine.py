@@ -42,6 +42,8 @@ class DeepSpeedAdapter(Adapter):
         own = (None, job.optimizer, getattr(job, "basic_optimizer", None), job.client_optimizer)
         if not any(request.job_optimizer is each for each in own):
             raise UsageError("An engine loads its own optimizer, and optimizer= is another. Leave it out.")
+        if request.job_scaler is not None:
+            raise UsageError("An engine scales its loss itself, and gets the saved scale. Leave scaler= out.")
         return cls(job, request)
 
     def preset(self, index: Index) -> Rules:

@@ -1,0 +1,222 @@
+"""Choose the save that a restarted job resumes from: the newest whole one, on its disks or in its mirror."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cmp_to_key
+from itertools import islice
+from typing import NamedTuple
+
+from unickpt.checkpoint.find import clean_tag, find_all_checkpoints, sort_key
+from unickpt.checkpoint.resume_point import require_no_save
+from unickpt.checkpoint.saves import (
+    Run,
+    find_gaps,
+    find_previous,
+    is_first_save,
+    is_one_save,
+    list_saves,
+    read_mirrored,
+    was_begun_after_pointer,
+)
+from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, listed
+from unickpt.formats.registry import recognise
+from unickpt.frameworks.huggingface import trainer_save
+from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
+from unickpt.storage import source
+from unickpt.storage.save_marks import PREVIOUS, MirroredSave
+
+
+class Save(NamedTuple):
+    """A finished save."""
+
+    path: str
+    record: MirroredSave | None
+    is_default: bool = False  # the path that the job gave leads to it by itself
+
+    def is_copy_of(self, other: "Save") -> bool:
+        return self.record is not None and self.record == other.record
+
+
+class Search(NamedTuple):
+    """What a job asks for."""
+
+    folder: str
+    tag: str | None = None
+    is_trainers: bool = False  # of a run's saves, only checkpoint-N counts
+    is_run: bool = False  # the folder cannot be one save
+    needs_training_state: bool = True
+    fallback: int = 0
+    mirror: str | None = None
+
+
+@dataclass
+class Candidates:
+    """The saves to try in turn, each with its copies. With none, the path is loaded as it was given."""
+
+    saves: list[list[Save]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    is_first_launch: bool = False
+    is_named: bool = False  # the job has asked for one save, and not for the newest
+    is_mirrored_run: bool = False  # the mirror holds this run, and not one that this folder has nothing to do with
+    unfinished: list[str] = field(default_factory=list)
+    newest_time: int = 0  # of all records that were seen
+
+
+def find_candidates(search: Search) -> Candidates:
+    return _Finder(search).find()
+
+
+class _Finder:
+    def __init__(self, search: Search) -> None:
+        self._search, self._found = search, Candidates()
+        self._unfinished: dict[str, str] = {}  # why, by path
+        self._lost: set[str] = set()  # those of them that were finished, on a node that is gone
+
+    def find(self) -> Candidates:
+        search, found = self._search, self._found
+        if (tag := "" if search.tag is None else clean_tag(search.tag)) is None:
+            return found
+        path = f"{search.folder}/{tag}" if tag else search.folder
+        is_named = found.is_named = search.tag is not None or (not search.is_run and self._names_a_save(path))
+        saves = self._find_named(path) if is_named else self._find_in_run(path)
+        found.newest_time = max((save.record.time for save in saves if save.record), default=0)
+        for save in sorted(saves, key=cmp_to_key(_compare)):
+            if found.saves and save.is_copy_of(found.saves[-1][0]):
+                found.saves[-1].append(save)
+            else:
+                found.saves.append([save])
+        del found.saves[1 if is_named else search.fallback + 1 :]
+        if found.saves and found.saves[0][1:] and (gaps := find_gaps(found.saves[0][0].path)):
+            found.notes.append(f"Its copy in the mirror is taken, since {gaps[0]}")
+            del found.saves[0][0]
+        found.notes += [f"Skipped {path}, which is unfinished: {why}." for path, why in self._unfinished.items()]
+        found.unfinished = list(self._unfinished)
+        return found
+
+    def _names_a_save(self, path: str) -> bool:
+        mirror = self._search.mirror
+        if is_one_save(path):
+            return True
+        if self._search.is_trainers and source.exists(f"{path}/{TRAINER_STATE}"):  # the run's folder has one at its end
+            return not list_saves(path, is_trainers=True).saves
+        return bool(mirror and not source.exists(path) and read_mirrored(f"{mirror}/{os.path.basename(path)}"))
+
+    def _find_named(self, path: str) -> list[Save]:
+        """Only its own earlier contents, and its copy in the mirror, may stand in for a save that the job names."""
+        saves = []
+        if is_first_save(path) is not None:
+            self._unfinished[path] = "its job was killed while it saved"
+            saves += [Save(previous, read_mirrored(previous)) for previous in [find_previous(path)] if previous]
+        elif self._has_lost_a_disk(path):
+            self._unfinished[path] = "a node's files are gone"
+        elif source.exists(path):
+            saves.append(Save(path, read_mirrored(path), is_default=True))
+        if mirror := self._search.mirror:
+            copy = f"{mirror}/{os.path.basename(path)}"
+            record = read_mirrored(copy) if is_first_save(copy) is None else None
+            is_own = any(save.record and save.record.url == mirror for save in saves)
+            self._found.is_mirrored_run = is_own or path.startswith(f"{mirror}/")
+            if record and copy != path and (is_own or self._is_same_folder(record, os.path.dirname(path), saves)):
+                self._found.is_mirrored_run = True
+                saves.append(Save(copy, record))
+        return saves
+
+    def _find_in_run(self, folder: str) -> list[Save]:
+        search = self._search
+        has_weights = not search.needs_training_state and source.is_folder(folder) and recognise(folder)
+        run = Run(folder) if has_weights else list_saves(folder, search.is_trainers)
+        saves = list(islice(self._list_finished(run), search.fallback + 1))
+        if search.mirror and (search.is_run or run.saves or not _holds_anything(folder)):
+            saves += self._find_in_mirror(search.mirror, run, saves)
+        if not saves and search.needs_training_state and (self._unfinished or search.is_run):
+            self._require_first_launch(folder)
+            self._found.is_first_launch = True
+        return saves
+
+    def _find_in_mirror(self, mirror: str, local: Run, saves: list[Save]) -> list[Save]:
+        if local.folder == mirror:
+            self._found.is_mirrored_run = True
+            return []
+        run = list_saves(mirror, self._search.is_trainers, depth=0)
+        # What others have put into the bucket counts only if it is shown to be whole.
+        run.saves = [path for path in run.saves if is_first_save(path) is not None or _is_ours_or_whole(path)]
+        mine, self._unfinished = self._unfinished, {}
+        copies = [
+            save._replace(is_default=False) for save in islice(self._list_finished(run), self._search.fallback + 1)
+        ]
+        is_own = any(save.record and save.record.url == mirror for save in saves)
+        records = [save.record for save in copies if save.record]
+        is_same = (
+            is_own or not copies or (self._is_same_folder(records[0], local.folder, saves) if records else not saves)
+        )
+        self._unfinished = mine | self._unfinished if is_same else mine
+        self._found.is_mirrored_run = is_same
+        return copies if is_same else []
+
+    def _is_same_folder(self, record: MirroredSave, folder: str, saves: list[Save]) -> bool:
+        """A job also loads other folders than its own, such as a teacher's. An empty one can only be its own."""
+        return record.folder == folder or (not saves and self._search.needs_training_state)
+
+    def _list_finished(self, run: Run) -> Iterator[Save]:
+        if run.pointed == run.folder:  # the load says what is wrong with the pointer
+            yield Save(run.folder, None, is_default=True)
+        for at, path in enumerate(run.saves):
+            if path == run.folder:
+                continue
+            if self._has_lost_a_disk(path):
+                self._unfinished[path] = "a node's files are gone"
+                self._lost.add(path)
+            elif why := run.explain_unfinished(path):
+                self._unfinished[path] = why
+                if (previous := find_previous(path)) and not run.explain_unfinished(previous):
+                    yield Save(previous, read_mirrored(previous))
+            elif run.pointed in run.saves[at + 1 :] and not was_begun_after_pointer(run, path):
+                self._found.notes.append(f"Skipped {path}, since the pointer beside it names an earlier save.")
+            else:
+                yield Save(path, read_mirrored(path), is_default=path == run.pointed)
+
+    def _has_lost_a_disk(self, path: str) -> bool:
+        """A mirror is there for this, so it is no damage."""
+        record = read_mirrored(path) if self._search.mirror and not path.startswith(self._search.mirror) else None
+        return bool(record and record.disks > 1 and not all(source.exists(f"{path}/{name}") for name in record.sizes))
+
+    def _require_first_launch(self, folder: str) -> None:
+        """A job has saved only once before its first whole save, unless its saves say themselves that it failed to."""
+        torn = [path for path in self._unfinished if path not in self._lost]
+        marks = list(map(is_first_save, torn))
+        if False in marks or (marks.count(None) > 1 and not self._lost):
+            raise DamagedCheckpointError(
+                f"{folder}: holds no whole save, but its run had saved before, so the job does not start from step 0. "
+                f"If a node's disk is missing, bring it back. To start a new run, move {listed(torn)} away.",
+                *(f"{path}: is unfinished: {why}." for path, why in self._unfinished.items()),
+            )
+        if source.is_folder(folder):
+            require_no_save(folder, skipped=self._unfinished.keys())
+
+
+def _holds_anything(folder: str) -> bool:
+    """Whether it may hold a save, though no run's."""
+    try:
+        require_no_save(folder)
+    except CheckpointNotFoundError:
+        return True
+    return False
+
+
+def _is_ours_or_whole(path: str) -> bool:
+    if read_mirrored(path):
+        return True
+    writer = trainer_save.detect_writer(path) if source.is_folder(path) else None
+    problems = list(trainer_save.check_save(path, writer, True)) if writer else []
+    return bool(find_all_checkpoints(path)) and not problems and not find_gaps(path)
+
+
+def _compare(one: Save, other: Save) -> int:
+    """The newer comes first. Equal ones keep their order, so the disk's copy comes before the mirror's."""
+    if one.record and other.record:
+        return other.record.time - one.record.time
+    if os.path.dirname(one.path) == os.path.dirname(other.path) or PREVIOUS in f"{one.path}{other.path}":
+        return 0
+    first, second = (sort_key(os.path.basename(save.path)) for save in (one, other))
+    return (first < second) - (first > second)

@@ -1,0 +1,1 @@
+"""What verl saves beside the model."""
