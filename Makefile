@@ -29,7 +29,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.demo $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed) \
-		$(if $(findstring bucket,$(CASES)),$(VENV)/.test $(S3_SERVER)/.installed)
+		$(if $(filter bucket mirror,$(CASES)),$(VENV)/.test $(S3_SERVER)/.installed)
 	$(BIN)/python -m tools.benchmark $(CASES)
 
 # torch goes first, so that nothing else pulls in another build of it.

@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from importlib import import_module
@@ -7,7 +8,10 @@ import pytest
 from hypothesis import settings
 
 from tests.support.paths import sample
+from tools import s3_server
 
+# A test that forgets its server must not reach a real bucket, with the keys of whoever runs it.
+os.environ.update(s3_server.environment("http://127.0.0.1:9"))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

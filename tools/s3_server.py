@@ -38,16 +38,14 @@ def client(endpoint: str, attempts: int = 5) -> Any:
     return boto3.Session(KEY, SECRET, region_name="us-east-1").client("s3", endpoint_url=endpoint, config=config)
 
 
-def _free_port() -> int:
-    """Below the ports that the kernel hands out, and so is its twin."""
+def _find_free_ports() -> Iterator[int]:
+    """Each is another, below the ports that the kernel hands out, and so is its twin."""
     for port in SystemRandom().sample(range(10_000, 20_000), 100):
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", port)),
-            socket.create_server(("127.0.0.1", port + _GRPC)),
-        ):
-            return port
-    raise RuntimeError("None of 100 ports on loopback is free.")
+        with suppress(OSError):
+            for each in (port, port + _GRPC):
+                socket.create_server(("127.0.0.1", each)).close()
+            yield port
+    raise RuntimeError("Too few of 100 ports on loopback are free.")
 
 
 @contextmanager
@@ -59,7 +57,8 @@ def running(folder: Path, bucket: str) -> Iterator[str]:
     ]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "users.json").write_text(json.dumps({"identities": users}))
-    ports = {f"-{part}.port": _free_port() for part in ("master", "volume", "filer", "s3")}
+    free = _find_free_ports()
+    ports = {f"-{part}.port": next(free) for part in ("master", "volume", "filer", "s3")}
     flags = """-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3 -s3.port.iceberg=0
         -s3.config=users.json -master.volumeSizeLimitMB=2048 -volume.max=64 -volume.preStopSeconds=0""".split()
     command = [str(program("weed")), "server", *flags, *(f"{flag}={port}" for flag, port in ports.items())]

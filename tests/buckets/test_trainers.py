@@ -7,6 +7,7 @@ import tempfile
 import pytest
 from transformers import Trainer
 
+from tests.support import trl_jobs
 from tests.support.back_ends import accelerated, train
 from tests.support.lightning_jobs import fit
 from tools.ranks import RankError, torch
@@ -100,18 +101,26 @@ def test_what_only_the_trainer_reads_is_sent_to_a_disk(bucket, tmp_path):
         train("ddp", 1, tmp_path / "new", "named lora", bucket.upload(tmp_path / "old/checkpoint-3"))
 
 
-@pytest.mark.parametrize("back_end", ["ddp", "zero", "trainer"])
-def test_a_save_to_a_url_does_not_pass_for_an_upload(back_end, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(RankError, match=f"s3://runs/next: the framework cannot save to a URL.*{tmp_path}"):
-        if back_end == "trainer":
-            train("ddp", 1, "s3://runs/next")
-        else:
-            accelerated(back_end, 1, None, resumes=False, after=lambda job: job.save_state("s3://runs/next"))
-    assert back_end == "trainer" or os.listdir("s3:/runs/next")  # the step is kept
+@pytest.mark.parametrize("back_end", ["ddp", "zero", "fsdp"])
+def test_accelerate_saves_to_a_url(back_end, bucket, tmp_path):
+    expected = accelerated(back_end, 2, bucket / "saved", resumes=False)
+    assert accelerated(back_end, 3, bucket / "saved", resumes=True) == pytest.approx(expected[3:], abs=1e-5)
+    assert not os.listdir(tmp_path)
+
+
+def test_the_trainer_refuses_a_url_as_its_folder_before_it_makes_one(bucket, tmp_path):
+    with pytest.raises(RankError, match="would take this URL for a local folder.*--mirror"):
+        train("ddp", 1, bucket / "run")
+    assert not os.listdir(tmp_path)
 
 
 def test_lightning_goes_on_as_the_uninterrupted_run(bucket, tmp_path):
     original = fit(2, 2, tmp_path / "original")
     resumed = fit(3, 3, tmp_path / "resumed", bucket.upload(tmp_path / "original/epoch=0.ckpt"))
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)
+
+
+def test_grpo_goes_on_as_the_uninterrupted_run(bucket, tmp_path):
+    expected = trl_jobs.train("grpo", 1, tmp_path / "old")[0]
+    url = bucket.upload(tmp_path / "old/checkpoint-2")
+    assert trl_jobs.train("grpo", 1, tmp_path / "new", resume=url)[0] == pytest.approx(expected, abs=1e-6)

@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from torch.distributed.run import parse_args
+
 import unickpt
 from tests.support.files import digests
 from tests.support.paths import CONFIGS, sample
@@ -65,3 +68,24 @@ def test_the_slurm_example(tmp_path):
     env = os.environ | {"PATH": path, "MASTER_PORT": str(free_port())}
     subprocess.run(["bash", CONFIGS / "convert.sbatch", SOURCE, tmp_path / "out"], env=env, check=True, timeout=300)
     assert unickpt.diff(SOURCE, tmp_path / "out").same
+
+
+@pytest.mark.parametrize(
+    ("srun", "restarts", "is_requeued"),
+    [("true", 0, False), ("false", 3, True), ("false", 50, False), ("kill -USR1 $PPID; sleep 1", 50, True)],
+)
+def test_the_training_example_requeues_itself_until_it_ends(srun, restarts, is_requeued, tmp_path):
+    programs = {
+        "srun": f"printf '%s\\n' \"$@\" > words; {srun}",
+        "scontrol": 'echo "$@" >> calls; echo first; echo second',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"JOB_ID": 7, "JOB_NUM_NODES": 2, "GPUS_ON_NODE": 8, "RESTART_COUNT": restarts}
+    env = {f"SLURM_{key}": str(value) for key, value in job.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run(["bash", CONFIGS / "train.sbatch", "s3://runs/a", "train.py", "two words"], env=env, cwd=tmp_path)
+    assert ("requeue 7" in (tmp_path / "calls").read_text()) == is_requeued
+    given = parse_args((tmp_path / "words").read_text().splitlines()[2:])
+    assert (given.rdzv_endpoint, given.training_script) == ("first:29400", "unickpt.run")
+    assert given.training_script_args == ["--mirror", "s3://runs/a", "--keep", "3", "train.py", "two words"]

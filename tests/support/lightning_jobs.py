@@ -1,5 +1,7 @@
 """Runs of real Lightning with its DeepSpeed strategy."""
 
+import os
+
 import lightning
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
@@ -47,8 +49,8 @@ def fit(world, stage, folder, resume=None, with_plugin=True):
         trainer = lightning.Trainer(
             accelerator="cpu", devices=world, strategy=strategy, max_epochs=2, callbacks=saver, logger=False
         )
-        model = Model(width=7)
-        trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(3 * world)), ckpt_path=resume)
+        model, own = Model(width=7), resume and str(resume).format(os.environ["RANK"])
+        trainer.fit(model, torch.utils.data.DataLoader(torch.zeros(3 * world)), ckpt_path=own)
         return model.losses
 
     return launch(world, work, join=False)[0]

@@ -1,6 +1,8 @@
 """`unickpt.run` under the real launchers."""
 
 import json
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import unickpt.run
-from tools.ranks import free_port
+from tools.ranks import free_port, torch
 
 SCRIPT = Path(__file__).parent / "scripts" / "report_launch.py"
 LAUNCHERS = {
@@ -28,6 +30,18 @@ def test_the_script_runs_as_it_would_alone_with_the_plugin_installed(launcher, t
     assert report["argv"] == [str(SCRIPT), *inserted, *arguments]
     assert (report["path"], report["early"]) == (str(SCRIPT.parent.resolve()), False)
     assert report["loader"].startswith(str(Path(unickpt.__file__).parent))
+
+
+def test_the_ranks_that_lightning_starts_get_the_plugin_too(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        _store = torch.distributed.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    command = [sys.executable, "-m", "unickpt.run", "--fallback=1", SCRIPT.with_name("with_lightning.py"), "rank"]
+    subprocess.run(command, check=True, cwd=tmp_path, env=env, timeout=300)
+    assert [(tmp_path / f"rank-{rank}").read_text() for rank in range(2)] == ["1", "1"]
 
 
 @pytest.mark.parametrize(

@@ -58,3 +58,9 @@ def test_a_run_that_lightning_did_not_save_continues_from_its_step(tmp_path):
 
     original, resumed = launch(1, work, join=False)[0]
     assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-6)
+
+
+def test_a_checkpoint_that_only_one_node_has_leaves_no_rank_waiting(tmp_path):
+    original = fit(2, 2, tmp_path / "node0")
+    resumed = fit(2, 2, tmp_path / "resumed", tmp_path / "node{}/epoch=0.ckpt")
+    assert resumed == pytest.approx({step: original[step] for step in (3, 4, 5)}, abs=1e-5)

@@ -8,6 +8,8 @@ import pytest
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import unickpt
 from tests.support import models
@@ -137,3 +139,46 @@ def test_flat_shards_in_unknown_units_are_refused(tmp_path):
     with pytest.raises(unickpt.UnsupportedCheckpointError, match="--weights-only"):
         unickpt.reshape(actor, tmp_path / "new", dp=3)
     assert not any("optim" in name for name in unickpt.reshape(actor, tmp_path / "new", dp=3, weights_only=True).files)
+
+
+def make_loader(world, rank, **options):
+    """As verl's SFT trainer builds it, for a global batch of 12."""
+    sampler = DistributedSampler(range(72), world, rank, shuffle=True, drop_last=True)
+    return StatefulDataLoader(range(72), 12 // world, sampler=sampler, drop_last=True, **options)
+
+
+def save_data_states(actor, **options):
+    """The batches that are left."""
+    loaders = [make_loader(2, rank, **options) for rank in range(2)]
+    steps = (sorted(torch.cat(batches).tolist()) for batches in zip(*loaders, strict=True))
+    next(steps), next(steps)
+    for rank, loader in enumerate(loaders):
+        torch.save(loader.state_dict(), actor / f"data_{rank}.pt")
+    return list(steps)
+
+
+@pytest.mark.parametrize(("world", "workers"), [(1, 0), (3, 0), (4, 2)])
+def test_the_data_continues_at_the_next_unseen_sample(world, workers, tmp_path):
+    saved(2, actor := tmp_path / "actor", version=2)
+    expected = save_data_states(actor, num_workers=workers)
+    unickpt.reshape(actor, tmp_path / "new", dp=world)
+    loaders = [make_loader(world, rank, num_workers=workers) for rank in range(world)]
+    for rank, loader in enumerate(loaders):
+        loader.load_state_dict(torch.load(tmp_path / f"new/data_{rank}.pt"))
+    assert [sorted(torch.cat(batches).tolist()) for batches in zip(*loaders, strict=True)] == expected
+    assert len(list(tmp_path.glob("new/data_*"))) == world
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="does not divide into 5"):
+        unickpt.reshape(actor, tmp_path / "five", dp=5)
+
+
+def test_new_ranks_get_random_states_of_their_own(tmp_path):
+    def draw(folder):
+        unickpt.reshape(tmp_path / "actor", folder, dp=5)
+        states = [torch.load(path, weights_only=False)["rng"] for path in sorted(folder.glob("extra_state*"))]
+        for state in states:
+            (generator := np.random.RandomState()).set_state(state["numpy"])
+            yield torch.rand((), generator=torch.Generator().set_state(state["cpu"])).item(), generator.rand()
+
+    saved(2, tmp_path / "actor", version=2)
+    first, again = (list(draw(tmp_path / name)) for name in ("first", "again"))
+    assert first == again and all(len(set(values[1:])) == 4 for values in zip(*first, strict=True))

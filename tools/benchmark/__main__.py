@@ -96,6 +96,12 @@ def bucket(bench: Bench) -> None:
     compare(bench.source("124m-dp4").parent, bench.output, bench.repeats)
 
 
+def mirror(bench: Bench) -> None:
+    from tools.benchmark.mirror import compare
+
+    compare(bench.output, bench.repeats)
+
+
 def reshape(bench: Bench) -> None:
     layouts = [
         ("124m-dp4", ("--dp", "3")),
@@ -233,6 +239,7 @@ CASES: dict[str, Callable[[Bench], None]] = {
         load,
         fsdp,
         bucket,
+        mirror,
         reshape,
         export,
         names,

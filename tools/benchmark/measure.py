@@ -41,7 +41,7 @@ def set_page_cache(folder: Path, cold: bool) -> None:
                 pass
 
 
-def run(command: Command) -> Cost:
+def run(command: Command, syncs: bool = True) -> Cost:
     """A child's peak memory starts from its parent's, so this process must not have imported torch."""
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
@@ -50,7 +50,8 @@ def run(command: Command) -> Cost:
         counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        os.sync()
+        if syncs:
+            os.sync()
         seconds = time.perf_counter() - start
         if process.returncode:
             output.seek(0)

@@ -26,6 +26,15 @@ def memory_mib(field: str) -> float:
     return int(kib) / 1024
 
 
+def reset_peak() -> float:
+    """The memory that the process has now."""
+    gc.unfreeze()  # as in a process that was not forked
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or what follows would reuse what the job has freed
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory_mib("VmRSS")
+
+
 def bytes_read() -> int:
     return int(re.findall(r"rchar: (\d+)", Path("/proc/self/io").read_text())[0])
 
@@ -33,11 +42,7 @@ def bytes_read() -> int:
 def measured(optimizer: Any, load: Callable[[], object]) -> tuple[float, float, int]:
     """Seconds, the peak memory beyond what the job had before plus the optimizer state that it has now, and reads."""
     assert "unickpt" not in sys.modules, "its import is a part of the first load"
-    gc.unfreeze()  # as in a process that was not forked
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the load would reuse what building the job has freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, read = memory_mib("VmRSS"), bytes_read()
+    before, read = reset_peak(), bytes_read()
     torch.distributed.barrier()
     start = time.perf_counter()
     load()

@@ -40,20 +40,24 @@ def start_124m(tp: int, seed: int = 0, stage: int = 1) -> Any:
     return deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
 
 
+def take_step(engine: Any) -> None:
+    """The moments are filled in directly, which saves minutes of bf16 products on CPU."""
+    wrapper = engine.optimizer
+    for master in wrapper.single_partition_of_fp32_groups:
+        master.grad = torch.zeros_like(master)
+    wrapper.optimizer.step()
+    for state in wrapper.optimizer.state.values():
+        state["exp_avg"].copy_(wrapper.single_partition_of_fp32_groups[0] * 0.1)
+        state["exp_avg_sq"].copy_(state["exp_avg"].square())
+    wrapper.update_lp_params()
+    engine.global_steps = 1
+
+
 def train_124m(folder: Path, tp: int, dp: int) -> None:
-    """A real ZeRO-1 run. Its moments are filled in directly, which saves minutes of bf16 products on CPU."""
+    """A real ZeRO-1 run."""
 
     def work() -> None:
-        engine = start_124m(tp)
-        wrapper = engine.optimizer
-        for master in wrapper.single_partition_of_fp32_groups:
-            master.grad = torch.zeros_like(master)
-        wrapper.optimizer.step()
-        for state in wrapper.optimizer.state.values():
-            state["exp_avg"].copy_(wrapper.single_partition_of_fp32_groups[0] * 0.1)
-            state["exp_avg_sq"].copy_(state["exp_avg"].square())
-        wrapper.update_lp_params()
-        engine.global_steps = 1
+        take_step(engine := start_124m(tp))
         engine.save_checkpoint(str(folder), client_state={"universal_checkpoint_info": PATTERNS})
 
     launch(tp * dp, work, timeout=900)

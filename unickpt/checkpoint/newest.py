@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from unickpt.checkpoint.find import clean_tag, find_all_checkpoints, sort_key
-from unickpt.checkpoint.resume_point import require_no_save
+from unickpt.checkpoint.resume_point import may_hold_a_save, require_no_save
 from unickpt.checkpoint.saves import (
     Run,
     find_gaps,
@@ -19,12 +19,12 @@ from unickpt.checkpoint.saves import (
     read_mirrored,
     was_begun_after_pointer,
 )
-from unickpt.errors import CheckpointNotFoundError, DamagedCheckpointError, listed
+from unickpt.errors import AmbiguousCheckpointError, DamagedCheckpointError, listed
 from unickpt.formats.registry import recognise
 from unickpt.frameworks.huggingface import trainer_save
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
-from unickpt.storage import source
-from unickpt.storage.save_marks import PREVIOUS, MirroredSave
+from unickpt.storage import source, stores
+from unickpt.storage.save_marks import MIRRORED, PREVIOUS, MirroredSave
 
 
 class Save(NamedTuple):
@@ -107,9 +107,9 @@ class _Finder:
         saves = []
         if is_first_save(path) is not None:
             self._unfinished[path] = "its job was killed while it saved"
-            saves += [Save(previous, read_mirrored(previous)) for previous in [find_previous(path)] if previous]
-        elif self._has_lost_a_disk(path):
-            self._unfinished[path] = "a node's files are gone"
+            saves += self._find_previous(path)
+        elif why := self._explain_lost_disk(path):
+            self._unfinished[path] = why
         elif source.exists(path):
             saves.append(Save(path, read_mirrored(path), is_default=True))
         if mirror := self._search.mirror:
@@ -125,14 +125,25 @@ class _Finder:
     def _find_in_run(self, folder: str) -> list[Save]:
         search = self._search
         has_weights = not search.needs_training_state and source.is_folder(folder) and recognise(folder)
-        run = Run(folder) if has_weights else list_saves(folder, search.is_trainers)
+        run = Run(folder) if has_weights else self._list_local(folder)
         saves = list(islice(self._list_finished(run), search.fallback + 1))
-        if search.mirror and (search.is_run or run.saves or not _holds_anything(folder)):
-            saves += self._find_in_mirror(search.mirror, run, saves)
+        if search.mirror and (search.is_run or run.saves or not may_hold_a_save(folder)):
+            present = [save for save in saves if source.exists(save.path)]  # a pointer may outlast its save
+            copies = self._find_in_mirror(search.mirror, run, present)
+            names = {os.path.basename(copy.path) for copy in copies}
+            saves = [save for save in saves if save in present or os.path.basename(save.path) not in names] + copies
         if not saves and search.needs_training_state and (self._unfinished or search.is_run):
             self._require_first_launch(folder)
             self._found.is_first_launch = True
         return saves
+
+    def _list_local(self, folder: str) -> Run:
+        try:
+            return list_saves(folder, self._search.is_trainers)
+        except AmbiguousCheckpointError:  # the nodes' pointers differ, but mirrored saves record their own order
+            if not self._search.mirror:
+                raise
+            return list_saves(folder, follows_pointer=False)
 
     def _find_in_mirror(self, mirror: str, local: Run, saves: list[Save]) -> list[Save]:
         if local.folder == mirror:
@@ -164,22 +175,34 @@ class _Finder:
         for at, path in enumerate(run.saves):
             if path == run.folder:
                 continue
-            if self._has_lost_a_disk(path):
-                self._unfinished[path] = "a node's files are gone"
+            if why := self._explain_lost_disk(path):
+                self._unfinished[path] = why
                 self._lost.add(path)
             elif why := run.explain_unfinished(path):
                 self._unfinished[path] = why
-                if (previous := find_previous(path)) and not run.explain_unfinished(previous):
-                    yield Save(previous, read_mirrored(previous))
+                yield from (save for save in self._find_previous(path) if not run.explain_unfinished(save.path))
             elif run.pointed in run.saves[at + 1 :] and not was_begun_after_pointer(run, path):
                 self._found.notes.append(f"Skipped {path}, since the pointer beside it names an earlier save.")
             else:
                 yield Save(path, read_mirrored(path), is_default=path == run.pointed)
 
-    def _has_lost_a_disk(self, path: str) -> bool:
-        """A mirror is there for this, so it is no damage."""
-        record = read_mirrored(path) if self._search.mirror and not path.startswith(self._search.mirror) else None
-        return bool(record and record.disks > 1 and not all(source.exists(f"{path}/{name}") for name in record.sizes))
+    def _find_previous(self, path: str) -> list[Save]:
+        if (previous := find_previous(path)) is None:
+            return []
+        if self._explain_lost_disk(previous):
+            self._lost.add(path)
+            return []
+        return [Save(previous, read_mirrored(previous))]
+
+    def _explain_lost_disk(self, path: str) -> str | None:
+        """A mirror is there for nodes that go and come, so this is no damage."""
+        mirror = self._search.mirror
+        if not mirror or path.startswith(f"{mirror}/") or (record := read_mirrored(path)) is None:
+            return None
+        if source.list_other_copies(f"{path}/{MIRRORED}"):
+            return "a node has come back with an older save of this name"
+        is_whole = record.disks <= 1 or all(source.exists(f"{path}/{name}") for name in record.sizes)
+        return None if is_whole else "a node's files are gone"
 
     def _require_first_launch(self, folder: str) -> None:
         """A job has saved only once before its first whole save, unless its saves say themselves that it failed to."""
@@ -195,18 +218,10 @@ class _Finder:
             require_no_save(folder, skipped=self._unfinished.keys())
 
 
-def _holds_anything(folder: str) -> bool:
-    """Whether it may hold a save, though no run's."""
-    try:
-        require_no_save(folder)
-    except CheckpointNotFoundError:
-        return True
-    return False
-
-
 def _is_ours_or_whole(path: str) -> bool:
     if read_mirrored(path):
         return True
+    stores.get_store(path).expect_folder(path)  # only a deep listing leaves out a removed save's empty folders
     writer = trainer_save.detect_writer(path) if source.is_folder(path) else None
     problems = list(trainer_save.check_save(path, writer, True)) if writer else []
     return bool(find_all_checkpoints(path)) and not problems and not find_gaps(path)

@@ -55,6 +55,10 @@ def require_no_save(folder: str, skipped: Collection[str] = ()) -> None:
         )
 
 
+def may_hold_a_save(folder: str) -> bool:
+    return source.is_folder(folder) and any(_find_traces(folder, _DEEPEST))
+
+
 def _find_traces(folder: str, depth: int) -> Iterator[str]:
     """The paths that are named or begin as a save's files do."""
     files, folders = source.list_folder(folder)

@@ -154,7 +154,7 @@ def is_first_save(save: str) -> bool | None:
     return FIRST in source.read_text(f"{save}/{SAVING}") if is_marked else None
 
 
-def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST) -> Run:
+def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST, follows_pointer: bool = True) -> Run:
     """It lists none where their names do not tell their order."""
     if not source.is_folder(folder) or not source.may_list(folder):
         return Run(folder)
@@ -166,7 +166,7 @@ def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST) ->
         return Run(folder)
     visible = [name for name in folders if not name.startswith(".") and source.may_list(f"{folder}/{name}")]
     series = _group_by_series(folder, [*visible, *(name for name in files if name.endswith(FILE_SUFFIXES))])
-    if pointed := _read_pointers(folder, files):
+    if follows_pointer and (pointed := _read_pointers(folder, files)):
         if not source.exists(pointed) and LATEST_UNIVERSAL in files:
             return Run(folder)
         if own := series.get(get_series(pointed)):

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from unickpt.distributed.communicator import Communicator
@@ -112,17 +113,24 @@ class Mirror:
             own, self._failures = self._failures, []
         raise_all([failure for failures in comm.gather(own) for failure in failures])
 
-    def add(self, folder: SaveFolder, leader: int, save: MirroredSave, work: str, comm: Communicator) -> None:
-        """Queues a finished save. `leader` has claimed this rank's disk, and `work` is a folder on it for links."""
+    def record(
+        self, folder: SaveFolder, leader: int, save: MirroredSave, comm: Communicator
+    ) -> tuple[MirroredSave, dict[int, list[str]]]:
+        """Lists a save's files in it. With that record, a later job can upload it or miss a node's part of it."""
         sizes = comm.on_all_ranks(lambda: folder.list_sizes() if leader == comm.rank else {})
         seen = comm.collect((socket.gethostname(), leader, sizes))
-        token, save, shares = comm.on_rank0(lambda: (make_token(), *_share_out(seen, save)))
+        save, shares = comm.on_rank0(lambda: _share_out(seen, save))
+        write = partial(save_folder.write_file, f"{folder.path}/{MIRRORED}", save.to_json())
+        comm.on_all_ranks(write if leader == comm.rank and save.sizes else lambda: None)
+        return save, shares
+
+    def add(self, folder: SaveFolder, leader: int, save: MirroredSave, work: str, comm: Communicator) -> None:
+        """Queues a finished save. `leader` has claimed this rank's disk, and `work` is a folder on it for links."""
+        token, (save, shares) = comm.broadcast(make_token()), self.record(folder, leader, save, comm)
         if not save.sizes:  # the script has removed it
             return
 
         def hold() -> _Upload | None:
-            if leader == comm.rank:
-                save_folder.write_file(f"{folder.path}/{MIRRORED}", save.to_json())
             if (names := shares.get(comm.rank)) is None:
                 return None
             is_linked = save_folder.link_files(

@@ -58,24 +58,35 @@ def saving(new: NewSave, comm: Communicator) -> Iterator[str]:
         job.mirror.await_room(name, comm)
     folder = SaveFolder(local, token, new.writer)
     is_leader = comm.on_all_ranks(partial(folder.claim, comm.rank))
+    leader, was_torn = comm.on_all_ranks(lambda: (folder.read_claim(), folder.is_marked()))
 
-    def begin() -> int:
-        if is_leader:
-            folder.begin(is_first=run not in job.runs)
-            if new.facts:
-                save_folder.write_file(f"{local}/{JOB}", json.dumps({"version": 1, **new.facts}).encode())
-        return folder.read_claim()
+    def on_each_disk(step: Callable[[], None]) -> None:
+        comm.on_all_ranks(step if is_leader else lambda: None)
 
-    leader = comm.on_all_ranks(begin)
+    def begin() -> None:
+        folder.begin(is_first=run not in job.runs)
+        if new.facts:
+            save_folder.write_file(f"{local}/{JOB}", json.dumps({"version": 1, **new.facts}).encode())
+
+    if not any(comm.gather(was_torn)):
+        on_each_disk(folder.keep_previous)
+    on_each_disk(begin)
     with skipping_inner_saves():
         yield local
     comm.gather(None)  # every rank has written its files
-    comm.on_all_ranks(folder.finish if is_leader else lambda: None)
+    mirror = None if is_url(path) else job.mirror
+    try:
+        if mirror:  # it raises only now, since an error before the save would cost the steps since the last
+            mirror.require_run(run, comm)
+            record = mirror.record(folder, leader, _make_record(new, mirror.url, path), comm)[0]
+    finally:
+        on_each_disk(folder.finish)
+        on_each_disk(folder.clear_up)
     job.runs.add(run)
     if is_url(path):
         _upload_now(new, path, folder, leader, comm)
-    elif job.mirror:
-        upload = partial(_upload_later, job.mirror, new, folder, leader, comm)
+    elif mirror:
+        upload = partial(_upload_later, mirror, record, new.work or run, folder, leader, comm)
         upload() if (postponed := _postponed.get()) is None else postponed.append(upload)
 
 
@@ -107,12 +118,11 @@ def _make_record(new: NewSave, url: str, path: str) -> MirroredSave:
     return MirroredSave(name, url, run, job.newest_time, {}, 0, new.pointer, new.best)
 
 
-def _upload_later(mirror: Mirror, new: NewSave, folder: SaveFolder, leader: int, comm: Communicator) -> None:
-    """It raises only now, since an error before the save would cost the steps since the last."""
-    run = os.path.dirname(folder.path)
+def _upload_later(
+    mirror: Mirror, record: MirroredSave, work: str, folder: SaveFolder, leader: int, comm: Communicator
+) -> None:
     mirror.raise_failures(comm)
-    mirror.require_run(run, comm)
-    mirror.add(folder, leader, _make_record(new, mirror.url, folder.path), new.work or run, comm)
+    mirror.add(folder, leader, record, work, comm)
 
 
 def _upload_now(new: NewSave, url: str, folder: SaveFolder, leader: int, comm: Communicator) -> None:

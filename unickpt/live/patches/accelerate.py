@@ -14,7 +14,7 @@ from accelerate.accelerator import Accelerator
 from unickpt.distributed.torch_group import beside_default_group, on_default_group
 from unickpt.errors import UnsupportedEngineError
 from unickpt.live.patches import accelerate_saving, patching
-from unickpt.live.patches.accelerate_data import plan_data
+from unickpt.live.patches.accelerate_data import plan_data, prepare_loader
 from unickpt.live.patches.accelerate_pace import list_own_schedulers, plan_pace
 from unickpt.live.patches.hf_resume import BackEnd, RequestFor, SavedFolder, open_save, resume
 from unickpt.live.patches.patching import Function
@@ -29,6 +29,7 @@ _BACK_ENDS: dict[str, BackEnd] = {"DEEPSPEED": "deepspeed", "FSDP": "fsdp"}
 
 def install(request_for: RequestFor) -> None:
     patching.patch(Accelerator, "load_state", partial(_load_state, request_for))
+    patching.patch(Accelerator, "prepare_data_loader", prepare_loader)
     accelerate_saving.install()
 
 

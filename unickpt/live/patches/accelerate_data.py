@@ -10,9 +10,27 @@ import torch
 from unickpt.containers import torch_load
 from unickpt.core.objects import as_count, fields
 from unickpt.live.patches.hf_resume import SavedFolder
+from unickpt.live.patches.patching import Function
 from unickpt.live.request import Request
 
 _SAMPLERS = ("SeedableRandomSampler", "SequentialSampler")  # their order is the same on any number of processes
+
+
+def prepare_loader(own: Function, accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """accelerate starts a stateful loader's workers before it gives them the seedable sampler.
+
+    The first epoch would then have an order that no restart can repeat.
+    """
+    loader = own(accelerator, data_loader, *args, **kwargs)
+    is_started = loader is not data_loader and getattr(loader, "use_stateful_dataloader", False) and loader.num_workers
+    if is_started and _name_sampler(loader) == _SAMPLERS[0]:
+        loader.load_state_dict({})
+    return loader
+
+
+def _name_sampler(loader: Any) -> str:
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    return type(getattr(batches, "sampler", None)).__name__
 
 
 def describe_data(accelerator: Any) -> list[int | None]:
@@ -69,8 +87,7 @@ def _explain_unmovable(loader: Any, old: int | None, new: int | None, seen: int)
         return "its data set is a stream, or has a state for each process"
     if type(loader).__name__ != "DataLoaderShard" or not new:
         return "its batches are dispatched, or have no one size"
-    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    if (sampler := type(getattr(batches, "sampler", None)).__name__) not in _SAMPLERS:
+    if (sampler := _name_sampler(loader)) not in _SAMPLERS:
         return f"the order of its {sampler} depends on them. A run with use_seedable_sampler=True can change them"
     if not old:
         return "a save without the plugin does not record its batch size"

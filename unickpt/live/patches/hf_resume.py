@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal
 
 from unickpt.checkpoint.find import describe_killed_save
+from unickpt.checkpoint.resume_point import may_hold_a_save
 from unickpt.checkpoint.session import storage_session
 from unickpt.distributed.communicator import Communicator
 from unickpt.distributed.torch_group import beside_default_group
@@ -95,6 +96,7 @@ def _download(url: str, folder: SaveFolder) -> None:
     folder.begin(is_first=False)
     copy_files(url, folder.path, {name: name for name in names if source.stays_inside(name)})
     folder.finish()
+    folder.clear_up()
 
 
 def detect_back_end(files: list[str], folders: list[str]) -> BackEnd:
@@ -126,10 +128,9 @@ def open_save(
 
 
 def _describe(folder: str) -> SavedFolder:
-    if not source.is_folder(folder):
-        raise MissingFolderError(
-            f"{folder}: does not exist, or is not a folder. `unickpt inspect --all` lists a run's steps."
-        )
+    if not source.is_folder(folder) or not may_hold_a_save(folder):
+        cause = "holds no checkpoint" if source.is_folder(folder) else "does not exist, or is not a folder"
+        raise MissingFolderError(f"{folder}: {cause}. `unickpt inspect --all` lists a run's steps.")
     if problem := describe_killed_save(folder):
         raise DamagedCheckpointError(problem)
     files, folders = source.list_folder(folder)

@@ -50,7 +50,10 @@ def remove_folder(path: str) -> None:
 
 
 class SaveFolder:
-    """One save's folder on this rank's disk. Of all ranks that see it, only the one that `claim` chose changes it."""
+    """One save's folder on this rank's disk. Of all ranks that see it, only the one that `claim` chose changes it.
+
+    `keep_previous`, `begin`, `finish` and `clear_up` each have to be done on all disks before the next is on any.
+    """
 
     def __init__(self, path: str, token: str, writer: str) -> None:
         self.path, self._claim = path, f"{path}/{_CLAIM}{token}"
@@ -76,25 +79,28 @@ class SaveFolder:
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self.path}/{name}")
 
+    def is_marked(self) -> bool:
+        """Then what is kept is the last whole save, and the folder's own files are a later, torn one's."""
+        return os.path.exists(f"{self.path}/{SAVING}")
+
+    def keep_previous(self) -> None:
+        with writing(self.path):
+            remove_folder(os.path.dirname(self._previous))
+            names = self._list_state_files(self.path)
+            extra = [MIRRORED] if os.path.exists(f"{self.path}/{MIRRORED}") else []
+            if names and link_files(self.path, f"{self._previous}.part", [*names, *extra]):
+                os.rename(f"{self._previous}.part", self._previous)
+
     def begin(self, is_first: bool) -> None:
         with writing(self.path):
-            names = self._list_state_files(self.path)
-            if not os.path.exists(f"{self.path}/{SAVING}"):
-                self._keep_previous(names)
             is_kept = os.path.isdir(self._previous)
             write_file(f"{self.path}/{SAVING}", describe_saving(is_first and not is_kept))
             # A trainer writes over its files in place, which would also change their other links.
-            for name in names:
+            for name in self._list_state_files(self.path):
                 if self._is_of_one_save(name) or os.path.exists(f"{self._previous}/{name}"):
                     os.unlink(f"{self.path}/{name}")
             with suppress(FileNotFoundError):
                 os.unlink(f"{self.path}/{MIRRORED}")
-
-    def _keep_previous(self, names: list[str]) -> None:
-        remove_folder(os.path.dirname(self._previous))
-        extra = [MIRRORED] if os.path.exists(f"{self.path}/{MIRRORED}") else []
-        if names and link_files(self.path, f"{self._previous}.part", [*names, *extra]):
-            os.rename(f"{self._previous}.part", self._previous)
 
     def finish(self) -> None:
         """It puts back what `begin` took for a part of the old save, and the new one did not write."""
@@ -103,6 +109,9 @@ class SaveFolder:
                 if not self._is_of_one_save(name) and not os.path.lexists(f"{self.path}/{name}"):
                     os.link(f"{self._previous}/{name}", f"{self.path}/{name}")
             os.unlink(f"{self.path}/{SAVING}")
+
+    def clear_up(self) -> None:
+        with writing(self.path):
             remove_folder(os.path.dirname(self._previous))
             self.release()
 

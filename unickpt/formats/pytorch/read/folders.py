@@ -47,7 +47,7 @@ def read_dcp(path: str, options: ReadOptions) -> Index:
 
 def read_dcp_inside(path: str, options: ReadOptions) -> Index:
     folders = source.list_folder(path).folders
-    saved = dcp.read(os.path.join(path, next(name for name in DCP_MODELS if name in folders)))
+    saved = dcp.read(os.path.join(path, next(filter(folders.__contains__, DCP_MODELS), DCP_MODELS[0])))
     if _DCP_OPTIMIZER in folders:
         optimizer = dcp.read(os.path.join(path, _DCP_OPTIMIZER))
         saved.tree |= saved.take_files_of(optimizer)
