@@ -170,6 +170,22 @@ def test_keep_removes_only_older_saves_of_its_own(bucket, tmp_path):
     assert len(list(tmp_path.glob("run/global_step*"))) == 4
 
 
+@pytest.mark.parametrize("refused", ["model_states.pt", ".unickpt-mirrored", ".unickpt-saving"])
+def test_a_removal_that_is_cut_short_shows_no_save_and_is_finished_later(refused, bucket, tmp_path):
+    def refuse(request):
+        is_due = request.method == "DELETE" and "global_step1/" in request.path and request.path.endswith(refused)
+        return (403, "AccessDenied") if is_due else None
+
+    save_steps(bucket / "run", tmp_path / "run", [1])
+    bucket.proxy.intercept = refuse
+    with pytest.raises(RankError, match="access is denied"):
+        save_steps(bucket / "run", tmp_path / "run", [2], keep=1)
+    assert ".unickpt-saving" in bucket.files("run/global_step1")
+    bucket.proxy.intercept = lambda request: None
+    save_steps(bucket / "run", tmp_path / "run", [3], keep=1)
+    assert list_saves(bucket) == ["global_step3"]
+
+
 def test_keep_counts_only_whole_saves(bucket, tmp_path):
     save_steps(bucket / "run", tmp_path / "run", [1, 2, 3])
     bucket.delete("run/global_step3/mp_rank_00_model_states.pt")

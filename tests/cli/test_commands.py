@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import unickpt
+from tests.support import files
 from tests.support.files import digests, edit, tag_of
 from tests.support.paths import ROOT, sample
 from unickpt.api import writing
+from unickpt.containers import torch_load
 from unickpt.transfer.output import Output
 from unickpt.transfer.reader import ViewReader
 
@@ -48,9 +50,9 @@ def set_first_moment(folder, value):
     return distance
 
 
-def leave_a_stale_shard(folder):
-    tag = tag_of(folder)
-    (tag / SHARD.replace("rank_1", "rank_2")).write_bytes((tag / SHARD).read_bytes())
+def give_a_shard_another_inner_name(folder):
+    path = tag_of(folder) / SHARD
+    files.save(torch_load.load(str(path)).root, path, path.stem.replace("rank_1", "rank_0"))
 
 
 def test_convert_writes_beside_the_source_and_leaves_it_alone(saved, cli):
@@ -174,11 +176,11 @@ def test_a_ds_to_universal_script_changes_only_the_programs_name(command, saved,
 
 @pytest.mark.parametrize("flag", ["--no-strict", "--no_strict"])
 def test_no_strict_turns_a_doubt_into_a_warning(flag, saved, cli):
-    leave_a_stale_shard(saved)
+    give_a_shard_another_inner_name(saved)
     status, _, err = cli("convert", saved)
-    assert status == 2 and "left over" in err and "--no-strict" in err
+    assert status == 2 and SHARD in err and "--no-strict" in err
     status, out, err = cli("convert", saved, flag, "-q")
-    assert (status, out) == (0, "") and err.startswith("warning: ") and "left over" in err
+    assert (status, out) == (0, "") and err.startswith("warning: ") and SHARD in err
     assert [cli("verify", saved, *flags)[0] for flags in ([], [flag])] == [1, 0]
     assert [cli("diff", saved, sample(PLAIN), *flags)[0] for flags in ([], [flag])] == [2, 0]
 

@@ -3,10 +3,11 @@
 import pytest
 
 import unickpt
-from tests.support.files import flip_bit, tag_of
+from tests.support.files import flip_bit, save, tag_of
 from tests.support.jobs import Job
 from tests.support.loading import attempt, loaded, refused
 from unickpt import DamagedCheckpointError
+from unickpt.containers import torch_load
 
 SOURCE, TARGET = Job(dp=4, dtype="bf16", stage=2), Job(dp=2, dtype="bf16")
 
@@ -45,10 +46,10 @@ def test_other_damage_is_found_before_the_engine_changes(damage, tag):
     assert shard(tag, 2).name in refused(TARGET, tag, DamagedCheckpointError)
 
 
-def test_strict_false_only_warns_about_a_stale_rank(tag):
-    shard(tag, 4).write_bytes(shard(tag, 3).read_bytes())
+def test_strict_false_only_warns_about_a_file_of_another_name(tag):
+    save(torch_load.load(str(shard(tag, 3))).root, shard(tag, 3), shard(tag, 2).stem)
     assert "strict=False" in refused(TARGET, tag, DamagedCheckpointError)
-    assert "left over" in loaded(TARGET, tag, strict=False).log
+    assert shard(tag, 3).name in loaded(TARGET, tag, strict=False).log
 
 
 def test_a_file_that_no_rank_needs_is_still_checked(original, copy):

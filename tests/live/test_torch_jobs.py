@@ -174,12 +174,12 @@ def test_mistakes_in_the_call_are_named(zero, tmp_path):
         with pytest.raises(unickpt.UsageError, match="not a dict"):
             unickpt.load(model, zero[0], optimizer=stale.state_dict())
         assert unickpt.load(model, tmp_path) == (None, None)
-        for name in ("1.pt", "2.pt"):
+        for name in ("a.pt", "b.pt"):
             torch.save(model.state_dict(), tmp_path / name)
-        with pytest.raises(unickpt.AmbiguousCheckpointError, match="1.pt, 2.pt"):
+        with pytest.raises(unickpt.AmbiguousCheckpointError, match="a.pt, b.pt"):
             unickpt.load(model, tmp_path)
         with pytest.raises(ModelMismatchError, match="no optimizer state"):
-            unickpt.load(model, tmp_path / "1.pt", optimizer=torch.optim.AdamW(model.parameters()))
+            unickpt.load(model, tmp_path / "a.pt", optimizer=torch.optim.AdamW(model.parameters()))
 
     alone(work)
 

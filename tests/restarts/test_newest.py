@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch.distributed.checkpoint as dcp
@@ -101,6 +102,18 @@ def test_the_pointer_holds_unless_a_kill_has_left_it_behind(pointer, step, tmp_p
     assert jobs.resumed(JOB, lambda engine: unickpt.load(engine, tmp_path) and engine.global_steps).results[0] == step
 
 
+@pytest.mark.parametrize(
+    ("name", "step", "taken"), [("best", 1, 2), ("last", 3, 3), ("teacher", 1, 2), ("teacher", 3, 0)]
+)
+def test_a_later_save_without_a_number_is_never_passed_over(name, step, taken, tmp_path):
+    save_steps(tmp_path, [1, 2, 3], save_latest=False)
+    (tmp_path / f"global_step{step}").rename(tmp_path / name)
+    shutil.rmtree(tmp_path / "global_step3", ignore_errors=True)
+    with nullcontext() if taken else pytest.raises(RankError, match="AmbiguousCheckpointError.*teacher"):
+        run = jobs.resumed(JOB, lambda engine: unickpt.load(engine, tmp_path) and engine.global_steps)
+        assert run.results[0] == taken
+
+
 HARMS = {"a wrong bit": flip_data_bit, "a lost shard": os.unlink, "a cut shard": lambda path: os.truncate(path, 99)}
 
 
@@ -164,7 +177,10 @@ def test_a_torch_job_takes_its_newest_whole_file(tmp_path):
         optimizer.step()
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "note": step}
         torch.save(state, tmp_path / f"ckpt_{step}.pt")
+    shutil.copy(tmp_path / "ckpt_11.pt", tmp_path / "last.pt")
     os.truncate(tmp_path / "ckpt_11.pt", 700)
+    assert unickpt.load(model, tmp_path, optimizer=optimizer)[1] == {"note": 11}
+    os.truncate(tmp_path / "last.pt", 700)
     assert unickpt.load(model, tmp_path, optimizer=optimizer) == (str(tmp_path / "ckpt_10.pt"), {"note": 10})
     assert optimizer.state[model.weight]["step"] == 2
 

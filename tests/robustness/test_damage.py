@@ -262,11 +262,10 @@ def test_a_shard_of_another_size_is_never_accepted(case, other, dp, copy, stoppe
     ("case", "name", "stale"),
     [(STAGE2, shard(2), shard(3)), (STAGE3, rank_model(2), rank_model(7)), (PIPE, MODEL, "mp_rank_02_model_states.pt")],
 )
-def test_a_stale_higher_rank_is_a_doubt(case, name, stale, copy, stopped, passed):
+def test_a_stale_higher_rank_is_named_and_ignored(case, name, stale, copy, passed):
     tag = tag_of(copy(case))
     shutil.copyfile(tag / name, tag / stale)
-    stopped(tag, stale, "earlier, larger run")
-    assert unickpt.diff(sample(case), passed(tag, stale, flags=NO_STRICT)).same
+    assert unickpt.diff(sample(case), passed(tag, stale, "larger")).same
 
 
 def test_replicas_that_differ_are_a_doubt(copy, stopped, passed):

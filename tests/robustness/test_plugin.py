@@ -71,8 +71,9 @@ def test_a_flipped_bit_in_an_output_even_if_not_strict(saved, tmp_path):
 
 def test_several_tags_and_no_pointer_are_listed(saved):
     shutil.copytree(tag_of(saved), saved / "best")
+    tag_of(saved).rename(saved / "warm")
     (saved / "latest").unlink()
-    assert "best, global_step3" in refused(TARGET, saved, AmbiguousCheckpointError)
+    assert "best, warm" in refused(TARGET, saved, AmbiguousCheckpointError)
 
 
 def test_an_untidy_folder_loads_as_a_clean_one(original, saved, tmp_path):

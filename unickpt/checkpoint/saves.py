@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from unickpt.checkpoint.find import Located, clean_tag, find_all_checkpoints, get_series, list_other_steps, sort_key
+from unickpt.checkpoint.resume_point import is_log_or_config
 from unickpt.checkpoint.session import read_pointer
 from unickpt.containers.torch_load import TORCH_SUFFIXES, is_cut_short
 from unickpt.core.index import Index
@@ -16,7 +17,7 @@ from unickpt.formats.pytorch.names import FILE_SUFFIXES, METADATA, RANK_METADATA
 from unickpt.formats.registry import DEEPSPEED, recognise
 from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL
 from unickpt.frameworks.huggingface import trainer_save
-from unickpt.frameworks.huggingface.trainer_folder import RANDOM_STATE
+from unickpt.frameworks.huggingface.trainer_folder import RANDOM_STATE, TRAINER_STATE
 from unickpt.frameworks.megatron.dist_checkpoint import TRACKER, get_folder_name
 from unickpt.storage import source
 from unickpt.storage.ahead import map_ahead
@@ -25,6 +26,7 @@ from unickpt.storage.save_marks import FIRST, JOB, MIRRORED, PREVIOUS, SAVING, M
 _COUNT = r"(?<![a-z])(checkpoint|ckpt|chkpt|steps?|iter(ation)?|it|epoch|ep|ba|batch|update)[-_=]?[0-9]+"
 _STEP_NAME = re.compile(rf"(?i)[0-9]+(\.[a-z]+)?|(?!\.)\D*?({_COUNT}\D*?)+((?<![a-z])rank0\D*)?")
 _ONE_STEP = re.compile(r"(checkpoint[-_]|global_step_?|(step|iter)[-_])[0-9]+")
+_OF_THE_RUN = re.compile(r"(?i)((checkpoint|ckpt|model)[-_])?(last|latest|final|best)([-_.][a-z]+)*")
 _FSDP_PART = re.compile(r"(pytorch_model_fsdp|optimizer)_[0-9]+")
 _DEEPEST = 2  # as in project/checkpoints/checkpoint_3
 
@@ -122,6 +124,8 @@ def find_trainers_folder(located: Located) -> TrainersFolder | None:
     writer = trainer_save.detect_writer(folder, list_other_steps(folder) if is_step else ())
     if writer is None and located.format is DEEPSPEED and name == "pytorch_model":
         writer = "accelerate"
+    if writer is None and is_part and source.exists(f"{folder}/{TRAINER_STATE}"):
+        writer = "trainer"
     return writer and TrainersFolder(folder, writer)
 
 
@@ -160,12 +164,14 @@ def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST, fo
         return Run(folder)
     files, folders = source.list_folder(folder)
     if is_trainers:
-        names = list(filter(trainer_save.FOLDER.fullmatch, folders))
-        return Run(folder, _newest_first(folder, names), is_trainers=True)
+        return Run(
+            folder, _newest_first(folder, list(filter(trainer_save.FOLDER.fullmatch, folders))), is_trainers=True
+        )
     if LATEST in folders or (LATEST_UNIVERSAL in files and LATEST not in files):  # a link, or a conversion
         return Run(folder)
     visible = [name for name in folders if not name.startswith(".") and source.may_list(f"{folder}/{name}")]
-    series = _group_by_series(folder, [*visible, *(name for name in files if name.endswith(FILE_SUFFIXES))])
+    names = [*visible, *(name for name in files if name.endswith(FILE_SUFFIXES) and not is_log_or_config(name))]
+    series = _group_by_series(folder, names)
     if follows_pointer and (pointed := _read_pointers(folder, files)):
         if not source.exists(pointed) and LATEST_UNIVERSAL in files:
             return Run(folder)
@@ -175,7 +181,7 @@ def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST, fo
             saves = [pointed, *(next(iter(series.values())) if len(series) == 1 else ())]
         return Run(folder, saves, pointed)
     if series:
-        return Run(folder, next(iter(series.values())) if len(series) == 1 else [])
+        return Run(folder, _with_named_saves(next(iter(series.values())), names) if len(series) == 1 else [])
     tags = [path for name in visible if _is_tag(path := f"{folder}/{name}")]
     if tags or not depth:
         return Run(folder, tags if len(tags) == 1 else [])
@@ -185,6 +191,31 @@ def list_saves(folder: str, is_trainers: bool = False, depth: int = _DEEPEST, fo
         each for each in find_all_checkpoints(folder) if inner and not each.path.startswith(f"{inner[0].folder}/")
     ]
     return inner[0] if len(inner) == 1 and all(each.format.is_last_resort for each in others) else Run(folder)
+
+
+def _with_named_saves(saves: list[str], names: list[str]) -> list[str]:
+    """A save such as `last` may be later than all that have a number. Nothing shows whose any other name is."""
+    folder = os.path.dirname(saves[0])
+    others = [f"{folder}/{name}" for name in names if not _STEP_NAME.fullmatch(name)]
+    if not (steps := {path: step for path in others if (step := _read_resumable_step(path))}):
+        return saves
+    newest = next(filter(None, map(_read_resumable_step, saves)), 0)
+    later = sorted((path for path in steps if steps[path] > newest), key=steps.__getitem__, reverse=True)
+    return [*later, *saves] if all(_OF_THE_RUN.fullmatch(os.path.basename(path)) for path in later) else []
+
+
+def _read_resumable_step(path: str) -> int | None:
+    """None for weights alone, a conversion, and what cannot be read."""
+    found = recognise(path)
+    if found is None or found.is_conversion:
+        return None
+    try:
+        index = Located(path, found).read(ReadOptions(peek=False))
+    except StorageFailure:
+        raise
+    except UnickptError:
+        return None
+    return index.progress.recorded_step if index.training.groups or index.training.is_by_position else None
 
 
 def _is_tag(path: str) -> bool:

@@ -11,9 +11,9 @@ from unickpt.live.patches.patching import Function
 from unickpt.storage.stores import is_url
 
 MODULES = ("lightning.pytorch.strategies.deepspeed", "pytorch_lightning.strategies.deepspeed")
+# The trainer's own launcher imports its commands from these.
 _LAUNCHERS = [
-    f"{package}.strategies.launchers.subprocess_script"
-    for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+    f"{package}.strategies.launchers.subprocess_script" for package in ("lightning.fabric", "lightning_fabric")
 ]
 _CHECK = "_validate_checkpoint_directory"
 

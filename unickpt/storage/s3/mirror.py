@@ -52,6 +52,11 @@ def _delete(paths: Iterable[str]) -> None:
     map_in_threads(lambda path: _retry(partial(call, "delete_object", path)), paths)
 
 
+def _newest_first(records: dict[str, MirroredSave | None]) -> list[MirroredSave]:
+    """Of the saves that were put there under their present names."""
+    return sorted((save for name, save in records.items() if save and save.name == name), key=lambda save: -save.time)
+
+
 class MirrorBucket:
     """The folder in a bucket that holds one run's saves. Its methods may run in any thread."""
 
@@ -62,11 +67,12 @@ class MirrorBucket:
         found = read_whole(path := f"{self.url}/{name}/{MIRRORED}")
         return MirroredSave.from_json(found[1], path) if found else None
 
-    def list_records(self) -> list[MirroredSave]:
-        """Of the saves that were put here under their present names, the newest first."""
+    def _read_records(self) -> dict[str, MirroredSave | None]:
         names = [name for name, entry in list_entries(self.url, deep=False) if entry is None and name != _WORK]
-        found = zip(names, map_in_threads(self.read_record, names), strict=True)
-        return sorted((save for name, save in found if save and save.name == name), key=lambda save: -save.time)
+        return dict(zip(names, map_in_threads(self.read_record, names), strict=True))
+
+    def list_records(self) -> list[MirroredSave]:
+        return _newest_first(self._read_records())
 
     def send(self, token: str, rank: int, save: MirroredSave, ranks: list[int], folder: str, names: list[str]) -> None:
         """Uploads this rank's files from `folder`, and leaves them hidden."""
@@ -171,10 +177,14 @@ class MirrorBucket:
 
     def prune(self, newest: MirroredSave, keep: int) -> None:
         """Removes the saves of its series that have `keep` whole ones after them."""
-        whole = 0
-        for save in _retry(self.list_records):
-            if re.sub("[0-9]+", "0", save.name) != re.sub("[0-9]+", "0", newest.name):
-                continue
+        series, whole = re.sub("[0-9]+", "0", newest.name), 0
+        records = {
+            name: save for name, save in _retry(self._read_records).items() if re.sub("[0-9]+", "0", name) == series
+        }
+        for name in (name for name, save in records.items() if save is None):
+            if [*_retry(partial(list_sizes, f"{self.url}/{name}"))] == [SAVING]:  # its removal was killed at the end
+                _delete([f"{self.url}/{name}/{SAVING}"])
+        for save in _newest_first(records):
             present = _retry(partial(list_sizes, folder := f"{self.url}/{save.name}"))
             if whole < keep:
                 whole += SAVING not in present and save.sizes.items() <= present.items()
@@ -183,8 +193,8 @@ class MirrorBucket:
                 paths = [f"{folder}/{name}" for name in save.sizes if name in present]
                 heads = map_in_threads(lambda path: _retry(partial(call, "head_object", path, client.ABSENT)), paths)
                 _delete(path for path, head in zip(paths, heads, strict=True) if plan_of(head))
-                _delete([f"{folder}/{SAVING}"])
                 _delete([f"{folder}/{MIRRORED}"])
+                _delete([f"{folder}/{SAVING}"])
 
     def _read_pointer(self) -> str | None:
         found = _retry(partial(read_whole, f"{self.url}/latest"))
