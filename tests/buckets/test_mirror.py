@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -52,6 +53,11 @@ def resume(url, folder, job=JOB.but(dp=3), **options):  # noqa: B008
     return jobs.resumed(job, load)
 
 
+def wipe(folder):
+    shutil.rmtree(folder)
+    return folder
+
+
 def list_saves(bucket):
     return sorted({name.partition("/")[0] for name in bucket.files("run") if "/" in name})
 
@@ -74,7 +80,7 @@ def test_the_mirror_holds_the_very_files_and_a_job_with_empty_disks_resumes(fold
     on_disks = {name: data for run in tmp_path.glob("old/**/run") for name, data in files_in(run).items()}
     on_disks = {name: data for name, data in on_disks.items() if not name.endswith(".py")}  # beside the saves
     assert bucket.files("run") == on_disks and not bucket.uploads() and bucket.proxy.counts["refused"]
-    jobs.assert_goes_on(resume(bucket / "run", tmp_path / "new" / folder), original(JOB))
+    jobs.assert_goes_on(resume(bucket / "run", wipe(tmp_path / "old") / folder), original(JOB))
 
 
 def test_each_file_is_uploaded_once(bucket, tmp_path):
@@ -104,11 +110,11 @@ def test_training_and_pruning_go_on_while_the_save_is_invisible(bucket, original
 def test_the_newest_save_is_taken_wherever_it_is(bucket, original, tmp_path):
     url, run = bucket / "run", tmp_path / "run"
     save_steps(url, run, [1])
-    shutil.copytree(run, tmp_path / "stale")
+    stale = shutil.copytree(run, tmp_path / "stale")
     save_steps(url, run, [3])
     bucket.proxy.reset()
     assert resume(url, run).results[0].startswith(f"{run}/global_step3") and bucket.proxy.counts["down"] < 20_000
-    jobs.assert_goes_on(resume(url, tmp_path / "stale"), original(JOB))
+    jobs.assert_goes_on(resume(url, stale.rename(wipe(run))), original(JOB))
 
 
 def test_a_save_that_lost_a_node_comes_from_the_mirror(bucket, original, tmp_path):
@@ -135,7 +141,7 @@ def test_a_failed_upload_raises_after_the_next_save_and_the_next_job_makes_up_fo
     bucket.proxy.intercept = lambda request: None
     save_steps(bucket / "run", tmp_path / "run", [])
     assert list_saves(bucket) == ["global_step3"] and not bucket.uploads()
-    jobs.assert_goes_on(resume(bucket / "run", tmp_path / "new"), original(JOB))
+    jobs.assert_goes_on(resume(bucket / "run", wipe(tmp_path / "run")), original(JOB))
 
 
 @pytest.mark.parametrize("may_write", [True, False])
@@ -144,11 +150,11 @@ def test_a_job_waits_for_its_last_upload_and_fails_with_it(may_write, bucket, tm
         "import torch, torch.distributed.checkpoint as dcp\ndcp.save({'w': torch.ones(3)}, checkpoint_id='run/step-1')"
     )
     bucket.proxy.latency = 0.05
-    keys = {} if may_write else {"AWS_ACCESS_KEY_ID": s3_server.READER}
+    bucket.proxy.intercept = lambda request: (403, "AccessDenied") if is_part(request) and not may_write else None
     command = [sys.executable, "-m", "unickpt.run", "--mirror", bucket / "run", "train.py"]
-    done = subprocess.run(command, env=os.environ | keys, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, "access is denied" in done.stderr) == (not may_write, not may_write)
-    assert bucket.files("run") == (files_in(tmp_path / "run") if may_write else {})
+    assert bucket.files("run/step-1") == (files_in(tmp_path / "run/step-1") if may_write else {})
 
 
 def test_a_mirror_that_cannot_be_read_does_not_pass_for_a_first_launch(bucket, tmp_path):
@@ -195,9 +201,9 @@ def test_keep_counts_only_whole_saves(bucket, tmp_path):
 
 def test_one_tag_is_replaced_whole_on_another_world_size(bucket, original, tmp_path):
     save_steps(bucket / "run", tmp_path / "run", [1, 2], JOB.but(dp=3), tag="last")
-    save_steps(bucket / "run", tmp_path / "new", [3], tag="last")
-    assert bucket.files("run/last") == files_in(tmp_path / "new/last")
-    assert jobs.drift(resume(bucket / "run", tmp_path / "newer"), original(JOB)) < 1e-3
+    save_steps(bucket / "run", wipe(tmp_path / "run"), [3], tag="last")
+    assert bucket.files("run/last") == files_in(tmp_path / "run/last")
+    assert jobs.drift(resume(bucket / "run", wipe(tmp_path / "run")), original(JOB)) < 1e-3
 
 
 def test_another_run_does_not_take_over_a_mirror(bucket, tmp_path):
@@ -207,6 +213,42 @@ def test_another_run_does_not_take_over_a_mirror(bucket, tmp_path):
     with pytest.raises(RankError, match="this job did not resume from them"):
         save_steps(bucket / "run", tmp_path / "other", [3], keep=1)
     assert bucket.files("run") == before and unickpt.open(tmp_path / "other").global_steps == 3
+
+
+def test_a_new_run_does_not_pass_for_a_restart_of_the_one_in_the_mirror(bucket, tmp_path):
+    run = partial(same_run.run, 1, plugin={"mirror": bucket / "run"}, max_steps=2)
+    run(tmp_path / "first")
+    for resume in (None, True):
+        with pytest.raises(RankError, match=f"holds the run that saved to {tmp_path}/first"):
+            run(tmp_path / "second", resume=resume)
+    assert list(run(tmp_path / "moved", resume=bucket / "run", max_steps=4).samples) == [2, 3]
+
+
+@pytest.mark.parametrize(("tag", "refused"), [("last", "last"), (None, "global_step1")])
+def test_a_job_that_began_anew_by_mistake_never_replaces_the_mirrors_run(tag, refused, bucket, tmp_path):
+    def load(engine):
+        unickpt.install(mirror=bucket / "run")
+        return engine.load_checkpoint(str(tmp_path / "run"), refused) and engine.global_steps
+
+    save_steps(bucket / "run", tmp_path / "run", [3], tag=tag)
+    save_steps(None, wipe(tmp_path / "run"), [1], tag=tag)
+    with nullcontext() if tag else pytest.raises(RankError, match="which has come further"):
+        assert jobs.resumed(JOB, load).results == [3, 3]
+
+
+def test_keys_that_cannot_write_show_before_the_first_step(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.READER)
+    with pytest.raises(RankError, match="access is denied"):
+        save_steps(bucket / "run", tmp_path / "run", [])
+
+
+def test_a_run_that_began_from_another_or_went_back_resumes_from_its_own_last_save(bucket, tmp_path):
+    run = partial(same_run.run, 1, tmp_path / "run", plugin={"mirror": bucket / "run"})
+    same_run.run(1, tmp_path / "old", max_steps=2)
+    run(resume=str(tmp_path / "old"), max_steps=4)
+    assert min(run(resume=str(tmp_path / "old"), max_steps=8).samples) == 4
+    run(resume=str(tmp_path / "run/checkpoint-4"), max_steps=5)
+    assert min(run(resume=True).samples) == 5
 
 
 def test_a_disk_without_hard_links_is_mirrored_too(bucket, tmp_path, monkeypatch):
@@ -241,10 +283,11 @@ def test_an_asynchronous_dcp_save_is_mirrored(bucket, tmp_path):
     def work():
         unickpt.install(mirror=bucket / "run")
         run = fsdp.Run(seed=2)
-        unickpt.load(run.model, tmp_path / "new", optimizer=run.optimizer, lr_scheduler=run.scheduler)
+        unickpt.load(run.model, tmp_path / "run", optimizer=run.optimizer, lr_scheduler=run.scheduler)
         return run.go_on()
 
     expected = fsdp.uninterrupted(2, tmp_path, save)
+    wipe(tmp_path / "run")
     jobs.assert_goes_on(jobs.collect(fsdp.JOB, None, launch(3, work)), expected)
 
 
@@ -259,10 +302,21 @@ def test_the_trainer_resumes_from_the_mirror_though_its_script_finds_no_checkpoi
     run(3, tmp_path / "run", seed=2).assert_continues(original, 6)
 
 
-def test_the_best_save_outlasts_keep_and_the_disk(bucket, tmp_path):
-    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "greater_is_better": True}
-    run = partial(same_run.run, plugin={"mirror": bucket / "run", "keep": 1}, lr_scheduler_type="constant", **best)
-    original = run(2, tmp_path / "run", max_steps=6)
-    assert list_saves(bucket) == ["checkpoint-2", "checkpoint-6"]
-    shutil.rmtree(tmp_path / "run")
-    assert run(1, tmp_path / "run", resume=True, max_steps=8).weights.equal(original.weights)
+@pytest.mark.parametrize("eval_steps", [2, 1])
+def test_the_best_save_outlasts_keep_and_the_disk(eval_steps, bucket, tmp_path):
+    """The loss falls, so its first value is the best. That of step 1 has no save."""
+    best = {
+        "load_best_model_at_end": True,
+        "eval_strategy": "steps",
+        "eval_steps": eval_steps,
+        "greater_is_better": True,
+    }
+    run = partial(same_run.run, lr_scheduler_type="constant", **best)
+    original = run(2, tmp_path / "plain", max_steps=8, plugin=None)
+    run = partial(run, output=tmp_path / "run", plugin={"mirror": bucket / "run", "keep": 1})
+    run(2, max_steps=4)
+    for steps in (6, 8):
+        wipe(tmp_path / "run")
+        weights = run(1, resume=True, max_steps=steps).weights
+    assert list_saves(bucket) == ["checkpoint-2", "checkpoint-8"][eval_steps == 1 :]
+    assert weights.sub(original.weights).abs().max() < 1e-5

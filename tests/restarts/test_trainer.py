@@ -118,6 +118,11 @@ def test_one_command_serves_the_first_launch_and_a_kill_in_the_first_save(traine
     run(2, tmp_path / "run", resume=True, seed=1).assert_continues(trained()[0], 0)
 
 
+def test_a_run_that_has_ended_takes_no_further_step(tmp_path):
+    original = run(2, tmp_path, lr_scheduler_type="constant")
+    run(1, tmp_path, resume=True, lr_scheduler_type="constant").assert_continues(original, 9)
+
+
 def test_a_damaged_save_is_passed_over_only_with_fallback(trained, copy):
     original, folder = trained()
     flip_data_bit((folder := copy(folder)) / "checkpoint-4/optimizer.pt")

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from unickpt.checkpoint.find import clean_tag, find_all_checkpoints, sort_key
+from unickpt.checkpoint.open import read_step
 from unickpt.checkpoint.resume_point import may_hold_a_save, require_no_save
 from unickpt.checkpoint.saves import (
     Run,
@@ -48,6 +49,7 @@ class Search(NamedTuple):
     needs_training_state: bool = True
     fallback: int = 0
     mirror: str | None = None
+    spellings: frozenset[str] = frozenset()  # of the folder, on all ranks
 
 
 @dataclass
@@ -112,15 +114,29 @@ class _Finder:
             self._unfinished[path] = why
         elif source.exists(path):
             saves.append(Save(path, read_mirrored(path), is_default=True))
-        if mirror := self._search.mirror:
-            copy = f"{mirror}/{os.path.basename(path)}"
-            record = read_mirrored(copy) if is_first_save(copy) is None else None
-            is_own = any(save.record and save.record.url == mirror for save in saves)
-            self._found.is_mirrored_run = is_own or path.startswith(f"{mirror}/")
-            if record and copy != path and (is_own or self._is_same_folder(record, os.path.dirname(path), saves)):
-                self._found.is_mirrored_run = True
-                saves.append(Save(copy, record))
-        return saves
+        if not (mirror := self._search.mirror) or path.startswith(f"{mirror}/"):
+            self._found.is_mirrored_run = bool(mirror)
+            return saves
+        copy, is_own = f"{mirror}/{os.path.basename(path)}", self._has_own_record(saves)
+        record = read_mirrored(copy) if is_first_save(copy) is None else None
+        newest = record or (None if is_own else self._read_newest_record(mirror))
+        is_same = is_own or bool(newest and self._is_same_run(newest, os.path.dirname(path), saves))
+        self._found.is_mirrored_run = is_same
+        if is_same and newest and saves and not (is_own or record):
+            later = f"{mirror}/{newest.name}"
+            if _compare(saves[0], Save(later, newest)) > 0:
+                raise AmbiguousCheckpointError(
+                    f"{path}: is not from the run in the mirror, which has come further, to {later}. Have the script "
+                    "load its run's folder, even when that is empty; or give a new run a mirror of its own."
+                )
+        return [*saves, Save(copy, record)] if is_same and record else saves
+
+    def _read_newest_record(self, mirror: str) -> MirroredSave | None:
+        records = map(read_mirrored, list_saves(mirror, self._search.is_trainers, depth=0).saves)
+        return max(filter(None, records), key=lambda record: record.time, default=None)
+
+    def _has_own_record(self, saves: list[Save]) -> bool:
+        return any(save.record and save.record.url == self._search.mirror for save in saves)
 
     def _find_in_run(self, folder: str) -> list[Save]:
         search = self._search
@@ -156,22 +172,32 @@ class _Finder:
         copies = [
             save._replace(is_default=False) for save in islice(self._list_finished(run), self._search.fallback + 1)
         ]
-        is_own = any(save.record and save.record.url == mirror for save in saves)
         records = [save.record for save in copies if save.record]
-        is_same = (
-            is_own or not copies or (self._is_same_folder(records[0], local.folder, saves) if records else not saves)
-        )
+        is_same = self._has_own_record(saves) or not copies
+        is_same = is_same or (self._is_same_run(records[0], local.folder, saves) if records else not saves)
         self._unfinished = mine | self._unfinished if is_same else mine
         self._found.is_mirrored_run = is_same
         return copies if is_same else []
 
-    def _is_same_folder(self, record: MirroredSave, folder: str, saves: list[Save]) -> bool:
-        """A job also loads other folders than its own, such as a teacher's. An empty one can only be its own."""
-        return record.folder == folder or (not saves and self._search.needs_training_state)
+    def _is_same_run(self, record: MirroredSave, folder: str, saves: list[Save]) -> bool:
+        """A run is known by its folder. A job also loads others, such as a teacher's, and those are not empty."""
+        search = self._search
+        inner = folder.removeprefix(search.folder)
+        own = {each + inner if inner != folder else os.path.dirname(each) for each in search.spellings}
+        if record.folder in {folder, *own}:
+            return True
+        if not saves and search.needs_training_state:
+            raise AmbiguousCheckpointError(
+                f"{search.mirror}: holds the run that saved to {record.folder}, and this job asks for {folder}. Give a "
+                "new run a mirror of its own. To continue that run from another folder, load the mirror's URL."
+            )
+        return False
 
     def _list_finished(self, run: Run) -> Iterator[Save]:
         if run.pointed == run.folder:  # the load says what is wrong with the pointer
             yield Save(run.folder, None, is_default=True)
+        if self._search.mirror:
+            run.saves = _in_order_of_time(run.saves)
         for at, path in enumerate(run.saves):
             if path == run.folder:
                 continue
@@ -227,11 +253,21 @@ def _is_ours_or_whole(path: str) -> bool:
     return bool(find_all_checkpoints(path)) and not problems and not find_gaps(path)
 
 
+def _in_order_of_time(saves: list[str]) -> list[str]:
+    """A run that went back has left saves with higher numbers. Those without a record keep their places."""
+    times = {path: record.time for path in saves if (record := read_mirrored(path))}
+    newest_first = iter(sorted(times, key=times.__getitem__, reverse=True))
+    return [next(newest_first) if path in times else path for path in saves]
+
+
 def _compare(one: Save, other: Save) -> int:
-    """The newer comes first. Equal ones keep their order, so the disk's copy comes before the mirror's."""
+    """The newer comes first. Copies keep their order, so the disk's comes before the mirror's."""
     if one.record and other.record:
         return other.record.time - one.record.time
     if os.path.dirname(one.path) == os.path.dirname(other.path) or PREVIOUS in f"{one.path}{other.path}":
         return 0
     first, second = (sort_key(os.path.basename(save.path)) for save in (one, other))
+    if first == second:  # a save that was never mirrored may be of a job that began anew
+        steps = [read_step(save.path) or 0 for save in (one, other)]
+        return steps[1] - steps[0] or bool(other.record) - bool(one.record)
     return (first < second) - (first > second)

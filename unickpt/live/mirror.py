@@ -61,6 +61,7 @@ class Mirror:
         """True the first time."""
         if self.is_connected:
             return False
+        comm.on_rank0(self.bucket.require_writable)
         comm.on_rank0(lambda: self.bucket.recover(discard_rest=True))
         self.is_connected = True
         return True
@@ -74,7 +75,8 @@ class Mirror:
             if run != self._run:
                 raise OutputError(
                     f"{run}: this save is on the disk, but not in the mirror, which holds the saves of {self._run} "
-                    "alone. Keep a run's saves in one folder, or give each its own s3:// URL as the save folder."
+                    "alone. Make each save one folder directly in there. For a further run, call "
+                    "unickpt.install(mirror=...) with another URL first."
                 )
             if not self.holds_this_run and (saves := self.bucket.list_records()):
                 raise OutputError(

@@ -59,9 +59,9 @@ def choose_save(
     folder, mirror = os.fspath(request.load_dir), job.mirror
     fallback = job.fallback if request.fallback is None else request.fallback
     is_new = bool(mirror and mirror.connect(comm))
-    search = Search(
-        folder, request.tag, is_trainers, is_run, request.optimizer, fallback, mirror.url if mirror else None
-    )
+    search = Search(folder, request.tag, is_trainers, is_run, request.optimizer, fallback)
+    if mirror:
+        search = search._replace(mirror=mirror.url, spellings=frozenset(comm.gather(absolute(given))))
     found = comm.on_rank0(partial(_search, search))
     job.newest_time = max(job.newest_time, found.newest_time)
     if mirror and found.is_mirrored_run:

@@ -61,6 +61,7 @@ class SavedFolder:
     device: Any  # this rank's
     only_own_load: str | None = None  # why unickpt cannot load it
     home: str | None = None  # where one that is in the mirror was on this rank's disk
+    best: str | None = None  # the name of the best save before it, as the mirror knows it
 
     @property
     def back_end(self) -> BackEnd:
@@ -121,6 +122,7 @@ def open_save(
             saved = replace(comm.on_rank0(partial(_describe, shared)), path=path, small_files=path, device=device)
             if stores.is_url(path) or stores.get_access().gathering:
                 saved.small_files = comm.on_all_ranks(lambda: stack.enter_context(_copy_small(saved, shared, comm)))
+    saved.best = save.record.best if save.record else None
     if job.mirror and save.record and path.startswith(f"{job.mirror.url}/") and not stores.is_url(absolute(given)):
         is_named = os.path.basename(absolute(given)) == save.record.name
         saved.home = absolute(given) if is_named else f"{absolute(given)}/{save.record.name}"

@@ -37,8 +37,8 @@ def _save_model(own: Function, trainer: Any, output_dir: Any = None, *args: Any,
 
 
 @contextmanager
-def watching_saves(trainer: Any) -> Iterator[None]:
-    """On the object, so that it goes around what a subclass adds to a save."""
+def watching_saves(trainer: Any, best: str | None) -> Iterator[None]:
+    """On the object, so that it goes around what a subclass adds. `best` is a save that its disk may have lost."""
     save, step_end = trainer._save_checkpoint, trainer._maybe_log_save_evaluate
 
     def end_step(*args: Any, **kwargs: Any) -> Any:
@@ -46,24 +46,26 @@ def watching_saves(trainer: Any) -> Iterator[None]:
             return step_end(*args, **kwargs)
 
     with mock.patch.multiple(
-        trainer, _save_checkpoint=partial(_save, save, trainer), _maybe_log_save_evaluate=end_step
+        trainer, _save_checkpoint=partial(_save, save, trainer, best), _maybe_log_save_evaluate=end_step
     ):
         yield
 
 
-def _save(own: Function, trainer: Any, model: Any, trial: Any = None, *args: Any, **kwargs: Any) -> None:
+def _save(
+    own: Function, trainer: Any, best: str | None, model: Any, trial: Any = None, *args: Any, **kwargs: Any
+) -> None:
     """Older saves are removed only once every rank has finished this one."""
     folder = os.path.join(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
-    best = getattr(trainer.state, "best_global_step", None)
-    facts = {"batch": get_batch(trainer)._asdict()}
+    new = NewSave(folder, "trainer", {"batch": get_batch(trainer)._asdict()})
     owner, name = (
         (module, "rotate_checkpoints") if hasattr(module, "rotate_checkpoints") else (trainer, "_rotate_checkpoints")
     )
     rotate, rotations = getattr(owner, name), list[Callable[[], None]]()
     with (
-        saving(NewSave(folder, "trainer", facts, best=best and f"checkpoint-{best}"), on_default_group()),
+        saving(new, on_default_group()),
         mock.patch.object(owner, name, lambda *args, **kwargs: rotations.append(partial(rotate, *args, **kwargs))),
     ):
         own(model, trial, *args, **kwargs)
+        new.best = os.path.basename(trainer.state.best_model_checkpoint or "") or best
     for rotation in rotations:
         rotation()

@@ -81,8 +81,9 @@ class _Hooks:
                 raise UnsupportedEngineError(f"{resume_from_checkpoint}: XLA and SageMaker resume only from a disk.")
             return own(trainer, resume_from_checkpoint, *args, **kwargs)
         with ExitStack() as stack:
-            stack.enter_context(hf_saving.watching_saves(trainer))
-            if (saved := self._open(trainer, resume_from_checkpoint, stack)) is None:
+            saved = self._open(trainer, resume_from_checkpoint, stack)
+            stack.enter_context(hf_saving.watching_saves(trainer, saved.best if saved else None))
+            if saved is None:
                 return own(trainer, None, *args, **kwargs)
             if name := next((name for name in (_LOAD_MODEL, _LOAD_REST) if _reads_by_itself(trainer, name)), None):
                 saved.require_a_disk(f"{type(trainer).__name__}, which has a {name} of its own")
@@ -100,9 +101,12 @@ class _Hooks:
         run = last_checkpoint.find_run(given)
         if any(comm.gather(run is not None)):
             given = True
-        elif given is None and mirror and not mirror.holds_this_run:
+        elif mirror and not mirror.holds_this_run and _is_outside(given, output, mirror.url):
             mirror.connect(comm)
-            given = comm.on_rank0(lambda: bool(mirror.bucket.list_records()))
+            folders = comm.on_rank0(lambda: {save.folder for save in mirror.bucket.list_records()[:1]})
+            if folders and (given is None or not folders.isdisjoint(comm.gather(absolute(output)))):
+                tell(comm, logging.WARNING, [f"{mirror.url} has saves already, so this is a restart of their run."])
+                given = True
         if not given:
             return None
         run = run or (output if given is True else None)
@@ -137,7 +141,8 @@ class _Hooks:
             comm.on_all_ranks(lambda: run.batch.check_data(dataloader))
             while run.batch.notes:
                 tell(comm, logging.WARNING, [run.batch.notes.pop(0)])
-        return own(trainer, args, dataloader, *more, **kwargs)
+        epochs, *rest, steps = own(trainer, args, dataloader, *more, **kwargs)
+        return 0 if run and run.batch.step >= steps else epochs, *rest, steps  # or it takes one step past its end
 
     def _resume(self, trainer: Any, saved: SavedFolder, with_optimizer: bool) -> bool:
         back_end = _get_back_end(trainer)
@@ -230,11 +235,12 @@ class _Hooks:
 
     def find_best(self, own: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         """The Trainer forgets a best step that is not on its disk, and would end with the last one's weights."""
-        state = trainer.state
-        if job.mirror and self._run_of(trainer) and trainer.args.load_best_model_at_end and state.best_global_step:
-            if any(on_default_group().gather(state.best_model_checkpoint is None)):
-                state.best_model_checkpoint = None
-                self._load_weights(trainer, f"{trainer.args.output_dir}/checkpoint-{state.best_global_step}", None)
+        run, state = self._run_of(trainer), trainer.state
+        if job.mirror and run and run.saved.best and trainer.args.load_best_model_at_end:
+            if best := next(filter(None, on_default_group().gather(state.best_model_checkpoint)), None):
+                state.best_model_checkpoint = best
+            else:
+                self._load_weights(trainer, f"{trainer.args.output_dir}/{run.saved.best}", None)
         return own(trainer, *args, **kwargs)
 
     def load_best(self, own: Function, trainer: Any) -> None:
@@ -255,6 +261,13 @@ class _Hooks:
             if not (saved and is_ours and self._resume(trainer, saved, with_optimizer=False)):
                 trainer.state.best_model_checkpoint = saved.path if saved and not own else folder
                 (own or patching.get_original(module.Trainer, "_load_best_model"))(trainer)
+
+
+def _is_outside(given: Any, *folders: str) -> bool:
+    """Whether it names no save of this run's, but none at all or the one that the run began from."""
+    if given is None or isinstance(given, bool):
+        return given is None
+    return not f"{absolute(given)}/".startswith(tuple(f"{absolute(folder)}/" for folder in folders))
 
 
 def _load_by(own: Function, trainer: Any, *args: Any) -> None:

@@ -10,7 +10,7 @@ from unickpt.errors import WriteFailure
 from unickpt.storage.save_marks import JOB, MIRRORED, PREVIOUS, SAVING, describe_saving
 
 _CLAIM, _HELD = ".unickpt-claim-", ".unickpt-upload-"
-_OF_THE_PLUGIN = re.compile(r"\.unickpt-(saving|previous|claim-|upload-|mirrored).*")
+_NOT_OF_THE_SAVE = re.compile(r"\.unickpt-(saving|previous|claim-|upload-|mirrored).*|checkpoint-is-incomplete\.txt")
 _ZERO, _DCP = r"[^/]*(model|optim)_states\.pt", r"(__[0-9]+_[0-9]+\.distcp|\.metadata)"
 _FSDP = rf"(pytorch_model_fsdp|optimizer)_[0-9]+/{_DCP}"
 # What a save on another layout would not overwrite, and what shows that a save is finished.
@@ -123,9 +123,9 @@ class SaveFolder:
                 folders[:] = [
                     name
                     for name in folders
-                    if not _OF_THE_PLUGIN.fullmatch(name) and not os.path.exists(f"{folder}/{name}/{MIRRORED}")
+                    if not _NOT_OF_THE_SAVE.fullmatch(name) and not os.path.exists(f"{folder}/{name}/{MIRRORED}")
                 ]
-                for path in (f"{folder}/{name}" for name in files if not _OF_THE_PLUGIN.fullmatch(name)):
+                for path in (f"{folder}/{name}" for name in files if not _NOT_OF_THE_SAVE.fullmatch(name)):
                     sizes[os.path.relpath(path, self.path)] = os.path.getsize(path)
         return sizes
 

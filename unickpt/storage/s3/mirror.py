@@ -63,6 +63,11 @@ class MirrorBucket:
     def __init__(self, url: str) -> None:
         self.url, self._work = url, f"{url}/{_WORK}"
 
+    def require_writable(self) -> None:
+        """So that wrong keys show before the first step, and not after the second save."""
+        _put(path := f"{self._work}/probe", b"")
+        _delete([path])
+
     def read_record(self, name: str) -> MirroredSave | None:
         found = read_whole(path := f"{self.url}/{name}/{MIRRORED}")
         return MirroredSave.from_json(found[1], path) if found else None
