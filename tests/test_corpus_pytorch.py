@@ -65,9 +65,6 @@ def test_torch_loads_the_dcp_output_under_the_same_keys(case, tmp_path):
         name, kind = key.split("/")
         found = state["model"][name] if kind == "fp32" else state["optim"]["state"][name][kind]
         assert type(found) is torch.Tensor and np.array_equal(found.numpy(), expected)
-    if "torchao" in case.name:
-        with pytest.raises(BaseException, match="weights_only|Weights only"):
-            loaded_by_torch(case / "ckpt", tmp_path)
 
 
 @pytest.mark.parametrize("case", cases("olmo-legacy", "olmo-local", "olmo-dcp"), ids=lambda case: case.name)

@@ -21,6 +21,7 @@ from unickpt.errors import (
 )
 
 if TYPE_CHECKING:
+    from unickpt.api.average import average
     from unickpt.api.checkpoint import Checkpoint, TensorInfo, open
     from unickpt.api.convert import convert
     from unickpt.api.diff import Comparison, Difference, diff
@@ -56,6 +57,7 @@ __all__ = [
     "UsageError",
     "Verification",
     "WorkerLostError",
+    "average",
     "convert",
     "diff",
     "install",
@@ -69,6 +71,7 @@ __all__ = [
 
 # A command imports only what it uses, since the start is a good part of a small conversion's time.
 _MODULES = {
+    "api.average": "average",
     "api.checkpoint": "Checkpoint TensorInfo open",
     "api.convert": "convert",
     "api.diff": "Comparison Difference diff",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import unickpt
 from tests.support import jobs
@@ -181,3 +182,11 @@ def test_each_rank_fetches_only_its_own_ranges(by_dcp, large, bucket):
 
     assert launch(3, work) == [True] * 3
     assert bucket.proxy.counts["down"] < 1.15 * sum(saved.read(name).nbytes for name in saved)
+
+
+def test_an_average_takes_sources_from_a_disk_and_a_bucket(bucket, tmp_path):
+    for name, value in (("near", 1.0), ("far", 4.0)):
+        (tmp_path / name).mkdir()
+        save_file({"weight": np.full((3, 2), value, "float32")}, tmp_path / name / "model.safetensors")
+    soup = unickpt.average([tmp_path / "near", bucket.upload(tmp_path / "far")], bucket / "soup", weights=[2, 1])
+    assert unickpt.open(soup).read("weight").tolist() == [[2, 2]] * 3

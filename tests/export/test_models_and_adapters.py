@@ -16,7 +16,6 @@ from tests.support import hub, jobs
 from tests.support.fsdp import allow_fsdp_on_cpu
 from tests.support.jobs import Job
 from tools.ranks import launch, torch
-from unickpt.models.hub_names import TABLES
 
 ROWS = [{"input_ids": row, "labels": row} for row in hub.TOKENS.repeat(8, 1)]
 
@@ -53,7 +52,7 @@ def assert_adapter_computes(base, folder, expected):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("kind", [*TABLES, "gpt2", "qwen2"])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "qwen2_moe", "deepseek_v3", "gpt_neox", "gpt2", "qwen2"])
 def test_the_names_are_those_that_save_pretrained_writes(kind, tmp_path):
     model = hub.build(kind)
     model.save_pretrained(tmp_path / "theirs")
@@ -200,11 +199,9 @@ def test_tokens_that_a_lora_run_added(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "cause"),
     [
-        ("llama", {"use_dora": True}, "use_dora"),
         ("llama", {"lora_bias": True}, "lora_bias"),
         ("llama", {"init_lora_weights": "pissa"}, "pissa"),
         ("llama", {"trainable_token_indices": [3]}, "trainable_token_indices"),
-        ("mixtral", {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
     ],
 )
 def test_what_cannot_be_merged_is_refused_by_name_and_still_exported(kind, settings, cause, tmp_path):

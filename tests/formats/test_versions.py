@@ -9,7 +9,10 @@ import torch
 
 import unickpt
 from tests.support.paths import DATA
+from unickpt.checkpoint.saves import read_mirrored
 from unickpt.formats.deepspeed.universal import manifest
+from unickpt.frameworks.huggingface.trainer_save import read_job
+from unickpt.live.patches.hf_batch import Batch
 
 FORMATS = DATA / "formats"
 VERSION_1 = FORMATS / "universal-1"
@@ -115,3 +118,13 @@ def test_verls_files_are_still_read():
     assert (checkpoint.layout.dp, checkpoint.optimizer_step) == (2, 1)
     np.testing.assert_array_equal(checkpoint.read("weight"), counted)
     np.testing.assert_allclose(checkpoint.read("weight", "exp_avg"), counted, rtol=1e-6)
+
+
+def test_the_records_that_a_restart_reads_open_whole():
+    folder = str(FORMATS / "restart-1")
+    record = read_mirrored(folder)
+    assert (record.name, record.url, record.folder) == ("checkpoint-4", "s3://runs/llama", "/scratch/run")
+    assert (sum(record.sizes.values()), record.disks, record.best) == (1296, 2, "checkpoint-2")
+    assert record.to_json() == (FORMATS / "restart-1/.unickpt-mirrored").read_bytes()
+    batch = Batch(**read_job(folder)["batch"])
+    assert (batch.total, batch.given_accumulation) == (12, 3)

@@ -15,8 +15,7 @@ from tests.support import hub
 from tests.support.megatron_files import edit_args
 from tests.support.paths import CONFIGS, core_sample, sample
 from tools.ranks import torch
-from unickpt.export import class_check
-from unickpt.models import hub_files
+from unickpt.models import class_probe, hub_files
 
 GPT = sample("megatron-gpt-bf16-tp2pp2dp2")
 
@@ -39,7 +38,7 @@ def test_transformers_proves_a_class_that_no_family_has(tmp_path, monkeypatch):
     run, base = run_of(model, tmp_path / "run"), only_config(model, tmp_path / "base")
     hub.assert_computes(unickpt.convert(run, tmp_path / "hf", to="hf", base=base).destination, hub.logits(model), 0)
 
-    monkeypatch.setattr(class_check, "find_spec", lambda name: None)
+    monkeypatch.setattr(class_probe, "find_spec", lambda name: None)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match=r"unickpt\[transformers\].*--base"):
         unickpt.convert(run, tmp_path / "unproven", to="hf", base=base)
     unickpt.convert(run, tmp_path / "by-weights", to="hf", base=hub.saved(tmp_path / "whole", "olmo2"))

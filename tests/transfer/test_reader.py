@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unickpt import DamagedCheckpointError
+from unickpt.core.formulas import add_up
 from unickpt.core.geometry import Box
 from unickpt.core.records import Record, Span, StripedBytes
-from unickpt.core.view import Piece, Shard, View
+from unickpt.core.view import Shard, View
 from unickpt.transfer import read_cache, reader
 
 WHOLE = torch.randn(12, 10, generator=torch.Generator().manual_seed(0))
@@ -38,8 +39,8 @@ def views(shard):
         "columns": (whole.crop(Box((0, 2), (12, 5))), WHOLE[:, 2:7]),
         "transposed": (View.of("w", Shard(shard.stream, "float32", (10, 12), (1, 10))), WHOLE.T),
         "padded": (View("w", (14, 10), "float32", whole.pieces), torch.cat([WHOLE, torch.zeros(2, 10)])),
-        "halved": (View("w", (12, 10), "float32", whole.pieces, divisor=2), WHOLE / 2),
-        "summed": (View("w", (12, 10), "float32", (Piece(Box.whole((12, 10)), (shard, shard)),), True), WHOLE * 2),
+        "halved": (add_up([whole], 2), WHOLE / 2),
+        "summed": (add_up([whole, whole]), WHOLE * 2),
     }
 
 

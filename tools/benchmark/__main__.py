@@ -143,6 +143,24 @@ def names(bench: Bench) -> None:
     bench.compare("From Megatron to transformers with the optimizer, 124m", source, bench.copy(source) | commands)
 
 
+def average(bench: Bench) -> None:
+    """Hub folders, which hold nothing but what is averaged."""
+    sources = [bench.source(name).parent for name in ("1.3b-gpt2", "1.3b-gpt2-again")]
+    commands: dict[str, Command] = {
+        "cp -r": ["cp", "-r", "--reflink=never", *sources, bench.output],
+        "unickpt average": python("-m", "unickpt", "average", *sources, bench.output / "soup"),
+    }
+    bench.compare("Averaging two of 1.3b-gpt2", sources[0], commands)
+
+
+def decode(bench: Bench) -> None:
+    for source in map(bench.source, ("1.3b-fp8", "1.3b-mxfp4")):
+        if not (decoded := source.with_name("decoded")).exists():
+            measure.run(python("-m", "unickpt", "convert", source, decoded, "--to", "safetensors", "--dtype", "bf16"))
+        commands = bench.copy(decoded) | bench.convert(source, "--to", "safetensors", "--dtype", "bf16")
+        bench.compare(f"Decoding {source.parent.name}, against a copy of the result", source.parent, commands)
+
+
 def core(bench: Bench, size: str = "124m") -> None:
     source = bench.source(f"{size}-core")
     commands = bench.copy(source) | bench.convert(source, "--to", "megatron-core")
@@ -246,6 +264,8 @@ CASES: dict[str, Callable[[Bench], None]] = {
         core,
         large,
         large_names,
+        average,
+        decode,
         large_core,
         shards,
         many,

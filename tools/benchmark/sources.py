@@ -133,6 +133,30 @@ def megatron_core(folder: Path, sizes: gpt.Sizes, dp: int) -> None:
     (folder / "latest").write_text("iter_0000001")
 
 
+def fp8(folder: Path, sizes: gpt.Sizes) -> None:
+    """A Hub folder whose layers' matrices are FP8, in blocks of 128 x 128."""
+    tensors = {}
+    for name, shape in gpt2_shapes(sizes).items():
+        is_quantised = ".h." in name and len(shape) == 2
+        tensors[name] = torch.rand(shape).to(torch.float8_e4m3fn if is_quantised else torch.bfloat16)
+        tensors |= {f"{name}_scale_inv": torch.rand(shape[0] // 128, shape[1] // 128)} if is_quantised else {}
+    (tag := folder / "model").mkdir(parents=True)
+    save_file(tensors, tag / "model.safetensors")
+    (folder / "latest").write_text(tag.name)
+
+
+def mxfp4(folder: Path) -> None:
+    """Layers of experts with GPT-OSS's matrices, 1.3B parameters in all."""
+    tensors = {}
+    for layer in range(4):
+        for name, rows in (("gate_up_proj", 5760), ("down_proj", 2880)):
+            tensors[f"{layer}.{name}_blocks"] = torch.randint(256, (13, rows, 90, 16), dtype=torch.uint8)
+            tensors[f"{layer}.{name}_scales"] = torch.randint(115, 130, (13, rows, 90), dtype=torch.uint8)
+    (tag := folder / "model").mkdir(parents=True)
+    save_file(tensors, tag / "model.safetensors")
+    (folder / "latest").write_text(tag.name)
+
+
 def start_tiny(tensors: int, groups: int = 1) -> Any:
     """An engine with many tensors of four elements, a hundred to a module."""
     parameters = [torch.nn.Parameter(torch.rand(4)) for _ in range(tensors)]
@@ -187,6 +211,9 @@ SOURCES = {
     "11m-tp4-dp256": lambda folder: synthesize(folder, replace(GPT_124M, vocabulary=8000, width=256), tp=4, dp=256),
     "124m-gpt2": lambda folder: gpt2(folder, GPT_124M),
     "1.3b-gpt2": lambda folder: gpt2(folder, GPT_1_3B),
+    "1.3b-gpt2-again": lambda folder: gpt2(folder, GPT_1_3B),
+    "1.3b-fp8": lambda folder: fp8(folder, GPT_1_3B),
+    "1.3b-mxfp4": mxfp4,
     "124m-megatron": lambda folder: megatron(folder, GPT_124M),
     "1.3b-megatron": lambda folder: megatron(folder, GPT_1_3B),
     "124m-megatron-run": lambda folder: megatron(folder, GPT_124M, with_optimizer=True),

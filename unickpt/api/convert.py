@@ -19,6 +19,7 @@ from unickpt.frameworks.transformer_engine import growth
 from unickpt.models.qkv import QkvOrder
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
+from unickpt.training import moving_average
 
 
 def convert(
@@ -37,6 +38,7 @@ def convert(
     max_shard_size: int | str | None = None,
     exclude_frozen: bool = False,
     with_optimizer: bool = False,
+    ema: bool = False,
     names: str | None = None,
     qkv: QkvOrder | None = None,
     base: PathLike | None = None,
@@ -66,6 +68,7 @@ def convert(
         max_shard_size: Of each safetensors file, in bytes or as "5GB".
         exclude_frozen: Leave out frozen parameters.
         with_optimizer: For "torch", write the optimizer's file too.
+        ema: Export the average of the weights that the run saved beside its model, in place of the model's.
         names: Translate to this scheme of names: "hf", "megatron-pipeline", "megatron" or "megatron-core".
         qkv: The order of the QKV rows in the target's Megatron-DeepSpeed: "interleaved" or "blocks".
         base: A Hugging Face folder with what the source lacks: config.json, the tokenizer or frozen weights.
@@ -97,12 +100,14 @@ def convert(
     """
     is_default, to = to is None, "universal" if to is None else to
     flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
-    options = _options_for(
+    options = make_write_options(
         to, flags | {"with_optimizer": with_optimizer or None, "exclude_frozen": exclude_frozen or None}
     )
     growth.check_treatment(extra_state)
     if with_optimizer and weights_only:
         raise UsageError("--with-optimizer and --weights-only contradict each other.")
+    if ema and options.needs_optimizer and not weights_only:
+        raise UsageError("The optimizer's state is not that of the average, so --ema takes --weights-only here.")
     writer = WRITERS[to]
     naming = Names(
         to=to,
@@ -121,9 +126,17 @@ def convert(
             rules, weights_only, transforms=[partial(growth.apply_treatment, treatment=extra_state)]
         )
         reading = replace(
-            reading, weights_only=weights_only or not options.needs_optimizer, without_shards=without_shards
+            reading,
+            weights_only=weights_only or not options.needs_optimizer,
+            without_shards=without_shards,
+            keeps_average=ema,
         )
         index = open_index(locate(path, tag), reading, strict, workers).with_origin(given_path=absolute(path))
+        index = moving_average.as_the_model(index) if ema else index
+        if dtype and to != "peft":  # codes cannot be cast
+            from unickpt.models.quantised import decode
+
+            index = decode(index)
         index = options.prepare(naming.apply(index, strict))
         if is_default:
             stock_loader.refuse_wrong_resume(index)
@@ -149,13 +162,13 @@ def convert(
         also=also,
         beside=[dst, base],
     )
-    recipe = to, options, weights_only, extra_state, *([naming] if naming.are_given else [])
+    recipe = to, options, weights_only, extra_state, ema, *([naming] if naming.are_given else [])
     return retry_without_damaged_shards(
         lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only
     )
 
 
-def _options_for(to: str, flags: dict[str, Any]) -> WriteOptions:
+def make_write_options(to: str, flags: dict[str, Any]) -> WriteOptions:
     """A flag that was not given is None."""
     if to not in list(WRITERS):
         raise UsageError(f"Cannot convert to {to!r}. Choose one of: {', '.join(WRITERS)}.")

@@ -25,6 +25,7 @@ def load(
     optimizer: Any = None,
     lr_scheduler: Any = None,
     scaler: Any = None,
+    ema: Any = None,
     fallback: int | None = None,
     rules: PathLike | None = None,
     rename: Rename | None = None,
@@ -50,6 +51,8 @@ def load(
         optimizer: A torch module's optimizer, or a list of them. An engine has its own.
         lr_scheduler: Likewise its scheduler, or a list of them.
         scaler: Likewise its `GradScaler`.
+        ema: A module or a dict of tensors, for the average of the weights that the run saved beside its model.
+            Without it that comes back in the client state.
         fallback: If a run's newest save is damaged, how many before it may be tried. By default `install`'s, or 0.
         rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
         rename: From names in the checkpoint, or their first parts, to the model's. A dict or a function.
@@ -97,6 +100,7 @@ def load(
         job_optimizer=optimizer,
         job_scheduler=lr_scheduler,
         job_scaler=scaler,
+        job_average=ema,
         grow=grow,
         fallback=None if fallback is None else _count("fallback", fallback, 0),
     )

@@ -87,10 +87,12 @@ class Names:
     ) -> Index:
         from unickpt.export import hf, peft
         from unickpt.export.base_model import with_files
-        from unickpt.models import huggingface, translate
+        from unickpt.models import translate
+        from unickpt.models.quantised import decode
 
         if self.to == "peft":
-            return peft.as_peft(index, base, strict)
+            return peft.as_peft(index, base, families, strict)
+        index = decode(index)
         if self.to == "hf":
             return hf.as_hf(index, base, families, self.padded_vocab_size, strict)
         target = Target(
@@ -106,12 +108,14 @@ class Names:
             folder = hf.as_hf(index, base, families, None, strict).detail(HubFolder)  # it proves the names
             assert folder
             config = folder.config
-            index = index.with_detail(Translated("", "", index.saved_layout, [], family=config["model_type"]))
-            return apply_transforms(index, [lambda index: huggingface.with_names_in_memory(index, config)])
+            index = index.with_detail(
+                Translated("", "", index.saved_layout, [], family=config.get("model_type", "diffusers"))
+            )
+            return apply_transforms(index, [lambda index: hf.as_in_memory(index, config, families)])
         index = translate.translate_index(with_files(index, [base.config.origin] if base else []), target, families)
         translation = index.detail(Translated)
         if translation and translation.config:
-            return huggingface.with_names_in_memory(index, translation.config)
+            return hf.as_in_memory(index, translation.config, families)
         return index
 
     def _check_effects(self, index: Index, model_type: str | None) -> None:

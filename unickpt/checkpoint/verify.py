@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,12 +11,14 @@ from unickpt.checkpoint.find import Located, locate
 from unickpt.checkpoint.saves import find_trainers_folder
 from unickpt.checkpoint.session import with_true_names
 from unickpt.containers import torch_load, trust
+from unickpt.containers.rebuild import LowBitStateError
 from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.dtypes import FLOATS, to_numeric
 from unickpt.core.geometry import Box
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.records import Record
+from unickpt.core.report import Issue
 from unickpt.core.tensor import Tensor
 from unickpt.errors import (
     DamagedCheckpointError,
@@ -125,10 +127,9 @@ class _Survey:
         paths = []
         try:
             paths = located.format.torch_files(located.path)
-            self.index = index = located.read(options)
+            index, issues = self._read(located, options, pool)
             paths = [] if located.format is DEEPSPEED else paths  # the others are an earlier job's
             paths = [path for path in dict.fromkeys([*index.origin.files, *paths]) if path.endswith(TORCH_SUFFIXES)]
-            issues, self.problems = run_checks(index.origin.checks.values(), pool.workers)
             self.index = index = index.with_issues(issues)
             self.suspects = index.messages("suspect")
             for record in () if self.problems else _records_beside_tensors(index):
@@ -169,6 +170,15 @@ class _Survey:
                 self.warnings += check_carried_data(self.index, elsewhere=unknown if is_deepspeed else ())
         except findings as error:
             self.problems += error.problems
+
+    def _read(self, located: Located, options: ReadOptions, pool: Pool) -> tuple[Index, list[Issue]]:
+        try:
+            self.index = index = located.read(options)
+            issues, self.problems = run_checks(index.origin.checks.values(), pool.workers)
+            return index, issues
+        except LowBitStateError as error:
+            index, issues = self._read(located, replace(options, weights_only=True), pool)
+            return index, [*issues, Issue("warning", (f"Only the weights are checked in full: {error.problems[0]}",))]
 
     def changes(self) -> list[str]:
         try:

@@ -13,6 +13,8 @@ from unickpt.models.qkv import QkvOrder
 
 _CHECKPOINT = "a checkpoint's folder, file or URL, or a folder above one, such as a save directory or checkpoint-N"
 _FAMILY = "a table for a model of none of the built-in families"
+_BASE = "a Hugging Face folder with what the source lacks: config.json, tokenizer, weights"
+_RULES = "how tensor parallelism shards the model's tensors"
 _STOCK_PATHS = ("--input_folder", "--output_folder")
 _OF_DS_TO_UNIVERSAL = (
     "input_folder output_folder num_extract_workers num_merge_workers keep_temp_folder inject_missing_state".split()
@@ -36,6 +38,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     _add_convert(convert)
     _add_reshape(command("reshape", "write an ordinary DeepSpeed or verl checkpoint for another layout"))
+    _add_average(command("average", "write the average of several checkpoints' weights"))
     _add_inspect(command("inspect", "describe a checkpoint, without reading its tensors"))
     _add_verify(command("verify", "check that a checkpoint is complete, and every checksum (exit status 1 if not)"))
     _add_diff(command("diff", "compare two checkpoints of any layouts (exit status 0 same, 1 different, 2 error)"))
@@ -60,7 +63,7 @@ def _add_source(parser: argparse.ArgumentParser, with_tag: bool = True) -> None:
     parser.add_argument(
         "--also", action="append", default=[], metavar="DIR", help="another node's part of the (first) checkpoint"
     )
-    parser.add_argument("--rules", metavar="FILE.toml", help="how tensor parallelism shards the model's tensors")
+    parser.add_argument("--rules", metavar="FILE.toml", help=_RULES)
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
@@ -79,19 +82,28 @@ def _add_distributed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--distributed", action="store_true", help="share the work under torchrun or srun")
 
 
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace an earlier output, once the new one is complete")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the account of every item")
+    parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
+
+
+def _add_export(flags: argparse._ActionsContainer) -> None:
+    flags.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
+    flags.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")
+
+
 def _add_writing(parser: argparse.ArgumentParser) -> None:
     _add_source(parser)
     _add_reading(parser)
     _add_distributed(parser)
-    parser.add_argument("--force", action="store_true", help="replace an earlier output, once the new one is complete")
+    _add_output(parser)
     parser.add_argument(
         "--extra-state",
         choices=get_args(Treatment),
         default="keep",
         help="compact removes the buffer that grows in old FP8 state, and keeps scales and histories (default: keep)",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON, with the account of every item")
-    parser.add_argument("--dry-run", action="store_true", help="check the source and say what would be written")
     parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer's state")
     names = parser.add_argument_group("for another implementation of the model")
     names.add_argument("--names", choices=SCHEMES, help="whose names and tensors to write")
@@ -101,11 +113,7 @@ def _add_writing(parser: argparse.ArgumentParser) -> None:
         help="the order of Megatron's QKV rows (default: that of the run's own Megatron-DeepSpeed)",
     )
     names.add_argument("--padded-vocab-size", type=int, metavar="N", help="rows (default: by Megatron's rule)")
-    names.add_argument(
-        "--base",
-        metavar="DIR",
-        help="a Hugging Face folder with what the source lacks: config.json, tokenizer, weights",
-    )
+    names.add_argument("--base", metavar="DIR", help=_BASE)
     names.add_argument("--family", metavar="FILE.toml", help=_FAMILY)
     names.add_argument(
         "--global-batch-size", type=int, metavar="N", help="the run's, for Megatron, if the source counts no samples"
@@ -135,10 +143,10 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         help="with --to megatron-core, the new job's EP: 1, or any above (default: as saved)",
     )
     export = parser.add_argument_group("for hf, peft, megatron-core, safetensors, dcp, torch and lightning")
-    export.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], metavar="|".join(DTYPES), help="of the weights")
+    _add_export(export)
     export.add_argument("--exclude-frozen", action="store_true", help="leave out frozen parameters")
-    export.add_argument("--max-shard-size", metavar="SIZE", help="of a safetensors file (default: 5GB)")
     export.add_argument("--with-optimizer", action="store_true", help="with --to torch, also write <DST>_optimizer.pt")
+    export.add_argument("--ema", action="store_true", help="take the average that the run saved beside its model")
     fp32 = parser.add_argument_group("flags of DeepSpeed's zero_to_fp32.py, which imply --to safetensors")
     fp32.add_argument("--max_shard_size", dest="stock_shard_size", metavar="SIZE")
     fp32.add_argument("--exclude_frozen_parameters", action="store_true")
@@ -194,6 +202,27 @@ def _add_reshape(parser: argparse.ArgumentParser) -> None:
         "--keep-layout", action="store_true", help="make DST a whole Trainer, accelerate or Lightning folder"
     )
     _add_writing(parser)
+
+
+def _shares(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,3 or 0.25,0.75") from None
+
+
+def _add_average(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="checkpoints of one model, or with --last a run")
+    parser.add_argument("dst", metavar="DST", help="the new folder or file")
+    parser.add_argument("--to", choices=("safetensors", "hf", "torch"), default="safetensors")
+    parser.add_argument("--weights", type=_shares, metavar="1,3", help="one for each source; with --last, oldest first")
+    parser.add_argument("--last", type=int, metavar="N", help="take the run's newest N finished saves")
+    parser.add_argument("--base", metavar="DIR", help=_BASE)
+    parser.add_argument("--family", metavar="FILE.toml", help=_FAMILY)
+    parser.add_argument("--rules", metavar="FILE.toml", help=_RULES)
+    _add_export(parser)
+    _add_reading(parser)
+    _add_output(parser)
 
 
 def _add_inspect(parser: argparse.ArgumentParser) -> None:

@@ -80,6 +80,10 @@ def _reshape(args: argparse.Namespace) -> int:
     return _report_written(unickpt.reshape(**_select_arguments(unickpt.reshape, args)), args)
 
 
+def _average(args: argparse.Namespace) -> int:
+    return _report_written(unickpt.average(**_select_arguments(unickpt.average, args)), args)
+
+
 def _inspect_all(args: argparse.Namespace) -> int:
     if args.tag is not None or args.tensors:
         raise unickpt.UsageError("--all lists a whole run, so it contradicts --tag and --tensors.")
@@ -126,7 +130,14 @@ def _diff(args: argparse.Namespace) -> int:
     return 0 if result.same else 1
 
 
-_COMMANDS = {"convert": _convert, "reshape": _reshape, "inspect": _inspect, "verify": _verify, "diff": _diff}
+_COMMANDS = {
+    "convert": _convert,
+    "reshape": _reshape,
+    "average": _average,
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+}
 
 
 @contextmanager

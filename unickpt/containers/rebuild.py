@@ -109,6 +109,10 @@ def get_tensor_class(value: Any) -> Global | None:
     return own[0] if own and value.kind != "torch._utils._rebuild_qtensor" else next(iter(names), None)
 
 
+class LowBitStateError(UnsupportedCheckpointError):
+    """Only the optimizer's state is quantised."""
+
+
 def quantised_error(path: str, name: str, kind: Global) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{path}: {name} is a {kind}, which holds quantised or otherwise encoded data, not the high-precision values. "

@@ -14,7 +14,7 @@ from unickpt.core.records import Span
 from unickpt.core.report import Item, Omission, Reason
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import KEPT
-from unickpt.core.view import Deferred, Product, Shard, View
+from unickpt.core.view import Computed, Deferred, Shard, View
 from unickpt.core.view_ops import Derived
 from unickpt.errors import SALVAGE, UnsupportedCheckpointError, listed, raise_all
 
@@ -22,12 +22,11 @@ _Key = tuple[Item, str]  # with the name, for a tensor or an entry
 
 
 def list_anchors(view: View) -> Iterator[Hashable]:
-    """Those of all its pieces, and of the factors of any product in it."""
+    """Those of all its pieces, and of all that any is computed from."""
     for piece in view.pieces:
         for at, copy in enumerate(piece.copies):
-            if isinstance(copy, Product):
-                yield from list_anchors(copy.left)
-                yield from list_anchors(copy.right)
+            if isinstance(copy, Computed):
+                yield from (anchor for inner in copy.list_views() for anchor in list_anchors(inner))
             elif not at and 0 not in copy.shape:
                 yield _find_anchor(copy)
 
@@ -48,7 +47,7 @@ def _find_anchor(copy: Shard | Deferred) -> Hashable:
     if isinstance(copy, Deferred):
         if isinstance(copy.chunk, Derived):
             inner = copy.chunk.starting_at(copy.origin)
-            assert not isinstance(inner, Product)
+            assert not isinstance(inner, Computed)
             return _find_anchor(inner)
         return id(copy.chunk), copy.origin
     stream, start = copy.stream, copy.offset * itemsize(copy.dtype)

@@ -34,6 +34,7 @@ class IndexBuilder:
     absent: list[str] = field(default_factory=list)
     frozen_excluded: bool = False
     lost: list[str] = field(default_factory=list)
+    outside: list[str] = field(default_factory=list)
     extra_state: dict[str, list[Any]] = field(default_factory=dict)
     module_versions: dict[str, Any] = field(default_factory=dict)
     job_names: dict[str, str] = field(default_factory=dict)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import reduce
 
 from unickpt.core.details import InvalidAfterTransform
-from unickpt.core.index import Index
-from unickpt.core.names import strip_wrappers
+from unickpt.core.index import Index, Model
+from unickpt.core.names import find_first_holders, strip_wrappers
 from unickpt.core.placement import fits_shape
 from unickpt.core.tensor import Tensor
 from unickpt.core.training import Group
@@ -78,6 +78,14 @@ def rename_tensors(index: Index, rename: Callable[[str], str]) -> Index:
         absent=[name for name in map(rename, model.absent) if name not in tensors],
         extra_state={rename(name): values for name, values in model.extra_state.items()},
     )
+
+
+def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
+    """An index of just these weights. A tensor under several names keeps the first, and the others are its aliases."""
+    aliases = dict(find_first_holders({name: id(tensor) for name, tensor in tensors.items()}))
+    own = {name: replace(tensor, name=name) for name, tensor in tensors.items() if name not in aliases}
+    model = Model(own, aliases, extra_state=index.model.extra_state)
+    return replace(index, model=model).with_training(stage_groups=[])
 
 
 def without_wrappers(index: Index) -> Index:

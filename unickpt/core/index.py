@@ -58,6 +58,7 @@ class Model:
     extra_state: Mapping[str, list[Any]] = field(default_factory=dict)  # one value for each TP rank
     module_versions: Mapping[str, Any] = field(default_factory=dict)  # a state dict's `_metadata`
     job_names: Mapping[str, str] = field(default_factory=dict)  # the parameters' own, where the saved keys are shorter
+    outside: Sequence[str] = ()  # sharded tensors that were saved beside it, and count as its buffers
     lost: Sequence[str] = ()  # trained, as the optimizer shows, but not saved
 
     @property

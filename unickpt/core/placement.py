@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from unickpt.core.formulas import add_up
 from unickpt.core.geometry import Box, Shape, round_up, with_dim
-from unickpt.core.view import Shard, Tile, Tiling, View
+from unickpt.core.view import Piece, Shard, Tile, Tiling, View
 
 Kind = Literal["unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts"]
 MASTER = "fp32"
@@ -70,14 +71,20 @@ class Placement:
         if self.kind in ("average", "sum") and len(shards) > 1:
             # Every summand gets the gradient of the sum, so only the weights add up, not their moments.
             adds_up = self.kind == "sum" and state in (MASTER, VALUE)
-            return replace(view, summed=True, divisor=1 if adds_up else len(shards))
+            return replace(view, pieces=tuple(_add_copies(view, piece, adds_up, len(shards)) for piece in view.pieces))
         return view
 
     def cut(self, view: View, state: str, tiling: Tiling, rank: int) -> View:
         local = view.cut(tiling, rank)
         if self.kind == "sum" and state in (MASTER, VALUE):
-            return replace(local, divisor=local.divisor * len(tiling.tiles))
+            return add_up([local], len(tiling.tiles))
         return local
+
+
+def _add_copies(view: View, piece: Piece, adds_up: bool, ranks: int) -> Piece:
+    box = Box.whole(piece.box.shape)
+    copies = [View(view.name, box.shape, view.dtype, (Piece(box, (copy,)),)) for copy in piece.copies]
+    return Piece(piece.box, add_up(copies, 1 if adds_up else ranks).pieces[0].copies) if box.numel else piece
 
 
 def fits_shape(placement: Placement, shape: tuple[int, ...]) -> bool:

@@ -9,7 +9,7 @@ from math import prod
 from operator import add
 from typing import NamedTuple, Protocol
 
-from unickpt.core.dtypes import itemsize
+from unickpt.core.dtypes import Array, itemsize
 from unickpt.core.geometry import Box, Shape, by_shape, extent, is_contiguous, row_major, split_flat_range
 from unickpt.core.records import Span, StripedBytes
 
@@ -67,33 +67,66 @@ class Deferred:
         return self.resolve().runs()
 
 
-@dataclass(frozen=True, slots=True)
-class Product:
-    """`scale * left @ right`, in float32. It is in no file, and is only ever a summand of a `summed` view."""
+Axes = tuple[tuple[int, int], ...]  # for each dimension, the one that it moves along in another tensor, and how far
 
-    left: "View"
-    right: "View"
-    scale: float
-    dtype: str = "float32"
+
+def move_along(axes: Axes, steps: Sequence[int], origin: Shape) -> Shape:
+    position = list(origin)
+    for (dim, size), count in zip(axes, steps, strict=True):
+        if size:
+            position[dim] += size * count
+    return tuple(position)
+
+
+class Input(NamedTuple):
+    """What a formula reads, in a type of its choice."""
+
+    view: "View"
+    dtype: str
+    part: Box | None = None  # all that it needs of a small view, which a reader then keeps whole
+
+
+class Formula(Protocol):
+    """A tensor that is in no file."""
+
+    def list_inputs(self, box: Box) -> Sequence[Input]: ...
+
+    def compute(self, box: Box, values: Iterator[Array], dtype: str) -> Array:
+        """In `dtype`, or in any type to be rounded to that. It may change an input that has no `part`."""
+        ...
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """Part of a formula's result, from `origin` on. It is computed as it is read."""
+
+    formula: Formula
+    dtype: str
+    shape: Shape
+    origin: Shape
+    axes: Axes
+
+    def narrow(self, box: Box) -> "Computed":
+        return Computed(self.formula, self.dtype, box.shape, move_along(self.axes, box.origin, self.origin), self.axes)
 
     @property
-    def shape(self) -> Shape:
-        return self.left.shape[0], self.right.shape[1]
+    def bounds(self) -> Box:
+        """The box of the result that holds it."""
+        return Box(self.origin, move_along(self.axes, [size - 1 for size in self.shape], (1,) * len(self.origin)))
 
-    def narrow(self, box: Box) -> "Product":
-        left = self.left.crop(Box.whole(self.left.shape).along(0, box.origin[0], box.shape[0]))
-        columns = Box.whole(self.right.shape).along(1, box.origin[1], box.shape[1])
-        return Product(left, self.right if columns.shape == self.right.shape else self.right.crop(columns), self.scale)
+    def list_views(self) -> Iterator["View"]:
+        """Those that it is computed from."""
+        return (view.crop(part) if part else view for view, _, part in self.formula.list_inputs(self.bounds))
 
     def resolve(self) -> Shard:
-        raise TypeError("a product is in no file")
+        raise TypeError("it is in no file")
 
     def runs(self) -> Iterator[Span]:
-        factors = (copy for view in (self.left, self.right) for piece in view.pieces for copy in piece.copies)
-        return (span for copy in factors for span in copy.runs())
+        copies = (copy for view in self.list_views() for piece in view.pieces for copy in piece.copies)
+        return (span for copy in copies for span in copy.runs())
 
 
-Copy = Shard | Deferred | Product
+Copy = Shard | Deferred | Computed
 
 
 class Piece(NamedTuple):
@@ -136,21 +169,22 @@ class Tiling:
 
 @dataclass(unsafe_hash=True, slots=True)  # as `Shard`
 class View:
-    """A tensor made of disjoint pieces. Elements outside them are zero.
-
-    The copies of a piece must be equal, unless `summed`. The values are divided by `divisor`.
-    """
+    """A tensor made of disjoint pieces. Elements outside them are zero. The copies of a piece must be equal."""
 
     name: str
     shape: Shape
     dtype: str
     pieces: tuple[Piece, ...]
-    summed: bool = False
-    divisor: int = 1
 
     @classmethod
     def of(cls, name: str, shard: Shard) -> "View":
         return cls(name, shard.shape, shard.dtype, (Piece(Box.whole(shard.shape), (shard,)),))
+
+    @classmethod
+    def computed(cls, name: str, shape: Shape, dtype: str, formula: Formula) -> "View":
+        box = Box.whole(shape)
+        copy = Computed(formula, dtype, shape, box.origin, tuple((dim, 1) for dim in range(len(shape))))
+        return cls(name, shape, dtype, (Piece(box, (copy,)),) if box.numel else ())
 
     @classmethod
     def join(cls, name: str, tiling: Tiling, shards: Sequence[Shard]) -> "View":
@@ -183,6 +217,10 @@ class View:
         return sum(piece.box.numel for piece in self.pieces) == self.numel
 
     @property
+    def is_computed(self) -> bool:
+        return any(type(piece.copies[0]) is Computed for piece in self.pieces)
+
+    @property
     def overlaps(self) -> bool:
         """Whether two pieces claim one element, which only a damaged file makes them do."""
         boxes = [piece.box for piece in self.pieces]
@@ -190,7 +228,7 @@ class View:
 
     def as_line(self) -> Shard | None:
         """The flattened tensor as one shard, if it is stored just so. It can be read without any geometry."""
-        if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or self.summed or self.divisor != 1:
+        if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or type(self.pieces[0].copies[0]) is Computed:
             return None
         box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
         if box.shape != self.shape or any(box.origin) or not is_contiguous(shard.shape, shard.strides):
@@ -234,7 +272,7 @@ class View:
 
     def crop(self, box: Box) -> "View":
         if box == Box.whole(self.shape) and 0 not in self.shape:  # writers tell views apart by their identity
-            return View(self.name, box.shape, self.dtype, self.pieces, self.summed, self.divisor)
+            return View(self.name, box.shape, self.dtype, self.pieces)
         pieces = tuple(Piece(piece.box.moved(box.origin), piece.copies) for piece in self.within(box))
         return replace(self, shape=box.shape, pieces=pieces)
 
@@ -246,8 +284,7 @@ class Repeat(View):
 
     @classmethod
     def like(cls, view: View) -> "Repeat":
-        pieces = view.pieces if view.summed else tuple(Piece(box, copies[:1]) for box, copies in view.pieces)
-        return cls(view.name, view.shape, view.dtype, pieces, view.summed, view.divisor)
+        return cls(view.name, view.shape, view.dtype, tuple(Piece(box, copies[:1]) for box, copies in view.pieces))
 
 
 def _cells(box: Box, edges: list[list[int]]) -> Iterator[Box]:

@@ -3,11 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from unickpt.core.geometry import Box, Shape, row_major, split_flat_range, with_dim
-from unickpt.core.view import Copy, Deferred, Piece, Product, Shard, View
-
-_Axes = tuple[int | None, ...]  # for each new dimension, the old one, or None for a new one of size 1
+from unickpt.core.view import Axes, Computed, Copy, Deferred, Piece, Shard, View, move_along
 
 
 def narrow(view: View, dim: int, start: int, size: int) -> View:
@@ -19,7 +18,7 @@ def narrow(view: View, dim: int, start: int, size: int) -> View:
 
 def concat(views: Sequence[View], dim: int) -> View:
     """The views end to end, under the first one's name. Raises ValueError if they do not fit together."""
-    if len({(view.dtype, view.summed, view.divisor, with_dim(view.shape, dim, 0)) for view in views}) > 1:
+    if len({(view.dtype, with_dim(view.shape, dim, 0)) for view in views}) > 1:
         raise ValueError(f"{views[0].name} and its fellows differ outside dimension {dim}")
     pieces, end = [], 0
     for view in views:
@@ -30,29 +29,78 @@ def concat(views: Sequence[View], dim: int) -> View:
 
 def transpose(view: View) -> View:
     """Its dimensions in reverse order. A vector stays as it is."""
-    return _with_axes(view, tuple(reversed(range(len(view.shape)))))
+    return permute(view, tuple(reversed(range(len(view.shape)))))
 
 
 def unstack(view: View) -> list[View]:
     """One view for each index of the first dimension."""
     rest = tuple(range(1, len(view.shape)))
-    return [_with_axes(narrow(view, 0, at, 1), rest) for at in range(view.shape[0])]
+    return [permute(narrow(view, 0, at, 1), rest) for at in range(view.shape[0])]
 
 
 def stack(views: Sequence[View]) -> View:
-    return concat([_with_axes(view, (None, *range(len(view.shape)))) for view in views], 0)
+    return concat([permute(view, (None, *range(len(view.shape)))) for view in views], 0)
 
 
-def add_product(view: View, product: Product) -> View:
-    """The sum, in float32. Raises ValueError if the shapes differ."""
-    if view.shape != product.shape or view.summed or view.divisor != 1:
-        raise ValueError(f"{view.name} is {list(view.shape)}, and its update {list(product.shape)}")
-    pieces = tuple(Piece(box, (copies[0], product.narrow(box))) for box, copies in view.pieces)
-    return View(view.name, view.shape, "float32", pieces, summed=True)
+def permute(view: View, dims: Sequence[int | None]) -> View:
+    """For each new dimension the old one, or None for a new one of size 1. Those of size 1 may be left out."""
+
+    def pick(values: Shape, new: int) -> Shape:
+        return tuple(new if dim is None else values[dim] for dim in dims)
+
+    axes = tuple((0, 0) if dim is None else (dim, 1) for dim in dims)
+    pieces = (_rearrange(each, Box(pick(each.box.origin, 0), pick(each.box.shape, 1)), axes) for each in view.pieces)
+    return replace(view, shape=pick(view.shape, 1), pieces=tuple(pieces))
 
 
-def _pick_axes(values: Shape, axes: _Axes, new: int) -> Shape:
-    return tuple(new if axis is None else values[axis] for axis in axes)
+def reshape(view: View, shape: Shape) -> View:
+    """The same elements in the same order. Raises ValueError if their number differs."""
+    if prod(shape) != view.numel:
+        raise ValueError(f"{view.name} is {list(view.shape)}, and cannot be {list(shape)}")
+    if shape == view.shape or not view.numel:
+        return replace(view, shape=shape)
+    view = permute(view, [dim for dim, size in enumerate(view.shape) if size > 1])
+    for dim, size in enumerate(size for size in shape if size > 1):
+        while view.shape[dim] % size:
+            view = _merge(view, dim)
+        if view.shape[dim] > size:
+            view = _split(view, dim, size)
+    kept = iter(range(len(view.shape)))
+    return permute(view, [next(kept) if size > 1 else None for size in shape])
+
+
+def _splice(values: Shape, dim: int, count: int, new: Shape) -> Shape:
+    return (*values[:dim], *new, *values[dim + count :])
+
+
+def _split(view: View, dim: int, outer: int) -> View:
+    sizes, pieces = (outer, view.shape[dim] // outer), []
+    axes = tuple((at, step) for at in range(len(view.shape)) for step in ((sizes[1], 1) if at == dim else (1,)))
+    for piece in view.pieces:
+        start, count = piece.box.origin[dim], piece.box.shape[dim]
+        for part in split_flat_range(sizes, start, start + count, count):
+            inner = Box.whole(piece.box.shape).along(
+                dim, part.origin[0] * sizes[1] + part.origin[1] - start, part.numel
+            )
+            box = Box(_splice(piece.box.origin, dim, 1, part.origin), _splice(piece.box.shape, dim, 1, part.shape))
+            pieces.append(_rearrange(piece._replace(copies=tuple(c.narrow(inner) for c in piece.copies)), box, axes))
+    return replace(view, shape=_splice(view.shape, dim, 1, sizes), pieces=tuple(pieces))
+
+
+def _merge(view: View, dim: int) -> View:
+    """With the next dimension. Unless a piece is stored in that order, each of its indices becomes a piece."""
+    width, pieces = view.shape[dim + 1], []
+    axes = tuple((at, 1) for at in range(len(view.shape)) if at != dim)
+    for (origin, shape), copies in view.pieces:
+        is_in_order = shape[dim + 1] == width and all(
+            isinstance(copy, Shard) and copy.strides[dim] == width * copy.strides[dim + 1] for copy in copies
+        )
+        step = shape[dim] if is_in_order else 1
+        for at in range(0, shape[dim], step):
+            start, inner = (origin[dim] + at) * width + origin[dim + 1], Box.whole(shape).along(dim, at, step)
+            box = Box(_splice(origin, dim, 2, (start,)), _splice(shape, dim, 2, (step * shape[dim + 1],)))
+            pieces.append(_rearrange(Piece(box, tuple(copy.narrow(inner) for copy in copies)), box, axes))
+    return replace(view, shape=_splice(view.shape, dim, 2, (view.shape[dim] * width,)), pieces=tuple(pieces))
 
 
 class Derived(ABC):
@@ -66,33 +114,32 @@ class Derived(ABC):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reordered(Derived):
+class _Rearranged(Derived):
     copy: Copy
-    axes: _Axes
+    axes: Axes
+    shape: Shape
 
     def starting_at(self, origin: Shape) -> Copy:
-        starts, dims = dict(zip(self.axes, origin, strict=True)), range(len(self.copy.shape))
-        return self.copy.narrow(Box(tuple(starts.get(dim, 0) for dim in dims), (1,) * len(dims)))
+        dims = len(self.copy.shape)
+        return self.copy.narrow(Box(move_along(self.axes, origin, (0,) * dims), (1,) * dims))
 
     @property
     def shard(self) -> Shard:
         shard = self.copy.resolve()
         return replace(
-            shard, shape=_pick_axes(shard.shape, self.axes, 1), strides=_pick_axes(shard.strides, self.axes, 0)
+            shard, shape=self.shape, strides=tuple(step and shard.strides[dim] * step for dim, step in self.axes)
         )
 
 
-def _with_axes(view: View, axes: _Axes) -> View:
+def _rearrange(piece: Piece, box: Box, axes: Axes) -> Piece:
     def moved(copy: Copy) -> Copy:
-        shape = _pick_axes(copy.shape, axes, 1)
-        chunk = _Reordered(copy, axes)
-        return chunk.shard if isinstance(copy, Shard) else Deferred(chunk, copy.dtype, shape, (0,) * len(shape))
+        if isinstance(copy, Computed):
+            own = tuple((copy.axes[dim][0], copy.axes[dim][1] * step) if step else (0, 0) for dim, step in axes)
+            return replace(copy, shape=box.shape, axes=own)
+        chunk = _Rearranged(copy, axes, box.shape)
+        return chunk.shard if isinstance(copy, Shard) else Deferred(chunk, copy.dtype, box.shape, (0,) * len(axes))
 
-    pieces = tuple(
-        Piece(Box(_pick_axes(box.origin, axes, 0), _pick_axes(box.shape, axes, 1)), tuple(map(moved, copies)))
-        for box, copies in view.pieces
-    )
-    return replace(view, shape=_pick_axes(view.shape, axes, 1), pieces=pieces)
+    return Piece(box, tuple(map(moved, piece.copies)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,7 +43,9 @@ class Base:
     @property
     def config(self) -> StatedConfig:
         if not source.exists(path := os.path.join(self.folder, CONFIG)):
-            raise UsageError(f"{self.folder}: has no {CONFIG}. --base is the folder of a transformers model.")
+            raise UsageError(
+                f"{self.folder}: has no {CONFIG}. --base is one model's folder, such as a pipeline's unet."
+            )
         return read_config(path)
 
     @property

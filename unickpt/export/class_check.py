@@ -5,7 +5,6 @@ The evidence is a family's table, the weights that transformers saved with that 
 
 import os
 from collections.abc import Mapping
-from importlib.util import find_spec
 
 from unickpt.containers import safetensors
 from unickpt.core.edits import without
@@ -14,12 +13,12 @@ from unickpt.core.index import Index
 from unickpt.core.tensor import Tensor
 from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, listed
 from unickpt.export.base_model import Base
-from unickpt.export.class_probe import ask_transformers
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.frameworks.huggingface.config import HEAD, get_architecture, is_vocabulary, list_contradictions, read_json
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
-from unickpt.models import huggingface
+from unickpt.models import class_probe, huggingface
 from unickpt.models.canonical import StatedConfig
+from unickpt.models.class_names import describe_tensors
 from unickpt.models.family import Family
 from unickpt.models.hub_config import get_tie
 from unickpt.storage import source
@@ -27,8 +26,8 @@ from unickpt.storage import source
 _GIVE_BASE = "Give --base the folder of the model that the run began with, or one with the run's own config.json"
 
 
-def check_class(index: Index, config: StatedConfig, family: Family | None, base: Base | None) -> str | None:
-    """Raises unless the tensors are the class's. Returns the class, unless only other weights were there to tell."""
+def check_class(index: Index, config: StatedConfig, family: Family | None, base: Base | None, cause: str) -> str:
+    """Raises unless the tensors are the class's, and returns that. `cause` is why transformers has not told it."""
     architecture, tensors = get_architecture(config.values), state_dicts.list_weights(index)
     is_quantised = "quantization_config" in config.values
     if family and architecture in (None, family.architecture) and not is_quantised:
@@ -39,11 +38,14 @@ def check_class(index: Index, config: StatedConfig, family: Family | None, base:
     published = _list_published(config, base)
     if architecture and any(_is_same_model(shapes, own, config) for own, is_proof in published if is_proof):
         return architecture
-    if problems := [] if is_quantised else list(list_contradictions(config.values, shapes)):
-        raise ModelMismatchError(
-            f"{config.origin}: is not of the model in {index.path}: {listed(problems, 3)}. {_GIVE_BASE}."
-        )
-    return _check_by_transformers(index, config, tensors, {name for own, _ in published for name in own})
+    try:
+        return _check_by_transformers(index, config, tensors, {name for own, _ in published for name in own}, cause)
+    except (ModelMismatchError, UnsupportedCheckpointError):
+        if problems := [] if is_quantised else list(list_contradictions(config.values, shapes)):  # they say it better
+            raise ModelMismatchError(
+                f"{config.origin}: is not of the model in {index.path}: {listed(problems, 3)}. {_GIVE_BASE}."
+            ) from None
+        raise
 
 
 def _check_by_table(index: Index, config: StatedConfig, family: Family) -> None:
@@ -96,28 +98,28 @@ def _is_same_model(shapes: Mapping[str, Shape], published: Mapping[str, Shape], 
 
 
 def _check_by_transformers(
-    index: Index, config: StatedConfig, tensors: Mapping[str, Tensor], published: set[str]
+    index: Index, config: StatedConfig, tensors: Mapping[str, Tensor], published: set[str], cause: str
 ) -> str:
     """What the class drops does no harm if it is a buffer, or if the model was published with it."""
-    if not find_spec("transformers"):
-        raise _unproven(index, config, "transformers is not installed (pip install 'unickpt[transformers]')")
-    described = {name: (tensor.weight.dtype, tensor.shape) for name, tensor in tensors.items()}
-    verdict = ask_transformers(config.values, get_architecture(config.values), described)
-    if verdict.architecture is None:
-        raise _unproven(index, config, verdict.cause)
+    if not (architecture := get_architecture(config.values)):
+        raise _unproven(index, config, cause or "it names no class")
+    try:
+        found = class_probe.ask("try_loading", config.values, architecture, describe_tensors(tensors))
+    except class_probe.Unanswered as error:
+        raise _unproven(index, config, str(error)) from None
     buffers = {name for name, tensor in tensors.items() if tensor.role == "buffer"}
-    missing, unexpected = verdict.missing, [name for name in verdict.unexpected if name not in published | buffers]
-    mismatched = [f"{name} as {given}, not {own}" for name, given, own in verdict.mismatched]
+    missing, mismatched = found["missing"], found["mismatched"]
+    unexpected = [name for name in found["unexpected"] if name not in published | buffers]
     if "quantization_config" in config.values:  # each scheme has names and shapes of its own inside a module
         modules = {name.rpartition(".")[0] for name in tensors}
         missing, unexpected, mismatched = [name for name in missing if name.rpartition(".")[0] not in modules], [], []
     kinds = {"lacks": missing, "also has": unexpected, "has": mismatched}
     if problems := [f"it {verb} {listed(names, 3)}" for verb, names in kinds.items() if names]:
         raise ModelMismatchError(
-            f"{index.path}: is not the {verdict.architecture} that {config.origin} describes: {'; '.join(problems)}. "
+            f"{index.path}: is not the {architecture} that {config.origin} describes: {'; '.join(problems)}. "
             f"{_GIVE_BASE}. --to safetensors writes the tensors under the run's own names."
         )
-    return verdict.architecture
+    return architecture
 
 
 def _unproven(index: Index, config: StatedConfig, cause: str) -> UnsupportedCheckpointError:

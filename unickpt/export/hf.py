@@ -2,36 +2,43 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from unickpt.core.edits import without_wrappers
+from unickpt.core.edits import rename_tensors, with_only, without, without_wrappers
 from unickpt.core.index import Index
 from unickpt.core.names import is_parameter_name
 from unickpt.core.placement import VALUE
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
-from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError, interpreting, listed
+from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError, counted, interpreting, listed
 from unickpt.export import lora
+from unickpt.export.adapted_class import find_adapted_class
 from unickpt.export.base_model import Base, with_files
 from unickpt.export.class_check import check_class
-from unickpt.export.lora import has_adapter, read_lora_run, require_lora, with_only
+from unickpt.export.diffusers import as_diffusers, is_of_diffusers
+from unickpt.export.lora import has_adapter, has_frozen_layers, read_lora_run, require_lora
+from unickpt.export.merge import merge_lora
+from unickpt.export.naming import find_names
 from unickpt.formats.pytorch.names import has_model_file
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
+from unickpt.formats.pytorch.write.safetensors import without_quantiser
 from unickpt.frameworks.huggingface.config import (
-    CAUSAL_ENDINGS,
-    CONFIG,
     EMBEDDING,
-    HEAD,
     Config,
     get_architecture,
     is_vocabulary,
 )
-from unickpt.models import hub_files, hub_names, huggingface, tables
-from unickpt.models.canonical import HF, StatedConfig, Target, Translated, without_constants
+from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
+from unickpt.models import hub_files, huggingface, tables
+from unickpt.models.autoep import from_autoep
+from unickpt.models.canonical import HF, StatedConfig, Target, Translated
+from unickpt.models.class_names import ClassNames, is_saved_pretrained, list_tensors
 from unickpt.models.family import Family
-from unickpt.models.hub_config import correct_config
+from unickpt.models.hub_config import correct_config, fit_sizes
+from unickpt.models.quantised import decode
 from unickpt.models.schemes import Naming
 from unickpt.models.translate import detect_saved_naming, find_saved_config, require_known_names, translate_index
 from unickpt.storage import source
@@ -40,24 +47,30 @@ TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
 
 
 def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int | None, strict: bool) -> Index:
+    own = Base(index.path, strict) if source.is_folder(index.path) else None
+    if model := next(filter(is_of_diffusers, (base, own)), None):
+        return as_diffusers(index, model)
     companions, report = _companions(index, base), Report(strict)
     require_known_names(index)
-    if modules := _list_further_modules(index):
+    if not (modules := _list_further_modules(index)):
+        companions |= hub_files.find_sentence_modules(index.path)
+    else:
         problem = f"{index.path}: also has the trained modules {listed(modules)}, for which its class has no place."
         report.refuse_if_strict(UnsupportedCheckpointError, problem, "the backbone alone will do")
     with interpreting(index.path, "a transformers model"):
         if detect_saved_naming(index).scheme == HF:
-            index, config = _Export(index, base, families, report).run()
+            index, config = (export := _Export(index, base, families, report)).run()
+            is_as_saved = export.is_as_saved
         else:
             target = Target(Naming(HF), rows=rows, config=base.config if base else None, strict=strict)
             index = translate_index(index, target, families)
             translation = index.detail(Translated)
             assert translation and translation.config
-            config = translation.config
+            config, is_as_saved = translation.config, False
     if not any(map(hub_files.is_of_a_tokenizer, companions)):
         report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
     index = with_files(index, companions.values()).with_omissions(report.omissions)
-    return index.with_detail(HubFolder(config, companions, report.notes))
+    return index.with_detail(HubFolder(config, companions, report.notes, is_as_saved))
 
 
 def _list_further_modules(index: Index) -> list[str]:
@@ -89,11 +102,21 @@ def _companions(index: Index, base: Base | None) -> dict[str, str]:
     return second | first
 
 
+def as_in_memory(index: Index, config: Config, families: Sequence[Family]) -> Index:
+    """Under the names that a transformers 5 job has, with its optimizer and the further names of tied tensors."""
+    index, report = from_autoep(index), Report()
+    names = find_names(config, families, index)
+    return names.with_ties(names.to_memory(index, report)).with_omissions(report.omissions)
+
+
 class _Export:
-    """The steps for a source that is a transformers model already."""
+    """The steps for a source that is a transformers model already. Until the last, it has the names in memory."""
+
+    is_as_saved = False
 
     def __init__(self, index: Index, base: Base | None, families: Sequence[Family], report: Report) -> None:
-        self._index, self._base, self._report = without_wrappers(index), base, report
+        self._base, self._report, self._families = base, report, families
+        self._index, self._value_head = _split_value_head(from_autoep(without_wrappers(index)))
         require_lora(self._index)
         given = base.config if base and (base.has_config or not find_saved_config(index)) else None
         if not (stated := find_saved_config(index, given)):
@@ -103,65 +126,113 @@ class _Export:
                 "the run began with. If the run changed the configuration, that folder has to have the run's."
             )
         self._stated: StatedConfig = stated
-        self._may_resize = stated is not given or has_adapter(index)
+        # A Trainer saves no configuration with a sharded FSDP model, or with an adapter.
+        self._may_resize = stated is not given or has_adapter(index) or source.exists(f"{index.path}/{TRAINER_STATE}")
         self._config: Config = dict(stated.values)
-        self._family = huggingface.find_family(families, self._config)
+        self._names = find_names(self._config, families, self._index)
         if given and given.values["model_type"] != stated.values["model_type"]:
             raise self._mismatch(given.origin, [f"its model_type is {given.values['model_type']!r}"])
+        self._is_bases_class = not given or get_architecture(given.values) == get_architecture(self._config)
+
+    @cached_property
+    def _base_weights(self) -> Index | None:
+        if not self._base or not (weights := self._base.weights()):
+            return None
+        self._index = with_files(self._index, (), weights)
+        return decode(weights)
 
     def run(self) -> tuple[Index, Config]:
-        index = self._index
-        if has_adapter(index):
+        if has_adapter(self._index):
             index = self._merged()
-        elif index.model.frozen_excluded or any(map(is_parameter_name, index.model.absent)):
+        elif self._index.model.frozen_excluded or any(map(is_parameter_name, self._index.model.absent)):
             index = self._completed()
         else:
-            index = self._as_on_the_hub(index, self._report)
-        tensors = state_dicts.list_weights(index)
-        self._check_vocabulary(tensors)
-        config = correct_config(self._config, tensors, self._report)
-        if "quantization_config" in config and not any(map(state_dicts.is_quantised, index.tensors.values())):
-            del config["quantization_config"]
-            self._report.note(f"{CONFIG} no longer has a quantization_config, since no tensor is quantised.")
-        architecture = check_class(index, self._stated._replace(values=config), self._family, self._base)
-        return index, config | {"architectures": [architecture]}
+            index = self._names.to_memory(self._index, self._report)
+        config = self._correct_config(index)
+        if not isinstance(self._names, ClassNames):
+            index = self._names.to_files(index, None, self._report)
+        elif "quantization_config" not in config:
+            index = self._in_layout(index, config, self._names.model.name)
+        cause, family = getattr(self._names, "cause", ""), huggingface.find_family(self._families, config)
+        config["architectures"] = [check_class(index, self._stated._replace(values=config), family, self._base, cause)]
+        if self._value_head:
+            self._report.note(f"{listed(list(self._value_head))} are written too, where TRL's wrapper looks for them.")
+            index = with_only(index, state_dicts.list_weights(index) | self._value_head)
+        return with_files(index, (), self._index), config
 
-    def _as_on_the_hub(self, index: Index, report: Report) -> Index:
-        if self._family and self._is_language_model:
-            index = without_constants(huggingface.with_prefix(index, self._family), self._family.ignored, report)
-        return huggingface.with_hub_names(index, self._config)
+    def _correct_config(self, index: Index) -> Config:
+        tensors, names = state_dicts.list_weights(index), self._names
+        config = without_quantiser(self._config, index.tensors.values(), self._report)
+        if isinstance(names, ClassNames):
+            config = config | {"architectures": [get_architecture(config) or names.model.name]}
+            config = fit_sizes(config, names.list_other_sizes(index), self._may_resize, self._report)
+        else:
+            self._check_vocabulary(tensors)
+        return dict(correct_config(config, tensors, self._report, resizes=not isinstance(names, ClassNames)))
 
-    @property
-    def _is_language_model(self) -> bool:
-        return (get_architecture(self._config) or "CausalLM").endswith(CAUSAL_ENDINGS)
+    def _in_layout(self, index: Index, config: Config, architecture: str) -> Index:
+        """That of the base's files, or else of the source's, with the tensors in them that the class does not use."""
+        names, layout = ClassNames.of(config, architecture), self._base_weights
+        if not layout or any(map(state_dicts.is_quantised, layout.tensors.values())):
+            layout = self._index if is_saved_pretrained(self._index) else None
+        index, self.is_as_saved = names.to_files(index, layout, self._report), True
+        if not layout or not self._is_bases_class:
+            return index
+        if self._base and self._base.has_config and layout is self._base_weights:  # the run may have dropped layers
+            names = ClassNames.of(self._base.config.values, architecture)
+        own, used = state_dicts.list_weights(index), names.trace_load(layout).used
+        unused = {
+            name: _frozen(each) for name, each in list_tensors(layout).items() if name not in used and name not in own
+        }
+        if unused:
+            self._report.note(
+                f"{counted(len(unused), 'tensor')} of {layout.path} ({listed(list(unused), 3)}) are carried. "
+                f"They were not trained, since {architecture} does not use them."
+            )
+            self._report.omissions[:] = [
+                each for each in self._report.omissions if not {*(each.names or [""])} <= unused.keys()
+            ]
+        return with_only(index, own | unused) if unused else index
 
-    @property
-    def _has_other_head(self) -> bool:
-        return not (get_architecture(self._config) or "").endswith(("Classification", "QuestionAnswering"))
-
-    def _on_base(self, run: Index) -> dict[str, Tensor]:
-        """The run's tensors, and the base's for the rest. The run's have to be the base's kind."""
-        own = state_dicts.list_weights(self._as_on_the_hub(run, self._report))
-        if not self._base or not (base := self._base.weights()):
-            return own
-        self._index = with_files(self._index, (), base)
-        if "quantization_config" in self._base.config.values:
+    def _read_base(self) -> dict[str, Tensor]:
+        """Its tensors, under the names in memory of the run's class."""
+        if not self._base or not (base := self._base_weights):
+            return {}
+        if "quantization_config" in self._base.config.values and any(
+            map(state_dicts.is_quantised, base.tensors.values())
+        ):
             raise UnsupportedCheckpointError(f"{base.path}: is quantised. Give --base the model's full weights.")
-        theirs = state_dicts.list_weights(self._with_frozen_head(self._as_on_the_hub(base, Report())))
-        own = {hub_names.name_among(theirs, name): tensor for name, tensor in own.items()}
+        base = self._names.with_ties(self._names.to_memory(base, Report()))
+        base = base.with_model(tensors={name: _frozen(tensor) for name, tensor in base.tensors.items()})
+        known = self._names.model.shapes if isinstance(self._names, ClassNames) else base.model.names
+        return {name: tensor for name, tensor in state_dicts.list_weights(base).items() if name in known}
+
+    def _on_base(self, run: Index, copies: Collection[str] = ()) -> dict[str, Tensor]:
+        """The run's tensors, and the base's for the rest. The run's have to be the base's kind."""
+        theirs = self._read_base()
+        run = decode(run, lambda name: theirs[name].weight if name in theirs else None)
+        self._report.omissions += run.omissions[len(self._index.omissions) :]
+        own = state_dicts.list_weights(self._names.to_memory(run, self._report))
+        if not self._base or not theirs:
+            return own
         shared = {id(own[name]) for name in own if name in theirs}  # files have a tied tensor under one name
         own = {name: tensor for name, tensor in own.items() if name in theirs or id(tensor) not in shared}
-        problems = [f"it has no {name}" for name in own if name not in theirs and own[name].role != "buffer"]
+        # A class that is known is held against the result, and may have a new head or more tokens.
+        known = self._names.model.shapes if isinstance(self._names, ClassNames) else theirs
+        problems = [f"it has no {name}" for name in own if name not in known and own[name].role != "buffer"]
         problems += [
             f"it has {name} as {list(theirs[name].shape)}, and the run as {list(tensor.shape)}"
             for name, tensor in own.items()
-            if name in theirs and tensor.shape[is_vocabulary(name) :] != theirs[name].shape[is_vocabulary(name) :]
+            if known is theirs and name in theirs
+            if tensor.shape[is_vocabulary(name) :] != theirs[name].shape[is_vocabulary(name) :]
         ]
         if problems:
-            raise self._mismatch(base.path, problems)
+            raise self._mismatch(self._base.folder, problems)
         if not any(map(EMBEDDING.fullmatch, own)):
             self._check_added_tokens(self._base)
-        return theirs | own
+        # Training a tied tensor changes it under all its names, unless PEFT has trained a copy.
+        trained = {id(theirs[name]): own[name] for name in own if name in theirs and name not in copies}
+        return {name: trained.get(id(tensor), tensor) for name, tensor in theirs.items()} | own
 
     def _check_added_tokens(self, base: Base) -> None:
         """Under ZeRO-3, nothing saves an embedding that was resized and then frozen."""
@@ -173,29 +244,18 @@ class _Export:
             )
             self._report.refuse_if_strict(ModelMismatchError, problem, "the run did not resize it")
 
-    def _with_frozen_head(self, base: Index) -> Index:
-        """A tied head has no tensor of its own in the files, but an adapter can give it one."""
-        tensors = {name: _frozen(tensor) for name, tensor in base.tensors.items()}
-        embeddings, aliases = list(filter(EMBEDDING.fullmatch, tensors)), dict(base.model.aliases)
-        if len(embeddings) == 1 and self._is_language_model and not any(map(HEAD.fullmatch, base.model.names)):
-            aliases[self._family.head if self._family else "lm_head.weight"] = embeddings[0]
-        return base.with_model(tensors=tensors, aliases=aliases)
-
     def _completed(self) -> Index:
-        tensors, absent = self._on_base(self._index), self._as_on_the_hub(self._index, Report()).model.absent
+        tensors = self._on_base(self._index)
+        absent = self._names.to_memory(self._index, Report()).model.absent
         if lacking := [name for name in absent if is_parameter_name(name) and name not in tensors]:
             raise UsageError(
                 f"{self._index.path}: was saved without its frozen parameters ({listed(lacking, 3)}). Give --base, the "
-                "folder of the model that the run began with."
+                f"folder of the model that the run began with.{self._explain_names()}"
             )
-        return with_only(self._index, self._as_tied_in_the_run(tensors))
-
-    def _as_tied_in_the_run(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Training a tied embedding changes the head too, though the base still has its old one under that name."""
-        heads = [name for name in tensors if HEAD.fullmatch(name) and tensors[name].name != name]
-        return tensors | {name: tensors.get(tensors[name].name, tensors[name]) for name in heads}
+        return with_only(self._index, tensors)
 
     def _merged(self) -> Index:
+        base = self._base_weights
         adapter = read_lora_run(self._index, self._base, self._report)
         self._index = adapter.index
         if adapter.others:
@@ -203,44 +263,48 @@ class _Export:
                 f"{adapter.index.path}: also has the frozen adapter {listed(adapter.others)}, which is not merged."
             )
             self._report.refuse_if_strict(UnsupportedCheckpointError, problem, "it was not active in the run")
-        if (task := adapter.config.get("task_type")) in (
-            "SEQ_CLS",
-            "TOKEN_CLS",
-            "QUESTION_ANS",
-        ) and self._has_other_head:
-            raise lora.make_merge_error(adapter, [f"its task {task}, for which {self._stated.origin} has no head"])
-        tensors = self._on_base(with_only(self._index, lora.list_plain_tensors(adapter)))
-        if not any(EMBEDDING.fullmatch(name) for name in adapter.copies):
-            tensors = self._as_tied_in_the_run(tensors)
-        rows = [row for row in hub_names.TABLES.get(self._config["model_type"], []) if row.only_renames]
-
-        def name_of(name: str) -> str:
-            found = tables.find_first_match([row.whole for row in rows], name)
-            return rows[found[0]].parts[0].format(**found[1]) if found else hub_names.name_among(tensors, name)
-
-        return with_only(self._index, tensors | lora.merge_lora(adapter, tensors, name_of, self._is_transposed))
+        plain = lora.list_plain_tensors(adapter)
+        self._names, self._config, is_new = find_adapted_class(adapter, plain, self._names, self._config, base)
+        self._is_bases_class &= not is_new
+        tensors = self._on_base(with_only(self._index, plain), adapter.copies)
+        if not self._base and not any(map(EMBEDDING.fullmatch, tensors)) and not has_frozen_layers(adapter):
+            raise UsageError(
+                f"{self._index.path}: lacks the frozen weights. Give --base, the model that the run began with."
+            )
+        try:
+            return with_only(self._index, tensors | merge_lora(adapter, tensors, self._is_transposed))
+        except UsageError as error:
+            raise UsageError(f"{error.problems[0]}{self._explain_names()}") from None
 
     def _is_transposed(self, name: str) -> bool | None:
-        rows = self._family.tensors if self._family else ()
+        rows = family.tensors if (family := huggingface.find_family(self._families, self._config)) else ()
         return next((row.transposed for row in rows if tables.find_first_match(row.parts, name)), None)
 
     def _check_vocabulary(self, tensors: dict[str, Tensor]) -> None:
         """A run can add tokens, which its own configuration, or a LoRA run's base, does not know of."""
         rows = {tensor.shape[0] for name, tensor in tensors.items() if is_vocabulary(name) and tensor.shape}
         stated = self._config.get("vocab_size")
-        if not any(map(EMBEDDING.fullmatch, tensors)) and has_adapter(self._index) and not self._base:
-            raise UsageError(
-                f"{self._index.path}: lacks the frozen weights. Give --base, the model that the run began with."
-            )
         is_fixed = stated is not None and not self._may_resize and not self._config.get("is_encoder_decoder")
         if is_fixed and rows and stated not in rows:
             raise self._mismatch(self._stated.origin, [f"vocab_size is {stated}, not {listed(sorted(rows))}"])
 
+    def _explain_names(self) -> str:
+        cause = getattr(self._names, "cause", "")
+        return cause and f" Its files may have other names than the model, which nothing tells, since {cause}."
+
     def _mismatch(self, origin: str, problems: list[str]) -> ModelMismatchError:
         return ModelMismatchError(
             f"{origin}: is not of the model in {self._index.path}: {listed(problems, 3)}. Give --base the folder of "
-            "the model that the run began with."
+            f"the model that the run began with.{self._explain_names()}"
         )
+
+
+def _split_value_head(index: Index) -> tuple[Index, dict[str, Tensor]]:
+    """The model inside TRL's wrapper, and the head beside it."""
+    head = {name: tensor for name, tensor in index.tensors.items() if name.startswith("v_head.summary.")}
+    if not head:
+        return index, head
+    return rename_tensors(without(index, head), lambda name: name.removeprefix("pretrained_model.")), head
 
 
 def _frozen(tensor: Tensor) -> Tensor:

@@ -1,35 +1,27 @@
-"""A LoRA run: its adapter under the keys of PEFT's own file, or merged into its base.
-
-The merged weights are views, so they are computed as they are written.
-"""
+"""A LoRA run: its configuration, and its tensors under the keys of PEFT's own file."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from unickpt.containers import safetensors
-from unickpt.core.dtypes import FLOATS
 from unickpt.core.edits import without_wrappers
-from unickpt.core.index import Index, Model
-from unickpt.core.names import find_first_holders
+from unickpt.core.index import Index
 from unickpt.core.objects import fields
-from unickpt.core.placement import MASTER, VALUE, Placement
+from unickpt.core.placement import VALUE, Placement
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
-from unickpt.core.view import Product, View
-from unickpt.core.view_ops import add_product, transpose
+from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError, ModelMismatchError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.export.base_model import Base, with_files
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.frameworks.huggingface import peft
 from unickpt.frameworks.huggingface.config import is_vocabulary, read_json
-from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, VERL_META
 from unickpt.storage import source
 
 _UNNAMED = "default"
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclass
@@ -74,7 +66,7 @@ def read_lora_run(index: Index, base: Base | None, report: Report) -> LoraRun:
     others = sorted({*others, *_adapters_beside(path, name)})
     adapter = LoraRun(
         index=with_files(index, [path]),
-        config=read_json(path),
+        config=_read_config(path, index),
         config_path=path,
         learned={},
         frozen={},
@@ -137,13 +129,25 @@ def _find_config(index: Index, name: str, others: list[str], base: Base | None) 
     inner = (name, "", "lora_adapter") if source.stays_inside(name) else ("",)
     inner = (name,) if _UNNAMED in others else inner  # the one at the top is that adapter's
     paths = (os.path.join(root, folder, ADAPTER_CONFIG) for root in roots for folder in inner)
-    if not (path := next(filter(source.exists, paths), None)):
+    if not (path := next(filter(source.exists, [*paths, os.path.join(index.path, VERL_META)]), None)):
         raise UsageError(
             f"{index.path}: has no {os.path.join(inner[0] if _UNNAMED in others else '', ADAPTER_CONFIG)} beside it, "
             "and no tensor tells lora_alpha. Write it there, or in the --base folder, with the run's "
             "`LoraConfig(...).save_pretrained(FOLDER)`."
         )
     return path
+
+
+def _read_config(path: str, index: Index) -> dict[str, Any]:
+    """verl records only the rank, lora_alpha and the task, and sets nothing else that a merge depends on."""
+    config = read_json(path)
+    if os.path.basename(path) != VERL_META:
+        return config
+    factors = (peft.parse_factor(peft.parse_key(_from_prefix(name)).saved) for name in index.tensors)
+    modules = sorted({factor.module for factor in factors if factor})
+    return {"peft_type": "LORA", "target_modules": modules} | {
+        key: config.get(key) for key in ("r", "lora_alpha", "task_type")
+    }
 
 
 def _check_kind(adapter: LoraRun) -> None:
@@ -191,8 +195,10 @@ def _add_saved_embeddings(adapter: LoraRun) -> None:
 def _check_factors(adapter: LoraRun) -> None:
     ranks: dict[str, dict[str, int]] = {}
     for key, tensor in adapter.learned.items():
-        if (factor := peft.parse_factor(key)) and len(tensor.shape) > 1:
-            ranks.setdefault(factor.module, {})[factor.side] = tensor.shape[factor.side == "B"]
+        if (factor := peft.parse_factor(key)) and factor.side != peft.LENGTHS and len(tensor.shape) > 1:
+            ranks.setdefault(factor.module + ".base_layer" * factor.depth, {})[factor.side] = tensor.shape[
+                factor.side == "B"
+            ]
     if lone := [module for module, sides in ranks.items() if len(sides) < 2]:
         raise UnsupportedCheckpointError(
             f"{adapter.index.path}: has only one of lora_A and lora_B for {listed(lone, 3)}. The other was "
@@ -208,14 +214,6 @@ def _check_factors(adapter: LoraRun) -> None:
         )
 
 
-def with_only(index: Index, tensors: dict[str, Tensor]) -> Index:
-    """An index of just these weights. A tensor under several names keeps the first, and the others are its aliases."""
-    aliases = dict(find_first_holders({name: id(tensor) for name, tensor in tensors.items()}))
-    own = {name: replace(tensor, name=name) for name, tensor in tensors.items() if name not in aliases}
-    model = Model(own, aliases, extra_state=index.model.extra_state)
-    return replace(index, model=model).with_training(stage_groups=[])
-
-
 def make_merge_error(adapter: LoraRun, causes: list[str]) -> UnsupportedCheckpointError:
     return UnsupportedCheckpointError(
         f"{adapter.index.path}: cannot be merged exactly, because of {listed(causes)}. Write the adapter with "
@@ -223,72 +221,15 @@ def make_merge_error(adapter: LoraRun, causes: list[str]) -> UnsupportedCheckpoi
     )
 
 
+def has_frozen_layers(adapter: LoraRun) -> bool:
+    return any(key.endswith(".base_layer.weight") for key in adapter.frozen)
+
+
 def list_plain_tensors(adapter: LoraRun) -> dict[str, Tensor]:
     """What the run saved of the model itself, by its name without an adapter. Raises if no merge is exact."""
-    has_own_base = any(".base_layer." in key for key in adapter.frozen)
-    causes = list(peft.list_unmergeable(adapter.config, has_own_base))
+    causes = list(peft.list_unmergeable(adapter.config, has_frozen_layers(adapter)))
     causes = causes or [key for key in adapter.learned if peft.is_adapters_own(key) and not peft.parse_factor(key)]
     if causes:
         raise make_merge_error(adapter, causes)
     tensors = adapter.frozen | adapter.learned
     return {peft.to_base_name(key): tensor for key, tensor in tensors.items() if not peft.is_adapters_own(key)}
-
-
-def merge_lora(
-    adapter: LoraRun,
-    weights: Mapping[str, Tensor],
-    name_of: Callable[[str], str],
-    is_transposed: Callable[[str], bool | None],
-) -> dict[str, Tensor]:
-    """The adapted weights. `name_of` gives a name in `weights`; `is_transposed` is what the model's class tells."""
-    factors = {peft.parse_factor(key): tensor.weight for key, tensor in adapter.learned.items()}
-    adapted = {name_of(f"{factor.module}.weight"): factor for factor in factors if factor and factor.side == "A"}
-    _check_modules(adapter, adapted, weights)
-    updates = {name: (factors[f._replace(side="B")].shape[0], factors[f].shape[-1]) for name, f in adapted.items()}
-    # PEFT sets `fan_in_fan_out` layer by layer, and saves only its last choice. Layers that are not square show theirs.
-    shown = {weights[n].shape != own for n, own in updates.items() if own[0] != own[1] and not is_vocabulary(n)}
-    usual = shown.pop() if len(shown) == 1 else bool(adapter.config.get("fan_in_fan_out"))
-    result = {}
-    for name, factor in adapted.items():
-        down, up = factors[factor], factors[factor._replace(side="B")]
-        weight = weights[name].unpadded(weights[name].weight_state)
-        if len(down.shape) != 2 or weight.dtype not in FLOATS:
-            raise make_merge_error(
-                adapter, [f"{name}, which is {'quantised' if len(down.shape) == 2 else 'no matrix'}"]
-            )
-        scale = peft.compute_scaling(adapter.config, factor.module)
-        is_flipped = factor.is_of_embedding or _is_flipped(weight, updates[name], is_transposed(name), usual)
-        product = Product(transpose(down), transpose(up), scale) if is_flipped else Product(up, down, scale)
-        try:
-            states = {MASTER: add_product(weight, product)}
-        except ValueError as error:
-            raise ModelMismatchError(
-                f"{adapter.index.path}: was not trained on this base: {error}. Give the one that the run began with."
-            ) from None
-        result[name] = replace(
-            weights[name], name=name, role="trained", states=states, placement=Placement(), working=None
-        )
-    return result
-
-
-def _check_modules(adapter: LoraRun, adapted: Collection[str], weights: Collection[str]) -> None:
-    if lacking := [name for name in adapted if name not in weights]:
-        raise UsageError(
-            f"{adapter.index.path}: adapts {lacking[0]}, which neither it nor a base holds. Give --base, the folder of "
-            "the model that the run began with. If that has other names in its files, use --to peft."
-        )
-    config, kinds = adapter.config, {_NUMBER.sub("", name) for name in adapted}
-    targets = config.get("target_modules")
-    is_everywhere = isinstance(targets, list) and not any(_NUMBER.search(f".{target}") for target in targets)
-    if is_everywhere and config.get("layers_to_transform") is None and not config.get("exclude_modules"):
-        if others := [name for name in weights if name not in adapted and _NUMBER.sub("", name) in kinds]:
-            raise ModelMismatchError(
-                f"{adapter.index.path}: was not trained on this base: it adapts every layer, but has nothing for "
-                f"{listed(others, 3)}. Give the one that the run began with."
-            )
-
-
-def _is_flipped(weight: View, update: tuple[int, int], by_class: bool | None, usual: bool) -> bool:
-    if update[0] != update[1]:
-        return weight.shape == update[::-1] and by_class is not False
-    return usual if by_class is None else by_class

@@ -1,34 +1,42 @@
 """What `--to peft` writes: all by which a LoRA run's model differs from its base."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from unickpt.core.dtypes import FLOATS
+from unickpt.core.edits import with_only
 from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
 from unickpt.errors import listed
 from unickpt.export.base_model import Base, with_files
-from unickpt.export.lora import LoraRun, read_lora_run, with_only
+from unickpt.export.diffusers import is_of_diffusers
+from unickpt.export.lora import LoraRun, read_lora_run
+from unickpt.export.naming import find_names
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface import peft
 from unickpt.frameworks.huggingface.config import is_vocabulary
-from unickpt.models import hub_files, hub_names
+from unickpt.models import hub_files
+from unickpt.models.class_names import list_tensors
+from unickpt.models.family import Family
 from unickpt.transfer.compare import are_equal
 
 _IN_A_LAYER = re.compile(r"\.[0-9]+\.")
 
 
-def as_peft(index: Index, base: Base | None, strict: bool) -> Index:
+def as_peft(index: Index, base: Base | None, families: Sequence[Family], strict: bool) -> Index:
     adapter = read_lora_run(index, base, report := Report(strict))
     if adapter.others:
         report.note(f"The frozen adapter {listed(adapter.others)} is left out.")
     weights = base.weights() if base else None
-    kept = [
-        *_list_resized(adapter, base, report),
-        *_list_new(adapter, state_dicts.list_weights(weights) if weights else None),
-    ]
+    theirs = None
+    if base and weights:
+        is_needed = adapter.frozen and base.has_config and not is_of_diffusers(base)
+        theirs = (
+            find_names(base.config.values, families, weights).to_memory(weights, Report()) if is_needed else weights
+        )
+    kept = [*_list_resized(adapter, base, report), *_list_new(adapter, list_tensors(theirs) if theirs else None)]
     adapter.learned |= {key: adapter.frozen[key] for key in kept}
     rest = [tensor for key, tensor in adapter.frozen.items() if key not in adapter.learned]
     report.omit_tensors(rest, "redundant", "they are the base's")
@@ -43,7 +51,7 @@ def _list_resized(adapter: LoraRun, base: Base | None, report: Report) -> list[s
     """PEFT saves frozen embeddings with an adapter once they are resized. Only the base shows that they were not."""
     embeddings = [key for key in adapter.frozen if is_vocabulary(peft.to_base_name(key))]
     has_rest = any(key not in embeddings and tensor.role != "buffer" for key, tensor in adapter.frozen.items())
-    rows = base.config.values.get("vocab_size") if base and base.has_config else None
+    rows = base.config.values.get("vocab_size") if embeddings and base and base.has_config else None
     if embeddings and has_rest and rows is None:
         report.note("It has the embeddings, since the run may have resized them. --base leaves them out if it has not.")
     return [key for key in embeddings if not has_rest or rows != adapter.frozen[key].shape[0]]
@@ -65,7 +73,7 @@ def _list_new(adapter: LoraRun, theirs: Mapping[str, Tensor] | None) -> list[str
         heads = [key for key in outside if _get_top_module(key) not in backbones or ".pooler." in key]
         buffers = [key for key, tensor in frozen.items() if tensor.role == "buffer" or ".running_" in key]
         return [*heads, *(key for key in buffers if ".weight." not in key)]  # those are a quantiser's scales
-    others = {key: theirs.get(hub_names.name_among(theirs, peft.to_base_name(key))) for key in frozen}
+    others = {key: theirs.get(peft.to_base_name(key)) for key in frozen}
     # Without an optimizer a state dict does not show what else was trained, and batch norms move even when frozen.
     doubtful = [key for key, tensor in frozen.items() if key in outside or tensor.role != "frozen"]
     return [

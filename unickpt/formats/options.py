@@ -27,6 +27,7 @@ class ReadOptions:
     live_names_positions: bool = False  # the job is going to name an optimizer that the files do not
     read_by_caller: str = ""  # a pattern for files that the job's framework reads itself
     with_named_adapters: bool = False  # those beside PEFT's default one, which the job has too
+    keeps_average: bool = False  # one of the weights, even with `weights_only`
     live_config: dict[str, Any] = field(default_factory=dict)  # for a save that records only its path
     live_aliases: dict[str, str] = field(default_factory=dict)  # a pipeline's layer names for its tied parameters
 

@@ -11,7 +11,7 @@ from unickpt.storage import source
 _STATELESS = re.compile(
     r"\..*|latest(_universal|_checkpointed_iteration\.txt)?|training_args\.bin|events\.out\.tfevents\..*"
     r"|(LICENSE|NOTICE|README|Thumbs\.db|__pycache__|__MACOSX|additional_chat_templates|huggingface|tokenizer)"
-    r"|.*(config|token|vocab|merges|template|index|metadata|args|results|piece|tekken).*\.(json|model)"
+    r"|.*(config|token|vocab|merges|template|index|meta|args|results|piece|tekken).*\.(json|model)"
     r"|(?!.*(state|rng|random|sampler|loader)).*\.(yaml|yml|toml|txt|csv)|.*\.(md|log|py|sh|jinja|tiktoken|png|jpg)"
 )
 _OPTIMIZER = re.compile(r"(?i)(.*[_./-])?opt(im(i[sz]ers?)?)?([_-][\w-]*)?(/|\.(pt|pth|bin|safetensors))")

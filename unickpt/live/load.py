@@ -34,6 +34,7 @@ from unickpt.live.fill import Destination, fill
 from unickpt.live.model.match import find_unequal_pairs
 from unickpt.live.model.match_report import MatchReport
 from unickpt.live.model.tensors import to_local
+from unickpt.live.moving_average import allocate_like, as_module
 from unickpt.live.objects import untrusted_error
 from unickpt.live.open import Opened, open_for_job
 from unickpt.live.optim.state import set_group_steps, set_options
@@ -44,6 +45,7 @@ from unickpt.models.canonical import Translated
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
 from unickpt.terminal import size
+from unickpt.training.moving_average import MovingAverage
 from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
@@ -53,6 +55,8 @@ _HALF_LOADED = "The job is partly loaded: do not train with it before a load suc
 
 def load_into(job: Any, request: Request) -> Loaded:
     kind, given = choose_adapter(job), request.load_dir
+    if request.job_average is not None:
+        as_module(request.job_average)  # a mistake shows before anything is loaded
     with beside_default_group(kind.device(job)) as comm, ExitStack() as sessions:
         folder = sessions.enter_context(storage_session(request.load_dir, comm=comm))
         request = replace(request, load_dir=folder)
@@ -76,7 +80,22 @@ def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator
         return _handed_over(kind.load_by_trainer(job, request, comm, refusal), request, comm)
     if isinstance(plan, UnickptError):
         return _handed_over(kind.load_by_trainer(job, request, comm, plan), request, comm)
-    return load.run(plan) if plan else _nothing_yet(request, comm)
+    if plan is None:
+        return _nothing_yet(request, comm)
+    loaded, saved = load.run(plan), load.index.detail(MovingAverage)
+    if (target := request.job_average) is None and saved and loaded[1] is not None and not request.module_only:
+        target = loaded[1].setdefault(saved.key, {})
+        target |= (tensors := allocate_like(load.module, saved))
+        target = tensors
+    if target is not None:
+        own = Request(
+            request.load_dir, request.tag, optimizer=False, scheduler=False, module_only=True, is_of_average=True
+        )
+        module = as_module(target)
+        _attempt(
+            choose_adapter(module), module, replace(own, verify=request.verify, strict=request.strict), comm, False
+        )
+    return loaded
 
 
 def _handed_over(loaded: Loaded, request: Request, comm: Communicator) -> Loaded:
@@ -102,12 +121,13 @@ class _Load:
         self._comm = comm
         self._pool = Pool(comm=self._comm, checksums=request.verify)
         self._adapter, self._rules = self._comm.on_all_ranks(lambda: (kind.of(job, request), load_rules(request.rules)))
+        self.module = self._adapter.live.root
 
     def prepare(self) -> RankPlan | UnsupportedCheckpointError | None:
         """Changes no values. It gives None if there is no checkpoint, and the cause if we cannot read it."""
         if (opened := open_for_job(self._adapter, self._request, self._rules, self._comm)) is None:
             return None
-        self._index = index = opened.index
+        self.index = index = opened.index
         if index.errors and all(isinstance(error, UnsupportedCheckpointError) for error in index.errors):
             return UnsupportedCheckpointError(*dict.fromkeys(p for error in index.errors for p in error.problems))
         raise_all(index.errors)
@@ -117,7 +137,7 @@ class _Load:
         return plan
 
     def run(self, plan: RankPlan) -> Loaded:
-        index = self._index
+        index = self.index
         try:
             self._notes += self._restore(index, plan)
         except UnickptError as error:

@@ -6,13 +6,12 @@ from functools import partial, reduce
 from unickpt.checkpoint.resume_point import choose
 from unickpt.containers import torch_load
 from unickpt.core.account import check_transform
-from unickpt.core.edits import apply_transforms, make_renamer, without_wrappers
+from unickpt.core.edits import make_renamer
 from unickpt.core.geometry import Shape
 from unickpt.core.index import Framework, Index
 from unickpt.core.names import strip_wrappers, to_state_dict_key
 from unickpt.core.objects import StoredTensor
 from unickpt.core.placement import VALUE
-from unickpt.core.report import Report
 from unickpt.core.view import View
 from unickpt.distributed.communicator import Communicator
 from unickpt.errors import PlacementError, UnsupportedCheckpointError, raise_all
@@ -21,38 +20,41 @@ from unickpt.formats.pytorch.details import OptimizerInfo
 from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.adapters.megatron import find_running_job
+from unickpt.live.hub_names import decode_for_job, for_transformers
 from unickpt.live.model.hooks import HookEffects, rehearse
 from unickpt.live.model.match import match
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.positions import with_named_positions, without_entry
 from unickpt.live.plan import Shapes, add_same_tp_rules
 from unickpt.live.request import Request
-from unickpt.models import hub_names, huggingface, megatron
-from unickpt.models.canonical import HF, StatedConfig, Target, Translated, without_constants
+from unickpt.models import huggingface, megatron
+from unickpt.models.canonical import HF, Target, Translated
 from unickpt.models.family import load_families
 from unickpt.models.schemes import Naming, detect_naming
 from unickpt.models.translate import detect_saved_naming, translate_index
 from unickpt.sharding.rules import Rules
+from unickpt.training import moving_average
 from unickpt.training.scheduler import find_schedulers
 from unickpt.transfer.reader import ViewReader
-
-_JOBS = "the job's configuration"
 
 
 def translate_for_job(index: Index, adapter: Adapter, request: Request) -> Index:
     """Rank 0 calls it. A `rename` or a `custom_load_fn` says that the user has seen to the names."""
-    if request.rename or request.custom_load_fn or index.errors:
+    if index.errors or request.custom_load_fn:
+        return index
+    index = decode_for_job(index, adapter)
+    if request.rename:
         return index
     names = {strip_wrappers(name) for tensor in adapter.live.tensors.values() for name in tensor.names}
     if naming := detect_naming(names):
         result = _for_megatron(index, naming, adapter, request)
-    elif (config := getattr(adapter.live.root, "config", None)) and hasattr(config, "to_dict"):
-        result = _for_transformers(index, names, StatedConfig(config.to_dict(), _JOBS, is_file=False), request)
+    elif hasattr(getattr(adapter.live.root, "config", None), "to_dict"):
+        result = for_transformers(index, adapter.live.root, names, request)
     else:
         return index
     check_transform(index, result)
     has_optimizer = request.optimizer and adapter.optimizer.partitions
-    if result is not index and index.training.is_by_position and has_optimizer:
+    if result.tensors is not index.tensors and index.training.is_by_position and has_optimizer:
         raise UnsupportedCheckpointError(
             f"{index.path}: was saved without ZeRO, so its optimizer goes by position, and this job's model has other "
             "parameters. Resume it once under ZeRO-1 with its own model, and save; or load with "
@@ -85,32 +87,6 @@ def _for_megatron(index: Index, naming: Naming, adapter: Adapter, request: Reque
         strict=request.strict,
     )
     return translate_index(index, target, families)
-
-
-def _for_transformers(index: Index, names: set[str], config: StatedConfig, request: Request) -> Index:
-    if detect_saved_naming(index).scheme == HF and names <= set(without_wrappers(index).model.names):
-        return index
-    families = load_families(request.family)
-    target, report = Target(Naming(HF), config=config, is_live=True, strict=request.strict), Report()
-    result = translate_index(index, target, families)
-    family, rows = (
-        huggingface.find_family(families, config.values),
-        hub_names.TABLES.get(config.values.get("model_type", ""), []),
-    )
-
-    def as_in_memory(index: Index) -> Index:
-        if family and family.embedding in names and family.embedding.removeprefix(family.prefix) in index.tensors:
-            index = without_constants(huggingface.with_prefix(index, family), family.ignored, report)
-        return huggingface.with_names_of(index, names, rows)
-
-    if (moved := apply_transforms(result, [as_in_memory])) is result:
-        return moved
-    moved = moved.with_omissions(report.omissions)
-    return (
-        moved.with_detail(Translated("the hub's", "this model's", index.layout, [], keeps_model=True))
-        if result is index
-        else moved
-    )
 
 
 @dataclass
@@ -153,6 +129,7 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
         live_names_positions=not weights_only,
         read_by_caller=request.read_by_caller,
         with_named_adapters=hasattr(adapter.live.root, "peft_config"),
+        keeps_average=request.job_average is not None or request.is_of_average,
         live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
     )
@@ -175,6 +152,11 @@ def _read(
         shapes = {name: shapes for stage in tp_shapes for name, shapes in stage.items()}
         options = replace(options, rules=add_same_tp_rules(options.rules, shapes))
         index = choose(index.path, None, options) or index
+    if request.is_of_average:
+        return moving_average.only_average(index), options
+    if request.job_average is not None and not index.errors:
+        moving_average.require_average(index)
+    index = moving_average.set_aside(index)
     translated = translate_for_job(_with_scheduler(index, adapter, request), adapter, request)
     if rules.origin and not index.errors:
         own = [name for stage in tp_shapes for name in stage]

@@ -31,6 +31,8 @@ class Request:
     grow: bool = False
     fallback: int | None = None  # None for that of `install`
     job_scaler: Any = None
+    job_average: Any = None  # a module, or a dict of tensors
+    is_of_average: bool = False  # the job is that module
     is_chosen: bool = False  # `load_dir` is the very save, and nothing may stand in for it
     needs_trained: bool = False  # even if not `match_strictly`, every trained parameter has to be there
     needs_schedule: bool = False  # a scheduler that has no saved state is an error, as in the calling framework

@@ -1,12 +1,18 @@
 """Brings two checkpoints under one set of names, for `diff`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from unickpt.core.edits import without
 from unickpt.core.index import Index
+from unickpt.core.report import Report
+from unickpt.frameworks.huggingface.config import get_architecture
 from unickpt.frameworks.megatron.args import get_megatron
-from unickpt.models import hub_names, huggingface, megatron, tables
+from unickpt.models import huggingface, megatron, tables
+from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import HF, Target
+from unickpt.models.class_names import ClassNames, is_saved_pretrained
+from unickpt.models.class_probe import Unanswered
 from unickpt.models.family import Family
 from unickpt.models.schemes import CORE
 from unickpt.models.translate import detect_saved_naming, find_saved_config, translate_index
@@ -27,7 +33,8 @@ def bring_to_one_scheme(first: Index, second: Index, families: Sequence[Family])
         detect_saved_naming(first).scheme == detect_saved_naming(second).scheme == HF
         and first.tensors.keys() != second.tensors.keys()
     ):
-        return _as_on_the_hub(first, second, families), _as_on_the_hub(second, first, families)
+        first, second = _as_in_memory(first, second, families), _as_in_memory(second, first, families)
+        return _by_their_class(first, second) if first.tensors.keys() != second.tensors.keys() else (first, second)
     return first, second
 
 
@@ -51,13 +58,26 @@ def _lacks_settings(index: Index) -> bool:
     return bool(info and info.args.keys().isdisjoint(("layernorm_epsilon", "norm_epsilon")))
 
 
-def _as_on_the_hub(index: Index, other: Index, families: Sequence[Family]) -> Index:
-    """Of two transformers models, the one with the names in memory takes the other's."""
+def _as_in_memory(index: Index, other: Index, families: Sequence[Family]) -> Index:
+    """Of two transformers models, the one with the names of the files takes the other's."""
+    index = from_autoep(index)
     for family in families:
         if family.embedding in other.model.names and family.is_in(index.model.names):
             index = huggingface.with_prefix(index, family)
         if family.is_in(index.model.names):  # a mask that only one side saved
             index = without(index, set(tables.select_matching(family.ignored, index.tensors)).difference(other.tensors))
-    lacking = set(other.model.names).difference(index.model.names)
-    rows = [row for table in hub_names.TABLES.values() for row in table]
-    return tables.split(index, [row for row in dict.fromkeys(rows) if tables.select_matching(row.parts, lacking)])
+            if huggingface.has_stacks(from_autoep(other).model.names, family):
+                index = huggingface.stack_experts(index, family)
+    return index
+
+
+def _by_their_class(first: Index, second: Index) -> tuple[Index, Index]:
+    """If just one has the layout of `save_pretrained`. Only transformers knows how that differs."""
+    saved = [index for index in (first, second) if is_saved_pretrained(index)]
+    config = find_saved_config(saved[0]) if len(saved) == 1 else None
+    if not config or not (architecture := get_architecture(config.values)):
+        return first, second
+    with suppress(Unanswered):
+        moved = ClassNames.of(config.values, architecture).to_memory(saved[0], Report(), keep=saved[0].model.names)
+        return (moved, second) if saved[0] is first else (first, moved)
+    return first, second

@@ -8,14 +8,14 @@ from unickpt.core.names import find_first_holders
 from unickpt.core.objects import fields
 from unickpt.core.report import Report
 from unickpt.core.tensor import Tensor
-from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD, Config, is_vocabulary
+from unickpt.frameworks.huggingface.config import CONFIG, EMBEDDING, HEAD, Config, get_architecture, is_vocabulary
 from unickpt.transfer.compare import are_equal
 
 TIE = "tie_word_embeddings"
 _TEXT = "text_config"  # the language model's part of a composite configuration
 
 
-def correct_config(config: Config, tensors: Mapping[str, Tensor], report: Report) -> Config:
+def correct_config(config: Config, tensors: Mapping[str, Tensor], report: Report, resizes: bool = True) -> Config:
     """With the vocabulary and the tie that the tensors have. `tensors` has a tied one under each of its names."""
     embeddings = [tensor for name, tensor in tensors.items() if EMBEDDING.fullmatch(name)]
     heads = [tensor for name, tensor in tensors.items() if HEAD.fullmatch(name)]
@@ -24,10 +24,24 @@ def correct_config(config: Config, tensors: Mapping[str, Tensor], report: Report
     text = fields(config.get(_TEXT)) or config
     rows = {tensor.shape[:1] for name, tensor in tensors.items() if is_vocabulary(name)}
     size, stated = embeddings[0].shape[0], text.get("vocab_size")
-    if len(rows) == 1 and stated not in (None, size) and not config.get("is_encoder_decoder"):
+    if resizes and len(rows) == 1 and stated not in (None, size) and not config.get("is_encoder_decoder"):
         report.note(f"{CONFIG} now has the vocab_size {size} of {embeddings[0].name}, not {stated}.")
         config = _change(config, "vocab_size", size)
     return _correct_tie(config, embeddings[0], heads[0], report) if len(heads) == 1 else config
+
+
+def fit_sizes(config: Config, changes: set[tuple[int, int]], may_resize: bool, report: Report) -> Config:
+    """With the tokens and the labels that a run has. `changes` pair the sizes of its class with the run's."""
+    tokens, labels = (fields(config.get(_TEXT)) or config).get("vocab_size"), len(config.get("id2label") or "01")
+    for stated, found in sorted(changes):
+        if stated == tokens and may_resize:
+            report.note(f"{CONFIG} now has the run's vocab_size of {found}, not {stated}.")
+            config = _change(config, "vocab_size", found)
+        elif stated == labels and (get_architecture(config) or "").endswith("Classification"):
+            report.note(f"{CONFIG} now has the run's {found} labels, without names.")
+            names = {str(number): f"LABEL_{number}" for number in range(found)}
+            config = config | {"id2label": names, "label2id": {name: int(number) for number, name in names.items()}}
+    return config
 
 
 def _correct_tie(config: Config, embedding: Tensor, head: Tensor, report: Report) -> Config:

@@ -21,6 +21,8 @@ from unickpt.transfer.destination import is_inside
 
 TEMPLATES = "additional_chat_templates"
 _OF_MODELS = (CONFIG, "generation_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_OF_SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+SENTENCE_MODULE = re.compile(r"[0-9]+_\w+")
 _OF_PROCESSORS = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -78,6 +80,15 @@ def find_in_folder(folder: str) -> dict[str, str]:
         templates = source.list_folder(os.path.join(folder, TEMPLATES)).files
         names += [f"{TEMPLATES}/{name}" for name in templates if name.endswith(".jinja")]
     return {name: os.path.join(folder, name) for name in names}
+
+
+def find_sentence_modules(folder: str) -> dict[str, str]:
+    """sentence-transformers' list of modules, and the settings of those that have no weights, such as its pooling."""
+    if not source.is_folder(folder) or not source.exists(f"{folder}/{_OF_SENTENCES[0]}"):
+        return {}
+    modules = filter(SENTENCE_MODULE.fullmatch, source.list_folder(folder).folders)
+    names = [*_OF_SENTENCES, *(f"{module}/{CONFIG}" for module in modules)]
+    return {name: path for name in names if source.exists(path := f"{folder}/{name}")}
 
 
 def _list_remote_code(folder: str, files: Collection[str], names: list[str]) -> list[str]:

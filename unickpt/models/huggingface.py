@@ -8,10 +8,10 @@ from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.core.report import Report
 from unickpt.errors import ModelMismatchError, UsageError, listed
-from unickpt.frameworks.huggingface import config as hub_config
 from unickpt.frameworks.huggingface import peft
-from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, Config, flatten_config, get_architecture
-from unickpt.models import hub_names, tables
+from unickpt.frameworks.huggingface.config import Config, flatten_config, get_architecture
+from unickpt.models import tables
+from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import (
     HF,
     CanonicalModel,
@@ -130,7 +130,7 @@ def from_hf(
     else:
         raise UsageError(f"{index.path}: has no config.json beside it, to tell its heads and its epsilon. {GIVE_BASE}.")
     index = without_constants(with_prefix(index, family), family.ignored, report)
-    index = with_hub_names(index, {"model_type": family.model_type})
+    index = unstack_experts(from_autoep(index), family)
     index = without_tied_head(index, family.embedding, family.head, settings["tied"], report)
     was_tied, embedding = family.head not in index.tensors, index.tensors.get(family.embedding)
     rows = embedding.shape[0] if embedding and embedding.shape else 1
@@ -242,28 +242,26 @@ def _rows(common: CanonicalModel, target: Target, stated: int, given: StatedConf
     return rows
 
 
-def with_hub_names(index: Index, config: Config) -> Index:
-    """Under the names that `save_pretrained` writes."""
-    if not (rows := hub_names.TABLES.get(config.get("model_type", ""))):
-        return index
-    routers = tables.select_matching([hub_names.AUTOEP_ROUTER], index.model.aliases.values())
-    aliases = {alias: name for alias, name in index.model.aliases.items() if name not in routers}
-    return tables.split(index.with_model(aliases=aliases), rows)
+def _list_stacks(family: Family) -> list[Row]:
+    """transformers 5 holds a layer's experts in two stacks, in a module `mlp`. Its files have them one by one."""
+    rows = []
+    for row in family.tensors:
+        parts = tuple(part.replace("{kind}", "weight") for part in row.parts)
+        block, is_expert, _ = parts[0].partition(".experts.{expert}.")
+        if is_expert:
+            layer = block.rpartition(".")[0]
+            rows.append(Row(f"{layer}.mlp.experts.{'gate_up_proj' if parts[1:] else 'down_proj'}", parts))
+            rows.append(Row(f"{layer}.mlp.gate.{{rest}}", (f"{block}.gate.{{rest}}",)))
+    return list(dict.fromkeys(rows))
 
 
-def with_names_in_memory(index: Index, config: Config) -> Index:
-    """Under the names that a transformers 5 job has, with its experts stacked and a tied head named."""
-    names, is_causal = index.model.names, (get_architecture(config) or "").endswith(CAUSAL_ENDINGS)
-    embeddings = [name for name in index.tensors if hub_config.EMBEDDING.fullmatch(name)]
-    if is_causal and len(embeddings) == 1 and not any(map(hub_config.HEAD.fullmatch, names)):
-        index = index.with_model(aliases={**index.model.aliases, "lm_head.weight": embeddings[0]})
-    rows = hub_names.TABLES.get(config["model_type"])
-    return tables.fuse(index, rows) if rows else index
+def stack_experts(index: Index, family: Family) -> Index:
+    return tables.fuse(index, rows) if (rows := _list_stacks(family)) else index
 
 
-def with_names_of(index: Index, names: Collection[str], rows: Sequence[Row]) -> Index:
-    """Under the hub's names or those in memory, if that gives it some of `names` that it lacks."""
-    lacking = set(names).difference(index.model.names)
-    if fused := [row for row in rows if tables.select_matching([row.whole], lacking)]:
-        return tables.fuse(index, fused)
-    return tables.split(index, [row for row in rows if tables.select_matching(row.parts, lacking)])
+def unstack_experts(index: Index, family: Family) -> Index:
+    return tables.split(index, rows) if (rows := _list_stacks(family)) else index
+
+
+def has_stacks(names: Collection[str], family: Family) -> bool:
+    return bool(tables.select_matching([row.whole for row in _list_stacks(family) if row.stacked_by], names))

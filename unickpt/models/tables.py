@@ -103,7 +103,7 @@ def fuse(index: Index, rows: Sequence[Row]) -> Index:
                 names[name] = row.whole.format(**values)
             elif name in index.tensors:
                 wholes[row, row.whole.format(**values)].append(values)
-    settings = _settings_by_name(index)
+    settings = list_group_settings(index)
     joined: dict[str, list[Tensor]] = {}
     for (row, whole), seen in wholes.items():
         parts = _all_parts(index, row, whole, seen)
@@ -153,13 +153,13 @@ def _all_parts(index: Index, row: Row, whole: str, seen: list[_Values]) -> list[
     return [index.tensors[name] for name in names]
 
 
-def _settings_by_name(index: Index) -> dict[str, tuple[bytes, int | None]]:
+def list_group_settings(index: Index) -> dict[str, tuple[bytes, int | None]]:
     steps, groups = index.steps, [(fingerprint(group.options), group.names) for group in index.training.groups]
     return {name: (options, steps.get(name)) for options, names in groups for name in names}
 
 
-def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: Mapping[str, object]) -> Tensor:
-    like = next((part for part in parts if part.role == "trained"), parts[0])
+def require_alike(index: Index, parts: list[Tensor], settings: Mapping[str, object]) -> Tensor:
+    """Raises unless the parts can be one parameter. Returns the one whose role and states that has."""
     has_optimizer = any(len(part.states) > 1 or part.scalars for part in parts)
     kinds = {(frozenset(part.states), settings.get(part.name)) for part in parts}
     if has_optimizer and (len(kinds) > 1 or merge_scalars([part.scalars for part in parts])[1]):
@@ -168,7 +168,21 @@ def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: 
             "alike: their groups or steps differ, or only some are frozen. To reset the optimizer, use "
             f"{SALVAGE}, or load_optimizer_states=False in the job."
         )
-    join = partial(_join_parts, row, name)
+    return next((part for part in parts if part.role == "trained"), parts[0])
+
+
+def to_one_type(views: list[View]) -> list[View]:
+    """Frozen parts of a tensor have no fp32 masters."""
+    types = {view.dtype for view in views}
+    return (
+        [replace(view, dtype="float32") for view in views]
+        if len(types) > 1 and types <= FLOATS - {"float64"}
+        else views
+    )
+
+
+def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: Mapping[str, object]) -> Tensor:
+    like, join = require_alike(index, parts, settings), partial(_join_parts, row, name)
     try:
         states = {state: join([part.states.get(state, part.weight) for part in parts]) for state in like.states}
     except ValueError:
@@ -181,11 +195,9 @@ def _whole_of(index: Index, row: Row, name: str, parts: list[Tensor], settings: 
 
 
 def _join_parts(row: Row, name: str, views: list[View]) -> View:
-    views, count = [transpose(view) if row.transposed else view for view in views], len(row.parts)
+    views, count = to_one_type([transpose(view) if row.transposed else view for view in views]), len(row.parts)
     if not all(view.shape for view in views):
         raise ValueError("a part has no rows")
-    if len(types := {view.dtype for view in views}) > 1 and types <= FLOATS - {"float64"}:  # as if some are frozen
-        views = [replace(view, dtype="float32") for view in views]
     sizes = row.sizes or (1,) * count
     if len({view.shape[0] / sizes[at % count] for at, view in enumerate(views)}) > 1:
         raise ValueError("the parts are not in their ratio")

@@ -133,7 +133,7 @@ class Copier(NamedTuple):
 
 def _may_overlap(pieces: list[_Piece]) -> bool:
     """Cuts along the rows do not, and are spared the copy that sharing costs. Transposed ones need large blocks."""
-    if is_transposed(pieces[0].view):
+    if is_transposed(pieces[0].view) or any(piece.view.is_computed for piece in pieces):
         return False
     shards = [part.copies[0].resolve() for piece in pieces for part in piece.view.pieces]
     starts = {(id(shard.stream), shard.offset) for shard in shards}

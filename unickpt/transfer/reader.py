@@ -8,17 +8,18 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from zlib_ng import zlib_ng
 
 from unickpt.containers.torch_load import checksum_error
 from unickpt.core.dtypes import (
-    FLOATS,
     NUMPY,
     Array,
     assign,
     is_all_finite,
     itemsize,
     may_overflow,
+    name_of,
     raw_bytes,
     same_type,
     to_numeric,
@@ -26,7 +27,7 @@ from unickpt.core.dtypes import (
 from unickpt.core.geometry import Box, Shape, ceil_div, extent, is_contiguous, split_flat_range
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record, Span
-from unickpt.core.view import Copy, Piece, Product, Repeat, Shard, View
+from unickpt.core.view import Computed, Copy, Input, Piece, Repeat, Shard, View
 from unickpt.errors import UsageError
 from unickpt.storage.source import OpenFiles
 from unickpt.storage.stores import get_access
@@ -35,6 +36,7 @@ from unickpt.transfer.read_cache import ReadCache
 from unickpt.transfer.transposing import BLOCK_BYTES, SPACING, copy_rows, is_transposed, read_transposed, view_block
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
+_CONSTANTS = 4  # as many as DoRA on a quantised base has
 _SMALL_ELEMENTS = 1 << 14
 _WORTH_SKIPPING = 16 << 10  # bytes, which take as long to read as another call takes
 
@@ -57,7 +59,7 @@ class ViewReader:
         self._is_sharing = False
         self._is_repeating = False
         self._block_bytes = BLOCK_BYTES // max(threads, 4)
-        self._factor: tuple[View, Array] | None = None  # the right one of the latest product
+        self._constants: dict[int, tuple[View, Array]] = {}  # the latest small inputs of formulas, by their ids
 
     def __enter__(self) -> "ViewReader":
         return self
@@ -235,9 +237,7 @@ class ViewReader:
             out[...] = 0
         for piece in pieces:
             target = out[piece.box.moved(box.origin).slices] if box.shape else out
-            if view.summed or view.divisor != 1:
-                assign(target, self._combine(view, piece))
-            elif len(piece.copies) > 1:
+            if len(piece.copies) > 1:
                 assign(target, self._compare(view, piece))
             else:
                 self._read_shard(piece.copies[0], target)
@@ -246,14 +246,6 @@ class ViewReader:
         out = np.empty(shard.shape, NUMPY[dtype or shard.dtype])
         self._read_shard(shard, out)
         return out
-
-    def _combine(self, view: View, piece: Piece) -> Array:
-        wide = "float32" if view.dtype in FLOATS - {"float64"} else "float64"
-        total = self.read_shard(piece.copies[0], wide)
-        for copy in piece.copies[1:] if view.summed else ():
-            total += self.read_shard(copy, wide)
-        total /= view.divisor
-        return total
 
     def _compare(self, view: View, piece: Piece) -> Array:
         first = self.read_shard(piece.copies[0])
@@ -270,8 +262,8 @@ class ViewReader:
         return first
 
     def _read_shard(self, copy: Copy, out: Array) -> None:
-        if isinstance(copy, Product):
-            assign(out, self._multiply(copy))
+        if isinstance(copy, Computed):
+            assign(out, self._compute(copy, name_of(out)))
             return
         shard, dtype = copy.resolve(), NUMPY[copy.dtype]
         strides = tuple(stride * dtype.itemsize for stride in shard.strides)
@@ -294,12 +286,19 @@ class ViewReader:
             for part in _halves(shard.shape, shard.strides):
                 self._read_shard(shard.narrow(part), out[part.slices])
 
-    def _multiply(self, product: Product) -> Array:
-        if self._factor is None or self._factor[0] is not product.right:
-            self._factor = product.right, self.read(product.right, dtype="float32")
-        result: Array = self.read(product.left, dtype="float32") @ self._factor[1]
-        result *= np.float32(product.scale)
-        return result
+    def _compute(self, copy: Computed, dtype: str) -> Array:
+        box = copy.bounds
+        result = copy.formula.compute(box, map(self._read_input, copy.formula.list_inputs(box)), dtype)
+        return as_strided(result, copy.shape, [step and result.strides[dim] * step for dim, step in copy.axes])
+
+    def _read_input(self, wanted: Input) -> Array:
+        view, dtype, part = wanted
+        if part is None:
+            return self.read(view, dtype=dtype)
+        if id(view) not in self._constants:
+            values = self.read(view, dtype=dtype)
+            self._constants = dict([*self._constants.items()][1 - _CONSTANTS :]) | {id(view): (view, values)}
+        return self._constants[id(view)][1][part.slices]
 
     def _borrow(self, runs: Iterable[Span]) -> Array | None:
         return self._cache.lend(runs, self._read_file) if self._is_sharing else None

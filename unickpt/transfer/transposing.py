@@ -24,7 +24,7 @@ ReadRuns = Callable[[Iterable[Span], memoryview], None]
 
 def is_transposed(view: View) -> bool:
     """Whether it is a matrix that is stored column by column, in one copy."""
-    if len(view.shape) != 2 or view.summed or view.divisor != 1 or any(len(p.copies) > 1 for p in view.pieces):
+    if len(view.shape) != 2 or view.is_computed or any(len(p.copies) > 1 for p in view.pieces):
         return False
     shards = (piece.copies[0].resolve() for piece in view.pieces)
     return bool(view.pieces) and all(shard.strides[0] == 1 < shard.strides[1] for shard in shards)

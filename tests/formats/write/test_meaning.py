@@ -91,7 +91,7 @@ def test_the_configuration_agrees_with_the_tensors(hub, tmp_path):
 @pytest.mark.parametrize("to", ["safetensors", "torch", "dcp"])
 @pytest.mark.parametrize(("codes", "kind"), [("weight", torch.float8_e4m3fn), ("qweight", torch.int32)])
 def test_scales_of_quantised_weights_are_never_rounded(to, codes, kind, tmp_path):
-    scales = {name: torch.rand(2) for name in ("up.weight_scale_inv", "up.scales", "attention.k_scale")}
+    scales = {name: torch.rand(2) for name in ("up.weight_scale", "up.scales", "attention.k_scale")}
     others = {f"up.{codes}": torch.ones(4, 4).to(kind), "up.bias": torch.rand(4)}
     save_file(scales | others, tmp_path / "model.safetensors")
     export = unickpt.open(unickpt.convert(tmp_path / "model.safetensors", tmp_path / "out", to=to, dtype="bf16"))

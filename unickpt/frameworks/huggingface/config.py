@@ -12,6 +12,7 @@ from unickpt.storage import source
 
 Config = dict[str, Any]
 CONFIG = "config.json"
+DIFFUSERS_CLASS = "_class_name"  # in place of a model_type
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 CAUSAL_ENDINGS = ("CausalLM", "LMHeadModel")

@@ -9,21 +9,24 @@ from unickpt.sharding.patterns import Pattern
 from unickpt.storage import source
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+VERL_META = "lora_train_meta.json"
 PREFIX = "base_model.model."
 _ADAPTER = re.compile(
     r"(?P<kept>\.lora_magnitude_vector)\.(?P<name>[^.]+)\.weight$"
     r"|(?P<also_kept>\.(?:lora_\w+|trainable_tokens_delta))\.(?!weight$|bias$)(?P<other_name>[^.]+)"
-    r"|\.modules_to_save\.(?P<copy_name>[^.]+)"
+    r"|\.modules_to_save(?:(?=\.(?:weight|bias)$)|\.(?P<copy_name>[^.]+))"
 )
 _OWN = re.compile(r"\.(lora_\w+|trainable_tokens_delta)(\.|$)")
-_FACTOR = re.compile(r"(.+)\.lora_(?:embedding_([AB])|([AB])\.weight)")
+_FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(?:embedding_([AB])|([AB])\.weight|magnitude_vector)")
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.)")
+LENGTHS = "magnitude"
 _REPLACED = re.compile(r"\.(original_module|trainable_tokens_original)\.")
 # Every other key changes how the adapter acts on its base, once it is set.
 _UNDERSTOOD = frozenset(
     """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode r target_modules
     exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora modules_to_save init_lora_weights
     layers_to_transform layers_pattern rank_pattern alpha_pattern megatron_core loftq_config eva_config corda_config
-    qalora_group_size runtime_config ensure_weight_tying""".split()
+    qalora_group_size runtime_config ensure_weight_tying use_dora target_parameters""".split()
 )
 WITH_OTHER_RANKS = ("target_parameters", "use_bdlora")  # their factors are stacked
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -74,20 +77,21 @@ def is_module_to_save(config: dict[str, Any], key: str) -> bool:
 
 def to_base_name(key: str) -> str:
     """The name in the model without its adapter."""
-    return key.removeprefix(PREFIX).replace(".base_layer.", ".")
+    return _BASE_LAYER.sub("", key.removeprefix(PREFIX))
 
 
 class Factor(NamedTuple):
     """One of the two matrices whose product is added to a module's weight."""
 
     module: str
-    side: str  # A or B
+    side: str  # A, B, or DoRA's LENGTHS
     is_of_embedding: bool
+    depth: int  # a module with several adapted parameters is wrapped once for each
 
 
 def parse_factor(key: str) -> Factor | None:
     match = _FACTOR.fullmatch(key.removeprefix(PREFIX))
-    return match and Factor(match[1], match[2] or match[3], bool(match[2]))
+    return match and Factor(match[1], match[3] or match[4] or LENGTHS, bool(match[3]), match[2].count("."))
 
 
 def get_rank(config: dict[str, Any], module: str) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from unickpt.core.details import Dispensable
 from unickpt.core.index import Index
 from unickpt.core.names import is_extra_state
 from unickpt.errors import ModelMismatchError, PlacementError, listed
@@ -141,7 +142,12 @@ def _find_unmatched(
     absent = [m for m in live.tensors.values() if m not in matches.tensors and m not in hooks.supplied]
     absent = [member for member in absent if 0 not in member.shape and not member.is_never_saved]
     # The saving job's state dict left such a buffer out too.
-    excused = [m for m in absent if m in hooks.excused or (m.role == "buffer" and m.name in index.model.absent)]
+    optional = index.detail(Dispensable) or Dispensable()
+    excused = [
+        m
+        for m in absent
+        if m in hooks.excused or m.name in optional or (m.role == "buffer" and m.name in index.model.absent)
+    ]
     return [member for member in absent if member not in excused], excused
 
 

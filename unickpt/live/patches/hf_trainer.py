@@ -245,7 +245,7 @@ class _Hooks:
 
     def load_best(self, own: Function, trainer: Any) -> None:
         """The best step may be before the move to this back end."""
-        if _is_torch() and self._run_of(trainer):
+        if _is_torch() and (self._run_of(trainer) or _skips_renamed(trainer)):
             self._load_weights(trainer, trainer.state.best_model_checkpoint, own)
         else:
             own(trainer)
@@ -256,7 +256,10 @@ class _Hooks:
             with suppress(*[MissingFolderError] if own else []):  # of a folder that is gone, it has its own words
                 saved = open_save(self._request_for(folder), trainer.args.device, stack, is_trainers=True)
             is_ours = saved and (
-                own is None or saved.path != saved.small_files or saved.back_end != _get_back_end(trainer)
+                own is None
+                or _skips_renamed(trainer)
+                or saved.path != saved.small_files
+                or saved.back_end != _get_back_end(trainer)
             )
             if not (saved and is_ours and self._resume(trainer, saved, with_optimizer=False)):
                 trainer.state.best_model_checkpoint = saved.path if saved and not own else folder
@@ -268,6 +271,16 @@ def _is_outside(given: Any, *folders: str) -> bool:
     if given is None or isinstance(given, bool):
         return given is None
     return not f"{absolute(given)}/".startswith(tuple(f"{absolute(folder)}/" for folder in folders))
+
+
+def _skips_renamed(trainer: Any) -> bool:
+    """Whether the Trainer's own load would skip the tensors that `save_pretrained` has named otherwise."""
+    with suppress(ImportError):  # before transformers 5
+        from unickpt.models.tracing import is_saved_otherwise
+
+        is_plain = _get_back_end(trainer) == "ddp" and isinstance(trainer.model, module.PreTrainedModel)
+        return is_plain and is_saved_otherwise(trainer.model)
+    return False
 
 
 def _load_by(own: Function, trainer: Any, *args: Any) -> None:

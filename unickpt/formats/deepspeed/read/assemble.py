@@ -111,7 +111,7 @@ class Assembler:
             placement, states = Placement(), {state: View.of(name, shard) for state, shard in by_rank[0].items()}
         stages = _FIRST_STAGE if held.stage == 0 and len(copies) == 1 else tuple(copy.stage for copy in copies)
         working = states.pop(_WORKING, None)
-        working = None if working is None or working.summed else working  # it would be rounded twice
+        working = None if working is None or working.is_computed else working  # it would be rounded twice
         self._index.tensors[name] = Tensor(
             name=name,
             role=held.role,

@@ -6,13 +6,14 @@ After a save with use_collectives=False each rank has its own metadata, and list
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from unickpt.containers import torch_load
-from unickpt.containers.rebuild import get_tensor_class, quantised_error
+from unickpt.containers.rebuild import LowBitStateError, get_tensor_class, quantised_error
 from unickpt.core import limits
 from unickpt.core.checks import FileCheck, Lazy
 from unickpt.core.dtypes import FLOATS, itemsize
@@ -20,9 +21,11 @@ from unickpt.core.geometry import Box, Shape, as_shape
 from unickpt.core.names import is_extra_state
 from unickpt.core.objects import StoredTensor, fields, fingerprint
 from unickpt.core.report import Issue
+from unickpt.core.tensor import Tensor
 from unickpt.core.view import Deferred, Piece, Shard, View
 from unickpt.errors import (
     RESTORE,
+    SALVAGE,
     DamagedCheckpointError,
     UnsafeCheckpointError,
     UnsupportedCheckpointError,
@@ -38,6 +41,7 @@ from unickpt.storage import source
 from unickpt.transfer.compare import are_equal
 
 _RANK_IN_NAME = re.compile(r"__([0-9]{1,6})_")
+_OF_AN_OPTIMIZER = re.compile(r"(^|\.)state\.|^optim")
 _CHUNKS_AT_ONCE = 32
 
 
@@ -105,13 +109,19 @@ class Chunk(Lazy[StoredTensor]):
     length: int
     dtype: str = ""
     shape: Shape = ()
+    is_needed: bool = True
 
     def load(self) -> Any:
         return torch_load.load_part(self.path, self.offset, self.length)
 
     def parse(self) -> StoredTensor:
         found = self.load()
-        if kind := get_tensor_class(found):
+        if (kind := get_tensor_class(found)) and _OF_AN_OPTIMIZER.search(self.name):
+            raise LowBitStateError(
+                f"{self.path}: {self.name} is a {kind}, a low-bit state that only its own optimizer reads. {SALVAGE} "
+                "takes the weights, as does load_optimizer_states=False in a job."
+            )
+        if kind:
             raise quantised_error(self.path, self.name, kind)
         if not isinstance(found, StoredTensor) or (found.dtype, found.shape) != (self.dtype, self.shape):
             raise DamagedCheckpointError(
@@ -266,5 +276,18 @@ def _open_chunks(chunks: list[Chunk]) -> Iterator[Issue]:
                 chunk.path, (edge for each in chunks[at : at + _CHUNKS_AT_ONCE] for edge in _edges(each))
             )
         if chunk.dtype:
-            chunk.get()
+            with suppress(*() if chunk.is_needed else (UnsupportedCheckpointError,)):
+                chunk.get()
     return iter(())
+
+
+def excuse_unused(items: Mapping[str, DcpItem], tensors: Iterable[Tensor]) -> None:
+    """The chunks of other items need only be sound. They may hold what unickpt cannot read, such as 8-bit moments."""
+
+    def list_chunks(views: Iterable[Any]) -> set[Any]:
+        copies = (copy for view in views if isinstance(view, View) for piece in view.pieces for copy in piece.copies)
+        return {copy.chunk for copy in copies if isinstance(copy, Deferred) and isinstance(copy.chunk, Chunk)}
+
+    used = list_chunks(view for tensor in tensors for view in tensor.states.values())
+    for chunk in list_chunks(item.value for item in items.values()) - used:
+        chunk.is_needed = False

@@ -5,9 +5,10 @@ import re
 from typing import Any
 
 from unickpt.containers import safetensors
+from unickpt.containers.rebuild import LowBitStateError
 from unickpt.core import limits
 from unickpt.core.index import Index
-from unickpt.errors import AmbiguousCheckpointError, listed, parsing
+from unickpt.errors import SALVAGE, AmbiguousCheckpointError, UnsupportedCheckpointError, listed, parsing
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import (
     DCP_MODELS,
@@ -67,7 +68,14 @@ def read_rank_files(path: str, options: ReadOptions) -> Index:
         )
     saved = rank_files.read(path, models[0])
     for prefix in sorted(series.keys() - {models[0]}):
-        other = rank_files.read(path, prefix)
+        try:
+            other = rank_files.read(path, prefix)
+        except UnsupportedCheckpointError as error:
+            if "optim" not in prefix:
+                raise
+            if options.weights_only:
+                continue
+            raise LowBitStateError(*error.problems, f"That is the optimizer's. {SALVAGE} takes the weights.") from None
         key = "optim" if "optim" in prefix else re.sub(r"(_world_size_[0-9]+)?[_-]$", "", prefix)
         with parsing(other.files[0], "an optimizer's state"):
             if key == "optim" and (flat := flat_optimizer.find(saved.tree, other)):

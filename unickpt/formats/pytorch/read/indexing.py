@@ -20,6 +20,7 @@ from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.details import DcpInfo, DcpItem, ExtraStatePart, OptimizerInfo, SavedOptimizer
 from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read import adapters, exports, optimizers, steps
+from unickpt.formats.pytorch.read.dcp import excuse_unused
 from unickpt.formats.pytorch.read.model_entries import ModelEntries, find_model
 from unickpt.formats.pytorch.read.optimizers import Entry, Optimizer, name_positions
 from unickpt.formats.pytorch.read.state_dict import StateDict
@@ -37,6 +38,7 @@ from unickpt.formats.unread import list_unread_optimizers
 from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler
 from unickpt.sharding.rules import apply_rules
+from unickpt.training.moving_average import is_average, with_trained_model_first
 from unickpt.training.scheduler import as_before_dcp, find_schedulers
 
 
@@ -45,11 +47,13 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     index = IndexBuilder(path, saved.format, Framework.PYTORCH, saved.producer, Layout(dp=saved.ranks, zero_stage=None))
     index.files, index.checks, index.suspects, index.errors = saved.files, saved.checks, saved.suspects, saved.errors
     with interpreting(path, "a state dict"):
-        tree = dict(saved.tree)
+        tree = with_trained_model_first(dict(saved.tree))
         own = tree.pop(TRAINING_STATE, {})
         model, optimizer, optimizer_info = _sort_entries(index, dict(list_leaves(tree, path)), saved, own, options)
         items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
         items |= _keep_trainer_state(index, saved) if items else {}
+    if options.weights_only:
+        excuse_unused(saved.dcp_items, index.tensors.values())
     sizes: Counter[str] = Counter()
     for tensor in index.tensors.values():
         sizes[tensor.dtype] += tensor.weight.numel if tensor.dtype in FLOATS else 0
@@ -100,7 +104,10 @@ def _sort_entries(
     rest = _without(entries, {*model.paths.values(), *optimizer.paths})
     sharded = {at: value for at, value in rest.items() if is_sharded(value)}
     strays = {at: view for at, view in sharded.items() if not any(_is_under(at, each.root) for each in for_job)}
-    _add_strays(index, {} if bare else strays)
+    _add_strays(
+        index,
+        {at: view for at, view in strays.items() if not bare or (options.keeps_average and is_average(str(at[0])))},
+    )
     _add_training_state(index, _without(rest, set(sharded)), saved, own)
     add_groups(index, optimizer)
     return model, optimizer, info
@@ -180,9 +187,10 @@ def _without(entries: dict[Path, Any], paths: set[Path]) -> dict[Path, Any]:
 def _report(index: IndexBuilder, model: ModelEntries, optimizer: Optimizer, weights_only: bool) -> None:
     """What is not read as the user may expect."""
     if model.others:
+        hint = " --ema takes the average instead." if any(map(is_average, model.others)) else ""
         index.warnings.append(
             f"{index.path}: holds several sets of weights. The model is taken from {model.key}; exports of the "
-            f"weights leave out {listed(model.others)}."
+            f"weights leave out {listed(model.others)}.{hint}"
         )
     if index.lost:
         index.warnings.append(f"{index.path}: the run trained {listed(index.lost, 3)}, but did not save the weights.")
@@ -219,7 +227,8 @@ def _add_strays(index: IndexBuilder, sharded: dict[Path, View]) -> None:
         if name in index.tensors:
             raise Malformed(f"two of its keys name {name}")
         add_untrained(index, name, "buffer", view)
-    if names:
+    index.outside = names
+    if names := [name for name in names if not is_average(name.partition(".")[0])]:
         index.warnings.append(
             f"{index.path}: has sharded tensors outside its model ({listed(names, 3)}). They are kept as buffers under "
             f"those names; {SALVAGE} leaves them out."

@@ -9,8 +9,7 @@ from unickpt.core.names import is_extra_state, is_parameter_name, strip_wrappers
 from unickpt.errors import Malformed
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS
 from unickpt.formats.pytorch.tree import Path, is_tensor, join_path
-
-_AVERAGES = frozenset({"ema", "swa", "avg", "average", "averaged"})
+from unickpt.training.moving_average import is_average
 
 
 class ModelEntries(NamedTuple):
@@ -32,10 +31,9 @@ def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
     def merit(root: Path) -> tuple[int, ...]:
         own = [path for path in members[root] if _is_module_state(path, entries[path])]
         is_trained = any(_name(path, root) in trained for path in own)
-        is_average = not _AVERAGES.isdisjoint(join_path(root).replace("_", ".").lower().split("."))
         has_usual_key = bool(root) and root[-1] in MODEL_KEYS
         size = sum(prod(entries[path].shape) for path in own if is_tensor(entries[path]))
-        return bool(own), is_trained, has_usual_key, size + len(own), not is_average, -len(root)
+        return bool(own), is_trained, has_usual_key, size + len(own), not is_average(join_path(root)), -len(root)
 
     root = max(members, key=merit, default=())
     paths = _by_name(members[root], root, trained)

@@ -13,7 +13,7 @@ from unickpt.errors import UsageError
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import safetensors, state_dicts
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
-from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, get_architecture
+from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, CONFIG, DIFFUSERS_CLASS, get_architecture
 from unickpt.frameworks.huggingface.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from unickpt.models.hub_config import drop_tied_head, render_config, set_dtype
 from unickpt.transfer.plan import Plan
@@ -25,6 +25,7 @@ class HubFolder(NamedTuple):
     config: dict[str, Any]
     companions: dict[str, str]  # their paths, by their names
     notes: list[str]
+    is_as_saved: bool = False  # its class has said which tied names the files hold
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,19 @@ def plan_model(index: Index, options: safetensors.Options, path: str) -> Plan:
             f"{index.path}: without its frozen weights, from_pretrained would make them up. Leave out "
             "--exclude-frozen, or use --to safetensors."
         )
-    tensors, aliases = drop_tied_head(folder.config, state_dicts.select_weights(index, False, report), report)
-    typed = folder.config if folder.config.keys() & {"dtype", "torch_dtype"} else folder.config | {"torch_dtype": dtype}
-    files = safetensors.plan_weight_files(index, tensors, aliases, options)
-    files |= _other_files(folder, CONFIG, set_dtype(typed, dtype))
-    name = get_architecture(folder.config) or ""
+    tensors, aliases = drop_tied_head(
+        {} if folder.is_as_saved else folder.config, state_dicts.select_weights(index, False, report), report
+    )
+    if name := folder.config.get(DIFFUSERS_CLASS, ""):
+        files = safetensors.plan_weight_files(index, tensors, aliases, options, safetensors.DIFFUSERS_STEM)
+        files |= _other_files(folder, CONFIG, folder.config)
+    else:
+        typed = (
+            folder.config if folder.config.keys() & {"dtype", "torch_dtype"} else folder.config | {"torch_dtype": dtype}
+        )
+        files = safetensors.plan_weight_files(index, tensors, aliases, options)
+        files |= _other_files(folder, CONFIG, set_dtype(typed, dtype))
+    name = str(name or get_architecture(folder.config) or "")
     loader = name if name.isidentifier() and not name.endswith(CAUSAL_ENDINGS) else "AutoModelForCausalLM"
     advice = [f"To load it: {loader}.from_pretrained({path!r})"]
     notes, holds = [*folder.notes, *report.notes], state_dicts.list_shown_items(index)
@@ -77,4 +86,4 @@ def plan_adapter(index: Index, options: AdapterOptions, path: str) -> Plan:
 
 
 def is_adapter_output(path: str) -> bool:
-    return safetensors.is_output(path, re.compile(re.escape(ADAPTER_WEIGHTS)), ADAPTER_CONFIG)
+    return safetensors.is_output(path, re.compile(re.escape(ADAPTER_WEIGHTS)), (ADAPTER_CONFIG,))

@@ -16,6 +16,7 @@ from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.formats.pytorch.write.torch_file import plan_model_state, plan_optimizer_state
 from unickpt.frameworks.deepspeed.loss_scaler import to_grad_scaler
 from unickpt.storage import source
+from unickpt.training.moving_average import with_average_first
 from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
 
@@ -56,7 +57,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     state_dicts.note_other_ranks(index, report)
     name = os.path.basename(path)
     return Plan(
-        {name: TorchSave(root, INNER_NAME)},
+        {name: TorchSave(with_average_first(root), INNER_NAME)},
         single_file=name,
         advice=[f"To load it: YourModule.load_from_checkpoint({path!r})"],
         notes=report.notes,

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -26,9 +27,10 @@ from unickpt.models.schemes import is_from_megatron
 from unickpt.storage import source
 from unickpt.transfer.plan import Plan
 
-INDEX_FILE = "model.safetensors.index.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
+_LISTINGS = tuple(f"{stem}.safetensors.index.json" for stem in ("model", DIFFUSERS_STEM))
 _Shard = dict[str, tuple[Payload, Shape]]
-_SHARD = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors")
+_SHARD = re.compile(r"(diffusion_pytorch_)?model(-[0-9]+-of-[0-9]+)?\.safetensors")
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])(i?))?B?\s*", re.IGNORECASE)
 
 
@@ -56,7 +58,8 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     index, report = without_wrappers(index), Report()
     companions, tensors = hub_files.find(index), state_dicts.select_weights(index, options.exclude_frozen, report)
     saved = _read_fitting_config(index, companions, tensors, report)
-    config = saved and set_dtype(correct_config(saved, tensors, report), options.weight_dtype or "float32")
+    config = saved and without_quantiser(saved, tensors.values(), report)
+    config = config and set_dtype(correct_config(config, tensors, report), options.weight_dtype or "float32")
     files = plan_weight_files(index, *drop_tied_head(config, tensors, report), options)
     files |= {name: copy_of(file) for name, file in companions.paths.items() if config or name != CONFIG}
     if config != saved:
@@ -65,6 +68,13 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     advice = [f"To load it: AutoModel.from_pretrained({path!r})" if config else f"To load it: {way}"]
     holds = state_dicts.list_shown_items(index)
     return Plan(files, advice=advice, notes=report.notes, holds=holds, omissions=report.omissions)
+
+
+def without_quantiser(config: Config, tensors: Iterable[Tensor], report: Report) -> Config:
+    if "quantization_config" not in config or any(map(state_dicts.is_quantised, tensors)):
+        return config
+    report.note(f"{CONFIG} no longer has a quantization_config, since no tensor is quantised.")
+    return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
 def _read_fitting_config(index: Index, found: Companions, tensors: dict[str, Tensor], report: Report) -> Config:
@@ -99,26 +109,28 @@ def split_into_shards(index: Index, tensors: dict[str, Tensor], dtype: str, larg
 
 
 def plan_weight_files(
-    index: Index, tensors: dict[str, Tensor], aliases: dict[str, str], options: Options
+    index: Index, tensors: dict[str, Tensor], aliases: dict[str, str], options: Options, stem: str = "model"
 ) -> dict[str, OutputFile]:
     shards = split_into_shards(index, tensors, options.weight_dtype or "float32", parse_size(options.max_shard_size))
-    numbered = [f"model-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
-    by_file = dict(zip(numbered if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+    numbered = [f"{stem}-{at:05}-of-{len(shards):05}.safetensors" for at in range(1, len(shards) + 1)]
+    by_file = dict(zip(numbered if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
     metadata = {"format": "pt", safetensors.ALIASES: json.dumps(aliases)}
     files = {name: safetensors.SafetensorsFile(shard, metadata) for name, shard in by_file.items()}
     owners = {name: file for file, shard in by_file.items() for name in shard}
     total = sum(payload.size for shard in shards for payload, _ in shard.values())
     listing = {"metadata": {"total_size": total}, "weight_map": owners}
-    return {**files, INDEX_FILE: PlainFile(json.dumps(listing, indent=2).encode() + b"\n")}
+    index_file = PlainFile(json.dumps(listing, indent=2).encode() + b"\n")
+    return {**files, f"{stem}.safetensors.index.json": index_file}
 
 
-def is_output(path: str, weights: re.Pattern[str] = _SHARD, listing: str = INDEX_FILE) -> bool:
+def is_output(path: str, weights: re.Pattern[str] = _SHARD, others: tuple[str, ...] = (*_LISTINGS, CONFIG)) -> bool:
     if not source.is_folder(path):
         return False
     files, folders = source.list_contents(path)
     shards, companions = [name for name in files if weights.fullmatch(name)], hub_files.find_in_folder(path)
-    is_ours = (name in (*shards, listing, *companions) or name[0] == "." for name in files)
-    if not set(folders) <= {hub_files.TEMPLATES} or not all(is_ours):
+    companions |= hub_files.find_sentence_modules(path)
+    is_ours = (name in (*shards, *others, *companions) or name[0] == "." for name in files)
+    if not set(folders) <= {hub_files.TEMPLATES, *map(os.path.dirname, companions)} or not all(is_ours):
         return False
     with suppress(UnickptError):
         return bool(shards) and all(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from unickpt.core.details import NeverRounded
 from unickpt.core.dtypes import FLOATS, itemsize
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, as_count, copy_value, fields
@@ -21,6 +22,7 @@ from unickpt.frameworks.transformer_engine.merging import reshard_state
 from unickpt.training.scheduler import make_position_state
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_OF_4_BITS = ".quant_state.bitsandbytes__"
 _SCALE = re.compile(r"(?i)scal(e|ing)|(^|_)(absmax|amax|zeros?|offsets?|scb|quant_map)(_|$)")
 
 
@@ -42,18 +44,25 @@ class ExportOptions(WriteOptions):
 
 def choose_weight_dtypes(index: Index, dtype: str | None) -> dict[str, str]:
     """Each weight's type in the export: by default as it was stored, which for scales it always is."""
-    quantised = {name.rpartition(".")[0] for name, tensor in index.tensors.items() if is_quantised(tensor)}
+    marked = (name.partition(_OF_4_BITS)[0] for name, tensor in index.tensors.items() if is_quantised(tensor))
+    quantised = {name.rpartition(".")[0] for name in marked}
 
     def is_cast(tensor: Tensor) -> bool:
         module, _, key = tensor.name.rpartition(".")
         may_be_scale = (module in quantised and not key.endswith("bias")) or (quantised and _SCALE.search(key))
         return tensor.weight.dtype in FLOATS and not may_be_scale
 
-    return {name: dtype if dtype and is_cast(t) else t.weight.dtype for name, t in index.tensors.items()}
+    precise = index.detail(NeverRounded) or NeverRounded()
+    return {
+        name: ("float32" if name in precise else dtype) if dtype and is_cast(tensor) else tensor.weight.dtype
+        for name, tensor in index.tensors.items()
+    }
 
 
 def is_quantised(tensor: Tensor) -> bool:
     """Each scheme has its own names. Masks and tables of indices are the other matrices of integers."""
+    if _OF_4_BITS in tensor.name:  # it stands for codes that may be packed into floats
+        return True
     dtype = tensor.weight.dtype
     is_codes = "int" in dtype and dtype != "int64" and len(tensor.shape) > 1
     return dtype.startswith("float8") or (is_codes and not tensor.name.endswith(("bias", "mask", "ids", "index")))
