@@ -20,11 +20,12 @@ from unickpt import DamagedCheckpointError, StorageError
 from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 
 MEGATRON, ZERO2 = sample("megatron-gpt-bf16-tp2pp2dp2"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
+STORED = sorted(folder for folder in (DATA / "formats").iterdir() if not folder.name.startswith("restart"))
 
 
 @pytest.mark.parametrize(
     "folder",
-    [MEGATRON, sample("dcp-torchao-delayed-dp2"), sample("olmo-local-dp3"), *sorted((DATA / "formats").iterdir())],
+    [MEGATRON, sample("dcp-torchao-delayed-dp2"), sample("olmo-local-dp3"), *STORED],
     ids=lambda folder: folder.parent.name if folder.name == "ckpt" else folder.name,
 )
 def test_every_format_reads_as_on_a_disk_though_requests_fail(folder, bucket, cli):

@@ -43,7 +43,6 @@ def test_what_the_trainer_cannot_take_from_a_url_is_named(bucket, tmp_path):
     run = bucket.upload(tmp_path / "old")
     for url, kind, cause in [
         (f"{run}/checkpoint-4", Trainer, "checkpoint-4: does not exist"),
-        (run, Trainer, "has no trainer_state.json"),
         (f"{run}/checkpoint-3", Own, "Own, which has a _load_from_checkpoint of its own"),
     ]:
         with pytest.raises(RankError, match=cause):
@@ -97,7 +96,7 @@ def test_the_trainer_under_zero_refuses_an_upload_without_its_scheduler(bucket, 
 
 def test_what_only_the_trainer_reads_is_sent_to_a_disk(bucket, tmp_path):
     train("ddp", 1, tmp_path / "old", "named lora")
-    with pytest.raises(RankError, match="does not read.\n.*copy on a disk"):
+    with pytest.raises(RankError, match="folder of its own.*\n.*copy on a disk"):
         train("ddp", 1, tmp_path / "new", "named lora", bucket.upload(tmp_path / "old/checkpoint-3"))
 
 

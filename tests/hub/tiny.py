@@ -54,7 +54,10 @@ def _shrink(values, sizes, with_lists):
 def find_class(model_type):
     config = transformers.CONFIG_MAPPING[model_type]
     mappings = [*(getattr(transformers, f"MODEL_FOR_{kind}_MAPPING") for kind in _KINDS), transformers.MODEL_MAPPING]
-    found = next((mapping[config] for mapping in mappings if config in mapping), None)
+    try:
+        found = next((mapping[config] for mapping in mappings if config in mapping), None)
+    except ValueError:  # a mapping names a class that transformers does not have
+        return None
     return found[0] if isinstance(found, (list, tuple)) else found
 
 

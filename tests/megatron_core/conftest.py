@@ -17,10 +17,11 @@ def _whole(reports):
     for key, shape, where, values in (part for report in reports for part in report["state"]):
         _, _, kind, name = key.split(".", 3)
         whole = state.setdefault(
-            (name.replace("module.", ""), kind.replace("param", "fp32")), np.full(shape, np.nan, np.float32)
+            (name.replace("module.", ""), "fp32" if "param" in kind else kind), np.full(shape, np.nan, np.float32)
         )
         whole[where] = values.reshape(whole[where].shape)
-    return state
+    weights = {name: values for (name, kind), values in state.items() if kind == "weight"}
+    return {"state": {key: values for key, values in state.items() if key[1] != "weight"}, "weights": weights}
 
 
 @pytest.fixture(scope="session")
@@ -41,14 +42,14 @@ def _jobs_of(installed, tmp_path_factory):
     command = [sys.executable, "-m", "tests.megatron_core.server", installed]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
 
-        def run(flags, ranks=1, steps=0, save=None, tokens=None):
+        def run(flags, ranks=1, steps=0, save=None, tokens=None, **options):
             flags = shlex.split(flags) + (["--save", str(save), "--save-interval", "20"] if save else [])
             job = {"flags": flags, "ranks": ranks, "steps": steps, "answer": str(answer)}
-            print(json.dumps(job | {"tokens": tokens}), file=server.stdin, flush=True)
+            print(json.dumps(job | {"tokens": tokens} | options), file=server.stdin, flush=True)
             next(line for line in server.stdout if line.strip() == "answered")
             reports = pickle.loads(answer.read_bytes())
             assert isinstance(reports, list), reports
-            losses = np.sum([report["losses"] for report in reports], axis=0)
-            return SimpleNamespace(**reports[0] | {"state": _whole(reports), "losses": losses})
+            losses = {key: np.sum([report[key] for report in reports], axis=0) for key in ("first_losses", "losses")}
+            return SimpleNamespace(**reports[0] | _whole(reports) | losses)
 
         yield run

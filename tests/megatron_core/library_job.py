@@ -30,6 +30,20 @@ def _model(args, tp):
     return DistributedDataParallel(config, DistributedDataParallelConfig(use_distributed_optimizer=True), model)
 
 
+def _load(folder, model, optimizer, scheduler):
+    from megatron.core import dist_checkpointing, parallel_state
+
+    how = dist_checkpointing.load_content_metadata(folder)
+    how["dp_cp_group"] = parallel_state.get_data_parallel_group(True)
+    wanted = {"model": model.module.sharded_state_dict(metadata=how)}
+    wanted["optimizer"] = optimizer.sharded_state_dict(wanted, is_loading=True, metadata=how)
+    loaded = dist_checkpointing.load(wanted, folder)
+    model.module.load_state_dict(loaded["model"])
+    optimizer.load_state_dict(loaded["optimizer"])
+    scheduler.load_state_dict(loaded["opt_param_scheduler"])
+    return loaded
+
+
 def set_up(flags):
     from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -38,6 +52,7 @@ def set_up(flags):
     parser = argparse.ArgumentParser()
     parser.add_argument("--load", type=Path)
     parser.add_argument("--tensor-model-parallel-size", dest="tp", type=int, default=1)
+    parser.add_argument("--without-loading", action="store_true")
     given = parser.parse_args(flags)
     folder = str(given.load / f"iter_{int((given.load / 'latest_checkpointed_iteration.txt').read_text()):07}")
 
@@ -51,15 +66,7 @@ def set_up(flags):
     decay = args.weight_decay  # its load sets the groups' from this, before it reads the saved one
     scheduler = OptimizerParamScheduler(optimizer, 0, 1, 0, 0, 1, "constant", decay, decay, 1, "constant")
 
-    how = dist_checkpointing.load_content_metadata(folder)
-    how["dp_cp_group"] = parallel_state.get_data_parallel_group(True)
-    wanted = {"model": model.module.sharded_state_dict(metadata=how)}
-    wanted["optimizer"] = optimizer.sharded_state_dict(wanted, is_loading=True, metadata=how)
-    loaded = dist_checkpointing.load(wanted, folder)
-    model.module.load_state_dict(loaded["model"])
-    optimizer.load_state_dict(loaded["optimizer"])
-    scheduler.load_state_dict(loaded["opt_param_scheduler"])
-
+    loaded = {"iteration": 0} if given.without_loading else _load(folder, model, optimizer, scheduler)
     args.save, args.tensor_model_parallel_size = None, given.tp
     args.data_parallel_size = parallel_state.get_data_parallel_world_size()
     progress = SimpleNamespace(iteration=loaded["iteration"], consumed_train_samples=args.consumed_train_samples)

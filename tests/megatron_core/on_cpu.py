@@ -82,7 +82,7 @@ def import_megatron():
     triton = MagicMock(__version__="3.0.0", __spec__=ModuleSpec("triton", None))  # imported, and never called
     sys.modules.update({"triton": triton, "triton.language": triton.language})
     sys.modules["transformers"] = None  # it would only take time
-    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.models.common.embeddings import rotary_pos_embedding, yarn_rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
 
@@ -93,4 +93,5 @@ def import_megatron():
     _patch_torch()
     random._get_cuda_rng_state, random._set_cuda_rng_state = torch.cuda.get_rng_state, torch.cuda.set_rng_state
     rotary_pos_embedding.torch = types.SimpleNamespace(**vars(torch) | {"device": lambda *_: CPU})
+    yarn_rotary_pos_embedding.torch = rotary_pos_embedding.torch
     moe_utils.te_general_gemm = None

@@ -8,8 +8,10 @@ import logging
 import pickle
 import sys
 from functools import partial
+from importlib import import_module
 
-from tests.megatron_core import library_job, on_cpu
+import unickpt
+from tests.megatron_core import library_job, on_cpu, remainder_adam, verl_job
 from tools.ranks import RankError, launch, torch
 
 ANSWER = "answered"
@@ -34,7 +36,8 @@ def set_up(flags):
     torch.distributed.init_process_group("gloo")
     sys.argv = ["pretrain_gpt.py", *FLAGS, *flags]
     args = arguments.parse_and_validate_args()
-    run = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    gpt = None if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args(args)
+    run = argument_utils.pretrain_cfg_container_from_args(args, gpt)
     run.finalize()
     global_vars.set_run_config(run)
     global_vars.initialize_runtime_services(args, training=True)
@@ -65,7 +68,7 @@ def train(args, model, optimizer, scheduler, progress):
 
     def step(samples, chunk):
         tokens = ((torch.arange(LENGTH + 1) * 3 + 7 * next(samples)) % args.vocab_size)[None]
-        losses = forward(chunk, tokens[:, :-1], labels=tokens[:, 1:])
+        losses = forward(chunk, tokens[:, :-1], labels=tokens[:, 1:], loss_mask=torch.ones(1, LENGTH))
         return losses, lambda losses: (losses.mean(), {"loss": losses.mean().item()})
 
     first = progress.consumed_train_samples
@@ -97,26 +100,51 @@ def live_state(model, optimizer):
     how |= {"singleton_local_shards": False, "dp_cp_group": parallel_state.get_data_parallel_group(True)}
     weights = {at: chunk.sharded_state_dict(metadata=how) for at, chunk in enumerate(model)}
     apply_factories(state := optimizer.sharded_state_dict(weights, metadata=how))
+    apply_factories(weights)
 
     def box(part):
         sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
         return tuple(slice(start, start + size) for start, size in zip(part.global_offset, sizes, strict=True))
 
-    parts = [part for part in nested_values(state) if isinstance(part, ShardedTensor)]
-    return [(part.key, part.global_shape, box(part), part.data.numpy().copy()) for part in parts]
+    parts = [(part.key, part) for part in nested_values(state) if isinstance(part, ShardedTensor)]
+    parts += [(f"..weight.{part.key}", part) for part in nested_values(weights) if isinstance(part, ShardedTensor)]
+    return [(key, part.global_shape, box(part), part.data.detach().float().numpy().copy()) for key, part in parts]
+
+
+def prepare(job):
+    """Each job has a process of its own, so these changes end with it."""
+    if job.get("stand_ins"):
+        import_module("tests.megatron_core.stand_ins").install()
+    if order := job.get("experts"):
+        import_module("tests.megatron_core.stand_ins").reorder_experts(order)
+    if job.get("whole_optimizer"):
+        FLAGS.remove("--use-distributed-optimizer")
+    if "--use-precision-aware-optimizer" in job["flags"]:
+        remainder_adam.install()
+    if plugin := job.get("plugin"):
+        unickpt.install(**plugin if isinstance(plugin, dict) else {})
 
 
 def work(job):
+    prepare(job)
     start = set_up if on_cpu.has_training_loop() else library_job.set_up
     args, model, optimizer, scheduler, progress = parts = start(job["flags"])
-    for _ in range(job["steps"]):
-        train(*parts)
+    if job.get("load"):
+        _, client = unickpt.load(model, job["load"], optimizer=optimizer, lr_scheduler=scheduler)
+        progress.iteration, progress.consumed_train_samples = client["iteration"], client["consumed_train_samples"]
+    first_losses = [train(*parts) for _ in range(job["steps"])]
+    if job.get("verl"):
+        verl_job.save(job["verl"], *parts)
     if args.save:
-        from megatron.training.checkpointing import save_checkpoint
+        from megatron.training import checkpointing
 
-        save_checkpoint(progress.iteration, model, optimizer, scheduler, 0)
-    report = {"state": live_state(model, optimizer) if progress.iteration else []}
+        if job.get("without_args"):
+            own = checkpointing.generate_state_dict
+            checkpointing.generate_state_dict = lambda *a, **k: {n: v for n, v in own(*a, **k).items() if n != "args"}
+        checkpointing.save_checkpoint(progress.iteration, model, optimizer, scheduler, 0)
+    report = {"state": live_state(model, optimizer) if progress.iteration else [], "first_losses": first_losses}
     report["progress"] = progress.iteration, progress.consumed_train_samples, optimizer.param_groups[0]["lr"]
+    report["loss_scale"] = float(optimizer.get_loss_scale())
     if job["tokens"]:
         with torch.no_grad():
             report["logits"] = forward(model[0], torch.tensor(job["tokens"])).numpy()

@@ -1,7 +1,5 @@
 """Real Megatron-Core saves, and loads the conversion on another layout. The oracle is the run that went on."""
 
-import re
-
 import numpy as np
 import pytest
 from deepspeed.utils import safe_get_full_optimizer_state
@@ -9,30 +7,23 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import unickpt
 from tests.support import hub
+from tests.support.core_jobs import (
+    BUCKETS,
+    EP,
+    EXPERTS,
+    GPT,
+    LLAMA,
+    PP,
+    RATES,
+    TP,
+    VIRTUAL,
+    assert_same_state,
+    launch_flags,
+)
 from tools.ranks import launch
 
-SIZES = "--num-layers 4 --hidden-size 24 --ffn-hidden-size 20 --num-attention-heads 4 --max-position-embeddings 16"
-GPT = f"{SIZES} --vocab-size 48 --make-vocab-size-divisible-by 1 --init-method-std 0.1"
-LLAMA = f"""{GPT} --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
-    --untie-embeddings-and-output-weights --group-query-attention --num-query-groups 2"""
-EXPERTS = f"{LLAMA} --num-experts 4 --qk-layernorm --moe-shared-expert-intermediate-size 8 --moe-layer-freq [0,1,1,1]"
-RATES = "--lr 0.003 --min-lr 0.0003"
-TP, PP, EP = (f"--{kind}-model-parallel-size 2" for kind in ("tensor", "pipeline", "expert"))
-BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 900"
-VIRTUAL = f"{PP} --num-virtual-stages-per-pipeline-rank 2"
 UNEVEN = "--pipeline-model-parallel-size 3 --decoder-last-pipeline-num-layers 3 --decoder-first-pipeline-num-layers"
 ENGINE = f"{LLAMA} --spec tests.megatron_core.engine_spec spec"
-
-
-def launch_flags(result):
-    """All that the summary tells the user to pass."""
-    return " ".join(re.search("--.*", line)[0] for line in result.advice)
-
-
-def assert_same_state(found, expected):
-    assert found.keys() == expected.keys()
-    for key, values in expected.items():
-        np.testing.assert_array_equal(found[key], values, err_msg=str(key), strict=True)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from unickpt.formats.registry import WRITERS
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models.averaging import average_indexes, read_config_values
 from unickpt.models.compare import bring_to_one_scheme
-from unickpt.models.family import load_families
+from unickpt.models.family_loading import load_families
 from unickpt.models.quantised import decode
 from unickpt.storage.source import PathLike, absolute
 

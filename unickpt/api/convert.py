@@ -9,14 +9,17 @@ from unickpt.api.names import Names
 from unickpt.api.writing import Planned, Result, Writing, omit_training_state
 from unickpt.checkpoint.find import locate
 from unickpt.checkpoint.open import make_read_options, open_index, retry_without_damaged_shards
-from unickpt.checkpoint.session import Also
+from unickpt.checkpoint.session import Also, storage_session
 from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.deepspeed.universal import stock_loader
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.registry import WRITERS
+from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.transformer_engine import growth
+from unickpt.models.core_layers import Layers
 from unickpt.models.qkv import QkvOrder
+from unickpt.models.schemes import EMBEDDING, detect_naming
 from unickpt.storage import source
 from unickpt.storage.source import PathLike, absolute
 from unickpt.training import moving_average
@@ -46,6 +49,8 @@ def convert(
     padded_vocab_size: int | None = None,
     global_batch_size: int | None = None,
     ep: int | None = None,
+    layers: Layers | None = None,
+    like: PathLike | None = None,
     workers: int | None = None,
     progress: bool = False,
     dry_run: bool = False,
@@ -76,6 +81,8 @@ def convert(
         global_batch_size: The run's, for Megatron, if the source counts no samples.
         padded_vocab_size: The rows of the vocabulary, on the way into or out of Megatron.
         ep: For "megatron-core", the new job's EP.
+        layers: For "megatron-core", how the job holds its layers: "stacked", "separate" or "hybrid".
+        like: For "megatron-core", a save of the new job. The output gets its layout, buckets and kind of optimizer.
         force: Replace an earlier output, if it holds only files that unickpt wrote.
         extra_state: "keep", "compact" or "drop" the modules' extra state, such as FP8 scales.
         dry_run: Plan and check, and write nothing.
@@ -99,7 +106,10 @@ def convert(
     All of these derive from `UnickptError`. After any of them the source is unchanged, and there is no new output.
     """
     is_default, to = to is None, "universal" if to is None else to
-    flags = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
+    flags: dict[str, Any] = {"for_deepspeed": for_deepspeed, "max_shard_size": max_shard_size, "dtype": dtype, "ep": ep}
+    if like is not None:
+        flags["like"], rows, own_layers = _describe_template(like)
+        padded_vocab_size, layers = padded_vocab_size or rows, layers or own_layers
     options = make_write_options(
         to, flags | {"with_optimizer": with_optimizer or None, "exclude_frozen": exclude_frozen or None}
     )
@@ -117,13 +127,14 @@ def convert(
         family=family,
         padded_vocab_size=padded_vocab_size,
         global_batch_size=global_batch_size,
+        layers=layers,
     )
     if padded_vocab_size is not None and not naming.are_given:
         raise UsageError("--padded-vocab-size applies only with --names, --to hf or --to megatron-core.")
 
     def open_source(without_shards: bool, path: str) -> Index:
         reading = make_read_options(
-            rules, weights_only, transforms=[partial(growth.apply_treatment, treatment=extra_state)]
+            rules, weights_only, family, transforms=[partial(growth.apply_treatment, treatment=extra_state)]
         )
         reading = replace(
             reading,
@@ -160,12 +171,22 @@ def convert(
         distributed=distributed,
         source=src,
         also=also,
-        beside=[dst, base],
+        beside=[dst, base, like],
     )
     recipe = to, options, weights_only, extra_state, ema, *([naming] if naming.are_given else [])
     return retry_without_damaged_shards(
         lambda skip: writing.run(to, partial(open_source, skip), plan, recipe), weights_only
     )
+
+
+def _describe_template(like: PathLike) -> tuple[str, int, Layers]:
+    """Its iteration's folder, the rows of its vocabulary, and its layers."""
+    with storage_session(like) as folder:
+        index = locate(folder).read(make_read_options(None, weights_only=True, peek=False))
+    info, naming = index.detail(CoreInfo), detect_naming(index.tensors)
+    if not (info and naming and naming.layers) or info.is_legacy:
+        raise UsageError(f"{index.path}: is not a language model in torch_dist, so it cannot serve as --like.")
+    return index.path, index.tensors[EMBEDDING].shape[0], naming.layers
 
 
 def make_write_options(to: str, flags: dict[str, Any]) -> WriteOptions:

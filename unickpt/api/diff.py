@@ -99,7 +99,7 @@ def diff(
     """
     if not atol >= 0:
         raise UsageError(f"atol must be 0 or more, not {atol}.")
-    options = make_read_options(rules, weights_only)
+    options = make_read_options(rules, weights_only, family)
     with storage_session(a, also, beside=[b]) as folder:
         opened = [open_index(locate(path), options, strict, workers) for path in (folder, b)]
         pool = Pool(workers, "Comparing" if progress else None)
@@ -153,7 +153,7 @@ def _compare_all(
 
 def _under_one_scheme(first: Index, second: Index, family: PathLike | None, notices: Notices) -> tuple[Index, Index]:
     from unickpt.models.compare import bring_to_one_scheme
-    from unickpt.models.family import load_families
+    from unickpt.models.family_loading import load_families
 
     families = load_families(family)
     try:

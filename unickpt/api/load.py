@@ -40,7 +40,8 @@ def load(
         path, client_state = unickpt.load(model, "checkpoints", optimizer=optimizer, lr_scheduler=scheduler)
 
     Args:
-        engine: A DeepSpeed engine, or a torch module: plain, under DDP or FSDP2, or on the meta device.
+        engine: A DeepSpeed engine; a torch module: plain, under DDP or FSDP2, or on the meta device; or a
+            Megatron-Core model, or the list of its chunks.
         load_dir: The checkpoint, or a run's folder, of which the newest whole save is taken. It may be a URL.
         tag: Which checkpoint of a save directory.
         load_module_strict: False allows missing and unexpected tensors.
@@ -160,7 +161,7 @@ def install(
     mirror: str | None = None,
     keep: int | None = None,
 ) -> None:
-    """Make DeepSpeed, the Trainer, accelerate and Lightning resume through `load`, and their saves survive a kill.
+    """Make DeepSpeed, the Trainer, accelerate, Lightning and Megatron-LM resume through `load`.
 
     Call it on every rank, before or after importing them. Calling it again replaces the options.
 
@@ -181,7 +182,7 @@ def install(
     """
     from unickpt.live import restart
     from unickpt.live.mirror import Mirror
-    from unickpt.models.family import load_families
+    from unickpt.models.family_loading import load_families
 
     if keep is not None and mirror is None:
         raise UsageError("keep (--keep) removes older saves from the mirror, and there is none. Give one, or no keep.")
@@ -210,6 +211,11 @@ def install(
 
         accelerate.install(request_for)
 
+    def patch_megatron() -> None:
+        from unickpt.live.patches import megatron_core
+
+        megatron_core.install(request_for)
+
     def patch_dcp() -> None:
         from unickpt.live.patches import dcp
 
@@ -221,6 +227,7 @@ def install(
     patching.run_after_import("transformers.trainer", patch_trainer)
     patching.run_after_import("transformers.trainer_utils", last_checkpoint.install)
     patching.run_after_import("accelerate", patch_accelerate)
+    patching.run_after_import("megatron.training.checkpointing", patch_megatron)
     if uploader:
         patching.run_after_import("torch.distributed.checkpoint", patch_dcp)
     for module in lightning.MODULES:

@@ -13,6 +13,7 @@ from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface.config import is_vocabulary
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.models.canonical import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
+from unickpt.models.core_layers import Layers
 from unickpt.models.megatron import repad_vocabulary
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE, Naming, detect_naming
@@ -34,10 +35,15 @@ class Names:
     family: PathLike | None = None
     padded_vocab_size: int | None = None
     global_batch_size: int | None = None
+    layers: Layers | None = None
 
     def __post_init__(self) -> None:
         if self.scheme not in (None, *SCHEMES):
             raise UsageError(f"--names must be one of {listed(SCHEMES)}, not {self.scheme!r}.")
+        if self.layers not in (None, *get_args(Layers)):
+            raise UsageError(f"--layers must be one of {listed(get_args(Layers))}, not {self.layers!r}.")
+        if self.layers and self._target != CORE:
+            raise UsageError(f"--layers applies only with --to {CORE}.")
         if self.qkv not in (None, *get_args(QkvOrder)):
             raise UsageError(f"--qkv must be interleaved or blocks, not {self.qkv!r}.")
         if self.to in ("hf", "peft") and self.scheme not in (None, HF):
@@ -69,17 +75,22 @@ class Names:
         if not self.are_given:
             return index
         model_type = None
-        if self._target == CORE and (CoreInfo in index.details or detect_naming(index.tensors) == Naming(CORE)):
+        naming = detect_naming(index.tensors) if self._target == CORE else None
+        is_core = naming.scheme == CORE if naming else self._target == CORE and CoreInfo in index.details
+        if is_core and self.layers and not naming:
+            raise UsageError(f"{index.path}: is not a GPT, so --layers does not apply.")
+        if is_core and self.layers in (None, naming and naming.layers):
             result = repad_vocabulary(index, self.padded_vocab_size)
         else:
             from unickpt.export.base_model import Base
-            from unickpt.models.family import load_families
+            from unickpt.models.family_loading import load_families
 
             base, families = None if self.base is None else Base.at(self.base, strict), load_families(self.family)
-            result = self._translate(index, base, families, strict, tp)
+            padded = repad_vocabulary(index, self.padded_vocab_size) if is_core else index
+            result = self._translate(padded, base, families, strict, tp)
             model_type = families[0].model_type
         check_transform(index, result)
-        self._check_effects(result, model_type)
+        self._check_effects(result, model_type, is_core)
         return result
 
     def _translate(
@@ -96,7 +107,7 @@ class Names:
         if self.to == "hf":
             return hf.as_hf(index, base, families, self.padded_vocab_size, strict)
         target = Target(
-            Naming(self._target),
+            Naming(self._target, layers=self.layers),
             self.qkv,
             self.padded_vocab_size,
             tp or 1,
@@ -115,17 +126,17 @@ class Names:
         index = translate.translate_index(with_files(index, [base.config.origin] if base else []), target, families)
         translation = index.detail(Translated)
         if translation and translation.config:
-            return hf.as_in_memory(index, translation.config, families)
+            return hf.as_in_memory(index, translation.config, families, is_translated=True)
         return index
 
-    def _check_effects(self, index: Index, model_type: str | None) -> None:
-        """`model_type` is that of the family that goes first."""
+    def _check_effects(self, index: Index, model_type: str | None, stays_in_core: bool) -> None:
+        """`model_type` is that of the family that goes first. In Megatron-Core its modules alone may count."""
         translation, folder = index.detail(Translated), index.detail(HubFolder)
         used = folder.config.get("model_type") if folder else translation and translation.family
         rows = {tensor.weight.shape[0] for name, tensor in index.tensors.items() if _has_vocabulary(name, tensor)}
         if self.base and not (folder or used):
             flag, cause = "--base", "neither side is a transformers model"
-        elif self.family and (not used or used != model_type):
+        elif self.family and not stays_in_core and (not used or used != model_type):
             flag, cause = "--family", f"the result is made without the table of {model_type or 'any family'}"
         elif self.global_batch_size and not (translation and translation.changes_trainer):
             flag, cause = "--global-batch-size", "the run stays with its trainer"

@@ -143,6 +143,7 @@ def reshape(
         reading = make_read_options(
             rules,
             weights_only,
+            family,
             transforms=[partial(growth.apply_treatment, treatment=extra_state, keep_keys=True)],
             read_by_caller=DATA_FILE.pattern if is_as_saved else "",
         )

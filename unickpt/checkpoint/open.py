@@ -21,8 +21,14 @@ from unickpt.transfer.checking import run_checks
 Result = TypeVar("Result")
 
 
-def make_read_options(rules: PathLike | None, weights_only: bool = False, **more: Any) -> ReadOptions:
+def make_read_options(
+    rules: PathLike | None, weights_only: bool = False, family: PathLike | None = None, **more: Any
+) -> ReadOptions:
     """A command's options. Only the user's `weights_only` lets lost shards pass for a save of the 16-bit weights."""
+    if family is not None:
+        from unickpt.models.family_loading import load_families
+
+        more["catalog"] = load_families(family)[0].catalog
     return ReadOptions(load_rules(rules), weights_only, salvage=weights_only, **more)
 
 

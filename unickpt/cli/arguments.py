@@ -9,6 +9,7 @@ from unickpt.formats.pytorch.write.state_dicts import DTYPES
 from unickpt.formats.registry import WRITERS
 from unickpt.frameworks.transformer_engine.growth import Treatment
 from unickpt.models.canonical import SCHEMES
+from unickpt.models.core_layers import Layers
 from unickpt.models.qkv import QkvOrder
 
 _CHECKPOINT = "a checkpoint's folder, file or URL, or a folder above one, such as a save directory or checkpoint-N"
@@ -141,6 +142,17 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help="with --to megatron-core, the new job's EP: 1, or any above (default: as saved)",
+    )
+    parser.add_argument(
+        "--layers",
+        choices=get_args(Layers),
+        help="with --to megatron-core, how the job holds its layers; hybrid is for HybridModel (default: as saved, "
+        "or else as the printed flags build them)",
+    )
+    parser.add_argument(
+        "--like",
+        metavar="SAVE",
+        help="with --to megatron-core, write for the job that made this save, as a precision-aware optimizer needs",
     )
     export = parser.add_argument_group("for hf, peft, megatron-core, safetensors, dcp, torch and lightning")
     _add_export(export)

@@ -1,11 +1,11 @@
-"""What computed views compute: sums, products and norms. Each gives any box of its result from boxes of its inputs."""
+"""What computed views compute: sums, products and more. Each gives any box of its result from boxes of its inputs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from unickpt.core.dtypes import FLOATS, Array
+from unickpt.core.dtypes import FLOATS, NUMPY, Array
 from unickpt.core.geometry import Box
 from unickpt.core.view import Input, View
 
@@ -94,3 +94,56 @@ class RowsOfLength:
         rows, lengths = values
         result: Array = rows[:, box.slices[1]] * (lengths / np.linalg.norm(rows, axis=1))[:, None]
         return result
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """A tensor with a number added to each element."""
+
+    view: View
+    amount: float
+
+    def list_inputs(self, box: Box) -> list[Input]:
+        return [Input(self.view.crop(box), "float32")]
+
+    def compute(self, box: Box, values: Iterator[Array], dtype: str) -> Array:
+        result: Array = next(values) + np.float32(self.amount)
+        return result
+
+
+def shift(view: View, amount: float) -> View:
+    return View.computed(view.name, view.shape, "float32", Shifted(view, amount))
+
+
+@dataclass(frozen=True)
+class Alternating:
+    """The first row of each tensor, then the second of each, and so on. As pieces, each row would be one."""
+
+    views: tuple[View, ...]
+
+    def list_inputs(self, box: Box) -> list[Input]:
+        return [Input(view.crop(own), view.dtype) for view, own, _ in self._list_parts(box)]
+
+    def compute(self, box: Box, values: Iterator[Array], dtype: str) -> Array:
+        result = np.empty(box.shape, NUMPY[self.views[0].dtype])
+        for (_, _, first), rows in zip(self._list_parts(box), values, strict=True):
+            result[first :: len(self.views)] = rows
+        return result
+
+    def _list_parts(self, box: Box) -> Iterator[tuple[View, Box, int]]:
+        """Each tensor that has rows in the box, these rows, and where the first is."""
+        count = len(self.views)
+        for first in range(min(count, box.shape[0])):
+            start, number = divmod(box.origin[0] + first, count)
+            size = len(range(first, box.shape[0], count))
+            yield self.views[number], Box((start, *box.origin[1:]), (size, *box.shape[1:])), first
+
+
+def alternate(views: Sequence[View]) -> View:
+    """Raises ValueError unless they have one shape and type."""
+    if len({(view.shape, view.dtype) for view in views}) > 1:
+        raise ValueError(f"{views[0].name} and its fellows differ in shape or type")
+    first = views[0]
+    return View.computed(
+        first.name, (first.shape[0] * len(views), *first.shape[1:]), first.dtype, Alternating(tuple(views))
+    )

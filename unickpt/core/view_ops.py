@@ -34,8 +34,11 @@ def transpose(view: View) -> View:
 
 def unstack(view: View) -> list[View]:
     """One view for each index of the first dimension."""
-    rest = tuple(range(1, len(view.shape)))
-    return [permute(narrow(view, 0, at, 1), rest) for at in range(view.shape[0])]
+    rest, by_index = tuple(range(1, len(view.shape))), [list[Piece]() for _ in range(view.shape[0])]
+    for piece in view.pieces:  # once, since there can be thousands
+        for at in range(piece.box.origin[0], piece.box.origin[0] + piece.box.shape[0]):
+            by_index[at].append(piece)
+    return [permute(narrow(replace(view, pieces=tuple(own)), 0, at, 1), rest) for at, own in enumerate(by_index)]
 
 
 def stack(views: Sequence[View]) -> View:

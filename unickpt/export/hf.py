@@ -20,7 +20,7 @@ from unickpt.export.class_check import check_class
 from unickpt.export.diffusers import as_diffusers, is_of_diffusers
 from unickpt.export.lora import has_adapter, has_frozen_layers, read_lora_run, require_lora
 from unickpt.export.merge import merge_lora
-from unickpt.export.naming import find_names
+from unickpt.export.naming import FamilyNames, find_names
 from unickpt.formats.pytorch.names import has_model_file
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
@@ -32,7 +32,7 @@ from unickpt.frameworks.huggingface.config import (
     is_vocabulary,
 )
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
-from unickpt.models import hub_files, huggingface, tables
+from unickpt.models import hub_files, huggingface, mtp, tables
 from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import HF, StatedConfig, Target, Translated
 from unickpt.models.class_names import ClassNames, is_saved_pretrained, list_tensors
@@ -62,15 +62,33 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
             index, config = (export := _Export(index, base, families, report)).run()
             is_as_saved = export.is_as_saved
         else:
-            target = Target(Naming(HF), rows=rows, config=base.config if base else None, strict=strict)
+            target = Target(Naming(HF), rows=rows, config=base.config if base else None, strict=strict, is_folder=True)
             index = translate_index(index, target, families)
             translation = index.detail(Translated)
             assert translation and translation.config
-            config, is_as_saved = translation.config, False
+            index, config = _with_mtp_of_base(index, translation.config, base, families, report)
+            is_as_saved = False
     if not any(map(hub_files.is_of_a_tokenizer, companions)):
         report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
     index = with_files(index, companions.values()).with_omissions(report.omissions)
     return index.with_detail(HubFolder(config, companions, report.notes, is_as_saved))
+
+
+def _with_mtp_of_base(
+    index: Index, config: Config, base: Base | None, families: Sequence[Family], report: Report
+) -> tuple[Index, Config]:
+    """A run without MTP layers gets those that its base was published with."""
+    family = huggingface.find_family(families, config)
+    count = family.mtp.get("count") if family else None
+    if not (family and count and base) or config[count] or not (weights := base.weights()):
+        return index, config
+    weights, depth = decode(weights), family.settings_in(config)["num_layers"]
+    if not (names := mtp.select_in_files(weights, family, depth)):
+        return index, config
+    report.note(f"The MTP layers of {base.folder} are carried. They were not trained, since the run has none.")
+    layers = {count: mtp.from_files(weights, family, depth, Report(strict=False))[1]}
+    tensors = state_dicts.list_weights(index) | {name: _frozen(weights.tensors[name]) for name in names}
+    return with_files(with_only(index, tensors), (), weights), config | layers
 
 
 def _list_further_modules(index: Index) -> list[str]:
@@ -102,10 +120,11 @@ def _companions(index: Index, base: Base | None) -> dict[str, str]:
     return second | first
 
 
-def as_in_memory(index: Index, config: Config, families: Sequence[Family]) -> Index:
+def as_in_memory(index: Index, config: Config, families: Sequence[Family], is_translated: bool = False) -> Index:
     """Under the names that a transformers 5 job has, with its optimizer and the further names of tied tensors."""
     index, report = from_autoep(index), Report()
-    names = find_names(config, families, index)
+    family = huggingface.find_family(families, config) if is_translated else None
+    names = FamilyNames(family) if family else find_names(config, families, index)
     return names.with_ties(names.to_memory(index, report)).with_omissions(report.omissions)
 
 
@@ -154,6 +173,8 @@ class _Export:
         elif "quantization_config" not in config:
             index = self._in_layout(index, config, self._names.model.name)
         cause, family = getattr(self._names, "cause", ""), huggingface.find_family(self._families, config)
+        if family and family.mtp and isinstance(self._names, ClassNames):  # the layout is transformers' then
+            family = None
         config["architectures"] = [check_class(index, self._stated._replace(values=config), family, self._base, cause)]
         if self._value_head:
             self._report.note(f"{listed(list(self._value_head))} are written too, where TRL's wrapper looks for them.")
@@ -277,7 +298,8 @@ class _Export:
             raise UsageError(f"{error.problems[0]}{self._explain_names()}") from None
 
     def _is_transposed(self, name: str) -> bool | None:
-        rows = family.tensors if (family := huggingface.find_family(self._families, self._config)) else ()
+        family = huggingface.find_family(self._families, self._config)
+        rows = [entry.row for entry in family.tensors if not entry.is_join] if family else ()
         return next((row.transposed for row in rows if tables.find_first_match(row.parts, name)), None)
 
     def _check_vocabulary(self, tensors: dict[str, Tensor]) -> None:

@@ -64,13 +64,16 @@ Names = OwnNames | ClassNames
 def find_names(config: Config, families: Sequence[Family], run: Index) -> Names:
     """For the class in a configuration. If it names none, for the model type's class that the run fits best."""
     architecture, family = get_architecture(config), huggingface.find_family(families, config)
-    if family and architecture in (None, family.architecture):
+    family = family if family and architecture in (None, family.architecture) else None
+    if family and not family.mtp:  # only transformers knows all that it drops from the files of the others
         return FamilyNames(family)
     try:
         classes = [architecture] if architecture else class_probe.ask("list_classes", config, _USUAL_KINDS)
         best = min((ClassNames.of(config, name) for name in classes), key=lambda each: _count_misfits(each, run))
         return best
     except (class_probe.Unanswered, ValueError) as error:
+        if family:
+            return FamilyNames(family)
         return OwnNames((architecture or "CausalLM").endswith(CAUSAL_ENDINGS), str(error))
 
 

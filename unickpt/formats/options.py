@@ -7,6 +7,7 @@ from typing import Any
 from unickpt.core.edits import Transform
 from unickpt.core.index import Index
 from unickpt.errors import SALVAGE, UnickptError
+from unickpt.models.catalog import Catalog
 from unickpt.sharding.rules import Rules
 
 GroupNames = list[tuple[str, bool]]  # each parameter's name, and whether it is trainable
@@ -28,6 +29,7 @@ class ReadOptions:
     read_by_caller: str = ""  # a pattern for files that the job's framework reads itself
     with_named_adapters: bool = False  # those beside PEFT's default one, which the job has too
     keeps_average: bool = False  # one of the weights, even with `weights_only`
+    catalog: Catalog | None = None  # Megatron's modules, if a user's family adds to them
     live_config: dict[str, Any] = field(default_factory=dict)  # for a save that records only its path
     live_aliases: dict[str, str] = field(default_factory=dict)  # a pipeline's layer names for its tied parameters
 

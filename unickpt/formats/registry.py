@@ -68,6 +68,12 @@ def _read_core_rank_folders(path: str, options: ReadOptions) -> Index:
     return legacy.read(path, options)
 
 
+def _read_verl_megatron(path: str, options: ReadOptions) -> Index:
+    from unickpt.formats.megatron_core.read import verl
+
+    return verl.read(path, options)
+
+
 def refuse_unfinished(path: str, options: ReadOptions) -> Index:
     raise DamagedCheckpointError(
         f"{path}: is an output that unickpt has not finished ({UNFINISHED} is in it). Wait for the command that "
@@ -106,6 +112,7 @@ FORMATS = [
     Format("ds_to_universal", _has_zero_folder, converted.read, _deepspeed_files, is_conversion=True),
     DEEPSPEED,
     Format("megatron-core", _is_core_dcp, _read_core_dcp),
+    Format("verl megatron", lambda has: dist_checkpoint.VERL_MANIFEST in has.files, _read_verl_megatron),
     Format("rank folders", _has_rank_folders, _read_core_rank_folders),
     Format("dcp", is_dcp, lambda *args: _import_pytorch_readers().read_dcp(*args)),
     Format("dcp inside", has_dcp_inside, lambda *args: _import_pytorch_readers().read_dcp_inside(*args)),

@@ -19,7 +19,8 @@ from unickpt.models import huggingface
 from unickpt.models.autoep import from_autoep, to_autoep
 from unickpt.models.canonical import HF, StatedConfig, Target, Translated, without_constants
 from unickpt.models.class_names import ClassNames, is_saved_pretrained
-from unickpt.models.family import Family, load_families
+from unickpt.models.family import Family
+from unickpt.models.family_loading import load_families
 from unickpt.models.quantised import decode
 from unickpt.models.schemes import Naming
 from unickpt.models.translate import detect_saved_naming, translate_index

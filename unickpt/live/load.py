@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -18,11 +19,9 @@ from unickpt.distributed.communicator import Communicator
 from unickpt.distributed.torch_group import beside_default_group
 from unickpt.errors import (
     DamagedCheckpointError,
-    Problem,
     UnickptError,
     UnsupportedCheckpointError,
     UnsupportedEngineError,
-    as_problem,
     counted,
     raise_all,
 )
@@ -31,6 +30,8 @@ from unickpt.live import restart
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.adapters.registry import choose_adapter
 from unickpt.live.fill import Destination, fill
+from unickpt.live.megatron_core.load import Other, load_into_core
+from unickpt.live.megatron_core.model import list_chunks
 from unickpt.live.model.match import find_unequal_pairs
 from unickpt.live.model.match_report import MatchReport
 from unickpt.live.model.tensors import to_local
@@ -40,7 +41,7 @@ from unickpt.live.open import Opened, open_for_job
 from unickpt.live.optim.state import set_group_steps, set_options
 from unickpt.live.plan import RankPlan
 from unickpt.live.request import Loaded, Request
-from unickpt.live.summary import tell
+from unickpt.live.summary import marking_half_loaded, tell
 from unickpt.models.canonical import Translated
 from unickpt.sharding.rules import load_rules
 from unickpt.storage import source
@@ -50,25 +51,55 @@ from unickpt.transfer.checking import run_checks
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 
-_HALF_LOADED = "The job is partly loaded: do not train with it before a load succeeds."
-
 
 def load_into(job: Any, request: Request) -> Loaded:
-    kind, given = choose_adapter(job), request.load_dir
+    if chunks := list_chunks(job):
+        loaded = _load_chunks(chunks, request, has_own_loader=False)
+        if loaded is not Other.PLAIN_MODULE:
+            return (None, None) if isinstance(loaded, Other) else loaded
+    kind = choose_adapter(job)
     if request.job_average is not None:
         as_module(request.job_average)  # a mistake shows before anything is loaded
-    with beside_default_group(kind.device(job)) as comm, ExitStack() as sessions:
-        folder = sessions.enter_context(storage_session(request.load_dir, comm=comm))
+    with _choosing_save(request, kind.device(job)) as (chosen, comm):
+        if chosen is None:
+            return _nothing_yet(request, comm)
+        return retry_without_damaged_shards(partial(_attempt, kind, job, chosen, comm), request.module_only)
+
+
+def load_into_megatron(job: Any, request: Request) -> Loaded | Other:
+    """In place of Megatron-LM's own loader, which may get the checkpoint after all."""
+    return _load_chunks(chunks, request, has_own_loader=True) if (chunks := list_chunks(job)) else Other.OWN_LOADER
+
+
+def _load_chunks(chunks: list[Any], request: Request, has_own_loader: bool) -> Loaded | Other:
+    with _choosing_save(request, None) as (chosen, comm):
+        loaded: Loaded | Other = Other.NO_CHECKPOINT
+        if chosen:
+            # Megatron's loader follows the tracker, and so knows nothing of another save that was chosen.
+            is_default = has_own_loader and chosen.load_dir == source.absolute(request.load_dir)
+            loaded = retry_without_damaged_shards(
+                lambda skip: load_into_core(chunks, replace(chosen, without_shards=skip), comm, is_default),
+                request.module_only,
+            )
+        if loaded is Other.NO_CHECKPOINT:
+            _nothing_yet(request, comm)
+        return loaded
+
+
+@contextmanager
+def _choosing_save(request: Request, device: Any) -> Iterator[tuple[Request | None, Communicator]]:
+    """The request for the save to load, with its storage open; None if there is no save yet."""
+    given = request.load_dir
+    with beside_default_group(device) as comm, ExitStack() as sessions:
+        folder = sessions.enter_context(storage_session(given, comm=comm))
         request = replace(request, load_dir=folder)
-        if not request.is_chosen:
-            if (save := restart.choose_save(request, given, comm)) is None:
-                return _nothing_yet(request, comm)
-            if not save.is_default:
-                if not save.path.startswith(f"{folder}/"):  # it is in the mirror
-                    sessions.close()
-                    sessions.enter_context(storage_session(save.path, comm=comm))
-                request = replace(request, load_dir=save.path, tag=None)
-        return retry_without_damaged_shards(partial(_attempt, kind, job, request, comm), request.module_only)
+        save = None if request.is_chosen else restart.choose_save(request, given, comm)
+        if save and not save.is_default:
+            if not save.path.startswith(f"{folder}/"):  # it is in the mirror
+                sessions.close()
+                sessions.enter_context(storage_session(save.path, comm=comm))
+            request = replace(request, load_dir=save.path, tag=None)
+        yield (request if save or request.is_chosen else None), comm
 
 
 def _attempt(kind: type[Adapter], job: Any, request: Request, comm: Communicator, without_shards: bool) -> Loaded:
@@ -138,11 +169,8 @@ class _Load:
 
     def run(self, plan: RankPlan) -> Loaded:
         index = self.index
-        try:
+        with marking_half_loaded():
             self._notes += self._restore(index, plan)
-        except UnickptError as error:
-            *others, last = map(as_problem, error.problems)
-            raise type(error)(*others, Problem(f"{last}\n{_HALF_LOADED}", path=last.path)) from error
         loaded = self._adapter.finish(index, plan.training.mp, plan.training.client)
         restart.job.step = plan.training.steps
         self._report(index, plan, self._notes)

@@ -29,7 +29,7 @@ from unickpt.live.plan import Shapes, add_same_tp_rules
 from unickpt.live.request import Request
 from unickpt.models import huggingface, megatron
 from unickpt.models.canonical import HF, Target, Translated
-from unickpt.models.family import load_families
+from unickpt.models.family_loading import load_families
 from unickpt.models.schemes import Naming, detect_naming
 from unickpt.models.translate import detect_saved_naming, translate_index
 from unickpt.sharding.rules import Rules
@@ -130,6 +130,7 @@ def _survey(adapter: Adapter, request: Request, rules: Rules, comm: Communicator
         read_by_caller=request.read_by_caller,
         with_named_adapters=hasattr(adapter.live.root, "peft_config"),
         keeps_average=request.job_average is not None or request.is_of_average,
+        catalog=load_families(request.family)[0].catalog if request.family else None,
         live_config=adapter.config,
         live_aliases={alias: name for _, tied in places.values() for alias, name in tied.items()},
     )

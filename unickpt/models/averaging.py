@@ -16,6 +16,7 @@ from unickpt.frameworks.huggingface import peft
 from unickpt.frameworks.huggingface.config import EMBEDDING, HEAD, Config
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models.canonical import HF, list_shape_problems
+from unickpt.models.catalog import get_built_in
 from unickpt.models.class_names import list_tensors
 from unickpt.models.settings import compare_settings, derive_settings
 from unickpt.models.translate import detect_saved_naming, find_saved_config
@@ -94,7 +95,8 @@ def _compare_args(index: Index, newest: Index) -> list[str]:
     one, other, naming = get_megatron(index), get_megatron(newest), detect_saved_naming(newest)
     if not one or not other or naming.scheme == HF:
         return []
-    found = compare_settings(derive_settings(one, naming), derive_settings(other, naming))
+    own, theirs = (derive_settings(each, naming, get_built_in()) for each in (one, other))
+    found = compare_settings(own, theirs)
     return [f"its {key} is {own!r}, not {theirs!r}" for key, (own, theirs) in found.items()]
 
 

@@ -12,9 +12,9 @@ from unickpt.core.report import Report
 from unickpt.errors import UnsupportedCheckpointError, UsageError, listed
 from unickpt.frameworks.huggingface.config import Config, check_counts, read_json
 from unickpt.frameworks.megatron.args import MegatronInfo, get_megatron
+from unickpt.models.catalog import Catalog, Settings
 from unickpt.models.qkv import QkvOrder
 from unickpt.models.schemes import CORE, PIPELINE, PLAIN, Naming
-from unickpt.models.settings import Settings
 from unickpt.models.tables import select_matching
 
 HF = "hf"
@@ -53,6 +53,7 @@ class Target:
     scheduler: dict[str, Any] | None = None  # and its scheduler's state
     strict: bool = True
     batch_size: int | None = None  # the run's global one, for a source that counts no samples
+    is_folder: bool = False  # it is a class's files, which also hold the MTP layers that the class does not build
 
 
 @dataclass
@@ -61,12 +62,14 @@ class CanonicalModel:
 
     index: Index
     naming: Naming  # that it came under
+    catalog: Catalog
     settings: Settings
     qkv: QkvOrder | None  # None if nothing says
     vocabulary: range  # the sizes that it may have without its padding
     config: StatedConfig | None = None  # that it came with
     report: Report = field(default_factory=Report)
     family: str | None = None
+    has_settings: bool = True  # else nothing has told more than the tensors show
 
     @property
     def length(self) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from unickpt.core.edits import without
+from unickpt.core.edits import rename_tensors, without
 from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.frameworks.huggingface.config import get_architecture
@@ -11,8 +11,10 @@ from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models import huggingface, megatron, tables
 from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import HF, Target
+from unickpt.models.catalog import Catalog
 from unickpt.models.class_names import ClassNames, is_saved_pretrained
 from unickpt.models.class_probe import Unanswered
+from unickpt.models.core_keys import list_spellings
 from unickpt.models.family import Family
 from unickpt.models.schemes import CORE
 from unickpt.models.translate import detect_saved_naming, find_saved_config, translate_index
@@ -29,6 +31,8 @@ def bring_to_one_scheme(first: Index, second: Index, families: Sequence[Family])
         detect_saved_naming(first).scheme == HF and not any(family.is_in(first.model.names) for family in families)
     ):
         second = _named_like(second, first, families)
+    if detect_saved_naming(first).scheme == detect_saved_naming(second).scheme == CORE:
+        return _spell_alike(first, second, families[0].catalog)
     if (
         detect_saved_naming(first).scheme == detect_saved_naming(second).scheme == HF
         and first.tensors.keys() != second.tensors.keys()
@@ -36,6 +40,17 @@ def bring_to_one_scheme(first: Index, second: Index, families: Sequence[Family])
         first, second = _as_in_memory(first, second, families), _as_in_memory(second, first, families)
         return _by_their_class(first, second) if first.tensors.keys() != second.tensors.keys() else (first, second)
     return first, second
+
+
+def _spell_alike(first: Index, second: Index, catalog: Catalog) -> tuple[Index, Index]:
+    """A norm's key depends on the spec of the layers, and what we write has it under several."""
+    if set(first.model.names) == set(second.model.names):
+        return first, second
+    keys = {list_spellings(key, catalog)[0]: key for key in first.tensors}
+    one, other = (
+        rename_tensors(index, lambda key: keys.get(list_spellings(key, catalog)[0], key)) for index in (first, second)
+    )
+    return one, other
 
 
 def _named_like(index: Index, other: Index, families: Sequence[Family]) -> Index:

@@ -124,7 +124,7 @@ def _count_samples(index: Index, target: Target, report: Report) -> int:
             )
         return progress.samples or 0
     size = target.job.args.get("global_batch_size") if target.job else target.batch_size
-    if not size and index.state_names:
+    if not size and index.state_names and not target.job:
         raise UsageError(
             f"{index.path}: is at step {progress.step}, but does not count samples, so Megatron would begin its "
             "schedule and its data again. Give --global-batch-size, the samples in one of the run's steps."

@@ -7,7 +7,7 @@ from unickpt.core.geometry import Shape
 from unickpt.core.objects import fingerprint
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.training import Group
-from unickpt.models.module_order import count_stacked_dims, is_expert
+from unickpt.models.core_keys import count_stacked_dims, is_expert
 from unickpt.models.schemes import EMBEDDING, HEAD, POSITIONS
 
 FOR_EXPERTS = "is_expert_parallel"

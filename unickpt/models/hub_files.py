@@ -15,7 +15,7 @@ from unickpt.core.objects import fields
 from unickpt.frameworks.deepspeed.names import POINTERS
 from unickpt.frameworks.huggingface.config import CONFIG, read_json
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
-from unickpt.frameworks.megatron.dist_checkpoint import TOKENIZER, TRACKER
+from unickpt.frameworks.megatron.dist_checkpoint import TOKENIZER, TRACKER, VERL_PART
 from unickpt.storage import source
 from unickpt.transfer.destination import is_inside
 
@@ -53,7 +53,8 @@ def find(index: Index) -> Companions:
     Any other folder above counts only if it is the run's own: a Trainer's, one with a pointer, or one that was named.
     """
     parent = os.path.dirname(index.path)
-    own = [index.path, *(os.path.join(index.path, name) for name in ("huggingface", TOKENIZER))]
+    own = [index.path, *(os.path.join(index.path, name) for name in ("huggingface", "model/huggingface", TOKENIZER))]
+    own += [os.path.join(parent, "huggingface")] if os.path.basename(index.path) == VERL_PART else []
     if source.exists(os.path.join(parent, TRAINER_STATE)):
         own.append(parent)
     if paths := next(filter(None, map(find_in_folder, own)), None):

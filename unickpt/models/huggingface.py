@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from unickpt.core.edits import rename_tensors, replace_tensors, without
 from unickpt.core.index import Index
-from unickpt.core.placement import Placement
+from unickpt.core.objects import fields
+from unickpt.core.placement import VALUE, Placement
 from unickpt.core.report import Report
-from unickpt.errors import ModelMismatchError, UsageError, listed
+from unickpt.errors import ModelMismatchError, UnsupportedCheckpointError, UsageError, listed
 from unickpt.frameworks.huggingface import peft
 from unickpt.frameworks.huggingface.config import Config, flatten_config, get_architecture
-from unickpt.models import tables
+from unickpt.models import mtp, tables
 from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import (
     HF,
@@ -23,10 +24,12 @@ from unickpt.models.canonical import (
     make_translation_error,
     without_constants,
 )
+from unickpt.models.catalog import Settings
+from unickpt.models.core_names import find_member
 from unickpt.models.family import Family
-from unickpt.models.megatron import with_order, with_vocabulary
-from unickpt.models.schemes import COMMON_NAMES, EMBEDDING, Naming
-from unickpt.models.settings import ROUTING, Settings, check_settings, compare_settings, compute_shapes
+from unickpt.models.megatron import with_order, with_vocabulary, without_mtp
+from unickpt.models.schemes import EMBEDDING, Naming
+from unickpt.models.settings import ROUTING, compare_settings
 from unickpt.models.tables import Row
 from unickpt.models.vocabulary import with_rows
 from unickpt.transfer.compare import are_equal
@@ -34,24 +37,36 @@ from unickpt.transfer.compare import are_equal
 GIVE_BASE = "Give --base, a folder with the model's config.json"
 _ADD_FAMILY = "--family adds one; see docs/families.md"
 _FIRST = {"layer": 0, "expert": 0, "kind": "weight"}
-_USUAL = {name.format(**_FIRST) for name in COMMON_NAMES}
-_NEVER_GUESSED = ("layernorm_epsilon", "rope_theta", "max_position_embeddings", *ROUTING)
-_NO_TOKEN_IDS = dict.fromkeys(("bos_token_id", "eos_token_id"))  # else transformers takes its class's own
+_NEVER_GUESSED = ("layernorm_epsilon", "rope_scaling", "activation", "rope_theta", "max_position_embeddings", *ROUTING)
+_NO_TOKEN_IDS = dict.fromkeys(
+    ("bos_token_id", "eos_token_id", "pad_token_id")
+)  # else transformers takes its class's own
 
 
 def find_family(families: Sequence[Family], config: Config) -> Family | None:
     return next((family for family in families if family.model_type == config.get("model_type")), None)
 
 
+def to_text_config(families: Sequence[Family], config: StatedConfig) -> StatedConfig:
+    """Of a model with towers whose text model is a family, that one's part. Any other stays as it is."""
+    values = config.values
+    family = next((each for each in families if each.inside.get("model_type", ...) == values.get("model_type")), None)
+    if not family:
+        return config
+    tie = {key: values[key] for key in ("tie_word_embeddings",) if key in values}
+    own = {"model_type": family.model_type, "architectures": [family.architecture]}
+    return config._replace(values=fields(values.get("text_config")) | tie | own)
+
+
 def is_a_model(index: Index, families: Sequence[Family]) -> bool:
     """Whether it has the embedding of one of the families, perhaps inside a wrapper."""
-    embeddings = tuple(f".{family.embedding.removeprefix(family.prefix)}" for family in families)
+    embeddings = tuple({f".{family.embedding.removeprefix(family.prefix)}" for family in families})
     return any(f".{name}".endswith(embeddings) for name in index.model.names)
 
 
 def _required_family(index: Index, families: Sequence[Family], config: StatedConfig) -> Family:
     if not (family := find_family(families, config.values)):
-        known = listed([family.model_type for family in families])
+        known = listed([family.model_type for family in families], len(families))
         kind = config.values.get("model_type")
         cause = f"{config.origin} has the model_type {kind!r}, and the families are {known}"
         raise make_translation_error(index, f"{cause}. {_ADD_FAMILY}")
@@ -85,8 +100,9 @@ def without_tied_head(index: Index, embedding: str, head: str, is_tied: bool, re
 def check_tensors(index: Index, family: Family, settings: Settings, origin: str) -> None:
     """Raises unless the tensors are those of the class, with these settings."""
     shapes = {name: tensor.shape for name, tensor in index.tensors.items()}
-    unusual = [row for row in family.tensors if row.whole.format(**_FIRST) not in _USUAL]
-    further = [part for row in unusual for part in row.parts]
+    rows = [entry.row for entry in family.tensors if not entry.is_join]
+    undeclared = [row for row in rows if not find_member(row.whole.format(**_FIRST), family.catalog)[0]]
+    further = [part for row in undeclared for part in row.parts]
     if problems := list_shape_problems(shapes, family.shapes(settings), tables.select_matching(further, shapes)):
         raise ModelMismatchError(
             f"{index.path}: is not the {family.architecture} that {origin} describes: {'; '.join(problems)}. Give the "
@@ -96,10 +112,10 @@ def check_tensors(index: Index, family: Family, settings: Settings, origin: str)
 
 def read_settings(family: Family, config: StatedConfig) -> Settings:
     try:
-        check_settings(family.stated_in(config.values))  # before any size is derived from another
         settings = family.settings_in(config.values)
-        check_settings(settings)
-        compute_shapes(settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": None})
+        family.shapes(
+            settings | {"num_layers": 1, "vocab_size": 1, "tied": True, "num_experts": settings["num_experts"] and 1}
+        )
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         keys = {setting: key for key, setting in family.config.items()}
         cause = f"it lacks {keys.get(error.args[0], error)}" if isinstance(error, KeyError) else error
@@ -118,6 +134,7 @@ def from_hf(
             index, "it is a LoRA run. Merge it first, with `unickpt convert --to hf --base DIR`"
         )
     if config:
+        config = to_text_config(families, config)
         family = _required_family(index, families, config)
         settings = read_settings(family, config)
         if causes := list(dict.fromkeys(family.unlike_megatron(config.values))):
@@ -129,19 +146,22 @@ def from_hf(
         report.note("It has no config.json, so the model is taken to have the job's heads and epsilon.")
     else:
         raise UsageError(f"{index.path}: has no config.json beside it, to tell its heads and its epsilon. {GIVE_BASE}.")
-    index = without_constants(with_prefix(index, family), family.ignored, report)
+    index = without_constants(with_prefix(_without_towers(index, family, report), family), family.ignored, report)
+    index, mtp_layers = mtp.from_files(index, family, settings["num_layers"], report)
     index = unstack_experts(from_autoep(index), family)
     index = without_tied_head(index, family.embedding, family.head, settings["tied"], report)
     was_tied, embedding = family.head not in index.tensors, index.tensors.get(family.embedding)
     rows = embedding.shape[0] if embedding and embedding.shape else 1
-    settings = settings | {"vocab_size": rows, "tied": was_tied and settings["tied"]}
+    settings = settings | {"vocab_size": rows, "tied": was_tied and settings["tied"], "mtp_num_layers": mtp_layers}
     check_tensors(index, family, settings, config.origin if config else "the job")
     if index.model.aliases:
         raise make_translation_error(index, f"it ties {listed(list(index.model.aliases), 3)}, which Megatron cannot")
-    index = tables.fuse(_drop_placements(index), family.rows(settings))
+    splits, joins = family.make_table(settings)
+    report.notes += family.list_notes(settings)
     return CanonicalModel(
-        index=index,
+        index=_with_buffers(tables.fuse(tables.split(_drop_placements(index), joins), splits), family),
         naming=Naming(HF),
+        catalog=family.catalog,
         settings=settings,
         qkv=family.qkv,
         vocabulary=range(rows, rows + 1),
@@ -149,6 +169,32 @@ def from_hf(
         report=report,
         family=family.model_type,
     )
+
+
+def _without_towers(index: Index, family: Family, report: Report) -> Index:
+    """The text model of a checkpoint that has more, as `from_pretrained` takes it into the family's class."""
+    prefix = family.inside.get("prefix")
+    if not prefix or not any(name.startswith(prefix) for name in index.tensors):
+        return index
+    others = [index.tensors[name] for name in tables.select_matching(family.inside.get("others", []), index.tensors)]
+    if trained := [tensor.name for tensor in others if len(tensor.states) > 1]:
+        problem = f"{index.path}: also trains {listed(trained, 2)}, and only its text model is translated."
+        report.refuse_if_strict(UnsupportedCheckpointError, problem, "that will do")
+    report.omit_tensors(others, "no place", "only the text model is translated")
+    index = without(index, [tensor.name for tensor in others])
+    return rename_tensors(index, lambda name: family.prefix + name[len(prefix) :] if name.startswith(prefix) else name)
+
+
+def _with_buffers(index: Index, family: Family) -> Index:
+    """A class's files do not say which tensors are buffers. Megatron keeps those in fp32."""
+    names = [f"{module.name}.{kind}" for module in family.catalog.modules for kind in module.buffers]
+    found = (index.tensors[name] for name in tables.select_matching(names, index.tensors))
+    buffers = {
+        each.name: [replace(each, role="buffer", dtype="float32", states={VALUE: each.weight})]
+        for each in found
+        if len(each.states) == 1
+    }
+    return replace_tensors(index, buffers) if buffers else index
 
 
 def _drop_placements(index: Index) -> Index:
@@ -165,18 +211,25 @@ def choose_family(index: Index, families: Sequence[Family], settings: Settings, 
         raise make_translation_error(
             index,
             f"no family's class computes what this Megatron model does. For {families[closest].architecture}, "
-            f"{listed(misfits[closest], 8)}. {_ADD_FAMILY}",
+            f"{listed(list(dict.fromkeys(misfits[closest])), 8)}. {_ADD_FAMILY}",
         )
     return families[closest]
 
 
 def to_hf(common: CanonicalModel, families: Sequence[Family], target: Target) -> tuple[Index, Config]:
     """The index under the class's names, and the configuration to build it with."""
-    index, given = common.index, target.config or common.config
+    given = target.config or common.config
+    given = given and to_text_config(families, given)
+    common = common if target.is_folder else without_mtp(common, "the class builds no MTP layers")
+    index = common.index
     choices = [_required_family(index, families, given)] if given else families
     settings = (choices[0].stated_in(given.values) if given else {}) | common.settings
     family = choose_family(index, choices, settings, common.length)
-    config, common.family = _merge_config(family.config_for(settings), given, common.report), family.model_type
+    config = _merge_config(family.config_for(settings), given, common.report)
+    depth, mtp_layers = settings["num_layers"], settings["mtp_num_layers"] or 0
+    if target.is_folder and "count" in family.mtp:
+        config[family.mtp["count"]] = mtp_layers
+    common.report.notes += family.list_notes(settings)
     if lacking := [
         key for key, setting in family.config.items() if setting in _NEVER_GUESSED and setting not in settings
     ]:
@@ -186,15 +239,15 @@ def to_hf(common: CanonicalModel, families: Sequence[Family], target: Target) ->
         _check_config(common, family, StatedConfig(config, given.origin), settings, target)
     config["vocab_size"] = rows = _rows(common, target, config["vocab_size"], given)
     index = with_vocabulary(with_order(common, family.qkv), rows, common.report)
-    rows_of_table = family.rows(settings)
-    if strays := [
-        name for name in index.tensors if not tables.find_first_match([row.whole for row in rows_of_table], name)
-    ]:
+    if strays := [name for name in index.tensors if not tables.find_first_match(family.sources, name)]:
         raise make_translation_error(index, f"a {family.architecture} has no place for {listed(strays, 3)}")
-    index = _drop_placements(tables.split(index, rows_of_table))
+    splits, joins = family.make_table(settings)
+    index = _drop_placements(tables.split(index, splits))
+    index = tables.fuse(index, joins) if joins else index
     names = sorted(index.tensors, key=tables.make_sort_key(family.names))
     aliases = {family.head: family.embedding} if settings["tied"] else {}
-    return index.with_model(tensors={name: index.tensors[name] for name in names}, aliases=aliases), config
+    index = index.with_model(tensors={name: index.tensors[name] for name in names}, aliases=aliases)
+    return mtp.to_files(index, family, depth, mtp_layers), config
 
 
 def _check_architecture(index: Index, family: Family, config: StatedConfig) -> None:
@@ -211,7 +264,10 @@ def _merge_config(derived: Config, given: StatedConfig | None, report: Report) -
         report.note("Megatron records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
         return derived | _NO_TOKEN_IDS
     stated = flatten_config(given.values)
-    merged = given.values | {key: value for key, value in derived.items() if stated.get(key) is None}
+    lacking = {key: value for key, value in derived.items() if stated.get(key) is None}
+    if "rope_parameters" in given.values and not lacking.get("rope_scaling", True):  # a null would replace them
+        del lacking["rope_scaling"]
+    merged = given.values | lacking
     return merged | {"architectures": derived["architectures"]}
 
 
@@ -245,7 +301,7 @@ def _rows(common: CanonicalModel, target: Target, stated: int, given: StatedConf
 def _list_stacks(family: Family) -> list[Row]:
     """transformers 5 holds a layer's experts in two stacks, in a module `mlp`. Its files have them one by one."""
     rows = []
-    for row in family.tensors:
+    for row in (entry.row for entry in family.tensors if not entry.is_join):
         parts = tuple(part.replace("{kind}", "weight") for part in row.parts)
         block, is_expert, _ = parts[0].partition(".experts.{expert}.")
         if is_expert:

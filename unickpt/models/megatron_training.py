@@ -5,6 +5,7 @@ from typing import Any
 
 from unickpt.core.geometry import Shape
 from unickpt.core.training import Group
+from unickpt.frameworks.megatron.run_config import SETTINGS_FILES
 from unickpt.models.core_groups import OWN_OPTIONS
 
 DECAYED: dict[str, Any] = {"name": "wd_no_scale_lr", "wd_mult": 1.0, "lr_mult": 1.0}
@@ -22,6 +23,7 @@ _NO_TOKENS = {"lr_warmup_tokens": None, "lr_decay_tokens": None}
 _OWN_ENTRIES = tuple(
     """args checkpoint_version iteration tokens rng_state optimizer opt_param_scheduler content_metadata common_state
     rerun_state_machine rerun_state_machine_state train_state num_floating_point_operations_so_far""".split()
+    + list(SETTINGS_FILES)
 )
 
 

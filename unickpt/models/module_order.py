@@ -1,37 +1,33 @@
 """The order of `named_parameters()` in Megatron-Core's GPT, told from the keys under which it saves them."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from unickpt.core.geometry import Shape
-from unickpt.models.modules import MODULES
-from unickpt.models.schemes import EMBEDDING, HEAD, POSITIONS
+from unickpt.models.catalog import Catalog, Member
+from unickpt.models.core_keys import EXPERTS, LOCAL_NORMS, count_stacked_dims, is_buffer, is_expert, parse_key
 
-LAYERS = "decoder.layers."
-EXPERTS = "mlp.experts.experts."
-# The local layers save their norms under the names of Transformer Engine's, which are part of the next linear layer.
-FUSED_NORMS = {f"{each.core}.": each.fused for each in MODULES if each.fused}
-_MODULES = [each.core for each in MODULES]
-_KINDS = ["layer_norm_weight", "layer_norm_bias", "weight", "bias", "softmax_offset", "gate_weight"]
-_FIRST, _LAST = (EMBEDDING, POSITIONS), ("decoder.final_layernorm.weight", "decoder.final_layernorm.bias", HEAD)
-_BUFFERS = (".expert_bias", ".inv_freq", ".local_tokens_per_expert")
-_IN_LAYER = re.compile(rf"{re.escape(LAYERS)}(?:([0-9]{{1,6}})\.)?(.+)")
+# Transformer Engine's grouped experts list each weight with its bias. Its early releases had all weights first.
+ExpertOrder = Literal["sequential", "grouped", "grouped, weights first"]
 
 
 class Spec(NamedTuple):
     """Which layers a job was built of."""
 
     is_local: bool  # or Transformer Engine's
-    has_grouped_experts: bool
+    experts: ExpertOrder
 
 
 class Parameter(NamedTuple):
     """One of the model's, before TP shards it."""
 
-    key: str
-    at: tuple[int, ...]  # its layer and its expert, as far as the saved tensor stacks them
+    keys: tuple[str, ...]  # several if the files have its blocks apart
+    at: tuple[int, ...] = ()  # its layer and its expert, as far as the saved tensor stacks them
+
+    @property
+    def key(self) -> str:
+        return self.keys[0]
 
     @property
     def expert(self) -> int | None:
@@ -43,61 +39,69 @@ class Modules(NamedTuple):
 
     first: list[Parameter]
     layers: list[list[Parameter]]
+    final_norm: list[Parameter]
+    mtp_layers: list[list[Parameter]]
     last: list[Parameter]
-
-
-def is_expert(key: str) -> bool:
-    return f".{EXPERTS}" in key
-
-
-def is_linear_weight(key: str) -> bool:
-    return ".linear_" in key and key.endswith(".weight")
-
-
-def is_buffer(key: str) -> bool:
-    return key.endswith(_BUFFERS)
-
-
-def count_stacked_dims(key: str) -> int:
-    """How many of a saved tensor's dimensions count layers and experts."""
-    match = _IN_LAYER.fullmatch(key)
-    return bool(match and match[1] is None) + is_expert(key)
 
 
 def list_likely_specs(args: Mapping[str, object]) -> list[Spec]:
     """The one that the arguments tell comes first. A job can be given a spec of its own."""
-    is_local, is_grouped = args.get("transformer_impl") == "local", bool(args.get("moe_grouped_gemm"))
-    return [Spec(local, grouped) for local in (is_local, not is_local) for grouped in (is_grouped, not is_grouped)]
+    is_local = args.get("transformer_impl") == "local"
+    orders: list[ExpertOrder] = ["grouped", "grouped, weights first"]
+    orders.insert(2 if args.get("moe_grouped_gemm") and not is_local else 0, "sequential")
+    return [Spec(local, order) for local in (is_local, not is_local) for order in orders]
 
 
-def list_unknown_keys(keys: Iterable[str]) -> list[str]:
-    def is_known(key: str) -> bool:
-        module, _, kind = match[2].rpartition(".") if (match := _IN_LAYER.fullmatch(key)) else ("", "", "")
-        return (module in _MODULES and kind in _KINDS) or key in (*_FIRST, *_LAST) or is_buffer(key)
-
-    return [key for key in keys if not is_known(key)]
+def list_unknown_keys(keys: Iterable[str], catalog: Catalog) -> list[str]:
+    return [key for key in keys if not (parse_key(key).find(catalog) or is_buffer(key, catalog))]
 
 
-def list_modules(shapes: Mapping[str, Shape], spec: Spec) -> Modules:
+def list_modules(shapes: Mapping[str, Shape], spec: Spec, catalog: Catalog) -> Modules:
     """None of the keys may be unknown."""
-    layers: dict[int, list[tuple[tuple[int, ...], Parameter]]] = defaultdict(list)
+    # By the block and the layer, then by the position: the key of each of the parameter's blocks.
+    units: dict[tuple[str, int], dict[tuple[int, ...], dict[int, Parameter]]] = defaultdict(lambda: defaultdict(dict))
+    first_in_layer = catalog.positions["input_layernorm"]
     for key, shape in shapes.items():
-        if not (match := _IN_LAYER.fullmatch(key)) or is_buffer(key):
+        parts = parse_key(key)
+        if not (member := parts.find(catalog)) or member.kind in member.module.buffers:
             continue
-        is_stacked = match[1] is None
-        for layer in range(shape[0]) if is_stacked else [int(match[1])]:
-            for expert in [(n,) for n in range(shape[is_stacked])] if is_expert(key) else [()]:
-                parameter = Parameter(key, ((layer,) if is_stacked else ()) + expert)
-                layers[layer].append((_position(match[2], parameter.expert, spec), parameter))
-    first, last = ([Parameter(key, ()) for key in keys if key in shapes] for keys in (_FIRST, _LAST))
-    return Modules(first, [[parameter for _, parameter in sorted(layers[at])] for at in sorted(layers)], last)
+        place, block = _locate(member, spec, catalog), member.module.kinds.index(member.kind)
+        if parts.block == "model":
+            name = "first" if place[0] < first_in_layer else "norm" if key.startswith("decoder.") else "last"
+            units[name, 0][place][block] = Parameter((key,))
+            continue
+        part = (-1 if place[0] < first_in_layer else 2) if member.module.is_of_mtp else parts.half
+        for layer in range(shape[0]) if parts.layer is None else [parts.layer]:
+            for expert in range(shape[count_stacked_dims(key) - 1]) if is_expert(key) else [None]:
+                at = tuple(n for n in (layer if parts.layer is None else None, expert) if n is not None)
+                position = (part, *_among_experts(place, expert, spec, catalog))
+                units[parts.block, layer][position][block] = Parameter((key,), at)
+
+    def collect(name: str) -> list[list[Parameter]]:
+        own = (units[unit] for unit in sorted(units) if unit[0] == name)
+        return [[_join_blocks(unit[position]) for position in sorted(unit)] for unit in own]
+
+    first, norm, last = ([each for unit in collect(name) for each in unit] for name in ("first", "norm", "last"))
+    return Modules(first, collect("decoder"), norm, collect("mtp"), last)
 
 
-def _position(name: str, expert: int | None, spec: Spec) -> tuple[int, ...]:
-    for own, fused in FUSED_NORMS.items() if spec.is_local else ():
-        name = name.replace(fused, own)
-    module, _, kind = name.rpartition(".")
-    place = _MODULES.index(module), _KINDS.index(kind)
-    if expert is None or spec.has_grouped_experts:
-        return *place, expert or 0
-    return _MODULES.index(f"{EXPERTS}linear_fc1"), expert, *place
+def _join_blocks(blocks: dict[int, Parameter]) -> Parameter:
+    return Parameter(tuple(blocks[at].key for at in sorted(blocks)), next(iter(blocks.values())).at)
+
+
+def _locate(member: Member, spec: Spec, catalog: Catalog) -> tuple[int, int]:
+    """Its module's position, and its own in that."""
+    kinds = [kind.partition(".")[0] for kind in member.module.kinds]
+    own = kinds.index(member.kind.partition(".")[0])
+    is_really_fused = member.host not in LOCAL_NORMS.values() or not spec.is_local
+    if member.host and is_really_fused:
+        return catalog.positions[member.host], own - len(kinds)
+    return catalog.modules.index(member.module), own
+
+
+def _among_experts(place: tuple[int, int], expert: int | None, spec: Spec, catalog: Catalog) -> tuple[int, ...]:
+    if expert is None:
+        return place
+    if spec.experts == "sequential":
+        return catalog.positions[f"{EXPERTS}linear_fc1"], expert, *place
+    return (place[0], expert, place[1]) if spec.experts == "grouped" else (*place, expert)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unickpt.core.index import Index
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
-from unickpt.models.modules import MLP_NORM, TRANSLATED
+from unickpt.models.core_layers import Layers, detect_layers
 from unickpt.models.tables import Row
 
 PIPELINE, PLAIN, CORE = "megatron-pipeline", "megatron", "megatron-core"
@@ -17,9 +17,16 @@ QKV = "layers.{layer}.self_attention.query_key_value.{kind}"
 NEVER_LEARNED = ("{path}.inv_freq",)
 
 _IN_LAYER, _FINAL_NORM = "layers.{layer}.", "final_layernorm.{kind}"
-_ONE_EXPERT = [f"{_IN_LAYER}{each.canonical}.{{kind}}".replace("experts.", "experts.{expert}.") for each in TRANSLATED]
-COMMON_NAMES = (EMBEDDING, POSITIONS, *_ONE_EXPERT, _FINAL_NORM, HEAD)
-EXPERT_ROWS = [Row(name.replace("{expert}.", ""), (name,)) for name in _ONE_EXPERT if "{expert}" in name]
+# The modules of a layer in Megatron-DeepSpeed, in its order, and their keys in Transformer Engine's whole layer.
+_MODULES = {
+    "input_layernorm": "self_attention.layernorm_qkv.layer_norm_",
+    "self_attention.query_key_value": "self_attention.layernorm_qkv.",
+    "self_attention.dense": "self_attention.proj.",
+    "post_attention_layernorm": "layernorm_mlp.layer_norm_",
+    "mlp.dense_h_to_4h": "layernorm_mlp.fc1_",
+    "mlp.dense_4h_to_h": "layernorm_mlp.fc2_",
+}
+DEEPSPEED_NAMES = (EMBEDDING, POSITIONS, *(f"{_IN_LAYER}{name}.{{kind}}" for name in _MODULES), _FINAL_NORM, HEAD)
 _TIED = "tied_modules.embed."
 _FIRST_LAYER = 2  # of a pipeline, after the cast to 16 bits and the embedding
 _PIPELINE_LAYER = re.compile(r"([0-9]{1,6})\.self_attention\.")
@@ -30,6 +37,7 @@ class Naming(NamedTuple):
 
     scheme: str
     uses_transformer_engine: bool = False
+    layers: Layers | None = None  # how Megatron-Core holds them. A target may leave that to the model
 
 
 def detect_naming(names: Collection[str]) -> Naming | None:
@@ -42,7 +50,7 @@ def detect_naming(names: Collection[str]) -> Naming | None:
     ):
         return Naming(PIPELINE, uses_transformer_engine)
     if EMBEDDING in names and any(name.startswith("decoder.layers.") for name in names):
-        return Naming(CORE)
+        return Naming(CORE, layers=detect_layers(names))
     return None
 
 
@@ -55,20 +63,14 @@ def is_tied_pipeline(names: Collection[str]) -> bool:
 
 
 def make_table(naming: Naming, layers: int, is_tied: bool) -> list[Row]:
-    """Its wholes have the scheme's names, and its parts the common ones. Only a pipeline's depend on the model."""
-    if naming.scheme == CORE:
-        names = [(each.canonical, each.saved_prefix) for each in TRANSLATED]
-        names.append((MLP_NORM.canonical, f"{MLP_NORM.core}."))  # before experts it is a module of its own
-        stacked = [Row(f"decoder.layers.{core}{{kind}}", (f"{_IN_LAYER}{own}.{{kind}}",)) for own, core in names]
-        return [*stacked, Row(f"decoder.{_FINAL_NORM}", (_FINAL_NORM,))]
+    """From Megatron-DeepSpeed's names to the common ones. Only a pipeline's depend on the model."""
     if naming.scheme == PLAIN:
         owners = {f"language_model.encoder.{_IN_LAYER}": _IN_LAYER}
         ends = ("language_model.embedding.", "language_model.encoder.final_layernorm.", "language_model.output_layer.")
     else:
         owners = {f"{_FIRST_LAYER + layer}.": f"layers.{layer}." for layer in range(layers)}
         ends = (_TIED if is_tied else "1.", f"{_FIRST_LAYER + layers}.", f"{_FIRST_LAYER + layers + 1}.lm_head.")
-    renamed = [each for each in TRANSLATED if each.engine and naming.uses_transformer_engine]
-    inner = [(f"{each.engine}{{kind}}", f"{each.canonical}.{{kind}}") for each in renamed]
+    inner = [(f"{own}{{kind}}", f"{name}.{{kind}}") for name, own in _MODULES.items() if naming.uses_transformer_engine]
     rows = [Row(own + a, (common + b,)) for own, common in owners.items() for a, b in (*inner, ("{rest}", "{rest}"))]
     commons = ("embedding.{rest}", _FINAL_NORM, "output_layer.{kind}")
     return rows + [Row(own + name.partition(".")[2], (name,)) for own, name in zip(ends, commons, strict=True)]

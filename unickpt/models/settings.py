@@ -5,9 +5,11 @@ from typing import Any
 from unickpt.core import limits
 from unickpt.core.geometry import Shape
 from unickpt.frameworks.megatron.args import QKV_BLOCKS, MegatronInfo
-from unickpt.models.schemes import CORE, EMBEDDING, HEAD, POSITIONS, Naming
-
-Settings = dict[str, Any]  # a setting that the arguments do not tell is left out
+from unickpt.frameworks.megatron.run_config import UNRECORDED
+from unickpt.models.catalog import Catalog, Settings
+from unickpt.models.core_layers import PATTERN, as_gpt_args
+from unickpt.models.rotary import make_scaling_args, read_scaling
+from unickpt.models.schemes import CORE, HEAD, POSITIONS, Naming
 
 SIZES = (
     "num_layers hidden_size ffn_hidden_size num_attention_heads num_key_value_heads kv_channels max_position_embeddings"
@@ -21,13 +23,12 @@ PLAIN_VALUES: Settings = {
     "softmax_type": "vanilla",
     "moe_router_score_function": "softmax",
     **dict.fromkeys(
-        """apply_residual_connection_post_layernorm apply_layernorm_1p layernorm_zero_centered_gamma add_qkv_bias
-        rotary_interleaved qk_layernorm qk_l2_norm multi_latent_attention attention_output_gate quick_geglu use_mup
-        retro_add_retriever num_experts_switch no_rope_freq window_attn_skip_freq softmax_scale glu_linear_offset
-        attn_logit_softcapping activation_func_clamp_value activation_func_tanh_clamp_scale mtp_num_layers
-        experimental_attention_variant moe_shared_expert_intermediate_size moe_router_enable_expert_bias
-        moe_router_topk_scaling_factor moe_router_group_topk moe_apply_probs_on_input moe_latent_size sinkhorn_routing
-        some_layers_are_dense""".split(),
+        f"""apply_residual_connection_post_layernorm apply_layernorm_1p layernorm_zero_centered_gamma add_qkv_bias
+        rotary_interleaved qk_layernorm qk_l2_norm attention_output_gate use_mup retro_add_retriever num_experts_switch
+        no_rope_freq softmax_scale glu_linear_offset attn_logit_softcapping activation_func_clamp_value
+        activation_func_tanh_clamp_scale moe_apply_probs_on_input moe_latent_size sinkhorn_routing moe_num_hash_layers
+        moe_shortcut_connection enable_mhc_connections wide_residual_num_streams mtp_use_repeated_layer mtp_hsm
+        {PATTERN}""".split(),
         False,
     ),
 }
@@ -37,28 +38,32 @@ _AS_THEY_ARE = (*SIZES, *_DROPOUTS, "add_bias_linear", "layernorm_epsilon", "rop
 _NUMBERS = (*_DROPOUTS, "layernorm_epsilon", "rope_theta", "rotary_percent")
 _SWITCHES = ("add_bias_linear", "add_qkv_bias", "tied", "moe_router_normalizes")
 ROUTING = ("moe_router_topk", "moe_router_normalizes")  # the second: whether the chosen experts' weights sum to 1
-KNOWN = frozenset(
-    [*_AS_THEY_ARE, *PLAIN_VALUES, *ROUTING, "vocab_size", "tied", "activation", "normalization", "positions"]
-)
+_OTHERS = ("moe_ffn_hidden_size", "vocab_size", "tied", "activation", "normalization", "positions")
+KNOWN = frozenset([*_AS_THEY_ARE, *PLAIN_VALUES, *ROUTING, *_OTHERS])  # beside the arguments that files declare
 _ALSO_IN_DEEPSPEEDS = ("rotary_percent", "apply_residual_connection_post_layernorm")
 _OTHER_NAMES = {"layernorm_epsilon": "norm_epsilon", "rope_theta": "rotary_base"}
-ACTIVATIONS = ("gelu", "gelu_new", "relu2")  # under transformers' names; "swiglu" is the only gated one
-_POSITIONS = {"learned_absolute": "learned", "rope": "rotary"}
-_LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}  # fixed in Core
+ACTIVATIONS = ("gelu", "gelu_new", "relu2")  # under transformers' names, without the gated ones
+_POSITIONS = {"learned_absolute": "learned", "rope": "rotary", "yarn": "rotary"}
 BROKEN_ROTARY = (
     f"rotary embeddings, in a Megatron-DeepSpeed whose arguments have {QKV_BLOCKS} (commit 676a482c of December 2024, "
     "or later). It rotates by the cosine of each angle, and no other implementation does"
 )
 
 
-def derive_settings(megatron: MegatronInfo, naming: Naming) -> Settings:
+def derive_settings(megatron: MegatronInfo, naming: Naming, catalog: Catalog) -> Settings:
+    """Raises ValueError for arguments that no Megatron takes."""
     args = {key: value for key, value in megatron.args.items() if value is not None}
-    found = {key: args[key] for key in _AS_THEY_ARE if key in args}
+    check_settings({"num_layers": args.get("num_layers")})
+    if naming.scheme == CORE:
+        args = as_gpt_args(args, catalog)
+        if args.pop("apply_layernorm_1p", False):  # its name in early releases
+            args["layernorm_zero_centered_gamma"] = True
+    found = {key: args[key] for key in (*_AS_THEY_ARE, *catalog.arguments) if key in args}
     found |= {key: args[other] for key, other in _OTHER_NAMES.items() if other in args}
     groups = args.get("num_query_groups") if args.get("group_query_attention") else None
     found.setdefault("num_key_value_heads", groups or args["num_attention_heads"])
     found |= {key: args.get(key) or plain for key, plain in PLAIN_VALUES.items()}
-    found |= {"num_experts": _experts(args), "rope_scaling": _rope_scaling(args)}
+    found |= {"num_experts": _experts(args), "rope_scaling": read_scaling(args)}
     found |= _of_experts(args) if found["num_experts"] else {}
     found |= {"window": args["window_size"][0] + 1} if args.get("window_size") else {}
     found |= {"activation": _activation(args, naming), "tied": not args.get("untie_embeddings_and_output_weights")}
@@ -67,15 +72,29 @@ def derive_settings(megatron: MegatronInfo, naming: Naming) -> Settings:
     if (positions := _positions(args, naming)) not in (None, "rotary"):
         found = {key: value for key, value in found.items() if key != "rope_theta"}
         found |= {key: PLAIN_VALUES[key] for key in _ROTARY}
-    return found | ({"positions": positions} if positions else {})
+    found = {key: value for key, value in found.items() if key not in args.get(UNRECORDED, ())}
+    return complete_settings(found | ({"positions": positions} if positions else {}), catalog)
+
+
+def complete_settings(settings: Settings, catalog: Catalog) -> Settings:
+    """In the one form in which they can be compared. Raises ValueError for an absurd one."""
+    check_settings(settings)
+    settings = catalog.complete(settings)
+    if settings["num_experts"] and "ffn_hidden_size" in settings:
+        settings.setdefault("moe_ffn_hidden_size", settings["ffn_hidden_size"])
+    elif not settings["num_experts"]:
+        settings["moe_router_score_function"] = PLAIN_VALUES["moe_router_score_function"]
+    return settings
 
 
 def check_settings(settings: Settings) -> None:
     """Raises ValueError unless each is of its kind, so that no text reaches a flag and no count is absurd."""
     for key, value in settings.items():
-        if key in (*SIZES, "num_experts", "window", "moe_router_topk"):
+        if key in (*SIZES, "num_experts", "window", "moe_router_topk", "moe_ffn_hidden_size"):
             most = limits.LAYERS if key in ("num_layers", "num_experts") else 2**31
             is_sound, kind = value is None or (type(value) is int and 0 < value <= most), f"a count up to {most:,}"
+        elif key == "mtp_num_layers":
+            is_sound, kind = not value or (type(value) is int and 0 < value <= limits.LAYERS), "a count of layers"
         elif key in _NUMBERS:
             is_sound, kind = _is_number(value), "a number"
         elif key in _SWITCHES:
@@ -86,7 +105,7 @@ def check_settings(settings: Settings) -> None:
             continue
         if not is_sound:
             raise ValueError(f"{key} is {str(value)[:40]!r}, which is not {kind}")
-    if settings.get("num_layers", 1) * (settings.get("num_experts") or 1) > limits.TENSORS:
+    if (settings.get("num_layers") or 1) * (settings.get("num_experts") or 1) > limits.TENSORS:
         raise ValueError(f"num_layers and num_experts give more than {limits.TENSORS:,} tensors")
 
 
@@ -96,17 +115,31 @@ def _is_number(value: Any) -> bool:
 
 def compare_settings(one: Settings, other: Settings, length: int | None = None) -> dict[str, tuple[Any, Any]]:
     """The settings that both have, and by which they compute different things on sequences of up to `length`."""
-    keys = (one.keys() & other.keys()) - {"vocab_size", *_DROPOUTS}
+    keys = (one.keys() & other.keys()) - {"vocab_size", "mtp_num_layers", *_DROPOUTS}
+    if one.get("num_experts") and all(one.get("moe_layer_freq", [0])):
+        keys.discard("ffn_hidden_size")
+    if one.get("multi_latent_attention"):
+        keys -= {"num_key_value_heads", "kv_channels"}
+    if one.get("num_layers") != other.get("num_layers"):
+        keys -= {key for key in keys if isinstance(one[key], list)}
     if one.get("positions") != "learned":
         keys.discard("max_position_embeddings")
     if length and all((each.get("window") or length) >= length for each in (one, other)):
-        keys.discard("window")
+        keys -= {"window", "window_attn_skip_freq"}
     return {key: (one[key], other[key]) for key in one if key in keys and one[key] != other[key]}
 
 
-def list_core_only(settings: Settings) -> list[str]:
+def list_unusual(settings: Settings, catalog: Catalog) -> list[str]:
+    """Those that a plain GPT does not have."""
+    own = [
+        key for key, plain in PLAIN_VALUES.items() if key not in catalog.arguments and settings.get(key, plain) != plain
+    ]
+    return own + [key for key in catalog.arguments if not catalog.is_plain(key, settings[key])]
+
+
+def list_core_only(settings: Settings, catalog: Catalog) -> list[str]:
     """Those that Megatron-DeepSpeed has no flag for."""
-    keys = [key for key, plain in PLAIN_VALUES.items() if settings[key] != plain and key not in _ALSO_IN_DEEPSPEEDS]
+    keys = [key for key in list_unusual(settings, catalog) if key not in _ALSO_IN_DEEPSPEEDS]
     return keys + (["rope_theta"] if settings.get("rope_theta", 0) % 1 else [])
 
 
@@ -117,24 +150,16 @@ def _experts(args: dict[str, Any]) -> int | None:
 
 
 def _of_experts(args: dict[str, Any]) -> Settings:
-    """Their width is the only one, since no family has dense layers between them."""
-    frequency = args.get("moe_layer_freq", 1)
+    normalizes = not args["moe_router_pre_softmax"] if "moe_router_pre_softmax" in args else None
+    if args.get("moe_router_score_function", "softmax") != "softmax":  # Megatron leaves a single weight as it is
+        normalizes = args["moe_router_topk"] > 1 if "moe_router_topk" in args else None
     found = {
-        "ffn_hidden_size": args.get("moe_ffn_hidden_size"),
+        "moe_ffn_hidden_size": args.get("moe_ffn_hidden_size"),
         "moe_router_topk": args.get("moe_router_topk"),
-        "moe_router_normalizes": not args["moe_router_pre_softmax"] if "moe_router_pre_softmax" in args else None,
+        "moe_router_normalizes": normalizes,
         "sinkhorn_routing": "sinkhorn" in str(args.get("moe_router_load_balancing_type")),
-        "some_layers_are_dense": not all(frequency) if isinstance(frequency, list) else frequency != 1,
     }
     return {key: value for key, value in found.items() if value is not None}
-
-
-def _rope_scaling(args: dict[str, Any]) -> dict[str, Any] | None:
-    """As transformers writes it."""
-    llama3 = {"rope_type": "llama3", "factor": args.get("rope_scaling_factor", 8.0)} | _LLAMA3
-    if factor := args.get("rotary_seq_len_interpolation_factor"):
-        return {"rope_type": "linear and llama3" if args.get("use_rope_scaling") else "linear", "factor": factor}
-    return llama3 if args.get("use_rope_scaling") else None
 
 
 def _activation(args: dict[str, Any], naming: Naming) -> str:
@@ -142,12 +167,19 @@ def _activation(args: dict[str, Any], naming: Naming) -> str:
     if naming.uses_transformer_engine:
         return "swiglu" if args.get("swiglu") else "gelu_new"
     chosen = {"openai_gelu": "gelu_new", "onnx_safe": "gelu"} if naming.scheme != CORE else {}
-    chosen |= {"swiglu": "swiglu", "squared_relu": "relu2", "bias_gelu_fusion": "gelu_new"}
-    return next((name for flag, name in chosen.items() if args.get(flag)), "gelu")
+    chosen |= {
+        "swiglu": "swiglu",
+        "quick_geglu": "quick_geglu",
+        "squared_relu": "relu2",
+        "bias_gelu_fusion": "gelu_new",
+    }
+    return args.get("other_activation") or next((name for flag, name in chosen.items() if args.get(flag)), "gelu")
 
 
 def _positions(args: dict[str, Any], naming: Naming) -> str | None:
     if args.get("use_rotary_position_embeddings"):
+        return "rotary"
+    if args.get("multi_latent_attention") and args.get("position_embedding_type") == "none":  # it rotates by itself
         return "rotary"
     if kind := args.get("position_embedding_type"):
         return _POSITIONS.get(kind, str(kind))
@@ -163,54 +195,24 @@ def with_what_shapes_tell(settings: Settings, shapes: dict[str, Shape]) -> Setti
         "add_bias_linear": "layers.0.self_attention.dense.bias" in shapes,
         "normalization": "layernorm" if has_norm_bias else "rmsnorm",
         "positions": "learned" if POSITIONS in shapes else "rotary",
+        "tied": HEAD not in shapes,
     }
     shown |= {"kv_channels": attention[-1] // settings["num_attention_heads"]} if attention else {}
     shown |= {"max_position_embeddings": shapes[POSITIONS][0]} if POSITIONS in shapes else {}
     return shown | settings
 
 
-def compute_shapes(settings: Settings) -> dict[str, Shape]:
-    """By common name, without the vocabulary's padding."""
-    width, inner, head = settings["hidden_size"], settings["ffn_hidden_size"], settings["kv_channels"]
-    heads, has_bias = settings["num_attention_heads"], settings["add_bias_linear"]
-
-    def linear(name: str, rows: int, columns: int, has_bias: bool = has_bias) -> dict[str, Shape]:
-        return {f"{name}.weight": (rows, columns)} | ({f"{name}.bias": (rows,)} if has_bias else {})
-
-    def norm(name: str, size: int = width) -> dict[str, Shape]:
-        kinds = ("weight", "bias") if settings["normalization"] == "layernorm" else ("weight",)
-        return {f"{name}.{kind}": (size,) for kind in kinds}
-
-    qkv = (heads + 2 * settings["num_key_value_heads"]) * head
-    layer = norm("input_layernorm") | norm("post_attention_layernorm")
-    layer |= linear("self_attention.query_key_value", qkv, width, has_bias or settings["add_qkv_bias"])
-    layer |= linear("self_attention.dense", width, heads * head)
-    for name in ("q", "k") if settings["qk_layernorm"] else ():
-        layer |= norm(f"self_attention.{name}_layernorm", head)
-    experts = settings["num_experts"]
-    layer |= linear("mlp.router", experts, width) if experts else {}
-    for mlp in [f"mlp.experts.{number}" for number in range(experts)] if experts else ["mlp"]:
-        layer |= linear(f"{mlp}.dense_h_to_4h", inner * (2 if settings["activation"] == "swiglu" else 1), width)
-        layer |= linear(f"{mlp}.dense_4h_to_h", width, inner)
-    shapes = dict.fromkeys([EMBEDDING] if settings["tied"] else [EMBEDDING, HEAD], (settings["vocab_size"], width))
-    learned = {POSITIONS: (settings["max_position_embeddings"], width)} if settings["positions"] == "learned" else {}
-    layers = {f"layers.{at}.{name}": shape for at in range(settings["num_layers"]) for name, shape in layer.items()}
-    return {**shapes, **learned, **layers, **norm("final_layernorm")}
-
-
-def make_args(settings: Settings) -> dict[str, Any]:
+def make_args(settings: Settings, catalog: Catalog) -> dict[str, Any]:
     """The arguments from which `derive_settings` gets these again."""
-    activation, scaling, window = settings["activation"], settings["rope_scaling"] or {}, settings["window"]
+    activation, window = settings["activation"], settings["window"]
     args = {key: settings[key] for key in (*_AS_THEY_ARE, "normalization") if key in settings}
-    args |= {key: settings[key] for key, plain in PLAIN_VALUES.items() if settings[key] != plain}
-    args |= {"window_size": (window - 1, 0)} if args.pop("window", None) else {}
-    if args.pop("rope_scaling", None):
-        is_llama3 = scaling["rope_type"] == "llama3"
-        factor = "rope_scaling_factor" if is_llama3 else "rotary_seq_len_interpolation_factor"
-        args |= {"use_rope_scaling": is_llama3, factor: scaling.get("factor")}
+    args |= {key: settings[key] for key in list_unusual(settings, catalog) if key not in ("window", "rope_scaling")}
+    args |= {"window_size": (window - 1, 0)} if window else {}
+    args |= make_scaling_args(settings["rope_scaling"], settings["multi_latent_attention"])
+    args |= {"quick_geglu": True} if activation == "quick_geglu" else {}
     if settings["num_experts"]:
-        args |= {"moe_ffn_hidden_size": settings["ffn_hidden_size"], "moe_router_topk": settings.get("moe_router_topk")}
-        if "moe_router_normalizes" in settings:
+        args |= {key: settings.get(key) for key in ("moe_ffn_hidden_size", "moe_router_topk")}
+        if "moe_router_normalizes" in settings and settings["moe_router_score_function"] == "softmax":
             args["moe_router_pre_softmax"] = not settings["moe_router_normalizes"]
     return args | {
         "swiglu": activation == "swiglu",

@@ -7,11 +7,19 @@ from unickpt.core.index import Index
 from unickpt.core.objects import Inert, as_count
 from unickpt.core.training import KEPT
 from unickpt.frameworks.megatron.dist_checkpoint import SHARDING_TYPE, CoreInfo
+from unickpt.frameworks.megatron.run_config import SETTINGS_FILES, parse_args
 
 OWN_MULTIPLE = "make_vocab_size_divisible_by_before_reshape"  # the job's, where --padded-vocab-size has set another
 QKV_BLOCKS = "ds_sequence_parallel_fpdt"
 _AFTER_ANOTHER_TRAINER = ("--no-load-rng", "--override-opt_param-scheduler")
-_OF_THE_LAUNCH = ("args.", "rng_state", "content_metadata", f"optimizer.{SHARDING_TYPE}", "train_state")
+_OF_THE_LAUNCH = (
+    "args.",
+    "rng_state",
+    "content_metadata",
+    f"optimizer.{SHARDING_TYPE}",
+    "train_state",
+    *SETTINGS_FILES,
+)
 _PROGRESS = ("consumed_train_samples", "consumed_valid_samples", "consumed_train_tokens")
 
 
@@ -44,7 +52,14 @@ def parse_megatron(client_state: dict[Any, Any]) -> MegatronInfo | None:
     args = client_state.get("args")
     if isinstance(args, Inert) and {"tensor_model_parallel_size", "padded_vocab_size"} <= args.attributes.keys():
         return MegatronInfo(args.attributes)
-    return None
+    told = read_settings_files(client_state) if args is None else {}
+    return MegatronInfo(told) if {"num_layers", "hidden_size", "num_attention_heads"} <= told.keys() else None
+
+
+def read_settings_files(client_state: dict[Any, Any]) -> dict[str, Any]:
+    """The arguments that a job without `args` has recorded in a file."""
+    texts = [(name, text) for name in SETTINGS_FILES if isinstance(text := client_state.get(name), str)]
+    return parse_args(*texts[0]) if texts else {}
 
 
 def get_megatron(index: Index) -> MegatronInfo | None:
@@ -59,7 +74,7 @@ def get_iteration(index: Index) -> int | None:
 def list_entries_to_compare(index: Index) -> dict[Any, Any]:
     """The client state, with each argument as an entry of its own."""
     client = dict(index.training.client_state)
-    if megatron := get_megatron(index):
+    if (megatron := get_megatron(index)) and "args" in client:
         client |= {f"args.{key}": value for key, value in megatron.args.items()}
         del client["args"]
     if isinstance(client.get("optimizer"), dict) and (megatron or CoreInfo in index.details):
@@ -69,7 +84,8 @@ def list_entries_to_compare(index: Index) -> dict[Any, Any]:
 
 def belongs_to_launch(index: Index, entry: str) -> bool:
     """Whether an entry is of the command line, of the format or a rank's random state, all of which Megatron saves."""
-    return bool(get_megatron(index)) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
+    is_megatrons = get_megatron(index) or entry in SETTINGS_FILES
+    return bool(is_megatrons) and entry.startswith(_OF_THE_LAUNCH) and not entry.endswith(_PROGRESS)
 
 
 def list_decay_flags(index: Index) -> list[str]:

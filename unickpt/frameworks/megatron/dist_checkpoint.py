@@ -11,6 +11,7 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # the tracker's word for a folder of weights alone
 COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG = "common.pt", "metadata.json", "train_state.pt", "run_config.yaml"
 SIDE_FILES = (COMMON, BACKEND, TRAIN_STATE, RUN_CONFIG)
+VERL_MANIFEST, VERL_PART = "ckpt_contents.json", "dist_ckpt"  # the second is a folder
 TOKENIZER = "tokenizer"  # a folder
 RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})((?:_[0-9]{3,4}){0,2})")
 ITERATION_FOLDER = re.compile(r"iter_([0-9]{7,12})")
@@ -46,6 +47,8 @@ class CoreInfo:
     sharding: str | None  # of the distributed optimizer, if it has one
     is_legacy: bool
     virtual_stages: int
+    is_converted: bool = False  # by unickpt, so that it does not have the layout in its `args`
+    hub_config: str | None = None  # the path of the config.json that verl saves with it
 
     @property
     def own_changes(self) -> list[str]:

@@ -24,12 +24,15 @@ from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimi
 from unickpt.formats.megatron_core.read.states import Matcher
 from unickpt.formats.megatron_core.read.unflattening import States
 from unickpt.formats.options import ReadOptions
+from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.deepspeed import loss_scaler
+from unickpt.frameworks.megatron.args import read_settings_files
 from unickpt.frameworks.megatron.dist_checkpoint import COUNTERS, LEGACY, TRAIN_STATE, CoreInfo, read_layout
 from unickpt.models import core_groups
-from unickpt.models.module_order import is_buffer
+from unickpt.models.catalog import Catalog, get_built_in
+from unickpt.models.core_keys import is_buffer
 from unickpt.transfer.values import read_values
 
 
@@ -41,23 +44,39 @@ def with_train_state(common: dict[Any, Any], train_state: dict[str, Any]) -> dic
     return common | {"train_state": train_state}
 
 
-def assemble(path: str, saved: StateDict, optimizer: DistributedOptimizerState, options: ReadOptions) -> Index:
-    """`saved` holds the model under its keys, and all the common state but a stock optimizer."""
-    index, args = build_index(path, saved, options), fields(saved.tree.get("args"))
+def assemble(
+    path: str,
+    saved: StateDict,
+    optimizer: DistributedOptimizerState,
+    options: ReadOptions,
+    has_shards: bool = True,
+    counts_samples: bool = True,
+) -> Index:
+    """`saved` holds the model under its keys, and all the common state but a stock optimizer.
+
+    With `has_shards`, the weights' pieces are those that the TP ranks held.
+    """
+    index, args = build_index(path, saved, options), fields(saved.tree.get("args")) or read_settings_files(saved.tree)
     layout, stages = read_layout(args, saved.ranks), args.get("virtual_pipeline_model_parallel_size") or 1
     if optimizer.is_stock:
         weights = {name: tensor.weight for name, tensor in index.tensors.items()}
-        matcher = Matcher(path, weights, optimizer, args, options.peek)
+        matcher = Matcher(path, weights, optimizer, args, options.peek, options.catalog or get_built_in(), has_shards)
         index = _with_optimizer(index, matcher, options)
         if (shown := matcher.degrees) and not args:
             dp = max(saved.ranks // (shown.tp * shown.pp), 1)
             layout, stages = replace(layout, tp=shown.tp, pp=shown.pp, dp=dp, ep=shown.ep), shown.virtual_stages
+    else:
+        catalog = options.catalog or get_built_in()
+        buffers = {
+            name: _tensor(t, None, True, catalog) for name, t in index.tensors.items() if is_buffer(name, catalog)
+        }
+        index = index.with_model(tensors={**index.tensors, **buffers}) if buffers else index
     index = _with_loss_scale(_with_counters(index, args), fields(optimizer.scaler), args)
     index = index.with_origin(job_layout=layout if args or optimizer.chain else None)
-    if _has_lost_its_samples(index) and not options.weights_only:
+    if counts_samples and _has_lost_its_samples(index) and not options.weights_only:
         doubt = f"{path}/{TRAIN_STATE}: is missing. It has the consumed samples, so a job would start its data again."
         index = index.with_issues(Issue.each("suspect", [f"{doubt} {RESTORE}"]))
-    return index.with_detail(CoreInfo(optimizer.sharding, saved.format == LEGACY, stages))
+    return index.with_detail(CoreInfo(optimizer.sharding, saved.format == LEGACY, stages, TRAINING_STATE in saved.tree))
 
 
 def _has_lost_its_samples(index: Index) -> bool:
@@ -82,14 +101,17 @@ def _with_optimizer(index: Index, matcher: Matcher, options: ReadOptions) -> Ind
         return index.with_issues([Issue.unusable(error)])
     if strays := [key for key in matcher.saved.states if key not in index.model.names]:
         raise DamagedCheckpointError(f"{index.path}: has optimizer state for {listed(strays, 3)}, but no weights.")
-    tensors = {name: _tensor(each, states.get(name), options.weights_only) for name, each in index.tensors.items()}
+    tensors = {
+        name: _tensor(each, states.get(name), options.weights_only, matcher.catalog)
+        for name, each in index.tensors.items()
+    }
     index = index.with_model(tensors=tensors).with_issues(matcher.issues)
     return _with_groups(index, matcher, states, options.weights_only)
 
 
-def _tensor(saved: Tensor, states: dict[str, View] | None, weights_only: bool) -> Tensor:
+def _tensor(saved: Tensor, states: dict[str, View] | None, weights_only: bool, catalog: Catalog) -> Tensor:
     if not states:
-        role: Role = "buffer" if is_buffer(saved.name) or saved.role == "buffer" else "frozen"
+        role: Role = "buffer" if is_buffer(saved.name, catalog) or saved.role == "buffer" else "frozen"
         return replace(saved, role=role, states={VALUE: saved.weight})
     kept = {name: replace(view, name=saved.name) for name, view in states.items() if name == MASTER or not weights_only}
     return replace(saved, role="trained", states=kept, working=saved.weight)

@@ -8,7 +8,9 @@ from unickpt.core.geometry import Box, round_up
 from unickpt.core.view import View
 from unickpt.errors import listed
 from unickpt.formats.megatron_core.read.saved_optimizer import Buffer, Chained
-from unickpt.models.module_order import Parameter, Spec, count_stacked_dims, is_expert, list_modules, list_unknown_keys
+from unickpt.models.catalog import Catalog
+from unickpt.models.core_keys import count_stacked_dims, find_sharding, is_expert
+from unickpt.models.module_order import Parameter, Spec, list_modules, list_unknown_keys
 from unickpt.models.schemes import EMBEDDING, HEAD
 
 _ALIGNMENT = 64  # of a parameter's start
@@ -42,16 +44,27 @@ class Degrees(NamedTuple):
 class Buckets:
     """A model's weights, and its optimizer's buffers. It raises `Unplaced` if they do not go together."""
 
-    def __init__(self, weights: Mapping[str, View], chain: Mapping[str, Chained], args: Mapping[str, Any]) -> None:
-        if unknown := list_unknown_keys(weights):
+    def __init__(
+        self,
+        weights: Mapping[str, View],
+        chain: Mapping[str, Chained],
+        args: Mapping[str, Any],
+        catalog: Catalog,
+        has_shards: bool,
+    ) -> None:
+        if unknown := list_unknown_keys(weights, catalog):
             raise Unplaced(f"unickpt does not know where Megatron-Core's GPT lists {listed(unknown, 3)}")
         if EMBEDDING not in weights:
             raise Unplaced(f"it has no {EMBEDDING}, so it is not a GPT")
-        self._weights, self._args = weights, args
-        self._cuts = {key: _cuts_of(view, count_stacked_dims(key)) for key, view in weights.items()}
+        self._weights, self._args, self._catalog = weights, args, catalog
+        self._cuts = {
+            key: _cuts_of(view, count_stacked_dims(key)) if has_shards else _predict_cuts(key, view, args, catalog)
+            for key, view in weights.items()
+        }
         members = [chain[prefix] for prefix in sorted(chain)]
         self._dense = _by_rank([member for member in members if not member.is_for_experts])
         self._experts = _by_rank([member for member in members if member.is_for_experts])
+        self._has_predictions = any(key.startswith("mtp.") for key in weights)
         self.degrees = self._degrees()
 
     def _degrees(self) -> Degrees:
@@ -67,27 +80,36 @@ class Buckets:
 
     def slots(self, spec: Spec) -> list[BucketEntry]:
         """The first one for a box is the copy that Megatron itself takes for the main one."""
-        first, layers, last = list_modules({key: view.shape for key, view in self._weights.items()}, spec)
+        shapes = {key: view.shape for key, view in self._weights.items()}
+        first, layers, norm, predictions, last = list_modules(shapes, spec, self._catalog)
         tp, pp, virtual_stages, expert_tp, ep = self.degrees
-        last += [Parameter(EMBEDDING, ())] if pp > 1 and HEAD not in self._weights else []
+        if predictions:  # they may have a stage of their own, so the norm goes with the last layer
+            layers = [*layers[:-1], layers[-1] + norm, *predictions]
+        else:
+            last = norm + last
+        is_tied = pp > 1 and HEAD not in self._weights
         dense, experts = ([list(buffers) for buffers in ranks] for ranks in (self._dense, self._experts))
         experts += [[] for _ in range(pp * ep * expert_tp - len(experts))]
         slots, chunks = list[BucketEntry](), pp * virtual_stages
         for chunk in range(chunks):
-            stage, ends = chunk % pp, (first if chunk == 0 else [], last if chunk == chunks - 1 else [])
+            stage, is_last = chunk % pp, chunk == chunks - 1
             # Their number follows from the buckets' sizes, whichever of its many flags has spread the layers.
-            others = (*range(len(layers) + 1), 0) if chunk < chunks - 1 else ()
+            others = () if is_last else (*range(len(layers) + 1), 0)
             for count in (len(layers) // (chunks - chunk), *others):
-                held = [*ends[0], *(parameter for layer in layers[:count] for parameter in layer), *ends[1]]
+                predicts = count > 0 and len(layers) - count < len(predictions)  # then it has the embedding too
+                held = [*(first if chunk == 0 or predicts else ()), *(each for own in layers[:count] for each in own)]
+                held += [*last, *([Parameter((EMBEDDING,))] if is_tied and not predicts else ())] if is_last else []
                 own = [parameter for parameter in held if parameter.expert is None or not self._experts]
                 if own and self._in_buffers(own, list(dense[stage * tp]), 0) is not None:  # else it ends as empty
                     break
             layers = layers[count:]
             for rank in range(tp):
                 slots += self._required(own, dense[stage * tp + rank], rank, stage)
+            by_rank: dict[int | None, list[Parameter]] = defaultdict(list)
+            for parameter in held:
+                by_rank[self._expert_rank(parameter)].append(parameter)
             for rank in range(ep * expert_tp if self._experts else 0):
-                own = [each for each in held if self._expert_rank(each) == rank // expert_tp]
-                slots += self._required(own, experts[stage * ep * expert_tp + rank], rank, stage)
+                slots += self._required(by_rank[rank // expert_tp], experts[stage * ep * expert_tp + rank], rank, stage)
         if any(dense) or any(experts):
             raise Unplaced("it has more buckets than its parameters fill")
         return slots
@@ -119,32 +141,35 @@ class Buckets:
 
     def _in_buffer(self, parameters: list[Parameter], buffer: Buffer, rank: int) -> list[BucketEntry] | None:
         boxes = [self._boxes(parameter, rank) for parameter in parameters]
-        numels = [sum(box.numel for box in own) for own in boxes]
+        numels = [sum(box.numel for _, box in own) for own in boxes]
         buckets = [buffer.buckets[number] for number in sorted(buffer.buckets)]
         if any(len({view.shape for view in bucket.values()}) != 1 for bucket in buckets):
             return None
         lengths = [next(iter(bucket.values())).numel for bucket in buckets]
         if buffer.is_joined:
-            is_shared = self.degrees.pp > 1 and HEAD not in self._weights
+            is_shared = self.degrees.pp > 1 and (HEAD not in self._weights or self._has_predictions)
             alone = [is_shared and parameter.key == EMBEDDING for parameter in parameters]
             choices = (_closed_at(size, numels, alone) for size in (*self._bucket_sizes(sum(numels)), None))
             lengths = next((choice for choice in choices if sum(choice) == lengths[0]), [])
         if (places := _places(numels, lengths)) is None:
             return None
         slots = []
-        for parameter, own, (number, start) in zip(parameters, boxes, places, strict=True):
+        for own, (number, start) in zip(boxes, places, strict=True):
             number, start = (0, start + sum(lengths[:number])) if buffer.is_joined else (number, start)
-            for box in own:
-                slots.append(BucketEntry(parameter.key, box, buckets[number], start))
+            for key, box in own:
+                slots.append(BucketEntry(key, box, buckets[number], start))
                 start += box.numel
         return slots
 
-    def _boxes(self, parameter: Parameter, rank: int) -> list[Box]:
+    def _boxes(self, parameter: Parameter, rank: int) -> list[tuple[str, Box]]:
         """What a rank holds: all of a replica, or its part of each block, such as the gate's and the up's."""
-        cuts, at = self._cuts[parameter.key], parameter.at
+        boxes, at = [], parameter.at
         ranks = self.degrees.tp if parameter.expert is None else self.degrees.expert_tp
-        own = cuts if len(cuts) % ranks else cuts[rank % ranks :: ranks]
-        return [Box((*at, *box.origin[len(at) :]), box.shape) for box in own]
+        for key in parameter.keys:
+            cuts = self._cuts[key]
+            own = cuts if len(cuts) % ranks else cuts[rank % ranks :: ranks]
+            boxes += [(key, Box((*at, *box.origin[len(at) :]), box.shape)) for box in own]
+        return boxes
 
     def _bucket_sizes(self, numel: int) -> Iterator[int]:
         args = self._args
@@ -158,6 +183,22 @@ class Buckets:
 def _cuts_of(view: View, stacked: int) -> list[Box]:
     """The boxes in which the ranks saved its first layer's first expert."""
     return sorted(box for box, _ in view.pieces if not any(box.origin[:stacked]))
+
+
+def _predict_cuts(key: str, view: View, args: Mapping[str, Any], catalog: Catalog) -> list[Box]:
+    """`_cuts_of` for a tensor that was saved whole. The masters then prove them."""
+    stacked, sharding, ranks = (
+        count_stacked_dims(key),
+        find_sharding(key, catalog),
+        args.get("tensor_model_parallel_size"),
+    )
+    ranks = (args.get("expert_tensor_parallel_size") if is_expert(key) else None) or ranks or 1
+    whole = Box.whole((1,) * stacked + view.shape[stacked:])
+    if sharding in (None, "replicated"):
+        return [whole]
+    dim, count = stacked + (sharding == "columns"), ranks * (2 if sharding == "gated" else 1)
+    size = whole.shape[dim] // count
+    return [whole.along(dim, at * size, size) for at in range(count)]
 
 
 def _by_rank(members: Sequence[Chained]) -> _Ranks:

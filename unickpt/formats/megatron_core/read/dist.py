@@ -1,12 +1,13 @@
 """Megatron-Core's `torch_dist`: a DCP, and a state that all ranks have in common."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from unickpt.containers import torch_load
 from unickpt.core.index import Index
 from unickpt.core.objects import as_count
-from unickpt.errors import RESTORE, UnsupportedCheckpointError, interpreting, parsing
+from unickpt.errors import RESTORE, SALVAGE, DamagedCheckpointError, UnsupportedCheckpointError, interpreting, parsing
 from unickpt.formats.megatron_core.read.assemble import assemble, with_train_state
 from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimizerState
 from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
@@ -15,7 +16,9 @@ from unickpt.formats.pytorch.names import TRAINING_STATE
 from unickpt.formats.pytorch.read import dcp
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
+from unickpt.frameworks.huggingface.config import CONFIG
 from unickpt.frameworks.megatron import dist_checkpoint as core
+from unickpt.frameworks.megatron.run_config import TRANSFORMER_CONFIG, parse_args
 from unickpt.storage import source
 
 
@@ -27,21 +30,49 @@ def read(path: str, options: ReadOptions) -> Index:
     elif not source.exists(backend) or not core.is_megatron_core(source.read_text(backend)):
         return build_index(path, saved, options)
     saved.producer = "Megatron-Core (torch_dist)"
-    saved.side_files = [file for name in core.SIDE_FILES if source.exists(file := os.path.join(path, name))]
-    saved.files += saved.side_files
     with interpreting(path, "a checkpoint of Megatron-Core"):
-        common, optimizer = _common_state(path, saved), DistributedOptimizerState()
-        optimizer.add_settings(common.get("optimizer"))
-        model = {key: value for key, value in saved.tree.items() if not optimizer.takes(key, value)}
-        if optimizer.is_stock:
-            saved.tree, common = model, common | {"optimizer": optimizer.rest}
-        if optimizer.chain:  # under its own keys it would be written with the gaps, and for one layout
-            saved.dcp_items = {}
-        saved.tree = common | saved.tree
-        return assemble(path, saved, optimizer, options)
+        common, above = read_common_state(path, saved), os.path.dirname(path)
+        is_verls = os.path.basename(path) == core.VERL_PART  # before verl saved its parts apart
+        if "args" not in common:
+            own = os.path.join(above, TRANSFORMER_CONFIG) if is_verls else os.path.join(path, core.RUN_CONFIG)
+            common |= read_settings_file(own, saved, options)
+        index = assemble(path, saved, take_optimizer(saved, common), options, counts_samples=not is_verls)
+    info, config = index.detail(core.CoreInfo), os.path.join(above, "huggingface", CONFIG)
+    return index.with_detail(replace(info, hub_config=config)) if info and is_verls and source.exists(config) else index
 
 
-def _common_state(path: str, saved: StateDict) -> dict[Any, Any]:
+def take_optimizer(saved: StateDict, common: dict[Any, Any]) -> DistributedOptimizerState:
+    """Leaves the model and the common state in `saved`."""
+    optimizer = DistributedOptimizerState()
+    optimizer.add_settings(common.get("optimizer"))
+    model = {key: value for key, value in saved.tree.items() if not optimizer.takes(key, value)}
+    if optimizer.is_stock:
+        saved.tree, common = model, common | {"optimizer": optimizer.rest}
+    if optimizer.chain:  # under its own keys it would be written with the gaps, and for one layout
+        saved.dcp_items = {}
+    saved.tree = common | saved.tree
+    return optimizer
+
+
+def read_settings_file(path: str, saved: StateDict, options: ReadOptions) -> dict[str, str]:
+    """Its entry in the client state, if it exists."""
+    if not source.exists(path):
+        return {}
+    saved.files += [] if path in saved.files else [path]
+    try:
+        parse_args(name := os.path.basename(path), text := source.read_text(path))
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = f"{path}: does not hold the job's settings: {error}."
+        if not options.salvage:
+            raise DamagedCheckpointError(f"{problem} {RESTORE} {SALVAGE} takes the weights.") from None
+        saved.warnings.append(problem)
+        return {}
+    return {name: text}
+
+
+def read_common_state(path: str, saved: StateDict) -> dict[Any, Any]:
+    beside = [file for name in core.SIDE_FILES if source.exists(file := os.path.join(path, name))]
+    saved.side_files, saved.files = beside, saved.files + beside
     file, item = os.path.join(path, core.COMMON), saved.tree.pop(core.COMMON_ITEM, None)
     with parsing(file, "a state dict"):
         common = dict(item[0] if item and file not in saved.files else torch_load.load(file).root)

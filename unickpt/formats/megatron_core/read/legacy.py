@@ -29,8 +29,8 @@ from unickpt.formats.megatron_core.read.saved_optimizer import DistributedOptimi
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.read.state_dict import StateDict
 from unickpt.frameworks.megatron import dist_checkpoint as core
-from unickpt.models.module_order import EXPERTS, FUSED_NORMS, LAYERS
-from unickpt.models.modules import find_sharding
+from unickpt.models.catalog import get_built_in
+from unickpt.models.core_keys import EXPERTS, LAYERS, LOCAL_NORMS, find_sharding
 from unickpt.models.schemes import HEAD
 from unickpt.storage import source
 
@@ -139,8 +139,8 @@ class _Folders:
             return _Place(layer, EXPERTS + expert["name"], first + int(expert["number"]))
         local = ("input_layernorm", "self_attention.linear_qkv")
         has_local_norms = all(f"{LAYERS}{match[1]}.{module}.weight" in entries for module in local)
-        for own, fused in FUSED_NORMS.items() if has_local_norms else ():
-            name = fused + name.removeprefix(own) if name.startswith(own) and EXTRA_STATE not in name else name
+        for own, host in LOCAL_NORMS.items() if has_local_norms and EXTRA_STATE not in name else ():
+            name = f"{host}.layer_norm_{name.removeprefix(f'{own}.')}" if name.startswith(f"{own}.") else name
         return _Place(layer, name, None)
 
     def _joined(self, place: _Place, by_rank: dict[int, Any]) -> Any:
@@ -153,7 +153,7 @@ class _Folders:
         return placement.join(place.name, VALUE, [value.shard for value in values])
 
     def _placement(self, name: str) -> Placement:
-        if (sharding := find_sharding(name)) == "replicated":
+        if (sharding := find_sharding(name, self._options.catalog or get_built_in())) == "replicated":
             return Placement("first")
         if sharding:
             is_gated = sharding == "gated" and (self._args.get("swiglu") or self._args.get("quick_geglu"))

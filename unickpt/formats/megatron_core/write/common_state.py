@@ -10,17 +10,18 @@ from unickpt.core import limits
 from unickpt.core.index import Index
 from unickpt.core.objects import Global, Inert, StoredTensor, as_count, fields, number, walk
 from unickpt.core.optimizer_state import STEP
-from unickpt.core.report import Item
+from unickpt.core.report import Item, Omission
 from unickpt.core.training import SHARDING_INFO, Group
 from unickpt.errors import SALVAGE, UnsupportedCheckpointError, UsageError, listed
 from unickpt.formats.megatron_core.version import OWN_ITEM, VERSION
 from unickpt.frameworks.megatron import dist_checkpoint as core
-from unickpt.frameworks.megatron.args import list_decay_flags
+from unickpt.frameworks.megatron.args import get_megatron, list_decay_flags
 from unickpt.frameworks.megatron.dist_checkpoint import FULLY_RESHARDABLE, SHARDING_TYPE, CoreInfo
+from unickpt.frameworks.megatron.run_config import SETTINGS_FILES, update_run_config
 from unickpt.models.core_groups import FOR_EXPERTS, deduplicate_groups
+from unickpt.models.core_keys import is_expert
 from unickpt.models.flags import format_flag
 from unickpt.models.megatron_training import is_own_entry, make_scheduler_state
-from unickpt.models.module_order import is_expert
 
 _ADAM = {"exp_avg", "exp_avg_sq"}
 _DEFAULTS = {"wd_mult": 1.0, "lr_mult": 1.0, "is_decoupled_lr": False, "default_config": True, "bias_correction": True}
@@ -106,10 +107,14 @@ class CommonState:
         self._args = fields(self._client.get("args"))
         self.has_optimizer = bool(index.state_names)
         self.notes: list[str] = []
+        self.omissions: list[Omission] = []
+        self._is_reshardable = True
+        self._limits: list[str] = []  # the notes that are about this format of the optimizer
         self._scheduler = self._client.get("opt_param_scheduler") or index.training.scheduler
         self._has_experts = any(map(is_expert, index.tensors))
         self.items = {key: value for key, value in self._client.items() if "/shard_" in str(key)} | self._rng_items()
-        rest = {key: value for key, value in self._client.items() if key not in self.items and key != "train_state"}
+        apart = {*self.items, "train_state", *SETTINGS_FILES}
+        rest = {key: value for key, value in self._client.items() if key not in apart}
         self.common = {key: value for key, value in rest.items() if is_own_entry(key) or is_plain(value)}
         self.items[OWN_ITEM] = [self._own_item({key: value for key, value in rest.items() if key not in self.common})]
         if aliases:  # they share their bytes here, but not in a copy
@@ -131,6 +136,13 @@ class CommonState:
                 )
         if isinstance(args := self._client.get("args"), Inert):
             self.common["args"] = replace(args, state=self._portable_args())
+
+    def take_format_of(self, path: str, common: dict[Any, Any]) -> None:
+        """That of another save's optimizer, which holds only for the job that made it."""
+        self.common |= {key: common[key] for key in ("optimizer", "content_metadata", "checkpoint_version")}
+        self.notes = [note for note in self.notes if note not in self._limits]
+        self.notes.append(f"It is for the job that saved {path}, with the same TP, PP, EP, layers and buckets.")
+        self._is_reshardable = False
 
     def _own_item(self, client: dict[Any, Any]) -> dict[str, Any]:
         """What Megatron-Core has no place for, and a way back from it needs."""
@@ -168,10 +180,16 @@ class CommonState:
             )
         if self._has_experts:
             own = "above 1, or an expert TP other than TP" if chained else "of 1, and an expert TP equal to TP"
-            self.notes.append(
+            self._limits.append(
                 f"It loads with an EP {own}. Megatron's loader wants other groups otherwise: convert with --ep "
                 f"{1 if chained else 2}."
             )
+        if (job := get_megatron(self._index)) and job.args.get("use_precision_aware_optimizer"):
+            self._limits.append(
+                "Megatron does not load this format into a precision-aware optimizer that keeps remainders. For such "
+                "a job convert with --like, or launch it through `python -m unickpt.run`."
+            )
+        self.notes += self._limits
         if self._args.get("overlap_param_gather_with_optimizer_step"):
             self.notes.append("Leave out --overlap-param-gather-with-optimizer-step, which torch_dist does not allow.")
         if frozen := [tensor.name for tensor in self._index.model.with_role("frozen")]:
@@ -195,16 +213,31 @@ class CommonState:
         if not self._index.detail(CoreInfo):
             # Megatron compares the first, and its default does not depend on the kind of positions.
             args |= {"add_position_embedding": True, "use_distributed_optimizer": True}
-        has_rng = any(key.startswith("rng_state/") for key in self.items)
-        return args | {"ckpt_format": "torch_dist", "no_save_optim": not self.has_optimizer, "no_save_rng": not has_rng}
+        saves = {"no_save_optim": not self.has_optimizer, "no_save_rng": not self._has_rng}
+        return args | {"ckpt_format": "torch_dist"} | saves
+
+    @property
+    def _has_rng(self) -> bool:
+        return any(key.startswith("rng_state/") for key in self.items)
+
+    def list_settings_files(self) -> dict[str, str]:
+        """Megatron-Bridge has no `args`, and asks run_config.yaml what the folder holds."""
+        texts = {name: text for name in SETTINGS_FILES if isinstance(text := self._client.get(name), str)}
+        if core.RUN_CONFIG in texts:
+            saves = {"save_optim": self.has_optimizer, "save_rng": self._has_rng, "ckpt_format": "torch_dist"}
+            saves |= {"dist_ckpt_optim_fully_reshardable": self._is_reshardable, "fully_parallel_save": True}
+            texts[core.RUN_CONFIG] = update_run_config(texts[core.RUN_CONFIG], {"checkpoint": saves})
+        return texts
 
     def train_state(self, is_release: bool) -> dict[str, Any]:
         """Without this file, 0.21 takes the counts from `args`, where its own saves have none."""
         saved = fields(self._client.get("train_state"))
         counts = {"step": self._index.progress.step} | {key: self._args.get(key) or 0 for key in core.COUNTERS}
+        counts[core.COUNTERS[0]] = counts[core.COUNTERS[0]] or self._index.progress.samples or 0
         if None in map(as_count, counts.values()):
             raise UnsupportedCheckpointError(f"{self._index.path}: its counts of samples are no numbers.")
         made = {key: StoredTensor.of(np.int64(count)) for key, count in counts.items()}
         operations = StoredTensor.of(np.float64(number(self._client.get(_OPERATIONS)) or 0))
         made[_OPERATIONS.removeprefix("num_")] = operations
+        made |= {f"do_{phase}": StoredTensor.of(np.bool_(False)) for phase in ("train", "valid", "test")}  # Bridge's
         return made | saved | {"release": StoredTensor.of(np.bool_(is_release))}

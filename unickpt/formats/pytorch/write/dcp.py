@@ -179,6 +179,13 @@ class DcpFiles:
             )
         self._entries[key] = Later(_tensor_entry, (dtype, view.shape, boxes))
 
+    def add_chunks(self, key: str, shape: Shape, chunks: list[tuple[Box, Payload]]) -> None:
+        """A tensor in just these chunks."""
+        for number, (box, payload) in enumerate(chunks):
+            chunk = self._chunks.of(payload, (payload.dtype, box.shape), partial(NewTensor, payload, box.shape))
+            self._places.append((Later(_position, (key, number, box.origin)), *self._append(chunk)))
+        self._entries[key] = Later(_tensor_entry, (chunks[0][1].dtype, shape, [box for box, _ in chunks]))
+
     def _append(self, file: OutputFile) -> tuple[int, int]:
         if self._used and self._used + file.size > _FILE_BYTES:
             self._batches.append([])
