@@ -1,5 +1,8 @@
 """Stands in for Transformer Engine's FusedAdam with `store_param_remainders`, with its arithmetic and its checks."""
 
+import sys
+from types import SimpleNamespace
+
 import torch
 
 
@@ -14,7 +17,21 @@ def split(master):
 
 
 class RemainderAdam(torch.optim.Optimizer):
-    def __init__(self, params, lr, betas, eps, weight_decay, store_param_remainders, master_weights, **_):
+    def __init__(
+        self,
+        params,
+        lr,
+        betas,
+        eps,
+        weight_decay,
+        store_param_remainders,
+        master_weights,
+        master_weight_dtype,
+        exp_avg_dtype,
+        exp_avg_sq_dtype,
+        use_decoupled_grad,
+        **_,
+    ):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.store_param_remainders = store_param_remainders
         assert master_weights and store_param_remainders
@@ -58,5 +75,6 @@ def install():
     from megatron.core import optimizer
     from megatron.core.optimizer import distrib_optimizer, optimizer_config
 
+    sys.modules["transformer_engine.pytorch.optimizers"] = SimpleNamespace(FusedAdam=RemainderAdam)
     optimizer.Adam = distrib_optimizer.Adam = RemainderAdam
     optimizer.is_te_min_version = optimizer_config.is_te_min_version = lambda *_: True

@@ -30,7 +30,7 @@ def assert_has_state(folder, expected):
 
 @pytest.mark.parametrize(("kind", "is_flat"), [("deepseek_v3", True), ("gpt_oss", False)])
 def test_run_config_tells_the_model_and_stays_true_in_the_output(kind, is_flat, core, tmp_path):
-    """Megatron-Core writes the file with Bridge's own code. Bridge's providers have the model's settings in one table."""
+    """Megatron-Core writes the file in Bridge's form. Bridge's providers have the settings in one table."""
     flags = start(kind, tmp_path)
     run = core(flags, steps=2, save=tmp_path / "run", tokens=TOKENS, stand_ins=True, without_args=True)
     path = tmp_path / "run/iter_0000002/run_config.yaml"
@@ -84,7 +84,7 @@ def test_verls_actor_is_one_checkpoint_with_its_optimizer(kind, layout, sharding
     actor = tmp_path / "run/global_step_2/actor"
     run = core(f"{flags} {layout}", 2, steps=2, verl={"folder": str(actor), "sharding": sharding}, stand_ins=True)
     assert_has_state(actor, run.state)
-    with pytest.raises(unickpt.UsageError, match="--base"):
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="--base"):
         unickpt.convert(actor, tmp_path / "hf", to="hf")
 
     # By default verl has the model only as transformers' files.

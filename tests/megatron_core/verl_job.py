@@ -13,7 +13,7 @@ def save(options, args, model, optimizer, scheduler, progress):
     actor, metadata = Path(options["folder"]), {"distrib_optim_sharding_type": options["sharding"]}
     metadata |= {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     live = metadata | {"dp_cp_group": parallel_state.get_data_parallel_group(True)}
-    weights = {"model": model[0].sharded_state_dict(metadata=live)}
+    weights = {"model": model[0].module.sharded_state_dict(metadata=live)}
     parts = {"optimizer": {"optimizer": optimizer.sharded_state_dict(weights, metadata=live)}}
     parts["optimizer"]["lr_scheduler"] = scheduler.state_dict()
     for name, state in (parts | {"model": weights}).items():

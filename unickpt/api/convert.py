@@ -149,6 +149,10 @@ def convert(
 
             index = decode(index)
         index = options.prepare(naming.apply(index, strict))
+        if like is not None:
+            from unickpt.formats.megatron_core.read.template import read_template
+
+            index = index.with_detail(read_template(flags["like"]))
         if is_default:
             stock_loader.refuse_wrong_resume(index)
         return index

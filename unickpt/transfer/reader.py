@@ -33,7 +33,15 @@ from unickpt.storage.source import OpenFiles
 from unickpt.storage.stores import get_access
 from unickpt.transfer.checksums import ChecksumTracker, Entry
 from unickpt.transfer.read_cache import ReadCache
-from unickpt.transfer.transposing import BLOCK_BYTES, SPACING, copy_rows, is_transposed, read_transposed, view_block
+from unickpt.transfer.transposing import (
+    BLOCK_BYTES,
+    SPACING,
+    copy_rows,
+    is_transposed,
+    list_matrices,
+    read_transposed,
+    view_block,
+)
 
 CHUNK_BYTES = 2 << 20  # stays in the CPU's cache between the read, the checksum and the write
 _CONSTANTS = 4  # as many as DoRA on a quantised base has
@@ -141,13 +149,24 @@ class ViewReader:
 
     def _transposed_rows(self, view: View, elements: range, dtype: np.dtype[Any]) -> Iterator[Array]:
         """Boxes of at most a chunk. They are transposed only as they leave, so that the result is in the cache."""
+        for matrix, own in list_matrices(view, elements):
+            yield from self._transposed_matrix(matrix, own, dtype)
+
+    def _transposed_matrix(self, view: View, elements: range, dtype: np.dtype[Any]) -> Iterator[Array]:
         width = view.shape[1]
         rows = range(elements.start // width, ceil_div(elements.stop, width))
         step = self._block_bytes // (width * dtype.itemsize)
         memory = self._block if step else np.empty(width * dtype.itemsize, np.uint8)
         for start in rows[:: step or 1]:
             box = Box((start, 0), (min(step or 1, rows.stop - start), width))
-            read_transposed(view, box, block := view_block(memory, box.shape, dtype), self._scratch, self._read_runs)
+            read_transposed(
+                view,
+                box,
+                block := view_block(memory, box.shape, dtype),
+                self._scratch,
+                self._read_runs,
+                self._read_shard,
+            )
             first, stop = max(elements.start - start * width, 0), min(elements.stop - start * width, box.numel)
             for part in split_flat_range(box.shape, first, stop, CHUNK_BYTES // dtype.itemsize):
                 yield block[part.slices]

@@ -1,15 +1,17 @@
 """Reads views whose rows are their files' columns, as GPT-2's matrices are in Megatron's files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unickpt.core.dtypes import NUMPY, Array, assign
-from unickpt.core.geometry import Box, Shape, ceil_div
+from unickpt.core.geometry import Box, Shape, ceil_div, split_flat_range
 from unickpt.core.records import Span
-from unickpt.core.view import Shard, View
+from unickpt.core.view import Computed, Copy, Piece, Shard, View
+from unickpt.core.view_ops import permute
 
 # Each block of rows takes a pass over the whole stored matrix, so blocks are as large as memory allows.
 BLOCK_BYTES = 128 << 20  # for all threads together
@@ -19,15 +21,31 @@ _CACHE_LINE = 64  # bytes
 _SPACED_BYTES = 8 * _CACHE_LINE
 SPACING = 1 + 2 * _CACHE_LINE / _SPACED_BYTES
 
+ReadCopy = Callable[[Copy, Array], None]
 ReadRuns = Callable[[Iterable[Span], memoryview], None]
 
 
 def is_transposed(view: View) -> bool:
-    """Whether it is a matrix that is stored column by column, in one copy."""
-    if len(view.shape) != 2 or view.is_computed or any(len(p.copies) > 1 for p in view.pieces):
+    """Whether it is a matrix, or a stack of them, that is stored or computed column by column, in one copy."""
+    return len(view.shape) >= 2 and bool(view.pieces) and all(map(_lies_by_column, view.pieces))
+
+
+def _lies_by_column(piece: Piece) -> bool:
+    if len(piece.copies) > 1:
         return False
-    shards = (piece.copies[0].resolve() for piece in view.pieces)
-    return bool(view.pieces) and all(shard.strides[0] == 1 < shard.strides[1] for shard in shards)
+    if isinstance(copy := piece.copies[0], Computed):
+        return copy.axes[-2][0] > copy.axes[-1][0] and bool(copy.axes[-1][1])
+    strides = copy.resolve().strides
+    return 0 < strides[-2] < strides[-1]
+
+
+def list_matrices(view: View, elements: range) -> Iterator[tuple[View, range]]:
+    """Those of a stack that hold these elements, each with its share."""
+    size, stacked = prod(view.shape[-2:]), len(view.shape) - 2
+    for start in range(elements.start // size * size, elements.stop, size):
+        box = next(split_flat_range(view.shape, start, start + size, size))
+        matrix = permute(view.crop(box), (stacked, stacked + 1)) if stacked else view
+        yield matrix, range(max(elements.start - start, 0), min(elements.stop - start, size))
 
 
 class _Strip(NamedTuple):
@@ -47,16 +65,23 @@ def view_block(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, memory, 0, (dtype.itemsize, pitch))
 
 
-def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: ReadRuns) -> None:
+def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: ReadRuns, compute: ReadCopy) -> None:
     """Fills `out` with the box. Pieces that are side by side in the same stored rows are read together."""
     neighbours: dict[tuple[int, ...], list[_Strip]] = defaultdict(list)
     pieces = list(view.within(box))
     if sum(piece.box.numel for piece in pieces) < box.numel:
         out[...] = 0
     for place, (copy,) in pieces:
+        target = out[place.moved(box.origin).slices]
+        if isinstance(copy, Computed):
+            step = max(scratch.size // 4 // copy.shape[0], 1)
+            for start in range(0, copy.shape[1], step):
+                part = Box.whole(copy.shape).along(1, start, min(step, copy.shape[1] - start))
+                compute(copy.narrow(part), target[part.slices])
+            continue
         shard = copy.resolve()
         rows = id(shard.stream), shard.strides[1], shard.offset // shard.strides[1], shard.shape[1]
-        neighbours[rows].append(_Strip(shard, out[place.moved(box.origin).slices]))
+        neighbours[rows].append(_Strip(shard, target))
     for strips in neighbours.values():
         _read_strips(strips, scratch, read)
 
@@ -65,7 +90,7 @@ def _read_strips(strips: list[_Strip], scratch: Array, read: ReadRuns) -> None:
     like = strips[0].shard
     stream, dtype, rows, stride = like.stream, like.dtype, like.shape[1], like.strides[1]
     first = min(shard.offset for shard, _ in strips)
-    width, size = max(shard.offset + shard.shape[0] for shard, _ in strips) - first, NUMPY[dtype].itemsize
+    width, size = max(shard.offset + _span(shard) for shard, _ in strips) - first, NUMPY[dtype].itemsize
     pitch = width if (stride - width) * size >= _WORTH_SKIPPING else max(stride, width)
     memory = scratch if pitch * size <= scratch.size else np.empty(pitch * size, np.uint8)
     step = memory.size // (pitch * size)
@@ -80,7 +105,12 @@ def _read_strips(strips: list[_Strip], scratch: Array, read: ReadRuns) -> None:
         stored = memory[: count * pitch * size].view(NUMPY[dtype]).reshape(count, pitch)
         for shard, out in strips:
             low = shard.offset - first
-            assign(out.T[start : start + count], stored[:, low : low + shard.shape[0]])
+            assign(out.T[start : start + count], stored[:, low : low + _span(shard) : shard.strides[0]])
+
+
+def _span(shard: Shard) -> int:
+    """Of its elements in one stored row, from the first to the last."""
+    return (shard.shape[0] - 1) * shard.strides[0] + 1
 
 
 def copy_rows(out: Array, rows: Array) -> Array:

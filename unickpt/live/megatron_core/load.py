@@ -6,6 +6,8 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+import torch
+
 from unickpt.checkpoint.resume_point import choose
 from unickpt.core.account import describe_omissions, list_omissions
 from unickpt.core.geometry import Shape
@@ -207,6 +209,7 @@ class _Load:
         own = [each.working for each in tensors if each.working and each.working.dtype == get_dtype_name(entry.tensor)]
         return entry.cut(own if len(own) == len(tensors) else [tensor.weight for tensor in tensors])
 
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def _fill(self, index: Index, pool: Pool) -> None:
         entries = [each for each in self._entries.values() if all(part.key in index.tensors for part in each.parts)]
         payloads = [Payload.of(self._cut(index, each, None), get_dtype_name(each.tensor)) for each in entries]

@@ -79,6 +79,9 @@ def plan_schedule(index: Index, scheduler: Any) -> dict[str, Any]:
 
 
 def set_schedule(scheduler: Any, state: dict[str, Any]) -> None:
+    for group in () if scheduler.override_opt_param_scheduler else scheduler.optimizer.param_groups:
+        if group.get("default_config", True) and not group.get("is_decoupled_lr"):  # it goes by the group's own
+            group |= {key: state[key] for key in ("max_lr", "min_lr") if key in state}
     scheduler.num_steps = 0  # it adds the saved count to its own
     scheduler.load_state_dict(state)
 

@@ -1,6 +1,7 @@
 """A folder of verl's Megatron back end, which saves the model, the optimizer and the random states apart."""
 
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,7 @@ from unickpt.models.family_loading import load_families
 from unickpt.models.schemes import EMBEDDING
 from unickpt.storage import source
 
+_WRAPPER = re.compile(r"^(optimizer\.state\.\w+\.)?(?:module\.)+")
 _STATE = "optimizer.state.exp_avg."
 
 
@@ -48,7 +50,7 @@ def read(path: str, options: ReadOptions) -> Index:
         for folder in (os.path.join(path, name, VERL_PART) for name in parts):
             part = dcp.read(folder)
             common |= dist.read_common_state(folder, part)
-            saved.tree |= saved.take_files_of(part)
+            saved.tree |= {_WRAPPER.sub(r"\1", key): value for key, value in saved.take_files_of(part).items()}
         common = {"opt_param_scheduler" if key == "lr_scheduler" else key: value for key, value in common.items()}
         common |= dist.read_settings_file(os.path.join(path, TRANSFORMER_CONFIG), saved, options)
         common |= {"iteration": step} if (step := as_count(manifest.get("global_step"))) is not None else {}

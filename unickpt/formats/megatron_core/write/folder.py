@@ -39,7 +39,7 @@ class Options(WriteOptions):
 
     dtype: str | None = None
     ep: int | None = None
-    like: str | None = None  # an iteration's folder
+    like: str | None = None  # the folder whose `Template` the index has
 
     def __post_init__(self) -> None:
         state_dicts.ExportOptions(self.dtype)
@@ -48,14 +48,6 @@ class Options(WriteOptions):
 
         if self.like and (self.ep or self.dtype):
             raise UsageError("--like tells the job's EP and types, so it takes no --ep and no --dtype.")
-
-    def prepare(self, index: Index) -> Index:
-        if not self.like:
-            return index
-        from unickpt.formats.megatron_core.write.template import read_template
-
-        with interpreting(self.like, "a checkpoint of Megatron-Core"):
-            return index.with_detail(read_template(self.like))
 
     def destination(self, path: str, index: Index) -> str:
         """Megatron finds a checkpoint by its folder's name. Any other name is that of the folder to put it in."""
@@ -99,7 +91,7 @@ def _add_reshardable(index: Index, options: Options, files: dcp.DcpFiles) -> Com
 
 
 def _add_like_template(source: Index, files: dcp.DcpFiles) -> CommonState:
-    from unickpt.formats.megatron_core.write.template import Template, is_of_the_old_job
+    from unickpt.formats.megatron_core.template import Template, is_of_the_old_job
 
     template = source.detail(Template)
     assert template
@@ -152,7 +144,7 @@ def _other_spec_names(index: Index) -> dict[str, str]:
     """Outside a dense GPT, the specs differ in which norms they fuse. All keys of such a norm share their bytes."""
     if not any(is_expert(key) or "_up_proj." in key for key in index.tensors):
         return {}
-    modules, names = {key.rpartition(".weight")[0] for key in index.tensors}, {}
+    modules, names = {key.rpartition(".weight")[0] for key in index.tensors}, dict[str, str]()
     for key in index.tensors:
         plain, *fused = list_spellings(key, get_built_in())
         held = [each for each in fused if each.rpartition(".")[0] in modules or ".mlp.linear_fc1." in each]

@@ -3,7 +3,6 @@
 A precision-aware optimizer with remainders loads no other format, since Megatron passes those through fp32 tensors.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +11,11 @@ from typing import Any, NamedTuple
 from unickpt.core.edits import rename_tensors
 from unickpt.core.geometry import Box, Shape
 from unickpt.core.index import Index
-from unickpt.core.objects import Inert, fields
+from unickpt.core.objects import Inert
 from unickpt.core.optimizer_state import STEP
 from unickpt.core.payload import Fragment, Payload
-from unickpt.core.placement import MASTER
 from unickpt.core.view import View
-from unickpt.errors import ModelMismatchError, UsageError, listed
-from unickpt.formats.megatron_core.read import dist
-from unickpt.formats.megatron_core.read.states import Matcher
-from unickpt.formats.options import ReadOptions
-from unickpt.formats.pytorch.read import dcp
+from unickpt.errors import ModelMismatchError, listed
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.args import get_megatron, parse_megatron
 from unickpt.frameworks.megatron.run_config import SETTINGS_FILES
@@ -134,32 +128,3 @@ def _list_fragments(views: list[tuple[int, View]], run: range) -> Iterator[Fragm
     for start, view in views:
         if elements := range(max(run.start - start, 0), min(run.stop - start, view.numel)):
             yield Fragment(view, elements, start + elements.start - run.start)
-
-
-def read_template(path: str) -> Template:
-    saved, options = dcp.read(path), ReadOptions()
-    common = dist.read_common_state(path, saved)
-    common |= {} if "args" in common else dist.read_settings_file(f"{path}/{core.RUN_CONFIG}", saved, options)
-    items, optimizer = dict(saved.tree), dist.take_optimizer(saved, dict(common))
-    if optimizer.sharding != "dp_reshardable":
-        raise UsageError(f"{path}: has no optimizer in Megatron's default format, so it cannot serve as --like.")
-    weights = {key: view for key, view in saved.tree.items() if isinstance(view, View)}
-    job = parse_megatron(common)
-    matcher = Matcher(path, weights, optimizer, job.args if job else fields(common.get("args")), True, get_built_in())
-    matcher.states()
-    buckets: dict[str, Bucket] = {}
-    entries: dict[str, list[tuple[int, str, Box]]] = defaultdict(list)
-    for key, box, states, start in matcher.slots:
-        for state, view in states.items():
-            entries[view.name].append((start, key, box))
-            buckets[view.name] = Bucket(
-                MASTER if state == "param" else state, view.dtype, view.numel, entries[view.name]
-            )
-    objects = {key: value if "optimizer." in key else [None] for key, value in items.items() if "/shard_" in key}
-    return Template(
-        path,
-        common,
-        {key: value for key, value in objects.items() if not is_of_the_old_job(key) and not key.startswith("unickpt/")},
-        {key: Weight(view.shape, view.dtype, [box for box, _ in view.pieces]) for key, view in weights.items()},
-        buckets,
-    )
