@@ -74,7 +74,7 @@ def test_an_optimizer_of_experts_that_were_apart_goes_into_their_stacks(tmp_path
 
 def test_without_transformers_the_refusal_names_the_extra_and_a_family_still_exports(tmp_path, monkeypatch):
     monkeypatch.setattr(class_probe, "find_spec", lambda name: None)
-    for kind in ("mixtral", "qwen2_moe"):
+    for kind in ("mixtral", "olmoe"):
         (folder := tmp_path / kind).mkdir()
         base = hub.saved(folder / "base", kind)
         if kind == "mixtral":

@@ -15,6 +15,7 @@ import unickpt
 from tests.support import hub
 from tests.support.core_jobs import EP, PP, RATES, TP, assert_same_state, launch_flags
 from tests.support.families import FAMILIES, build, saved
+from tests.support.paths import ROOT
 
 TOLERANCE = 2e-5
 LOCAL, ENGINE = "--transformer-impl local", "--transformer-impl transformer_engine --no-moe-grouped-gemm"
@@ -202,3 +203,20 @@ def test_a_stored_run_has_its_live_logits_and_moments(run, tmp_path):
     found = unickpt.open(unickpt.convert(run, tmp_path / "all", to="universal", names="hf"))
     for key, expected in load_file(run.parent / "truth.safetensors").items():
         np.testing.assert_array_equal(found.read(*key.split("/")), expected, err_msg=key)
+
+
+def test_a_users_file_adds_modules_with_their_order_in_the_buckets(core, tmp_path):
+    own = {"family": ROOT / "configs/glm4-family.toml"}
+    there = unickpt.convert(source := saved(tmp_path / "source", "glm4"), tmp_path / "there", to="megatron-core", **own)
+    model = f"{model_flags(there)} --spec tests.megatron_core.sandwich_spec spec"
+    started = core(f"{model} {launch_flags(there)}", tokens=TOKENS)
+    np.testing.assert_allclose(started.logits[..., : hub.VOCABULARY], hub.logits(hub.load(source)), atol=TOLERANCE)
+    run = core(f"{model} {launch_flags(there)} {TP}", 2, steps=2, save=tmp_path / "run")
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="post_layernorm"):
+        unickpt.convert(tmp_path / "run", tmp_path / "any", to="megatron-core")
+    moved = unickpt.convert(tmp_path / "run", tmp_path / "any", to="megatron-core", **own)
+    live = core(f"{model} --load {tmp_path / 'run'}", tokens=TOKENS, plugin={"family": str(own["family"])})
+    for job in (live, core(f"{model} {launch_flags(moved)}")):
+        assert_same_state(job.state, run.state)
+    exported = hub.load(unickpt.convert(tmp_path / "run", tmp_path / "hf", to="hf", **own).destination)
+    np.testing.assert_allclose(hub.logits(exported), live.logits, atol=TOLERANCE)

@@ -90,7 +90,10 @@ def test_the_gaps_are_neither_reported_nor_copied(copy, tmp_path):
 def test_an_order_that_the_contents_do_not_prove_is_refused(copy, tmp_path):
     file = (source := copy(core_sample(LEGACY))) / ITERATION / "mp_rank_01" / "distrib_optim.pt"
     change(file, lambda saved: gathered(saved).update(param=gathered(saved)["param"].roll(64)))
-    with pytest.raises(unickpt.DamagedCheckpointError, match=r"mp_rank_01.*cannot be proved.*--weights-only"):
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match=r"in another order.*--weights-only"):
+        unickpt.convert(source, tmp_path / "new", to="megatron-core", strict=False)
+    change(file, lambda saved: gathered(saved).update(param=gathered(saved)["param"] * 1.1))
+    with pytest.raises(unickpt.DamagedCheckpointError, match=r"mp_rank_01.*corrupt.*--weights-only"):
         unickpt.convert(source, tmp_path / "new", to="megatron-core", strict=False)
     assert "not masters" in unickpt.convert(source, tmp_path / "new", to="dcp", weights_only=True).warnings[0]
 

@@ -30,12 +30,12 @@ FAMILIES = {
     "qwen3_moe": _QWEN | {"decoder_sparse_step": 2},
     "smollm3": {"no_rope_layer_interval": 2},
 }
-_OLD = {"llama": {}, "mixtral": {"num_local_experts": 4}}
+_OTHERS = {"llama": {}, "glm4": {"head_dim": 8}, "mixtral": {"num_local_experts": 4}}
 
 
 def build(kind, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **_SIZES | (FAMILIES | _OLD)[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **_SIZES | (FAMILIES | _OTHERS)[kind] | changes)
     model = hub.randomised(transformers.AutoModelForCausalLM.from_config(config))
     for name, gain in model.named_parameters() if "linear_num_key_heads" in vars(config) else ():
         if name.endswith("norm.weight") and "linear_attn" not in name:  # these are zero-centred

@@ -47,7 +47,7 @@ def judge(chain, results, core):
     if not step.has_optimizer:
         return
     before, after = (
-        in_transformers(_whole([{"state": report[when]} for report in reports]), sample.config)
+        in_transformers(_whole([{"state": report[when]} for report in reports])["state"], sample.config)
         for when in ("before", "after")
     )
     assert_megatron_resumed(reports, before, after, truth, "--override-opt-param-scheduler" in flags)

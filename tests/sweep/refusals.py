@@ -50,7 +50,7 @@ def _has_trait(trait):
 REASONS = {
     "no adapter": ("has no LoRA tensors", _has_no_adapter),
     "unknown model": (
-        "(lacks a|has no) config.json|but not its `args`|`args` do not tell|no table has .* experts",
+        "(lacks a|has no) config.json|(but not its|neither) `args`|settings do not tell|no table has .* experts",
         _is_unknown,
     ),
     "unmerged adapter": ("it is a LoRA run", _is_unmerged),
@@ -59,7 +59,10 @@ REASONS = {
         _megatron_lacks_a_setting,
     ),
     "stock universal loader": ("own universal loader would not resume", _stock_loader_is_wrong),
-    "lost in an export": ("does not keep the list of the pipeline's layer files|but not its `args`", _was_exported),
+    "lost in an export": (
+        "does not keep the list of the pipeline's layer files|but not its `args`|has neither `args`",
+        _was_exported,
+    ),
     "incomplete optimizer": (
         "listed by position|lacks the groups' hyperparameters|one step for all parameters, and these have none",
         _has_trait("incomplete optimizer"),

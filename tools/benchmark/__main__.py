@@ -127,6 +127,8 @@ def _translate_weights(bench: Bench, size: str) -> None:
     source = bench.source(f"{size}-gpt2")
     command = bench.reshape(source, "--names", "megatron-pipeline", "--qkv", "interleaved", "--tp", "4")
     bench.compare(f"From transformers to Megatron, {size}", source, bench.copy(source) | command)
+    command = bench.convert(source, "--to", "megatron-core")
+    bench.compare(f"From transformers to Megatron-Core, {size}", source, bench.copy(source) | command)
     source = bench.source(f"{size}-megatron")
     command = bench.convert(source, "--to", "hf")
     bench.compare(f"From Megatron to transformers, {size}", source, bench.copy(source) | command)
@@ -169,6 +171,14 @@ def core(bench: Bench, size: str = "124m") -> None:
 
 def large_core(bench: Bench) -> None:
     core(bench, "1.3b")
+
+
+def core_moe(bench: Bench) -> None:
+    source = bench.source("1.1b-moe")
+    if not (exported := source.with_name("exported")).exists():
+        measure.run(python("-m", "unickpt", "convert", source, exported, "--to", "hf"))
+    commands = bench.copy(exported) | bench.convert(source, "--to", "hf")
+    bench.compare("Exporting 1.1b-moe, against a copy of its masters", source.parent, commands)
 
 
 def large(bench: Bench) -> None:
@@ -242,12 +252,19 @@ def plan(_: Bench) -> None:
         (512, 12800, 8, 16, 32),
         (512, 12800, 8, 16, 128),
     ):
-        facts = measure.last_line(python("-m", "tools.benchmark.planning", *map(str, sizes)))
-        print(
-            "  {parameters:17,} parameters {tensors:6,} tensors {ranks:7,} ranks: {seconds:5.1f} s "
-            "{peak_mib:5.0f} MiB; {files:7,} files of {written:,} bytes".format(**facts),
-            flush=True,
-        )
+        _report_plan("tools.benchmark.planning", *map(str, sizes))
+    print("Planning the export of DeepSeek-V3 from Megatron-Core at EP64 x PP16")
+    _report_plan("tools.benchmark.planning_moe")
+
+
+def _report_plan(*command: str) -> None:
+    print(
+        "  {parameters:17,} parameters {tensors:6,} tensors {ranks:7,} ranks: {seconds:5.1f} s "
+        "{peak_mib:5.0f} MiB; {files:7,} files of {written:,} bytes".format(
+            **measure.last_line(python("-m", *command))
+        ),
+        flush=True,
+    )
 
 
 CASES: dict[str, Callable[[Bench], None]] = {
@@ -267,6 +284,7 @@ CASES: dict[str, Callable[[Bench], None]] = {
         average,
         decode,
         large_core,
+        core_moe,
         shards,
         many,
         many_live,

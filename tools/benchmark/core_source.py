@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from tests.megatron_core import on_cpu, server
@@ -12,6 +13,8 @@ def save() -> None:
     """It takes no step. The moments are the masters themselves, so that 1.3B parameters fit in memory."""
     from megatron.training.checkpointing import save_checkpoint
 
+    if "--multi-latent-attention" in sys.argv:
+        import_module("tests.megatron_core.stand_ins").install()
     _, model, optimizer, scheduler, progress = server.set_up(sys.argv[2:])
     for part in optimizer.chained_optimizers:
         for group in part.optimizer.param_groups:

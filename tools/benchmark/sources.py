@@ -118,9 +118,8 @@ def megatron(folder: Path, sizes: gpt.Sizes, with_optimizer: bool = False) -> No
     import unickpt  # late, since a first load is timed with its import
 
     gpt2(own := folder / "transformers", sizes, with_optimizer)
-    unickpt.reshape(
-        own, folder / "step", names="megatron-pipeline", qkv="interleaved", tp=4, dp=2, padded_vocab_size=50304
-    )
+    layout = {"tp": 4, "dp": 2, "padded_vocab_size": 50304, "strict": False}  # the source decays its norms too
+    unickpt.reshape(own, folder / "step", names="megatron-pipeline", qkv="interleaved", **layout)
     shutil.rmtree(own)
 
 
@@ -130,6 +129,19 @@ def megatron_core(folder: Path, sizes: gpt.Sizes, dp: int) -> None:
         --max-position-embeddings {sizes.context} --vocab-size {sizes.vocabulary} --bf16 --grad-reduce-in-bf16 --lr 1e-4
         --tensor-model-parallel-size 2 --overlap-grad-reduce --save-interval 1 --save""".split()
     subprocess.run([sys.executable, "-m", "tools.benchmark.core_source", str(2 * dp), *flags, folder], check=True)
+    (folder / "latest").write_text("iter_0000001")
+
+
+def latent_moe(folder: Path) -> None:
+    """DeepSeek-V3's kind with 1.1B parameters, at EP2."""
+    flags = """--num-layers 9 --hidden-size 1024 --ffn-hidden-size 4096 --num-attention-heads 16 --vocab-size 32000
+        --max-position-embeddings 4096 --normalization RMSNorm --norm-epsilon 1e-6 --position-embedding-type rope
+        --swiglu --disable-bias-linear --untie-embeddings-and-output-weights --multi-latent-attention --qk-layernorm
+        --q-lora-rank 512 --kv-lora-rank 256 --rope-type rope --num-experts 32 --moe-ffn-hidden-size 1152
+        --moe-layer-freq [0]+[1]*8 --moe-shared-expert-intermediate-size 1152 --moe-router-score-function sigmoid
+        --moe-router-enable-expert-bias --expert-model-parallel-size 2 --bf16 --grad-reduce-in-bf16 --lr 1e-4
+        --save-interval 1 --save""".split()
+    subprocess.run([sys.executable, "-m", "tools.benchmark.core_source", "2", *flags, folder], check=True)
     (folder / "latest").write_text("iter_0000001")
 
 
@@ -219,6 +231,7 @@ SOURCES = {
     "124m-megatron-run": lambda folder: megatron(folder, GPT_124M, with_optimizer=True),
     "124m-core": lambda folder: megatron_core(folder, GPT_124M, dp=2),
     "1.3b-core": lambda folder: megatron_core(folder, GPT_1_3B, dp=1),
+    "1.1b-moe": latent_moe,
     "10001-tensors": lambda folder: tiny_tensors(folder, 10_001),
     "100001-tensors": lambda folder: tiny_tensors(folder, 100_001),
     "100-groups": lambda folder: many_groups(folder, 100),

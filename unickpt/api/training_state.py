@@ -49,7 +49,8 @@ def compare_training_state(first: Index, second: Index, reader: ViewReader) -> I
             yield name, _both(one, other), not (is_unrecorded or is_of_launch)
     for name in dict.fromkeys([*first.model.extra_state, *second.model.extra_state]):  # one at a time: it can be large
         one, other = (join_states(each.model.extra_state.get(name, [_ABSENT]), each.path) for each in (first, second))
-        if differ(one, other):
+        is_empty = "/shard_" in name and all(_is_unset(each) or each == [None] for each in (one, other))
+        if not is_empty and differ(one, other):  # only some of Megatron's layers save that they have none
             if differ(one := decode(one, first.path).state, other := decode(other, second.path).state):
                 yield name, _both(one, other), True
     for (key, detail), names in _differing_settings(first, second, differ, is_across).items():

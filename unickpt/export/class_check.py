@@ -51,6 +51,7 @@ def check_class(index: Index, config: StatedConfig, family: Family | None, base:
 def _check_by_table(index: Index, config: StatedConfig, family: Family) -> None:
     settings = huggingface.read_settings(family, config)
     index = without(index, mtp.select_in_files(index, family, settings["num_layers"]))
+    index = huggingface.unstack_experts(index, family)
     if settings["tied"] and family.embedding in index.tensors:
         index = without(index, [family.head])
     elif tensor := index.model.find(family.embedding):  # the head may be the one that owns their data

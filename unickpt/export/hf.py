@@ -169,7 +169,8 @@ class _Export:
             index = self._names.to_memory(self._index, self._report)
         config = self._correct_config(index)
         if not isinstance(self._names, ClassNames):
-            index = self._names.to_files(index, None, self._report)
+            has_experts = any(".experts." in name for name in index.tensors)  # only they have several layouts
+            index = self._names.to_files(index, self._base_weights if has_experts else None, self._report)
         elif "quantization_config" not in config:
             index = self._in_layout(index, config, self._names.model.name)
         cause, family = getattr(self._names, "cause", ""), huggingface.find_family(self._families, config)

@@ -55,7 +55,8 @@ class FamilyNames(OwnNames):
         return self._family.head
 
     def to_files(self, index: Index, layout: Index | None, report: Report) -> Index:
-        return huggingface.unstack_experts(index, self._family)
+        is_stacked = layout and huggingface.has_stacks(layout.model.names, self._family)
+        return index if is_stacked else huggingface.unstack_experts(index, self._family)
 
 
 Names = OwnNames | ClassNames

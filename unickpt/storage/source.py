@@ -195,6 +195,14 @@ class OpenFiles:
             self.bytes_read += len(out)
             self.paths.add(path)
 
+    def read_rows(self, path: str, starts: range, width: int, out: memoryview) -> None:
+        """`width` bytes from each start on, end to end. There are thousands, so it does little for each."""
+        self.read_into(path, starts[0], out[:width])
+        read = self._readers[get_store(path)].read_into
+        for at, start in zip(range(width, len(starts) * width, width), starts[1:], strict=True):
+            read(path, start, out[at : at + width])
+        self.bytes_read += (len(starts) - 1) * width
+
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()

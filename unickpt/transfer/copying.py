@@ -125,10 +125,17 @@ class Copier(NamedTuple):
                         own = Part(part.number, alone, offset, elements.start * size, elements.stop * size)
                         alike[key].append(_Piece(task, view, size, own))
         for pieces in alike.values():
-            if len(pieces) > 1 and _may_overlap(pieces):
+            if len(pieces) > 1 and _is_one_small_transpose(pieces):
+                yield [(piece.task, piece.part) for piece in pieces]
+            elif len(pieces) > 1 and _may_overlap(pieces):
                 yield from _in_step(pieces)
             else:
                 yield from ([(piece.task, piece.part)] for piece in pieces)
+
+
+def _is_one_small_transpose(pieces: list[_Piece]) -> bool:
+    """Each takes some columns of every stored row, so the rows are read once and kept for all."""
+    return sum(piece.view.nbytes for piece in pieces) <= SHARED_BYTES and is_transposed(pieces[0].view)
 
 
 def _may_overlap(pieces: list[_Piece]) -> bool:
@@ -144,7 +151,7 @@ def _in_step(pieces: list[_Piece]) -> Iterator[_Round]:
     """A round takes the same elements of every piece, and as many as the reader can keep."""
     view = pieces[0].view
     spread = max([len({id(piece.view) for piece in pieces}), *(len(part.copies) for part in view.pieces)])
-    step = max(min(SHARED_BYTES // spread, CHUNK_BYTES) // itemsize(view.dtype), 1)
+    step = max(min(SHARED_BYTES // 2 // spread, CHUNK_BYTES) // itemsize(view.dtype), 1)
     if (row := prod(view.shape[1:])) <= step:
         step -= step % row
     rounds: dict[int, _Round] = defaultdict(list)

@@ -9,7 +9,7 @@ import numpy as np
 from unickpt.core.dtypes import Array
 from unickpt.core.records import Record, Span
 
-SHARED_BYTES = 8 << 20
+SHARED_BYTES = 16 << 20
 
 _Read = Callable[[Record, int, memoryview], None]
 

@@ -26,7 +26,7 @@ from unickpt.core.dtypes import (
 )
 from unickpt.core.geometry import Box, Shape, ceil_div, extent, is_contiguous, split_flat_range
 from unickpt.core.payload import Payload
-from unickpt.core.records import Record, Span
+from unickpt.core.records import Record, Span, StripedBytes
 from unickpt.core.view import Computed, Copy, Input, Piece, Repeat, Shard, View
 from unickpt.errors import UsageError
 from unickpt.storage.source import OpenFiles
@@ -36,6 +36,7 @@ from unickpt.transfer.read_cache import ReadCache
 from unickpt.transfer.transposing import (
     BLOCK_BYTES,
     SPACING,
+    Reads,
     copy_rows,
     is_transposed,
     list_matrices,
@@ -159,14 +160,10 @@ class ViewReader:
         memory = self._block if step else np.empty(width * dtype.itemsize, np.uint8)
         for start in rows[:: step or 1]:
             box = Box((start, 0), (min(step or 1, rows.stop - start), width))
-            read_transposed(
-                view,
-                box,
-                block := view_block(memory, box.shape, dtype),
-                self._scratch,
-                self._read_runs,
-                self._read_shard,
+            reads = Reads(
+                self._read_runs, None if self._is_sharing or self._is_far else self._read_rows, self._read_shard
             )
+            read_transposed(view, box, block := view_block(memory, box.shape, dtype), self._scratch, reads)
             first, stop = max(elements.start - start * width, 0), min(elements.stop - start * width, box.numel)
             for part in split_flat_range(box.shape, first, stop, CHUNK_BYTES // dtype.itemsize):
                 yield block[part.slices]
@@ -292,9 +289,10 @@ class ViewReader:
             self._read_runs(shard.runs(), raw_bytes(out))
         elif not (self._is_far or self._is_sharing) and _is_narrow(shard):
             rows, width = np.empty(shard.shape, dtype), shard.shape[1] * dtype.itemsize
-            with self._repeating(True):  # the check reads the whole rows, once for all ranks
-                starts = (shard.offset * dtype.itemsize + row * strides[0] for row in range(shard.shape[0]))
-                self._read_runs((run for at in starts for run in shard.stream.runs(at, width)), raw_bytes(rows))
+            first = shard.offset * dtype.itemsize
+            self._read_rows(
+                shard.stream, range(first, first + shard.shape[0] * strides[0], strides[0]), width, raw_bytes(rows)
+            )
             assign(out, rows)
         elif (size := extent(shard.shape, shard.strides) * dtype.itemsize) <= CHUNK_BYTES:
             # One read of the whole span beats a short read for each row. Whoever has the first columns checks them.
@@ -331,6 +329,20 @@ class ViewReader:
                 self._cache.read(record, start, part, self._read_file)
             else:
                 self._read_file(record, start, part)
+
+    def _read_rows(self, stream: StripedBytes, starts: range, width: int, out: memoryview) -> None:
+        """The check reads the whole rows, once for all who take some columns."""
+        whole = stream.single_run(starts[0], starts[-1] + width - starts[0])
+        if whole is None or whole.record.data is not None:
+            with self._repeating(True):
+                self._read_runs((run for start in starts for run in stream.runs(start, width)), out)
+            return
+        shift = whole.record.offset + whole.start - starts[0]
+        self.files.read_rows(
+            whole.record.path, range(starts.start + shift, starts.stop + shift, starts.step), width, out
+        )
+        if self._checksums:
+            self.tracker.require(whole.record)
 
     def _read_file(self, record: Record, start: int, out: memoryview) -> None:
         self.files.read_into(record.path, record.offset + start, out)

@@ -9,25 +9,32 @@ import numpy as np
 
 from unickpt.core.dtypes import NUMPY, Array, assign
 from unickpt.core.geometry import Box, Shape, ceil_div, split_flat_range
-from unickpt.core.records import Span
+from unickpt.core.records import Span, StripedBytes
 from unickpt.core.view import Computed, Copy, Piece, Shard, View
 from unickpt.core.view_ops import permute
 
 # Each block of rows takes a pass over the whole stored matrix, so blocks are as large as memory allows.
 BLOCK_BYTES = 128 << 20  # for all threads together
-_WORTH_SKIPPING = 32 << 10  # bytes between the wanted parts of two stored rows
+_WORTH_SKIPPING = 2 << 10  # bytes between the wanted parts of two stored rows
+_WORTH_UNSTACKING = 1 << 16  # elements of one matrix
 _TILE_COLUMNS = 512
 _CACHE_LINE = 64  # bytes
 _SPACED_BYTES = 8 * _CACHE_LINE
 SPACING = 1 + 2 * _CACHE_LINE / _SPACED_BYTES
 
-ReadCopy = Callable[[Copy, Array], None]
-ReadRuns = Callable[[Iterable[Span], memoryview], None]
+
+class Reads(NamedTuple):
+    """How a reader fills memory."""
+
+    runs: Callable[[Iterable[Span], memoryview], None]
+    rows: Callable[[StripedBytes, range, int, memoryview], None] | None  # some bytes from each start on, unchecked
+    copy: Callable[[Copy, Array], None]
 
 
 def is_transposed(view: View) -> bool:
     """Whether it is a matrix, or a stack of them, that is stored or computed column by column, in one copy."""
-    return len(view.shape) >= 2 and bool(view.pieces) and all(map(_lies_by_column, view.pieces))
+    is_matrix = len(view.shape) == 2 or (len(view.shape) > 2 and prod(view.shape[-2:]) >= _WORTH_UNSTACKING)
+    return is_matrix and bool(view.pieces) and all(map(_lies_by_column, view.pieces))
 
 
 def _lies_by_column(piece: Piece) -> bool:
@@ -65,7 +72,7 @@ def view_block(memory: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, memory, 0, (dtype.itemsize, pitch))
 
 
-def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: ReadRuns, compute: ReadCopy) -> None:
+def read_transposed(view: View, box: Box, out: Array, scratch: Array, reads: Reads) -> None:
     """Fills `out` with the box. Pieces that are side by side in the same stored rows are read together."""
     neighbours: dict[tuple[int, ...], list[_Strip]] = defaultdict(list)
     pieces = list(view.within(box))
@@ -77,31 +84,36 @@ def read_transposed(view: View, box: Box, out: Array, scratch: Array, read: Read
             step = max(scratch.size // 4 // copy.shape[0], 1)
             for start in range(0, copy.shape[1], step):
                 part = Box.whole(copy.shape).along(1, start, min(step, copy.shape[1] - start))
-                compute(copy.narrow(part), target[part.slices])
+                reads.copy(copy.narrow(part), target[part.slices])
             continue
         shard = copy.resolve()
         rows = id(shard.stream), shard.strides[1], shard.offset // shard.strides[1], shard.shape[1]
         neighbours[rows].append(_Strip(shard, target))
     for strips in neighbours.values():
-        _read_strips(strips, scratch, read)
+        _read_strips(strips, scratch, reads)
 
 
-def _read_strips(strips: list[_Strip], scratch: Array, read: ReadRuns) -> None:
+def _read_strips(strips: list[_Strip], scratch: Array, reads: Reads) -> None:
     like = strips[0].shard
     stream, dtype, rows, stride = like.stream, like.dtype, like.shape[1], like.strides[1]
     first = min(shard.offset for shard, _ in strips)
     width, size = max(shard.offset + _span(shard) for shard, _ in strips) - first, NUMPY[dtype].itemsize
-    pitch = width if (stride - width) * size >= _WORTH_SKIPPING else max(stride, width)
+    # Whoever has the first columns of a record with a checksum reads whole rows, and so checks them for all.
+    is_checking = first % stride < like.strides[0] and next(like.runs()).record.crc is not None
+    is_narrow = reads.rows and not is_checking and stride >= 2 * width and (stride - width) * size >= _WORTH_SKIPPING
+    pitch = width if is_narrow else max(stride, width)
     memory = scratch if pitch * size <= scratch.size else np.empty(pitch * size, np.uint8)
     step = memory.size // (pitch * size)
     for start in range(0, rows, step):
         count = min(step, rows - start)
-        if pitch == stride:
-            runs = list(stream.runs((first + start * stride) * size, ((count - 1) * stride + width) * size))
+        starts = range((first + start * stride) * size, (first + (start + count) * stride) * size, stride * size)
+        if reads.rows and is_narrow:
+            reads.rows(stream, starts, width * size, memory.data)
+        elif pitch == stride:
+            last = stride if is_checking and start + count < rows else width
+            reads.runs(stream.runs(starts[0], starts[-1] + last * size - starts[0]), memory.data)
         else:
-            starts = range((first + start * stride) * size, (first + (start + count) * stride) * size, stride * size)
-            runs = [run for at in starts for run in stream.runs(at, width * size)]
-        read(runs, memory.data)
+            reads.runs((run for at in starts for run in stream.runs(at, width * size)), memory.data)
         stored = memory[: count * pitch * size].view(NUMPY[dtype]).reshape(count, pitch)
         for shard, out in strips:
             low = shard.offset - first

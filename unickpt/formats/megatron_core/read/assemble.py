@@ -58,15 +58,15 @@ def assemble(
     """
     index, args = build_index(path, saved, options), fields(saved.tree.get("args")) or read_settings_files(saved.tree)
     layout, stages = read_layout(args, saved.ranks), args.get("virtual_pipeline_model_parallel_size") or 1
+    catalog = options.catalog or get_built_in()
     if optimizer.is_stock:
         weights = {name: tensor.weight for name, tensor in index.tensors.items()}
-        matcher = Matcher(path, weights, optimizer, args, options.peek, options.catalog or get_built_in(), has_shards)
+        matcher = Matcher(path, weights, optimizer, args, options.peek, catalog, has_shards, options.weights_only)
         index = _with_optimizer(index, matcher, options)
         if (shown := matcher.degrees) and not args:
             dp = max(saved.ranks // (shown.tp * shown.pp), 1)
             layout, stages = replace(layout, tp=shown.tp, pp=shown.pp, dp=dp, ep=shown.ep), shown.virtual_stages
     else:
-        catalog = options.catalog or get_built_in()
         buffers = {
             name: _tensor(t, None, True, catalog) for name, t in index.tensors.items() if is_buffer(name, catalog)
         }

@@ -34,6 +34,10 @@ _WEIGHTS_ONLY = f"{SALVAGE} takes the weights, and the job resets its optimizer.
 _INTERLEAVED = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
 
+def _only_masters(slot: BucketEntry) -> BucketEntry:
+    return slot._replace(bucket={name: view for name, view in slot.bucket.items() if name in MASTERS})
+
+
 @dataclass
 class Matcher:
     """`states` raises if it cannot vouch for them."""
@@ -45,6 +49,7 @@ class Matcher:
     may_peek: bool
     catalog: Catalog
     has_shards: bool = True
+    masters_only: bool = False
     issues: list[Issue] = field(default_factory=list)
     degrees: Degrees | None = None  # as the buckets show them
     slots: list[BucketEntry] = field(default_factory=list)  # of every rank, in the order that holds
@@ -101,7 +106,8 @@ class Matcher:
         for slots in predictions:
             main: dict[tuple[str, Box], BucketEntry] = {}
             spare = [slot for slot in slots if main.setdefault((slot.key, slot.box), slot) is not slot]
-            states = self._with_masters(unflatten_buckets(main.values(), self.weights))
+            wanted = map(_only_masters, main.values()) if self.masters_only else main.values()
+            states = self._with_masters(unflatten_buckets(wanted, self.weights))
             if wrong := self._mismatches(states):
                 failures.append((wrong, slots))
                 continue
@@ -150,8 +156,8 @@ class Matcher:
         is_told = {"transformer_impl", "moe_grouped_gemm"} <= self.args.keys() and not self.args.get("spec")
         if not is_told and next(others, None):
             raise self._unsupported(
-                "it keeps remainders in place of masters, which cannot prove the order of the buckets, and its "
-                "settings do not say which layers it was built of"
+                "it keeps remainders (--use-precision-aware-optimizer), which cannot prove the order of the buckets, "
+                "and its settings do not say which layers it was built of"
             )
 
     def _is_in_another_order(self, wrong: list[Mismatch], slots: list[BucketEntry]) -> bool:
