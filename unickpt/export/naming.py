@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.frameworks.huggingface.config import CAUSAL_ENDINGS, EMBEDDING, HEAD, Config, get_architecture
-from unickpt.models import class_probe, huggingface
+from unickpt.models import class_probe, expert_stacks, huggingface
 from unickpt.models.canonical import without_constants
 from unickpt.models.class_names import ClassNames, list_tensors
 from unickpt.models.family import Family
@@ -49,14 +49,14 @@ class FamilyNames(OwnNames):
 
     def to_memory(self, index: Index, report: Report) -> Index:
         index = without_constants(huggingface.with_prefix(index, self._family), self._family.ignored, report)
-        return huggingface.stack_experts(index, self._family)
+        return expert_stacks.stack_experts(index, self._family)
 
     def _get_head(self) -> str:
         return self._family.head
 
     def to_files(self, index: Index, layout: Index | None, report: Report) -> Index:
-        is_stacked = layout and huggingface.has_stacks(layout.model.names, self._family)
-        return index if is_stacked else huggingface.unstack_experts(index, self._family)
+        is_stacked = layout and expert_stacks.has_stacks(layout.model.names, self._family)
+        return index if is_stacked else expert_stacks.unstack_experts(index, self._family)
 
 
 Names = OwnNames | ClassNames

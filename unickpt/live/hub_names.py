@@ -15,7 +15,7 @@ from unickpt.errors import UnsupportedCheckpointError, listed
 from unickpt.formats.pytorch.write.state_dicts import is_quantised
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.request import Request
-from unickpt.models import huggingface
+from unickpt.models import expert_stacks, huggingface
 from unickpt.models.autoep import from_autoep, to_autoep
 from unickpt.models.canonical import HF, StatedConfig, Target, Translated, without_constants
 from unickpt.models.class_names import ClassNames, is_saved_pretrained
@@ -68,8 +68,8 @@ def _to_memory(index: Index, model: Any, names: Collection[str], family: Family 
     if own := _ask_live(model):
         result = own.to_memory(result, report, keep=names)
     elif family:
-        is_stacked = huggingface.has_stacks(names, family) or any(name.endswith(".experts.w1") for name in names)
-        result = (huggingface.stack_experts if is_stacked else huggingface.unstack_experts)(result, family)
+        is_stacked = expert_stacks.has_stacks(names, family) or any(name.endswith(".experts.w1") for name in names)
+        result = (expert_stacks.stack_experts if is_stacked else expert_stacks.unstack_experts)(result, family)
     return to_autoep(result, names)
 
 

@@ -8,7 +8,7 @@ from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.frameworks.huggingface.config import get_architecture
 from unickpt.frameworks.megatron.args import get_megatron
-from unickpt.models import huggingface, megatron, tables
+from unickpt.models import expert_stacks, huggingface, megatron, tables
 from unickpt.models.autoep import from_autoep
 from unickpt.models.canonical import HF, Target
 from unickpt.models.catalog import Catalog
@@ -81,8 +81,8 @@ def _as_in_memory(index: Index, other: Index, families: Sequence[Family]) -> Ind
             index = huggingface.with_prefix(index, family)
         if family.is_in(index.model.names):  # a mask that only one side saved
             index = without(index, set(tables.select_matching(family.ignored, index.tensors)).difference(other.tensors))
-            if huggingface.has_stacks(from_autoep(other).model.names, family):
-                index = huggingface.stack_experts(index, family)
+            if expert_stacks.has_stacks(from_autoep(other).model.names, family):
+                index = expert_stacks.stack_experts(index, family)
     return index
 
 

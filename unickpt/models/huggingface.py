@@ -1,6 +1,6 @@
 """Between the common form and a transformers class."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from unickpt.core.edits import rename_tensors, replace_tensors, without
@@ -26,11 +26,11 @@ from unickpt.models.canonical import (
 )
 from unickpt.models.catalog import Settings
 from unickpt.models.core_names import find_member
+from unickpt.models.expert_stacks import unstack_experts
 from unickpt.models.family import Family
 from unickpt.models.megatron import with_order, with_vocabulary, without_mtp
 from unickpt.models.schemes import EMBEDDING, Naming
 from unickpt.models.settings import ROUTING, compare_settings
-from unickpt.models.tables import Row
 from unickpt.models.vocabulary import with_rows
 from unickpt.transfer.compare import are_equal
 
@@ -296,28 +296,3 @@ def _rows(common: CanonicalModel, target: Target, stated: int, given: StatedConf
             f"{common.index.path}: has {least} tokens in {most} rows, but {origin} {rows}. Give a size between them."
         )
     return rows
-
-
-def _list_stacks(family: Family) -> list[Row]:
-    """transformers 5 holds a layer's experts in two stacks, in a module `mlp`. Its files have them one by one."""
-    rows = []
-    for row in (entry.row for entry in family.tensors if not entry.is_join):
-        parts = tuple(part.replace("{kind}", "weight") for part in row.parts)
-        block, is_expert, _ = parts[0].partition(".experts.{expert}.")
-        if is_expert:
-            layer = block.rpartition(".")[0]
-            rows.append(Row(f"{layer}.mlp.experts.{'gate_up_proj' if parts[1:] else 'down_proj'}", parts))
-            rows.append(Row(f"{layer}.mlp.gate.{{rest}}", (f"{block}.gate.{{rest}}",)))
-    return list(dict.fromkeys(rows))
-
-
-def stack_experts(index: Index, family: Family) -> Index:
-    return tables.fuse(index, rows) if (rows := _list_stacks(family)) else index
-
-
-def unstack_experts(index: Index, family: Family) -> Index:
-    return tables.split(index, rows) if (rows := _list_stacks(family)) else index
-
-
-def has_stacks(names: Collection[str], family: Family) -> bool:
-    return bool(tables.select_matching([row.whole for row in _list_stacks(family) if row.stacked_by], names))
