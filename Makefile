@@ -7,6 +7,7 @@ OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
 NEW_DEEPSPEED := $(VENV)/deepspeed-0.20.4
 MEGATRON_CORE := $(VENV)/megatron-core
 OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
+LIBAIO := $(VENV)/libaio
 S3_SERVER := $(VENV)/s3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -17,7 +18,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
-		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed
+		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 	PYTHONPATH=$(abspath $(NEW_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m new_deepspeed tests/resume
@@ -64,5 +65,13 @@ ifeq ($(CONDA),)
 	@echo "SeaweedFS comes from conda-forge, and there is no micromamba, mamba or conda. The tests of s3:// are skipped."
 else
 	$(CONDA) create --yes --quiet --prefix $(abspath $(S3_SERVER)) --override-channels -c conda-forge seaweedfs=4.18 s5cmd
+	touch $@
+endif
+
+$(LIBAIO)/.installed: | $(VENV)/.torch
+ifeq ($(CONDA),)
+	@echo "libaio comes from conda-forge too. The tests of a job with NVMe offload are skipped."
+else
+	$(CONDA) create --yes --quiet --prefix $(abspath $(LIBAIO)) --override-channels -c conda-forge libaio
 	touch $@
 endif

@@ -164,7 +164,7 @@ def test_a_comparison_cannot_be_mistaken_for_a_truth_value():
 
 
 @pytest.mark.parametrize("has_swap_files", [True, False], ids=["with-swap-files", "without"])
-def test_nvme_offload_is_refused_before_anything_is_written(has_swap_files, copy, cli):
+def test_nvme_offload_without_the_names_of_its_files_is_refused_before_anything_is_written(has_swap_files, copy, cli):
     def offload(root):
         root["ds_config"]["zero_optimization"]["offload_optimizer"] = {"device": "nvme"}
 

@@ -6,8 +6,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 import unickpt
 from tests.support import jobs
 from tests.support.jobs import Job
-from tests.support.loading import attempt, loaded, refused
-from tests.support.paths import DATA
+from tests.support.loading import loaded, refused
 from tools.ranks import launch, torch
 
 nn = torch.nn
@@ -130,21 +129,6 @@ def test_a_rule_without_effect_is_refused(original, tmp_path):
     assert "'frist.weight' matches no tensor" in refused(run.job, run.folder, unickpt.PlacementError, rules=rules)
     rules.write_text(f"{rule}optional = true")
     assert loaded(run.job, run.folder, rules=rules).after.state["steps"] == run.before.state["steps"]
-
-
-def test_deepspeeds_own_load_is_not_trusted_with_nvme_offload(original):
-    def load(engine):
-        engine.optimizer.swap_optimizer = True
-        try:
-            unickpt.load(engine, run.folder)
-        finally:
-            engine.optimizer.swap_optimizer = False
-
-    run = original(Job(stage=3))
-    for outcome in attempt(run.job, load):
-        assert "restores only the swap files" in str(outcome.error) and outcome.is_untouched
-    with pytest.raises(unickpt.UnsupportedCheckpointError, match="NVMe"):
-        unickpt.load(nn.Linear(2, 2), DATA / "nvme" / "ckpt")
 
 
 def put(folder, name, contents):

@@ -118,7 +118,7 @@ def test_layers_are_written_and_read_apart_or_as_a_hybrid_model(kind, layers, co
     ("kind", "layers", "layout", "first_name"),
     [
         ("deepseek_v3", LOCAL, PP, "model.layers.2.eh_proj.weight"),
-        ("qwen3_5_text", DELTA, PP, "mtp.fc.weight"),
+        ("qwen3_5_text", DELTA, TP, "mtp.fc.weight"),
         ("glm4_moe", ENGINE, f"{PP} --overlap-grad-reduce --ddp-bucket-size 900", "model.layers.2.eh_proj.weight"),
     ],
 )
@@ -141,6 +141,12 @@ def test_mtp_layers_survive_another_layout_and_the_classs_files(kind, layers, la
     assert started.state.keys() >= {key for key in run.state if key[0].startswith("mtp.layers.0.e")}
     differences = unickpt.diff(tmp_path / "run", back, weights_only=True).differences
     assert all(each.max_abs is not None and each.max_abs < 2e-7 for each in differences)
+
+    assert unickpt.diff(folder, unickpt.convert(folder, tmp_path / "copy", to="hf")).same
+    plain = f"{model.replace('|', '').partition('/')[0]} --load {tmp_path / 'run'}".replace("--mtp-num-layers 1", "")
+    with pytest.raises(AssertionError, match="other MTP layers"):
+        core(plain, stand_ins=True, plugin=True)
+    assert core(plain, stand_ins=True, plugin={"strict": False}).progress == run.progress
 
     carried = unickpt.convert(there, tmp_path / "carried", to="hf", base=folder)
     np.testing.assert_array_equal(load_file(tmp_path / "carried/model.safetensors")[first_name], files[first_name])
@@ -173,6 +179,22 @@ def test_kimi_k2_is_taken_with_its_publishers_code_and_its_own_yarn(tmp_path):
     back = unickpt.convert(there, tmp_path / "back", to="hf")
     assert unickpt.diff(source, back).same
     assert json.loads((tmp_path / "back/config.json").read_text())["model_type"] == "kimi_k2"
+
+
+def test_an_export_keeps_the_routers_bias_in_fp32_and_names_no_quantiser_and_no_absent_code(tmp_path):
+    source = saved(tmp_path / "source", "deepseek_v3")
+    config = json.loads((source / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (source / "config.json").write_text(json.dumps(config))
+    there = unickpt.convert(source, tmp_path / "there", to="megatron-core", dtype="bf16")
+    for name, base in (("alone", None), ("based", source)):
+        result = unickpt.convert(there, tmp_path / name, to="hf", dtype="bf16", base=base)
+        assert (
+            not {"auto_map", "quantization_config"} & json.loads((tmp_path / name / "config.json").read_text()).keys()
+        )
+        bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+        np.testing.assert_array_equal(unickpt.open(result).read(bias), load_file(source / "model.safetensors")[bias])
 
 
 def test_the_text_model_is_taken_out_of_a_published_qwen3_5(tmp_path):

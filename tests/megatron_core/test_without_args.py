@@ -94,6 +94,8 @@ def test_verls_actor_is_one_checkpoint_with_its_optimizer(kind, layout, sharding
     assert_has_state(tmp_path / "run", run.state)
     assert unickpt.diff(tmp_path / "hf", unickpt.convert(actor, tmp_path / "again", to="hf", dtype="bf16")).same
     assert json.loads((tmp_path / "again/config.json").read_text())["model_type"] == kind
+    moved = unickpt.convert(actor, tmp_path / "moved", to="megatron-core")
+    assert unickpt.diff(tmp_path / "hf", unickpt.convert(moved, tmp_path / "third", to="hf", dtype="bf16")).same
     resumed = core(flags.partition(" --load")[0] + f" --vocab-size 128 {RATES} --bf16", load=str(actor), stand_ins=True)
     assert_same_state(resumed.state, run.state)
 

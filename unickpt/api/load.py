@@ -40,8 +40,8 @@ def load(
         path, client_state = unickpt.load(model, "checkpoints", optimizer=optimizer, lr_scheduler=scheduler)
 
     Args:
-        engine: A DeepSpeed engine; a torch module: plain, under DDP or FSDP2, or on the meta device; or a
-            Megatron-Core model, or the list of its chunks.
+        engine: A DeepSpeed engine; a torch module: plain, under DDP or FSDP2, or on the meta device; a
+            Megatron-Core model; or a list of this rank's pipeline stages or model chunks.
         load_dir: The checkpoint, or a run's folder, of which the newest whole save is taken. It may be a URL.
         tag: Which checkpoint of a save directory.
         load_module_strict: False allows missing and unexpected tensors.

@@ -16,7 +16,7 @@ from unickpt.export.base_model import Base
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.frameworks.huggingface.config import HEAD, get_architecture, is_vocabulary, list_contradictions, read_json
 from unickpt.frameworks.huggingface.trainer_folder import TRAINER_STATE
-from unickpt.models import class_probe, expert_stacks, huggingface, mtp
+from unickpt.models import class_probe, expert_stacks, huggingface
 from unickpt.models.canonical import StatedConfig
 from unickpt.models.class_names import describe_tensors
 from unickpt.models.family import Family
@@ -50,7 +50,6 @@ def check_class(index: Index, config: StatedConfig, family: Family | None, base:
 
 def _check_by_table(index: Index, config: StatedConfig, family: Family) -> None:
     settings = huggingface.read_settings(family, config)
-    index = without(index, mtp.select_in_files(index, family, settings["num_layers"]))
     index = expert_stacks.unstack_experts(index, family)
     if settings["tied"] and family.embedding in index.tensors:
         index = without(index, [family.head])

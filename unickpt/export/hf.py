@@ -67,11 +67,19 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
             translation = index.detail(Translated)
             assert translation and translation.config
             index, config = _with_mtp_of_base(index, translation.config, base, families, report)
+            config = without_quantiser(_without_absent_code(config, companions, report), index.tensors.values(), report)
             is_as_saved = False
     if not any(map(hub_files.is_of_a_tokenizer, companions)):
         report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
     index = with_files(index, companions.values()).with_omissions(report.omissions)
     return index.with_detail(HubFolder(config, companions, report.notes, is_as_saved))
+
+
+def _without_absent_code(config: Config, companions: Collection[str], report: Report) -> Config:
+    if "auto_map" not in config or any(name.endswith(".py") for name in companions):
+        return config
+    report.note("config.json no longer names the publisher's code, which is not in the source. --base supplies that.")
+    return {key: value for key, value in config.items() if key != "auto_map"}
 
 
 def _with_mtp_of_base(
@@ -174,9 +182,11 @@ class _Export:
         elif "quantization_config" not in config:
             index = self._in_layout(index, config, self._names.model.name)
         cause, family = getattr(self._names, "cause", ""), huggingface.find_family(self._families, config)
-        if family and family.mtp and isinstance(self._names, ClassNames):  # the layout is transformers' then
-            family = None
-        config["architectures"] = [check_class(index, self._stated._replace(values=config), family, self._base, cause)]
+        built = index
+        if family and family.mtp and (depth := family.stated_in(config).get("num_layers")):
+            built = without(index, mtp.select_in_files(index, family, depth))
+            family = None if isinstance(self._names, ClassNames) else family  # the layout is transformers' then
+        config["architectures"] = [check_class(built, self._stated._replace(values=config), family, self._base, cause)]
         if self._value_head:
             self._report.note(f"{listed(list(self._value_head))} are written too, where TRL's wrapper looks for them.")
             index = with_only(index, state_dicts.list_weights(index) | self._value_head)

@@ -14,6 +14,7 @@ from unickpt.checkpoint.open import retry_without_damaged_shards
 from unickpt.checkpoint.session import storage_session
 from unickpt.core.account import describe_omissions, list_omissions
 from unickpt.core.index import Index
+from unickpt.core.payload import Payload
 from unickpt.core.report import Issue
 from unickpt.distributed.communicator import Communicator
 from unickpt.distributed.torch_group import beside_default_group
@@ -38,7 +39,7 @@ from unickpt.live.model.tensors import to_local
 from unickpt.live.moving_average import allocate_like, as_module
 from unickpt.live.objects import untrusted_error
 from unickpt.live.open import Opened, open_for_job
-from unickpt.live.optim.state import set_group_steps, set_options
+from unickpt.live.optim.state import PartitionState, set_group_steps, set_options
 from unickpt.live.plan import RankPlan
 from unickpt.live.request import Loaded, Request
 from unickpt.live.summary import marking_half_loaded, tell
@@ -234,15 +235,30 @@ class _Load:
         comm, adapter, pool = self._comm, self._adapter, self._pool
         adapter.optimizer.before_load()
 
+        def read_into(weights: list[Destination], states: list[tuple[PartitionState, dict[str, Payload]]]) -> None:
+            for state, payloads in states:
+                installed = state.install(payloads)
+                weights += [Destination(to_local(tensor), payloads[name]) for name, tensor in installed.items()]
+            adapter.synchronize()
+            fill(weights, pool)
+            adapter.synchronize()
+
         def read() -> None:
-            targets = [*plan.weights, *plan.optimizer.targets]
-            for state, payloads in plan.optimizer.states:
-                targets += [
-                    Destination(to_local(tensor), payloads[name]) for name, tensor in state.install(payloads).items()
-                ]
-            adapter.synchronize()
-            fill(targets, pool)
-            adapter.synchronize()
+            is_in_memory, states = adapter.optimizer.is_in_memory, plan.optimizer.states
+            read_into(
+                [*(each for each in plan.weights if is_in_memory(each.tensor)), *plan.optimizer.targets],
+                [pair for pair in states if is_in_memory(pair[0].partition.values)],
+            )
+            for turn in adapter.optimizer.list_turns():
+                with turn as (stand_in, values):
+                    own = [(state, payloads) for state, payloads in states if state.partition.values is stand_in]
+                    read_into(
+                        [each._replace(tensor=values.detach()) for each in plan.weights if each.tensor is stand_in],
+                        [
+                            (replace(state, partition=replace(state.partition, values=values)), data)
+                            for state, data in own
+                        ],
+                    )
 
         comm.on_all_ranks(read)
         pool.check()

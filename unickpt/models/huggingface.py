@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from unickpt.core.details import NeverRounded
 from unickpt.core.edits import rename_tensors, replace_tensors, without
 from unickpt.core.index import Index
 from unickpt.core.objects import fields
@@ -247,7 +248,9 @@ def to_hf(common: CanonicalModel, families: Sequence[Family], target: Target) ->
     names = sorted(index.tensors, key=tables.make_sort_key(family.names))
     aliases = {family.head: family.embedding} if settings["tied"] else {}
     index = index.with_model(tensors={name: index.tensors[name] for name in names}, aliases=aliases)
-    return mtp.to_files(index, family, depth, mtp_layers), config
+    index = mtp.to_files(index, family, depth, mtp_layers)
+    buffers = [tensor.name for tensor in index.model.with_role("buffer") if tensor.dtype == "float32"]
+    return (index.with_detail(NeverRounded(buffers)) if buffers else index), config
 
 
 def _check_architecture(index: Index, family: Family, config: StatedConfig) -> None:

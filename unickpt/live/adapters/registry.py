@@ -20,7 +20,8 @@ def _recognise_deepspeed(job: Any) -> type[Adapter] | None:
 
 
 def _recognise_torch(job: Any) -> type[Adapter] | None:
-    return TorchAdapter if isinstance(job, torch.nn.Module) else None
+    stages = job if isinstance(job, (list, tuple)) and job else [job]
+    return TorchAdapter if all(isinstance(stage, torch.nn.Module) for stage in stages) else None
 
 
 ADAPTERS: list[Callable[[Any], type[Adapter] | None]] = [_recognise_deepspeed, _recognise_torch]

@@ -17,6 +17,7 @@ from unickpt.errors import UnsupportedEngineError, UsageError
 from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler, to_grad_scaler
 from unickpt.live.adapters.base import Adapter, RankCoordinates
 from unickpt.live.adapters.meta_device import allocating
+from unickpt.live.model.stages import join_stages
 from unickpt.live.model.tensors import LiveModule, LiveTensor, find_window, survey
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import OptimizerAdapter, Partition, load_by_own_code, take_out_state
@@ -98,8 +99,10 @@ class TorchAdapter(Adapter):
 
     def __init__(self, model: Any, request: Request) -> None:
         ranks, rank = (dist.get_world_size(), dist.get_rank()) if is_in_a_group() else (1, 0)
-        self._root = _unwrap_model(model)
-        _shard_again(self._root)
+        stages = list(map(_unwrap_model, _list_stages(model)))
+        for stage in stages:
+            _shard_again(stage)
+        self._root = join_stages(stages)
         live = survey(self._root, describe=_describe)
         place = RankCoordinates(dp=rank, is_first_replica=rank == 0)
         optimizer = TorchOptimizers(request.job_optimizer, live)
@@ -111,7 +114,8 @@ class TorchAdapter(Adapter):
 
     @staticmethod
     def device(job: Any) -> Any:
-        return next((each.device for each in job.parameters() if each.device.type not in ("cpu", "meta")), None)
+        parameters = (each for stage in _list_stages(job) for each in stage.parameters())
+        return next((each.device for each in parameters if each.device.type not in ("cpu", "meta")), None)
 
     def __str__(self) -> str:
         is_sharded = any(tensor.window for tensor in self.live.tensors.values())
@@ -156,6 +160,10 @@ class TorchAdapter(Adapter):
         else:
             notes.append("The loss scale is the job's own: the checkpoint has none.")
         return lambda: None
+
+
+def _list_stages(job: Any) -> list[Any]:
+    return list(job) if isinstance(job, (list, tuple)) else [job]
 
 
 def _unwrap_model(model: Any) -> Any:

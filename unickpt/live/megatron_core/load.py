@@ -113,7 +113,12 @@ class _Load:
             if {name for name, _ in chunk.named_parameters()} <= set(index.model.names):
                 return Other.PLAIN_MODULE
         raise_all(index.refusals if self._wants_state else index.errors)
-        raise_all([UnsupportedCheckpointError(each) for each in index.messages("unread") if self._wants_state])
+        if self._wants_state and index.messages("unread"):
+            raise UnsupportedCheckpointError(
+                f"{index.path}: its optimizer's state has no names, and a Megatron-Core job cannot tell them. Resume "
+                "it once under DeepSpeed or FSDP, whose saves have names, or reset the optimizer with "
+                "load_optimizer_states=False (--no-load-optim)."
+            )
         return moving_average.set_aside(index)
 
     def _is_as_saved(self, index: Index) -> bool:

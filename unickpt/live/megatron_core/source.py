@@ -65,6 +65,10 @@ def _match(index: Index, shapes: Mapping[str, Shape], catalog: Catalog, request:
     kinds = {"lacks": [key for key in shapes if key not in index.tensors]}
     kinds["also has"] = [name for name in index.tensors if name not in shapes]
     problems = [f"it {verb} {listed(names, 3)}" for verb, names in kinds.items() if names]
+    if problems and not resized and all(key.startswith("mtp.") for names in kinds.values() for key in names):
+        change = f"The job has other MTP layers than the checkpoint: {'; '.join(problems)}."
+        request.permit_change(change, "Give it the run's --mtp-num-layers.", notes)
+        return without(index, kinds["also has"])
     if resized or (problems and request.match_strictly):
         problems += [f"it has {listed(resized, 3)}"] if resized else []
         remedy = "" if resized else " If you mean that, load_module_strict=False continues."

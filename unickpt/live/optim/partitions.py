@@ -1,5 +1,7 @@
 """Where an optimizer keeps this rank's part of the parameters."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -70,6 +72,13 @@ class OptimizerAdapter:
 
     def before_load(self) -> None:
         """Called before any tensor changes."""
+
+    def list_turns(self) -> Iterator[AbstractContextManager[tuple[Any, Any]]]:
+        """For partitions that cannot all be in memory: a context for each, with its `values` and the real tensor."""
+        return iter(())
+
+    def is_in_memory(self, values: Any) -> bool:
+        return True
 
     def settle(self, foreign: dict[Any, Any]) -> None:
         """Lets an optimizer with a loader of its own load the state that was put in place, with `foreign` entries."""

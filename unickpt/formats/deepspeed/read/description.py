@@ -12,6 +12,7 @@ from unickpt.core.objects import StoredTensor
 from unickpt.formats.deepspeed.read.flats import FlatBuffer
 from unickpt.formats.deepspeed.read.module_values import ModuleValues
 from unickpt.formats.deepspeed.read.rank_files import RankFiles
+from unickpt.formats.deepspeed.read.swap_files import list_swap_files
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.config import get_precision
 from unickpt.frameworks.megatron.args import parse_megatron
@@ -43,6 +44,7 @@ def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: R
             *(model.path for model in others.values()),
             *(shard.path for shards in save.shards for shard in shards),
             *stored.files,
+            *list_swap_files(save),
         ],
     )
 

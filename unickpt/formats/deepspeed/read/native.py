@@ -54,10 +54,11 @@ class _Builder:
 
     def build(self) -> Index:
         save, index = self._save, self._index
-        if swap_files.is_on_nvme(save):
+        is_on_nvme = swap_files.is_on_nvme(save)
+        if is_on_nvme and not swap_files.names_its_files(save):
             index.errors.append(swap_files.nvme_error(save))
-            index.checks = swap_files.plan_checks(save)
         elif save.shards:
+            index.checks |= swap_files.swap_in(save) if is_on_nvme else {}
             self._read_shards()
         elif save.models[0].flats is None:
             self._read_without_zero()

@@ -79,6 +79,7 @@ class ZeroShard(Lazy[ShardHeader]):
         with blaming(self.path), parsing(self.path, WHAT):
             saved = file.root["optimizer_state_dict"]
             is_stage3 = "fp32_flat_groups" in saved
+            self.swap_in(saved)
             masters = saved["fp32_flat_groups" if is_stage3 else "single_partition_of_fp32_groups"]
             base = saved["optimizer_state_dict" if is_stage3 else "base_optimizer_state"]
             states, groups, options = _base_state(saved, base, len(masters))
@@ -101,6 +102,9 @@ class ZeroShard(Lazy[ShardHeader]):
                 suspects=check_inner_name(file),
                 base_state=base,
             )
+
+    def swap_in(self, saved: dict[str, Any]) -> None:
+        """Puts in the tensors that the file only names."""
 
     def mapped_sizes(self) -> list[dict[str, int]]:
         """How many elements of each parameter the shard claims. Not to be trusted where `param_shapes` exists."""

@@ -31,14 +31,16 @@ def read(path: str, options: ReadOptions) -> Index:
         return build_index(path, saved, options)
     saved.producer = "Megatron-Core (torch_dist)"
     with interpreting(path, "a checkpoint of Megatron-Core"):
-        common, above = read_common_state(path, saved), os.path.dirname(path)
-        is_verls = os.path.basename(path) == core.VERL_PART  # before verl saved its parts apart
-        if "args" not in common:
-            own = os.path.join(above, TRANSFORMER_CONFIG) if is_verls else os.path.join(path, core.RUN_CONFIG)
-            common |= read_settings_file(own, saved, options)
-        index = assemble(path, saved, take_optimizer(saved, common), options, counts_samples=not is_verls)
-    info, config = index.detail(core.CoreInfo), os.path.join(above, "huggingface", CONFIG)
-    return index.with_detail(replace(info, hub_config=config)) if info and is_verls and source.exists(config) else index
+        common = read_common_state(path, saved)
+        # Before verl saved its parts apart, its settings were beside this folder.
+        home = os.path.dirname(path) if os.path.basename(path) == core.VERL_PART else path
+        for file in () if "args" in common else (f"{path}/{core.RUN_CONFIG}", f"{home}/{TRANSFORMER_CONFIG}"):
+            common |= read_settings_file(file, saved, options)
+        index = assemble(path, saved, take_optimizer(saved, common), options, counts_samples=home == path)
+    info, config = index.detail(core.CoreInfo), os.path.join(home, core.HUB_FOLDER, CONFIG)
+    if info and "args" not in common and source.exists(config):
+        return index.with_detail(replace(info, hub_config=config))
+    return index
 
 
 def take_optimizer(saved: StateDict, common: dict[Any, Any]) -> DistributedOptimizerState:

@@ -21,6 +21,7 @@ from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.write import dcp, state_dicts
 from unickpt.frameworks.megatron import dist_checkpoint as core
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
+from unickpt.models import hub_files
 from unickpt.models.catalog import get_built_in
 from unickpt.models.core_keys import count_stacked_dims, is_expert, is_linear_weight, list_spellings
 from unickpt.models.core_layers import detect_layers
@@ -71,7 +72,10 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         }
         beside |= {file: PlainFile(text.encode()) for file, text in state.list_settings_files().items()}
         return Plan(
-            files.files({}) | beside | _tokenizer(index) | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},
+            files.files({})
+            | beside
+            | _list_companions(index)
+            | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},
             pointers={core.TRACKER: name if name == core.RELEASE else str(int(name.removeprefix("iter_")))},
             advice=[f"To load it: launch with --load {shlex.quote(folder)} {' '.join(state.flags)}"],
             notes=state.notes,
@@ -118,10 +122,14 @@ def _check_place(path: str, has_optimizer: bool) -> None:
         )
 
 
-def _tokenizer(index: Index) -> dict[str, OutputFile]:
+def _list_companions(index: Index) -> dict[str, OutputFile]:
     folder = os.path.join(index.path, core.TOKENIZER)
     names = source.list_folder(folder).files if source.is_folder(folder) else []
-    return {f"{core.TOKENIZER}/{name}": copy_of(os.path.join(folder, name)) for name in names}
+    paths = {f"{core.TOKENIZER}/{name}": os.path.join(folder, name) for name in names}
+    if (info := index.detail(CoreInfo)) and info.hub_config:
+        own = hub_files.find_in_folder(os.path.dirname(info.hub_config))
+        paths |= {f"{core.HUB_FOLDER}/{name}": path for name, path in own.items()}
+    return {name: copy_of(path) for name, path in paths.items()}
 
 
 def _tensors(index: Index, dtype: str | None) -> Iterator[tuple[str, View, str]]:

@@ -30,7 +30,8 @@ from unickpt.storage import source
 _OLMO_CONFIG = "config.yaml"
 _DCP_OPTIMIZER = "optimizer_0"
 _FSDP_MODEL, _FSDP_OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
-_TRAINERS = ("train.pt", "other.pt")
+_OF_LIGHTNING = "meta.pt"  # all but the model and the optimizers, beside a sharded save
+_TRAINERS = ("train.pt", "other.pt", _OF_LIGHTNING)
 _SCALER = "scaler.pt"
 _OF_THE_TRAINER = (TRAINER_STATE, *SCHEDULERS, _SCALER)
 _WORLD_SIZE = re.compile(r"_world_size_([0-9]{1,6})_")
@@ -43,6 +44,8 @@ def read_file(path: str, options: ReadOptions) -> Index:
 
 
 def read_dcp(path: str, options: ReadOptions) -> Index:
+    if source.exists(os.path.join(path, _OF_LIGHTNING)):
+        return _with_trainer_state(path, dcp.read(path), options)
     return build_index(path, dcp.read(path), options)
 
 

@@ -1,12 +1,14 @@
 """DeepSpeed's optimizer wrappers. They raise AttributeError, LookupError or ValueError if one is not as expected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from unickpt.core.flat import Flat
+from unickpt.errors import UnsupportedEngineError
 from unickpt.frameworks.deepspeed.config import is_whole_matrix_group
 from unickpt.live.model.tensors import LiveModule, LiveTensor
 from unickpt.live.optim.partitions import OptimizerAdapter, Partition, list_numels
@@ -129,13 +131,16 @@ def _share_in_place(partition: Partition, parts: Any, ranks: Any) -> None:
 class _Stage3(_Wrapper):
     def _partitions(self) -> list[Partition]:
         wrapper, partitions = self.wrapper, []
-        for number, master in enumerate(wrapper.fp32_partitioned_groups_flat):
+        for number, master in enumerate(self._list_masters()):
             partition = _slice_partition(master, self._members(wrapper.fp16_groups[number]))
             partition.group = self.groups[wrapper.sub_group_to_group_id[number]]
             stays_on_device = wrapper.offload_optimizer and wrapper.subgroup_to_device[number] != "cpu"
             partition.optimizer = (stays_on_device and getattr(wrapper, "backup_optimizer", None)) or self.base
             partitions.append(partition)
         return partitions
+
+    def _list_masters(self) -> list[Any]:
+        return list(self.wrapper.fp32_partitioned_groups_flat)
 
     def group_members(self) -> list[list[LiveTensor]]:
         return [[m for part in self.partitions if part.group is group for m in part.members] for group in self.groups]
@@ -156,12 +161,48 @@ class _Stage3(_Wrapper):
                 buffer.copy_(saved)
 
     def publish(self) -> None:
-        for number in range(len(self.partitions)):
-            self.wrapper._reassign_or_swap_out_partitioned_parameters(number)
+        for number, partition in enumerate(self.partitions):
+            if self.is_in_memory(partition.values):
+                self.wrapper._reassign_or_swap_out_partitioned_parameters(number)
         for member in self._live.tensors.values():
             if getattr(member.tensor, "ds_secondary_tensor", None) is not None:  # hpZ's copy of the old weights
                 member.tensor.ds_secondary_tensor = None
         self.wrapper.checkpoint_event_epilogue()
+
+
+class _OnNvme(_Stage3):
+    """Its buffers hold one swapped sub-group at a time. Until its turn, a tensor without memory stands in for each."""
+
+    def _list_masters(self) -> list[Any]:
+        wrapper = self.wrapper
+        self._stand_ins = {
+            number: master.new_zeros(1).expand(wrapper.fp16_partitioned_groups_flat_numel[number])
+            for number, master in enumerate(wrapper.fp32_partitioned_groups_flat)
+            if wrapper._swappable_optimizer_subgroup(number)
+        }
+        return [self._stand_ins.get(number, master) for number, master in enumerate(super()._list_masters())]
+
+    def is_in_memory(self, values: Any) -> bool:
+        return all(values is not each for each in self._stand_ins.values())
+
+    def list_turns(self) -> Iterator[AbstractContextManager[tuple[Any, Any]]]:
+        return map(self._swap_in, self._stand_ins)
+
+    @contextmanager
+    def _swap_in(self, number: int) -> Iterator[tuple[Any, Any]]:
+        wrapper = self.wrapper
+        wrapper._optimizer_states_and_gradient_swap_in(number)
+        try:
+            yield self._stand_ins[number], wrapper.fp32_partitioned_groups_flat[number]
+            wrapper._reassign_or_swap_out_partitioned_parameters(number)
+        finally:
+            wrapper._writeback_swap_state(number, write_opt_state=True, write_gradients=False)
+
+    def settle(self, foreign: dict[Any, Any]) -> None:
+        """An optimizer's own loader would replace the tensors that the swapper knows."""
+
+    def load_state(self, state_dict: Any) -> None:
+        raise UnsupportedEngineError("With NVMe offload, only an optimizer with element-wise state can be loaded.")
 
 
 def _slice_partition(values: Any, members: list[LiveTensor]) -> Partition:
@@ -201,7 +242,9 @@ def find_partitions(wrapper: Any, live: LiveModule) -> OptimizerAdapter:
     if uses_zenflow(wrapper) or any(word in type(wrapper).__name__.lower() for word in ("superoffload", "reflow")):
         raise ValueError("it keeps state outside its partitions")
     if getattr(wrapper, "swap_optimizer", False):
-        raise ValueError("it offloads its state to NVMe")
+        if not hasattr(wrapper, "_writeback_swap_state"):
+            raise ValueError("it offloads its state to NVMe, in a release that cannot write that back")
+        return _OnNvme(wrapper, live)
     for attribute, kind in _BY_ATTRIBUTE.items():
         if hasattr(wrapper, attribute):
             return kind(wrapper, live)
