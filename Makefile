@@ -7,6 +7,7 @@ OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
 NEW_DEEPSPEED := $(VENV)/deepspeed-0.20.4
 MEGATRON_CORE := $(VENV)/megatron-core
 OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
+TORCHTITAN := $(VENV)/torchtitan
 LIBAIO := $(VENV)/libaio
 S3_SERVER := $(VENV)/s3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
@@ -18,7 +19,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
-		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed
+		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed $(TORCHTITAN)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 	PYTHONPATH=$(abspath $(NEW_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m new_deepspeed tests/resume
@@ -58,6 +59,11 @@ $(MEGATRON_CORE)/.installed: $(VENV)/.test
 
 $(OLD_MEGATRON_CORE)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --upgrade --target $(OLD_MEGATRON_CORE) megatron-core==0.16.1
+	touch $@
+
+# It asks for an older `datasets` than TRL does, and runs with the new one.
+$(TORCHTITAN)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --upgrade --target $(TORCHTITAN) torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
 	touch $@
 
 $(S3_SERVER)/.installed: | $(VENV)/.torch

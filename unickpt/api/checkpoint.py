@@ -1,7 +1,7 @@
 """`unickpt.open`: a checkpoint of any layout, as whole tensors."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +26,7 @@ from unickpt.formats.notices import Notices
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, is_from_client
 from unickpt.frameworks.transformer_engine.encodings import decode, to_dict
 from unickpt.frameworks.transformer_engine.merging import join_states
+from unickpt.models.torchtitan.fused_optimizer import FusedOptimizer
 from unickpt.storage import source
 from unickpt.storage.source import PathLike
 from unickpt.storage.stores import get_access
@@ -92,6 +93,8 @@ class Checkpoint:
         if state is not None and name in self._index.model.extra_state:
             return self._fp8_tensor(name, state, region)
         tensor = self._tensor(name)
+        if name in self._fused and state in (None, MASTER, VALUE):
+            raise UnknownTensorError(f"{self.path}: {name} has only optimizer state. Its weight is in wq, wk and wv.")
         if state is None or (state in (MASTER, VALUE) and tensor.role != "trained"):
             state = tensor.weight_state
         if state not in tensor.states:
@@ -109,9 +112,8 @@ class Checkpoint:
     def info(self, name: str) -> TensorInfo:
         """Describe a tensor without reading it. Raises `UnknownTensorError` if there is none of that name."""
         tensor = self._tensor(name)
-        return TensorInfo(
-            tensor.name, tensor.role, tensor.shape, tensor.dtype, tuple(tensor.states), str(tensor.placement)
-        )
+        states = tuple(state for state in tensor.states if name not in self._fused or state != MASTER)
+        return TensorInfo(tensor.name, tensor.role, tensor.shape, tensor.dtype, states, str(tensor.placement))
 
     @property
     def path(self) -> str:
@@ -124,7 +126,8 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        return list(self)
+        """Of all tensors, and of torchtitan's fused `wqkv`, which has optimizer state and no weight of its own."""
+        return [*self, *self._fused]
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -201,8 +204,14 @@ class Checkpoint:
             plain(name): name for plain in (strip_wrappers, to_state_dict_key) for name in names if plain(name) != name
         }
 
+    @cached_property
+    def _fused(self) -> Mapping[str, Tensor]:
+        waiting = self._index.detail(FusedOptimizer)
+        return waiting.tensors if waiting else {}
+
     def _find(self, name: str) -> Tensor | None:
-        return self._index.model.find(name) or self._index.model.find(self._wrapped_names.get(name, name))
+        model = self._index.model
+        return model.find(name) or model.find(self._wrapped_names.get(name, name)) or self._fused.get(name)
 
     def _tensor(self, name: str) -> Tensor:
         if tensor := self._find(name):

@@ -114,17 +114,19 @@ def storage_reader(
     *,
     rules: PathLike | None = None,
     weights_only: bool = False,
+    base: PathLike | None = None,
     trust: Iterable[str] = (),
     verify: bool = True,
     strict: bool = True,
 ) -> Any:
-    """Make any checkpoint a source for `dcp.load(state, storage_reader=...)`, under the keys of `convert --to dcp`.
+    """Make any checkpoint a source for `dcp.load(state, storage_reader=...)`, under the keys that the job asks for.
 
     Args:
         path: The checkpoint, or a folder above it. It may be a URL.
         tag: Which checkpoint of a save directory. By default the one that `latest` names.
         rules: A TOML file that says how TP shards the tensors, where the checkpoint does not.
         weights_only: Offer no optimizer state.
+        base: A folder with the model's config.json, where the names have to be translated and the source has none.
         trust: The names of further classes that DCP may rebuild from the checkpoint's pickles.
         verify: False skips the checksums.
         strict: False only warns where files do not seem to belong together.
@@ -138,14 +140,9 @@ def storage_reader(
         UnsupportedCheckpointError: The files are intact, but the result would not be right.
         PlacementError: A rule is wrong, or a tensor has no TP sharding rule.
     """
-    from unickpt.checkpoint.find import locate
-    from unickpt.checkpoint.open import make_read_options
-    from unickpt.checkpoint.session import storage_session
-    from unickpt.live.dcp_reader import CheckpointReader
+    from unickpt.api.for_dcp import make_reader
 
-    with storage_session(path) as folder:
-        index = locate(folder, tag).read(make_read_options(rules, weights_only))
-        return CheckpointReader(index, _names(trust), verify, strict)
+    return make_reader(path, tag, rules, weights_only, base, _names(trust), verify, strict)
 
 
 def install(

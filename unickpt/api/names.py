@@ -1,7 +1,7 @@
 """The flags with which `convert` and `reshape` write under another implementation's names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, get_args
 
 from unickpt.core.account import check_transform
@@ -12,7 +12,7 @@ from unickpt.errors import UsageError, listed
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
 from unickpt.frameworks.huggingface.config import is_vocabulary
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
-from unickpt.models.canonical import HF, MEGATRON_DEEPSPEED, SCHEMES, Target, Translated
+from unickpt.models.canonical import HF, MEGATRON_DEEPSPEED, SCHEMES, TITAN, Target, Translated
 from unickpt.models.core_layers import Layers
 from unickpt.models.megatron import repad_vocabulary
 from unickpt.models.qkv import QkvOrder
@@ -55,7 +55,7 @@ class Names:
         if not self.are_given and (self.base or self.family):
             flag = "--base" if self.base else "--family"
             raise UsageError(f"{flag} applies only with --names, or with --to hf, peft or {CORE}.")
-        if self.global_batch_size is not None and self._target == HF:
+        if self.global_batch_size is not None and self._target in (HF, *TITAN):
             raise UsageError(f"--global-batch-size applies only with --to {CORE}, or with Megatron's --names.")
         counts = {"padded-vocab-size": self.padded_vocab_size, "global-batch-size": self.global_batch_size}
         for flag, count in counts.items():
@@ -100,6 +100,7 @@ class Names:
         from unickpt.export.base_model import with_files
         from unickpt.models import translate
         from unickpt.models.quantised import decode
+        from unickpt.models.torchtitan.translate import TitanJob
 
         if self.to == "peft":
             return peft.as_peft(index, base, families, strict)
@@ -115,6 +116,10 @@ class Names:
             strict=strict,
             batch_size=self.global_batch_size,
         )
+        if self._target in TITAN:
+            job = TitanJob(_choose_release(self._target))
+            index = with_files(index, [base.config.origin] if base else [])
+            return translate.translate_for_titan(index, job, replace(target, naming=Naming(HF), rows=None), families)
         if self._target == HF and not translate.needs_translation(index, target):
             folder = hf.as_hf(index, base, families, None, strict).detail(HubFolder)  # it proves the names
             assert folder
@@ -145,6 +150,14 @@ class Names:
         else:
             return
         raise UsageError(f"{index.path}: {flag} would have no effect, since {cause}. Leave it out.")
+
+
+def _choose_release(scheme: str) -> str:
+    """Without a number, that of the installed torchtitan, or else the newest."""
+    from importlib.metadata import distributions
+
+    installed = [f"torchtitan-{each.version[:3]}" for each in distributions(name="torchtitan")]
+    return next(name for name in (scheme, *installed, TITAN[-1]) if name in TITAN[1:]).partition("-")[2]
 
 
 def _has_vocabulary(name: str, tensor: Tensor) -> bool:

@@ -40,7 +40,14 @@ from unickpt.models.family import Family
 from unickpt.models.hub_config import correct_config, fit_sizes
 from unickpt.models.quantised import decode
 from unickpt.models.schemes import Naming
-from unickpt.models.translate import detect_saved_naming, find_saved_config, require_known_names, translate_index
+from unickpt.models.torchtitan.hub import ROTATES_PAIRS
+from unickpt.models.translate import (
+    detect_other_trainer,
+    detect_saved_naming,
+    find_saved_config,
+    require_known_names,
+    translate_index,
+)
 from unickpt.storage import source
 
 TOKENIZER, _TOKEN_ID = "tokenizer.json", re.compile(rb'"id":\s*([0-9]{1,9})')
@@ -58,6 +65,9 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
         problem = f"{index.path}: also has the trained modules {listed(modules)}, for which its class has no place."
         report.refuse_if_strict(UnsupportedCheckpointError, problem, "the backbone alone will do")
     with interpreting(index.path, "a transformers model"):
+        if detect_other_trainer(index) and not _has_own_code(index, base):
+            stated = base.config if base and base.has_config else None
+            index = translate_index(index, Target(Naming(HF), config=stated, strict=strict), families)
         if detect_saved_naming(index).scheme == HF:
             index, config = (export := _Export(index, base, families, report)).run()
             is_as_saved = export.is_as_saved
@@ -73,6 +83,12 @@ def as_hf(index: Index, base: Base | None, families: Sequence[Family], rows: int
         report.note("There is no tokenizer beside the source, nor in a --base. Add the model's.")
     index = with_files(index, companions.values()).with_omissions(report.omissions)
     return index.with_detail(HubFolder(config, companions, report.notes, is_as_saved))
+
+
+def _has_own_code(index: Index, base: Base | None) -> bool:
+    """A publisher's class may have the names that Meta's Llama has."""
+    config = find_saved_config(index, base.config if base and base.has_config else None)
+    return bool(config and "auto_map" in config.values and config.values["model_type"] not in ROTATES_PAIRS)
 
 
 def _without_absent_code(config: Config, companions: Collection[str], report: Report) -> Config:

@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from unickpt.core.records import Record
 from unickpt.core.view import View
 from unickpt.errors import DamagedCheckpointError, UsageError, raise_all
 from unickpt.formats.notices import Notices
-from unickpt.formats.pytorch.write.dcp import list_items
+from unickpt.live.dcp_keys import ABSENT, JOBS_OWN, Keys
 from unickpt.live.fill import Destination, fill, list_records
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.storage import source
@@ -36,12 +36,10 @@ _BATCH_BYTES = 256 << 20  # a planner may stage each tensor that it resolves
 class CheckpointReader(StorageReader):  # type: ignore[misc]
     """It takes no collectives of its own: the coordinator checks the files, and shares the checksums out."""
 
-    def __init__(self, index: Index, trust: frozenset[str], verify: bool, strict: bool) -> None:
-        raise_all(index.refusals)
+    def __init__(self, index: Index, keys: Keys, trust: frozenset[str], verify: bool, strict: bool) -> None:
         self._index, self._trust, self._verify, self._strict = index, trust, verify, strict
-        self._notes: list[str] = []
         self._access = get_access()
-        self._items = list_items(index, self._notes)
+        self._keys = keys
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
@@ -51,25 +49,27 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
         return False
 
-    def _view(self, key: str) -> View | None:
-        value = self._items[key].value
-        return (
-            View.of(key, value.shard) if isinstance(value, StoredTensor) else value if isinstance(value, View) else None
-        )
+    def _find(self, key: str) -> Any:
+        with self._access.in_force():
+            value = self._keys.find(key)
+        return View.of(key, value.shard) if isinstance(value, StoredTensor) else value
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        entries = {key: _entry(self._view(key)) for key in self._items}
-        return metadata.Metadata(entries, {key: item.path for key, item in self._items.items() if item.path} or None)
+        items, entries = self._keys.items, _Entries(self._find)
+        entries.update({key: _entry(self._find(key)) for key in items})
+        return metadata.Metadata(entries, {key: item.path for key, item in items.items() if item.path} or None)
 
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         return
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         """DCP unpickles whatever is not a tensor, with no allow-list."""
+        items = [item for item in plan.items if self._find(item.storage_index.fqn) is not JOBS_OWN]
+        plan = replace(plan, items=items)
         with ViewReader() as reader:
             builder = ObjectBuilder(self._index.path, self._trust, reader)
             for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
-                builder.vet(self._items[item.storage_index.fqn].value, item.storage_index.fqn)
+                builder.vet(self._find(item.storage_index.fqn), item.storage_index.fqn)
         if builder.untrusted:
             raise untrusted_error(self._index.path, builder.untrusted)
         return plan
@@ -82,7 +82,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         index = self._index.with_issues(report.issues)
         raise_all(index.refusals)
         notices.check(index.messages("suspect"))
-        notices.warn([*index.messages("warning"), *self._notes])
+        notices.warn([*index.messages("warning"), *self._keys.notes])
         return [replace(plan, storage_data=own) for plan, own in zip(plans, self._share_records(plans), strict=True)]
 
     def _share_records(self, plans: list[LoadPlan]) -> list[set[tuple[str, int]]]:
@@ -101,8 +101,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return shares
 
     def _payload(self, item: ReadItem) -> Payload:
-        view = self._view(item.storage_index.fqn)
-        assert view is not None
+        view: View = self._find(item.storage_index.fqn)
         return Payload.of(view.crop(Box(tuple(item.storage_offsets), tuple(item.lengths))))
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Any:
@@ -115,7 +114,7 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
         pool = Pool(checksums=self._verify)
         for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
-            planner.load_bytes(item, io.BytesIO(render(TorchSave(self._items[item.storage_index.fqn].value))))
+            planner.load_bytes(item, io.BytesIO(render(TorchSave(self._find(item.storage_index.fqn)))))
         for batch in self._batches([item for item in plan.items if item.type == LoadItemType.TENSOR]):
             targets = [Destination(planner.resolve_tensor(item).detach(), payload) for item, payload in batch]
             fill(targets, pool)
@@ -138,8 +137,23 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         yield batch
 
 
-def _entry(view: View | None) -> Any:
-    if view is None:
+class _Entries(dict[str, Any]):
+    """It lists the saved keys, and also has any other that a value is found for."""
+
+    def __init__(self, find: Callable[[str], Any]) -> None:
+        self._find = find
+
+    def __contains__(self, key: Any) -> bool:
+        return self._find(key) is not ABSENT
+
+    def __missing__(self, key: str) -> Any:
+        if (value := self._find(key)) is ABSENT:
+            raise KeyError(key)
+        return _entry(value)
+
+
+def _entry(view: Any) -> Any:
+    if not isinstance(view, View):
         return metadata.BytesStorageMetadata()
     size = torch.Size(view.shape)
     whole = metadata.ChunkStorageMetadata(torch.Size([0] * len(size)), size)

@@ -1,5 +1,6 @@
 """Open the checkpoint for a live job, which can tell what the files leave open, and translate its names."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -27,27 +28,36 @@ from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.positions import with_named_positions, without_entry
 from unickpt.live.plan import Shapes, add_same_tp_rules
 from unickpt.live.request import Request
+from unickpt.live.torchtitan import describe_stage, join_stages
 from unickpt.models import huggingface, megatron
 from unickpt.models.canonical import HF, Target, Translated
+from unickpt.models.family import Family
 from unickpt.models.family_loading import load_families
 from unickpt.models.schemes import Naming, detect_naming
-from unickpt.models.translate import detect_saved_naming, translate_index
+from unickpt.models.torchtitan.forms import list_forms_in
+from unickpt.models.torchtitan.fused_optimizer import FusedOptimizer
+from unickpt.models.torchtitan.translate import TitanJob, with_optimizer
+from unickpt.models.translate import detect_other_trainer, detect_saved_naming, translate_for_titan, translate_index
 from unickpt.sharding.rules import Rules
 from unickpt.training import moving_average
 from unickpt.training.scheduler import find_schedulers
 from unickpt.transfer.reader import ViewReader
 
 
-def translate_for_job(index: Index, adapter: Adapter, request: Request) -> Index:
+def translate_for_job(index: Index, adapter: Adapter, request: Request, titan: TitanJob | None) -> Index:
     """Rank 0 calls it. A `rename` or a `custom_load_fn` says that the user has seen to the names."""
+    if not index.errors and titan and titan.heads:
+        index = with_optimizer(index, None, (), titan)
     if index.errors or request.custom_load_fn:
         return index
-    index = decode_for_job(index, adapter)
+    index = adapter.adapt_index(decode_for_job(index, adapter))
     if request.rename:
         return index
     names = {strip_wrappers(name) for tensor in adapter.live.tensors.values() for name in tensor.names}
     if naming := detect_naming(names):
         result = _for_megatron(index, naming, adapter, request)
+    elif titan:
+        result = _for_titan(index, titan, request)
     elif hasattr(getattr(adapter.live.root, "config", None), "to_dict"):
         result = for_transformers(index, adapter.live.root, names, request)
     else:
@@ -68,11 +78,26 @@ def is_same_model(index: Index) -> bool:
     return (translation := index.detail(Translated)) is None or translation.keeps_model
 
 
+def _is_a_model(index: Index, families: Sequence[Family]) -> bool:
+    """Whether its names are those of any scheme."""
+    is_known = detect_saved_naming(index).scheme != HF or detect_other_trainer(index)
+    return bool(is_known or huggingface.is_a_model(index, families))
+
+
+def _for_titan(index: Index, job: TitanJob, request: Request) -> Index:
+    has_same_forms = detect_other_trainer(index) and {*list_forms_in(index.model.names)} == {*job.list_forms(index)}
+    if has_same_forms and job.library != "torchtitan":
+        return index
+    if not _is_a_model(index, families := load_families(request.family)):
+        return index
+    return translate_for_titan(index, job, Target(Naming(HF), is_live=True, strict=request.strict), families)
+
+
 def _for_megatron(index: Index, naming: Naming, adapter: Adapter, request: Request) -> Index:
     if not (job := find_running_job()):
         return index
     families, scheduler = load_families(request.family), adapter.scheduler and adapter.scheduler.state_dict()
-    if detect_saved_naming(index).scheme == HF and not huggingface.is_a_model(index, families):
+    if not _is_a_model(index, families):
         return index
     order = megatron.get_qkv_order(naming, job)
     target = Target(
@@ -102,7 +127,8 @@ class Opened:
 def open_for_job(adapter: Adapter, request: Request, rules: Rules, comm: Communicator) -> Opened | None:
     """The checkpoint, perhaps with errors; None if there is none yet. Every rank calls it."""
     tp_shapes, options = _survey(adapter, request, rules, comm)
-    index, options = comm.on_rank0(lambda: _read(adapter, request, options, rules, tp_shapes))
+    titan = join_stages(comm.collect(comm.on_all_ranks(lambda: describe_stage(adapter.live))))
+    index, options = comm.on_rank0(lambda: _read(adapter, request, options, rules, tp_shapes, titan))
     if index is None:
         return None
     hooks = comm.on_all_ranks(partial(_rehearse, index, adapter, request))
@@ -143,7 +169,12 @@ def _by_name(ranks: list[dict[str, Shape]]) -> Shapes:
 
 
 def _read(
-    adapter: Adapter, request: Request, options: ReadOptions, rules: Rules, tp_shapes: list[Shapes]
+    adapter: Adapter,
+    request: Request,
+    options: ReadOptions,
+    rules: Rules,
+    tp_shapes: list[Shapes],
+    titan: TitanJob | None,
 ) -> tuple[Index | None, ReadOptions]:
     index = choose(request.load_dir, request.tag, options)
     if index is None:
@@ -158,7 +189,9 @@ def _read(
     if request.job_average is not None and not index.errors:
         moving_average.require_average(index)
     index = moving_average.set_aside(index)
-    translated = translate_for_job(_with_scheduler(index, adapter, request), adapter, request)
+    translated = translate_for_job(_with_scheduler(index, adapter, request), adapter, request, titan)
+    if (waiting := translated.detail(FusedOptimizer)) and not index.errors:
+        raise UnsupportedCheckpointError(*waiting.issue.problems)
     if rules.origin and not index.errors:
         own = [name for stage in tp_shapes for name in stage]
         saved = [*index.model.names, *translated.model.names]

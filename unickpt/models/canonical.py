@@ -18,7 +18,8 @@ from unickpt.models.schemes import CORE, PIPELINE, PLAIN, Naming
 from unickpt.models.tables import select_matching
 
 HF = "hf"
-SCHEMES = (HF, PIPELINE, PLAIN, CORE)
+TITAN = ("torchtitan", "torchtitan-0.2", "torchtitan-0.3", "torchtitan-0.4")
+SCHEMES = (HF, PIPELINE, PLAIN, CORE, *TITAN)
 MEGATRON_DEEPSPEED = (PIPELINE, PLAIN)
 _MAY_BE_MEANT = ("layernorm_epsilon", "rope_theta", "rope_scaling", "window")  # as when a context is extended
 _GELUS = {"gelu", "gelu_new"}

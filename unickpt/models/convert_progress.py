@@ -35,6 +35,16 @@ def get_kept_order(index: Index) -> QkvOrder | None:
     return order if order in get_args(QkvOrder) else None
 
 
+def with_client_state(index: Index, client: dict[Any, Any]) -> Index:
+    return index.with_training(ranks=[replace(index.training.rank(), client=client), *index.training.ranks[1:]])
+
+
+def keep_config(index: Index, config: Config) -> Index:
+    """So that the way back, or on to an export, needs no --base."""
+    kept = index.kept | {"config": config, "step": index.progress.step}
+    return with_client_state(index, index.training.client_state | {KEPT: kept})
+
+
 def _is_plain(value: Any, depth: int = 3) -> bool:
     if isinstance(value, (list, tuple)):
         return depth > 0 and all(_is_plain(item, depth - 1) for item in value)

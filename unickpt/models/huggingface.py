@@ -160,7 +160,7 @@ def from_hf(
     splits, joins = family.make_table(settings)
     report.notes += family.list_notes(settings)
     return CanonicalModel(
-        index=_with_buffers(tables.fuse(tables.split(_drop_placements(index), joins), splits), family),
+        index=_with_buffers(tables.fuse(tables.split(drop_placements(index), joins), splits), family),
         naming=Naming(HF),
         catalog=family.catalog,
         settings=settings,
@@ -198,7 +198,7 @@ def _with_buffers(index: Index, family: Family) -> Index:
     return replace_tensors(index, buffers) if buffers else index
 
 
-def _drop_placements(index: Index) -> Index:
+def drop_placements(index: Index) -> Index:
     """Without placements, which hold for the other side's layers, nor the padding that they tell of."""
     placed = [tensor for tensor in index.tensors.values() if tensor.placement != Placement()]
     plain = {t.name: [replace(with_rows(t, t.shape[0]), placement=Placement())] for t in placed if t.shape}
@@ -243,7 +243,7 @@ def to_hf(common: CanonicalModel, families: Sequence[Family], target: Target) ->
     if strays := [name for name in index.tensors if not tables.find_first_match(family.sources, name)]:
         raise make_translation_error(index, f"a {family.architecture} has no place for {listed(strays, 3)}")
     splits, joins = family.make_table(settings)
-    index = _drop_placements(tables.split(index, splits))
+    index = drop_placements(tables.split(index, splits))
     index = tables.fuse(index, joins) if joins else index
     names = sorted(index.tensors, key=tables.make_sort_key(family.names))
     aliases = {family.head: family.embedding} if settings["tied"] else {}

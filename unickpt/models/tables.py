@@ -154,14 +154,14 @@ def _parts_of(index: Index, tensor: Tensor, row: Row, values: _Values) -> list[T
     for state, view in tensor.states.items():
         view = shift(view, row.added) if row.added and state == tensor.weight_state else view
         for number, each in enumerate(unstack(view) if field else [view]):
-            parts = _take_apart(transpose(each) if row.is_whole_transposed else each, shares, row.groups)
+            parts = take_apart(transpose(each) if row.is_whole_transposed else each, shares, row.groups)
             for template, part in zip(row.parts, parts, strict=True):
                 name = template.format(**values, **{field: number} if field else {})
                 states[name][state] = replace(transpose(part) if row.transposed else part, name=name)
     return [replace(tensor, name=name, states=own, placement=Placement()) for name, own in states.items()]
 
 
-def _take_apart(view: View, shares: list[int], groups: int) -> list[View]:
+def take_apart(view: View, shares: list[int], groups: int) -> list[View]:
     """`shares` are the rows that each part has in a group."""
     runs = list(zip(accumulate(shares, initial=0), shares, strict=False))
     if groups > 1 and set(shares) == {1}:
@@ -170,7 +170,7 @@ def _take_apart(view: View, shares: list[int], groups: int) -> list[View]:
     return [concat([narrow(view, 0, n * sum(shares) + start, size) for n in range(groups)], 0) for start, size in runs]
 
 
-def _put_together(views: list[View], groups: int) -> View:
+def put_together(views: list[View], groups: int) -> View:
     if groups == 1:
         return concat(views, 0)
     if any(view.shape[0] % groups for view in views):
@@ -277,6 +277,6 @@ def _join_parts(row: Row, name: str, views: list[View]) -> View:
     sizes = row.sizes or (1,) * count
     if len({view.shape[0] / sizes[at % count] for at, view in enumerate(views)}) > 1:
         raise ValueError("the parts are not in their ratio")
-    wholes = [_put_together(views[at : at + count], row.groups) for at in range(0, len(views), count)]
+    wholes = [put_together(views[at : at + count], row.groups) for at in range(0, len(views), count)]
     wholes = [transpose(whole) for whole in wholes] if row.is_whole_transposed else wholes
     return replace(stack(wholes) if row.stacked_by else wholes[0], name=name)

@@ -15,7 +15,7 @@ from unickpt.frameworks.huggingface.config import CONFIG, check_counts
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.megatron.run_config import UNRECORDED
-from unickpt.models import convert_progress, hub_files, huggingface, megatron
+from unickpt.models import convert_progress, hub_files, huggingface, megatron, neox
 from unickpt.models.canonical import (
     HF,
     MEGATRON_DEEPSPEED,
@@ -36,6 +36,8 @@ from unickpt.models.schemes import (
     is_from_megatron,
 )
 from unickpt.models.settings import compare_settings, derive_settings
+from unickpt.models.torchtitan import forms
+from unickpt.models.torchtitan import translate as titan
 from unickpt.models.translation_checks import for_another_implementation
 
 
@@ -65,7 +67,17 @@ def find_saved_config(index: Index, base: StatedConfig | None = None) -> StatedC
     return read_config(found.paths[CONFIG])
 
 
+def detect_other_trainer(index: Index) -> str | None:
+    """The scheme, if it is one that is translated by way of transformers' names."""
+    names = without_wrappers(index).model.names
+    if neox.get_neox(index):
+        return neox.SCHEME
+    return forms.SCHEME if forms.EMBEDDING in names and forms.are_its_names(names) else None
+
+
 def needs_translation(index: Index, target: Target) -> bool:
+    if detect_other_trainer(index):
+        return True
     naming = detect_saved_naming(index)
     order = None if naming.scheme == HF else megatron.get_qkv_order(naming, get_megatron(index))
     is_open = target.naming.scheme == CORE and not target.naming.layers
@@ -81,7 +93,50 @@ def translate_index(index: Index, target: Target, families: Sequence[Family]) ->
         return apply_transforms(without_wrappers(index), [partial(_translate, target=target, families=families)])
 
 
+def translate_for_titan(index: Index, job: titan.TitanJob, target: Target, families: Sequence[Family]) -> Index:
+    """As `translate_index`. Of the `target` only its base and its strictness count."""
+
+    def translate(source: Index) -> Index:
+        report, is_own = Report(target.strict), detect_other_trainer(source) == forms.SCHEME
+        hub = source if is_own else translate_index(source, replace(target, naming=Naming(HF)), families)
+        earlier = hub.detail(Translated) or Translated(forms.SCHEME if is_own else HF, "", source.saved_layout, [])
+        stated = StatedConfig(earlier.config, "the run's settings", is_file=False) if earlier.config else None
+        config = stated or find_saved_config(source, target.config)
+        result = titan.into_titan(titan.with_optimizer(hub, config, families, job), config, families, job, report)
+        result = convert_progress.keep_config(result, config.values) if config and not target.is_live else result
+        label, notes = f"{forms.SCHEME} {job.release or ''}".strip(), [*earlier.notes, *report.notes]
+        family = config and config.values.get("model_type")
+        done = replace(earlier, target=label, notes=notes, config=None, family=family, keeps_model=is_own)
+        done = replace(done, source="", target="") if is_own and target.is_live else done
+        return _sort_groups(result.with_model(job_names={})).with_omissions(report.omissions).with_detail(done)
+
+    with interpreting(index.path, "a model that can be translated"):
+        return apply_transforms(without_wrappers(index), [translate])
+
+
+def _from_other_trainer(source: Index, scheme: str, target: Target, families: Sequence[Family]) -> Index:
+    report, is_final = Report(target.strict), target.naming.scheme == HF
+    config = (target.config if is_final else None) or find_saved_config(source, target.config)
+    if scheme == neox.SCHEME:
+        index, written = neox.to_hub(source, config, report)
+        index = huggingface.drop_placements(index).with_detail(replace(get_deepspeed_info(index), layer_files={}))
+    else:
+        settled = titan.with_optimizer(source, config, families, None)
+        index, written = titan.out_of_titan(settled, config, families, report)
+    index = _sort_groups(index.with_model(job_names={}, module_versions={})).with_omissions(report.omissions)
+    if not (is_final and target.is_live):
+        index = convert_progress.keep_config(index, written)
+    done = Translated(scheme, HF, source.saved_layout, report.notes, config=written, family=written["model_type"])
+    if not is_final:
+        index = _translate(index, target, families)
+        later = index.detail(Translated) or done
+        done = replace(later, source=scheme, notes=[*report.notes, *later.notes])
+    return index.with_detail(done)
+
+
 def _translate(source: Index, target: Target, families: Sequence[Family]) -> Index:
+    if scheme := detect_other_trainer(source):
+        return _from_other_trainer(source, scheme, target, families)
     naming, report = detect_saved_naming(source), Report(target.strict)
     catalog = families[0].catalog
     job = target.job and derive_settings(target.job, target.naming, catalog)

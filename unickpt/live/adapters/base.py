@@ -76,6 +76,10 @@ class Adapter(ABC):
         """The placements that the trainer's own layers have."""
         return Rules()
 
+    def adapt_index(self, index: Index) -> Index:
+        """The checkpoint, with what the trainer's settings tell of it."""
+        return index
+
     def partition_of(self, tensor: LiveTensor) -> Partition:
         """The partition of a tensor that no optimizer holds."""
         return Partition.whole(tensor.tensor, [tensor])

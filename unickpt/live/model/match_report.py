@@ -5,7 +5,7 @@ from typing import Any
 
 from unickpt.core.details import Dispensable
 from unickpt.core.index import Index
-from unickpt.core.names import is_extra_state
+from unickpt.core.names import is_extra_state, strip_wrappers
 from unickpt.errors import ModelMismatchError, PlacementError, listed
 from unickpt.frameworks.transformer_engine.encodings import decode, get_recipe
 from unickpt.frameworks.transformer_engine.modules import unpickles_state
@@ -13,6 +13,7 @@ from unickpt.live.model.hooks import HookEffects
 from unickpt.live.model.match import Matches
 from unickpt.live.model.tensors import LiveModule, LiveTensor
 from unickpt.live.request import Request
+from unickpt.models.torchtitan.fused_optimizer import find_fused
 from unickpt.sharding.rules import make_rule_examples
 
 _SHOWN_NAMES = 30
@@ -43,12 +44,16 @@ class MatchReport:
     def of_matches(cls, index: Index, live: LiveModule, matches: Matches, hooks: HookEffects) -> "MatchReport":
         absent, excused = _find_unmatched(index, live, matches, hooks)
         stateless = {keys[0]: owner for keys, owner in live.stateful if matches.saved_as.keys().isdisjoint(keys)}
+        # torchtitan's state dict has a fused parameter in parts, and the load fills the parameter itself.
+        filled = [strip_wrappers(member.name) for member in matches.tensors] if live.custom_keys else []
+        keys = {strip_wrappers(key): key for key in live.custom_keys}
+        parts = {keys[part] for fused in find_fused(filled, keys).values() for part in fused.parts}
         return cls(
             used=sum(
                 1 << at for at, name in enumerate([*index.tensors, *index.model.extra_state]) if name in matches.used
             ),
             missing=[member.name for member in absent if member.role != "frozen"]
-            + [key for key in live.custom_keys if key not in matches.saved_as],
+            + [key for key in live.custom_keys if key not in matches.saved_as and key not in parts],
             missing_trained=[member.name for member in absent if member.role == "trained"],
             missing_frozen=[member.name for member in absent if member.role == "frozen"],
             missing_extra_state=[key for key, owner in stateless.items() if not _is_fp8_layer(owner)],

@@ -47,8 +47,12 @@ def apply_last_rates(scheduler: Any) -> None:
 def adapt_scheduler_state(scheduler: Any, state: Any, notes: list[str]) -> Any:
     """The saved state in a form that this scheduler loads. Of another kind's it takes the position."""
     own = scheduler.state_dict()
-    if not is_scheduler_state(state) or not is_scheduler_state(own) or is_position(state):
+    if not is_scheduler_state(state) or not is_scheduler_state(own):
         return state
+    if own.keys() == {"last_epoch"}:  # torchtitan's schedule is a function of the step
+        return {"last_epoch": _count_steps(state)}
+    if state.keys() == {"last_epoch"} or is_position(state):
+        return make_position_state(_position(state), 0) | state
     if any(key in own and key not in state for key in ("last_epoch", "last_batch_iteration", "_schedulers")):
         return extract_position(state, notes)
     if (
@@ -68,8 +72,12 @@ def adapt_scheduler_state(scheduler: Any, state: Any, notes: list[str]) -> Any:
     return state
 
 
+def _count_steps(state: dict[str, Any]) -> int:
+    return int(state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state))
+
+
 def extract_position(state: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    steps = state["last_batch_iteration"] + 1 if "last_batch_iteration" in state else _position(state)
+    steps = _count_steps(state)
     notes.append(
         f"The saved scheduler is not of the job's kind, so the job's own continues from step {steps} and the saved "
         "rate."

@@ -17,6 +17,8 @@ from unickpt.frameworks.deepspeed.names import TIED
 from unickpt.frameworks.deepspeed.recorded import Recorded
 from unickpt.frameworks.megatron.args import parse_megatron
 from unickpt.frameworks.megatron.layers import is_trained_on_first_stage_only
+from unickpt.frameworks.neox.settings import parse_neox
+from unickpt.models import neox
 from unickpt.models.tp_rules import has_gate, make_preset_rules
 from unickpt.sharding.rules import Rules, make_rule_examples
 from unickpt.transfer import compare
@@ -43,7 +45,9 @@ class Placer:
         self.recorded = Recorded(info, path)
         self.megatron = parse_megatron(client_state)
         self._preset = make_preset_rules(self.megatron, self.recorded.vocab_size) if self.megatron else Rules()
-        self._knows_nothing = not (rules.rules or info or self.megatron)
+        if settings := parse_neox(client_state):
+            self._preset = neox.make_preset_rules(settings)
+        self._knows_nothing = not (rules.rules or info or self._preset.rules)
 
     def decide(self, name: str, shard_shapes: Sequence[Shape], is_parameter: bool = True) -> Decision | None:
         """The first source's answer. Raises ValueError if what the checkpoint records does not fit the shards."""

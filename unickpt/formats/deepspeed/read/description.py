@@ -1,5 +1,6 @@
 """What a save says about the run: in its model files, or through its shards if it records no configuration."""
 
+import os
 from collections import Counter
 from dataclasses import replace
 from math import prod
@@ -16,6 +17,7 @@ from unickpt.formats.deepspeed.read.swap_files import list_swap_files
 from unickpt.formats.options import ReadOptions
 from unickpt.frameworks.deepspeed.config import get_precision
 from unickpt.frameworks.megatron.args import parse_megatron
+from unickpt.frameworks.neox.settings import CONFIGS, parse_neox, read_configs
 
 
 def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: ReadOptions) -> IndexBuilder:
@@ -24,19 +26,23 @@ def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: R
     producer = f"DeepSpeed {read_version(save) or '(unknown version)'}"
     others = {(mp, dp): model for mp, models in enumerate(save.rank_models) for dp, model in enumerate(models) if dp}
     left_out = {key: error for model in save.models for key, error in model.left_out.items()}
+    warnings = save.warnings + options.check_unsafe(left_out)
+    configs = read_configs(first.state.client, save.folder.path, warnings)
+    texts = {CONFIGS: {os.path.basename(path): text for path, text in configs.items()}} if configs else {}
+    trainers = {"Megatron-DeepSpeed": parse_megatron, "GPT-NeoX": parse_neox}
     return IndexBuilder(
         save.folder.path,
         format_name,
         Framework.DEEPSPEED,
-        f"Megatron-DeepSpeed on {producer}" if parse_megatron(first.state.client) else producer,
+        next((f"{name} on {producer}" for name, parse in trainers.items() if parse(first.state.client)), producer),
         replace(save.layout, zero_stage=stage),
         _precision(save, stored),
         frozen_excluded=stage >= 2 and first.flats is not None and first.frozen_shapes is None,
-        ranks=[model.state for model in save.models],
+        ranks=[replace(each.state, client=each.state.client | texts) if texts else each.state for each in save.models],
         dp_clients={place: model.read_client_state for place, model in others.items()},
         dp_modules={place: model.read_rank_values for place, model in others.items()},
         suspects=save.suspects + stored.suspects,
-        warnings=save.warnings + options.check_unsafe(left_out),
+        warnings=warnings,
         module_versions=first.module_versions,
         files=[
             *dict.fromkeys(model.path for model in save.models if model.path != save.folder.path),
@@ -45,6 +51,7 @@ def describe(save: RankFiles, stored: ModuleValues, format_name: str, options: R
             *(shard.path for shards in save.shards for shard in shards),
             *stored.files,
             *list_swap_files(save),
+            *configs,
         ],
     )
 

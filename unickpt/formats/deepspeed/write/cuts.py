@@ -17,13 +17,14 @@ from unickpt.errors import PlacementError, UsageError, cannot_reshape, listed
 from unickpt.formats.deepspeed.write.target import ZeroTarget
 from unickpt.frameworks.deepspeed.recorded import INFO_KEY, Recorded, find_simplest_placement
 from unickpt.frameworks.megatron.args import get_megatron
+from unickpt.models.neox import get_neox
 from unickpt.models.tp_rules import make_preset_rules
 from unickpt.models.vocabulary import count_padded_rows, describe_lacking_padding, describe_padding_change, with_rows
 from unickpt.sharding.rules import Rules, make_rule_examples
 from unickpt.sharding.slots import LocalShard
 from unickpt.storage import source
 
-_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")
+_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "num_kv_heads")
 _NOT_BY_HEADS = ("mlp", "lm_head")
 _LARGEST_LISTED_DEGREE = 256
 _WITHOUT_VOCABULARY = (Placement(), Placement("split"))
@@ -168,8 +169,8 @@ def _exported_vocabularies(index: Index, size: int | None) -> dict[str, Tensor]:
 
 
 def _head_counts(index: Index) -> dict[str, int]:
-    """From Megatron's arguments, or the config.json that a Trainer saves above the tag."""
-    settings: Any = (megatron := get_megatron(index)) and megatron.args
+    """From the run's arguments, or the config.json that a Trainer saves above the tag."""
+    settings: Any = (recorded := get_megatron(index) or get_neox(index)) and recorded.args
     path = os.path.join(os.path.dirname(index.path), "config.json")
     if settings is None and source.exists(path):
         with suppress(ValueError, RecursionError):

@@ -14,6 +14,7 @@ from unickpt.frameworks.deepspeed.info import get_deepspeed_info, is_pipeline
 from unickpt.frameworks.deepspeed.names import parse_layer, parse_tied_module
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.frameworks.megatron.layers import is_in_transformer_layer, list_stage_starts
+from unickpt.models.neox import get_neox
 
 
 class Use(NamedTuple):
@@ -43,7 +44,7 @@ class Uses:
         files, uses = self._files[module], self.with_files(module)
         if not self._cuts:
             return [Use(0, 0)]
-        if get_megatron(self._index):
+        if get_megatron(self._index) or get_neox(self._index):
             return [*uses, Use(self._end - 1, self._end - 1)]
         hidden = [stage for stage in saved_stages if files.isdisjoint(self._spans[stage])]
         if not hidden and len(files) < len(saved_stages):  # a file between two stages serves only one of them
@@ -166,7 +167,9 @@ def _cuts(index: Index, target: ZeroTarget) -> tuple[list[int], int | None]:
 
 
 def _usual_cuts(index: Index, pp: int) -> list[int]:
-    """Only Megatron has a rule for them."""
+    """Only Megatron and GPT-NeoX have a rule for them."""
+    if (settings := get_neox(index)) and (starts := settings.list_stage_starts(pp)):
+        return starts
     layers = sorted({parse_layer(name) or 0 for name in index.tensors if is_in_transformer_layer(name)})
     if not get_megatron(index) or not layers:
         raise UsageError(

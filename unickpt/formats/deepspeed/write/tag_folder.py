@@ -21,6 +21,8 @@ from unickpt.frameworks.deepspeed.experts import count_experts
 from unickpt.frameworks.deepspeed.names import LATEST, FileNames, is_checkpoint_file
 from unickpt.frameworks.huggingface.trainer_folder import find_scheduler_file
 from unickpt.frameworks.megatron.args import format_launch_advice, get_megatron
+from unickpt.frameworks.neox.settings import FOLDER, SUFFIXES
+from unickpt.models import neox
 from unickpt.models.megatron_training import is_own_entry
 from unickpt.storage import source
 from unickpt.transfer.plan import FileGroup, Plan
@@ -38,9 +40,10 @@ def _inner_name(name: str) -> str:
 def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> Plan:
     """Unless it `is_alone`, the files beside the source's tag folder are copied too."""
     model_files.require_extra_state(index, target)
-    planner = _Planner(index, target)
+    planner = _Planner(neox.with_vocabulary(index, target.wanted.padded_vocab_size), target)
     planned = list(planner.files())
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}
+    files |= planner.relayout.files
     pointers = planner.relayout.pointers | {LATEST: tag}
     target.notes += planner.relayout.notes
     if target.wanted.has_optimizer and not index.state_names and index.training.value("global_steps") != 0:
@@ -84,7 +87,8 @@ class _Planner:
         self._names = FileNames(
             shard_prefix="bf16_" if target.precision == "bfloat16" else "",
             has_rank_models=target.is_stage3,
-            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1 or bool(get_megatron(index)),
+            has_tp_layers=max(target.layout.tp, index.layout.tp) > 1
+            or bool(get_megatron(index) or neox.get_neox(index)),
         )
 
     def files(self) -> Iterator[_File]:
@@ -150,7 +154,11 @@ def is_output(path: str) -> bool:
         return False
     files, folders = source.list_contents(path)
     names = [name for name in files if not name.startswith(".")]
-    return bool(names) and not folders and all(is_checkpoint_file(name) and _is_marked(path, name) for name in names)
+    is_ours = bool(names) and {*folders} <= {FOLDER}
+    if is_ours and folders:  # GPT-NeoX's files, which the model files hold too
+        inner, deeper = source.list_contents(os.path.join(path, FOLDER))
+        is_ours = not deeper and all(name.endswith(SUFFIXES) for name in inner)
+    return is_ours and all(is_checkpoint_file(name) and _is_marked(path, name) for name in names)
 
 
 def _is_marked(folder: str, name: str) -> bool:

@@ -37,6 +37,9 @@ from unickpt.formats.pytorch.tree import (
 from unickpt.formats.unread import list_unread_optimizers
 from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler
+from unickpt.frameworks.torchtitan.state import TitanKeys, get_step
+from unickpt.models.torchtitan import forms, fused_optimizer
+from unickpt.models.torchtitan.fused_optimizer import Fused, make_stand_in
 from unickpt.sharding.rules import apply_rules
 from unickpt.training.moving_average import is_average, with_trained_model_first
 from unickpt.training.scheduler import as_before_dcp, find_schedulers
@@ -49,7 +52,8 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     with interpreting(path, "a state dict"):
         tree = with_trained_model_first(dict(saved.tree))
         own = tree.pop(TRAINING_STATE, {})
-        model, optimizer, optimizer_info = _sort_entries(index, dict(list_leaves(tree, path)), saved, own, options)
+        entries = dict(list_leaves(tree, path))
+        model, optimizer, optimizer_info, fused = _sort_entries(index, entries, saved, own, options)
         items = {} if options.weights_only else _mark_extra_state(index, saved.dcp_items, model)
         items |= _keep_trainer_state(index, saved) if items else {}
     if options.weights_only:
@@ -69,12 +73,15 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     ):
         built = built.with_training(optimizer_state={**built.training.optimizer_state, **scaler})
     built = built.with_issues([] if options.weights_only else _find_unread_optimizers(built, optimizer))
+    built = fused_optimizer.set_aside(built, fused)
+    if saved.format == "dcp" and model.is_top_level and forms.are_its_names(built.tensors):
+        built = built.with_detail(TitanKeys())
     return apply_rules(built.with_issues(steps.compare_files(built, saved)), options.rules)
 
 
 def _sort_entries(
     index: IndexBuilder, entries: dict[Path, Any], saved: StateDict, own: Any, options: ReadOptions
-) -> tuple[ModelEntries, Optimizer, OptimizerInfo]:
+) -> tuple[ModelEntries, Optimizer, OptimizerInfo, dict[str, Fused]]:
     """`own` is what an export recorded."""
     found, bare = optimizers.find_entries(entries), options.weights_only
     candidates = {at: value for at, value in entries.items() if at[0] not in saved.not_model}
@@ -82,6 +89,8 @@ def _sort_entries(
     model = find_model(_without(candidates, {entry.path for each in found.values() for entry in each}), optimized)
     limits.check(index.path, "the number of its tensors", len(model.paths), limits.TENSORS)
     values = {name: entries[at] for name, at in model.paths.items()}
+    fused = fused_optimizer.find_fused(optimized, {name for name, value in values.items() if isinstance(value, View)})
+    values |= {name: make_stand_in(each, [values[part] for part in each.parts]) for name, each in fused.items()}
     index.job_names = adapters.find_parameter_names(values, optimized)
     name = partial(name_positions, values, saved.is_ordered, bool(model.others))
     shared = {key: each for key, each in found.items() if not _is_per_rank(each, saved)}
@@ -110,7 +119,7 @@ def _sort_entries(
     )
     _add_training_state(index, _without(rest, set(sharded)), saved, own)
     add_groups(index, optimizer)
-    return model, optimizer, info
+    return model, optimizer, info, fused
 
 
 def _is_under(path: Path, root: Path) -> bool:
@@ -239,7 +248,7 @@ def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: St
     client = nest_entries({path: without_views(value) for path, value in entries.items()})
     engine = split_rank_state(client).engine
     client = {key: value for key, value in client.items() if key not in engine}
-    if type(count := number(client.get("global_step"))) is int:
+    if type(count := number(client.get("global_step"))) is int or (count := get_step(client)) is not None:
         engine.setdefault("global_steps", count)
     if len(schedulers := find_schedulers(client)) == 1:
         engine.setdefault("lr_scheduler", schedulers[0])

@@ -19,6 +19,10 @@ class ModelEntries(NamedTuple):
     paths: dict[str, Path]  # by name
     others: list[str]  # the keys of other dicts with weights in them
 
+    @property
+    def is_top_level(self) -> bool:
+        return all(len(path) == 1 for path in self.paths.values())
+
 
 def find_model(entries: dict[Path, Any], trained: set[str]) -> ModelEntries:
     """The dict whose names the optimizer uses; failing that, the one under a usual key, or the largest."""

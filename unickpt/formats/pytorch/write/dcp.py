@@ -25,9 +25,10 @@ from unickpt.errors import UnsupportedCheckpointError
 from unickpt.formats.pytorch.details import DcpInfo, DcpItem, ExtraStatePart
 from unickpt.formats.pytorch.names import DCP_SUFFIX, METADATA, TRAINING_STATE
 from unickpt.formats.pytorch.tree import Path, is_sharded, join_path
-from unickpt.formats.pytorch.write import state_dicts
+from unickpt.formats.pytorch.write import state_dicts, torchtitan
 from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.megatron.dist_checkpoint import SIDE_FILES, TOKENIZER
+from unickpt.frameworks.torchtitan.state import TitanKeys
 from unickpt.storage import source
 from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
@@ -42,8 +43,13 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     index, dtype, exclude_frozen = without_wrappers(index), options.weight_dtype, options.exclude_frozen
     if index.state_names:
         state_dicts.require_settings(index)
-    report, own = Report(), None if dtype or exclude_frozen else index.detail(DcpInfo)
-    items, dtypes = (_own_items(index, own), {}) if own else _standard_items(index, dtype, exclude_frozen, report)
+    report, titan = Report(), index.detail(TitanKeys)
+    own = None if (dtype and not titan) or exclude_frozen else index.detail(DcpInfo)
+    if own:
+        items, cast = _own_items(index, own), state_dicts.choose_weight_dtypes(index, dtype) if dtype else {}
+        dtypes = {name: cast[tensor.name] for name, tensor in state_dicts.list_weights(index).items() if dtype}
+    else:
+        items, dtypes = _make_items(index, dtype, exclude_frozen, report)
     layout = DcpFiles()
     for key, item in items.items():
         layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)
@@ -51,7 +57,8 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
     way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
     holds = TRAINING_ITEMS if own else SMALL_ITEMS
-    return Plan(files, advice=[f"To load it: {way}"], notes=report.notes, holds=holds, omissions=report.omissions)
+    advice = torchtitan.advise(index, path) if titan else f"To load it: {way}"
+    return Plan(files, advice=[advice], notes=report.notes, holds=holds, omissions=report.omissions)
 
 
 def list_items(index: Index, notes: list[str]) -> dict[str, DcpItem]:
@@ -59,7 +66,7 @@ def list_items(index: Index, notes: list[str]) -> dict[str, DcpItem]:
     index = without_wrappers(index)
     if own := index.detail(DcpInfo):
         return _own_items(index, own)
-    return _standard_items(index, None, False, Report(notes=notes))[0]
+    return _make_items(index, None, False, Report(notes=notes))[0]
 
 
 def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
@@ -74,30 +81,41 @@ def _own_items(index: Index, own: DcpInfo) -> dict[str, DcpItem]:
     return items
 
 
-def _standard_items(
+def _make_items(
     index: Index, dtype: str | None, exclude_frozen: bool, report: Report
 ) -> tuple[dict[str, DcpItem], dict[str, str]]:
     tensors = state_dicts.select_weights(index, exclude_frozen, report)
     views = {tensor.name: tensor.unpadded(tensor.weight_state) for tensor in tensors.values()}
-    entries: dict[Path, Any] = {("model", name): views[tensor.name] for name, tensor in tensors.items()}
+    types, titan = state_dicts.choose_weight_dtypes(index, dtype), index.detail(TitanKeys)
+    root: Path = () if titan else ("model",)
+    entries, dtypes = dict[Path, Any](), dict[str, str]()
+    for name, tensor in tensors.items():
+        view = views[tensor.name]
+        for key, part in (torchtitan.list_weights(name, view, titan) if titan else {name: view}).items():
+            entries[(*root, key)], dtypes[join_path((*root, key))] = part, types[tensor.name]
     for name, value in state_dicts.join_extra_state(index).items():
-        entries.update(_as_planned(("model", name), value))
-    for name, states in state_dicts.collect_optimizer_states(index).items():
-        entries |= {("optim", "state", name, state): value for state, value in states.items()}
-    if groups := state_dicts.collect_param_groups(index):
-        entries.update(_as_planned(("optim", "param_groups"), groups))
-    own = entries[TRAINING_STATE,] = state_dicts.collect_training_state(index, dtype)
-    if (scheduler := adapt_to_groups(index, index.training.groups)) is not None:
-        entries.update(_as_planned(("lr_scheduler",), positioned := state_dicts.add_position(index, scheduler)))
-        own["engine"]["lr_scheduler"] = scheduler
-        if positioned is scheduler:
-            del own["engine"]["lr_scheduler"]
+        entries.update(_as_planned((*root, name), value))
+    own = state_dicts.collect_training_state(index, dtype)
+    entries.update(torchtitan.list_training_entries(index) if titan else _list_training_entries(index, own))
+    entries[TRAINING_STATE,] = own
     state_dicts.note_other_ranks(index, report)
     items = {join_path(path): DcpItem(path, value) for path, value in entries.items()}
     if len(items) < len(entries):
         raise UnsupportedCheckpointError(f"{index.path}: two of its names give the same DCP key. Use --to torch.")
-    dtypes = state_dicts.choose_weight_dtypes(index, dtype)
-    return items, {f"model.{name}": dtypes[tensor.name] for name, tensor in tensors.items()}
+    return items, dtypes
+
+
+def _list_training_entries(index: Index, own: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
+    """What they hold whole is taken out of `own`."""
+    for name, states in state_dicts.collect_optimizer_states(index).items():
+        yield from ((("optim", "state", name, state), value) for state, value in states.items())
+    if groups := state_dicts.collect_param_groups(index):
+        yield from _as_planned(("optim", "param_groups"), groups)
+    if (scheduler := adapt_to_groups(index, index.training.groups)) is not None:
+        yield from _as_planned(("lr_scheduler",), positioned := state_dicts.add_position(index, scheduler))
+        own["engine"]["lr_scheduler"] = scheduler
+        if positioned is scheduler:
+            del own["engine"]["lr_scheduler"]
 
 
 def _as_planned(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:

@@ -8,6 +8,7 @@ import deepspeed
 from unickpt.core.index import Index
 from unickpt.core.training import RankState
 from unickpt.errors import UsageError
+from unickpt.live.adapters import neox
 from unickpt.live.adapters.base import Adapter
 from unickpt.live.adapters.deepspeed.module import Place, survey_module, understanding
 from unickpt.live.adapters.deepspeed.own_load import find_model_file, load_by_deepspeed
@@ -18,13 +19,14 @@ from unickpt.live.model.tensors import LiveTensor
 from unickpt.live.objects import ObjectBuilder
 from unickpt.live.optim.partitions import Partition
 from unickpt.live.request import Loaded, Request
+from unickpt.models.neox import make_preset_rules
 from unickpt.sharding.rules import Rules
 
 _CONSUMED = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
 
 class DeepSpeedAdapter(Adapter):
-    """Any engine that `deepspeed.initialize` returns, also inside Megatron-DeepSpeed."""
+    """Any engine that `deepspeed.initialize` returns, also inside Megatron-DeepSpeed or GPT-NeoX."""
 
     load_by_trainer = staticmethod(load_by_deepspeed)
 
@@ -35,7 +37,7 @@ class DeepSpeedAdapter(Adapter):
             live = survey_module(engine.module)
             optimizer = find_partitions(engine.optimizer, live)
             super().__init__(place.layout, place.rank, live, optimizer, scheduler)
-        self.config = place.config
+        self.config, self._neox = place.config, neox.find_job(engine.module)
 
     @classmethod
     def of(cls, job: Any, request: Request) -> Adapter:
@@ -47,7 +49,10 @@ class DeepSpeedAdapter(Adapter):
         return cls(job, request)
 
     def preset(self, index: Index) -> Rules:
-        return make_live_preset(index)
+        return make_preset_rules(self._neox) if self._neox else make_live_preset(index)
+
+    def adapt_index(self, index: Index) -> Index:
+        return neox.adapt_index(index, self._neox) if self._neox else index
 
     def partition_of(self, tensor: LiveTensor) -> Partition:
         with understanding(self._engine):
@@ -75,4 +80,4 @@ class DeepSpeedAdapter(Adapter):
 
     def finish(self, index: Index, mp: int, client: dict[Any, Any]) -> Loaded:
         extend_random_states(index, client, self.layout.dp)
-        return find_model_file(index, mp), client
+        return find_model_file(index, mp), neox.adapt_client_state(client, self._neox) if self._neox else client

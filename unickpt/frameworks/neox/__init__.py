@@ -1,0 +1,1 @@
+"""What GPT-NeoX saves."""

@@ -1,0 +1,1 @@
+"""torchtitan's names and tensors, which Meta's and torchtune's Llama nearly share."""

@@ -1,0 +1,140 @@
+"""Into and out of torchtitan, with the training state. Other implementations come and go by transformers' names."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from unickpt.core.index import Index
+from unickpt.core.objects import fields
+from unickpt.core.report import Report
+from unickpt.errors import ModelMismatchError, UsageError, listed
+from unickpt.frameworks.huggingface.config import Config, flatten_config
+from unickpt.frameworks.torchtitan.state import DATA_LOADER, TRAIN_STATE, TitanKeys, get_step
+from unickpt.models.canonical import StatedConfig
+from unickpt.models.convert_progress import with_client_state
+from unickpt.models.family import Family
+from unickpt.models.huggingface import GIVE_BASE
+from unickpt.models.torchtitan import forms, fused_optimizer, hub
+from unickpt.models.torchtitan.forms import Heads
+from unickpt.models.torchtitan.fused_optimizer import FusedOptimizer
+
+_MAY_BE_MEANT = ("rms_norm_eps", "rope_theta", "rope_scaling")  # as when a context is extended
+
+
+@dataclass(frozen=True)
+class TitanJob:
+    """The job that a checkpoint is for: a release's stock model, or a running one."""
+
+    release: str | None = None
+    names: Collection[str] = ()  # of a running one's tensors, in any layer
+    library: str | None = "torchtitan"  # None for a model of the user's own that has such names
+    heads: Heads | None = None
+    rotates_pairs: bool | None = None
+    settings: Config = field(default_factory=dict)  # those that it shows, by the keys of a configuration
+
+    def list_forms(self, index: Index) -> list[forms.Form]:
+        return forms.list_stock_forms(self.release, index.tensors) if self.release else forms.list_forms_in(self.names)
+
+    @property
+    def has_router_bias(self) -> bool:
+        return bool(self.release) or any("expert_bias" in name for name in self.names)
+
+
+def with_optimizer(
+    index: Index, config: StatedConfig | None, families: Sequence[Family], job: TitanJob | None
+) -> Index:
+    """With the state of a fused QKV given to its parts. Raises if nothing tells how."""
+    if FusedOptimizer not in index.details:
+        return index
+    return fused_optimizer.settle(index, make_heads_getter(index, config, families, job)())
+
+
+def make_heads_getter(
+    index: Index, config: StatedConfig | None, families: Sequence[Family], job: TitanJob | None
+) -> Callable[[], Heads]:
+    def get_heads() -> Heads:
+        if heads := (job and job.heads) or fused_optimizer.find_heads(index):
+            return heads
+        return hub.Model.of_config(index, _require(index, config), families).heads
+
+    return get_heads
+
+
+def _require(index: Index, config: StatedConfig | None) -> StatedConfig:
+    if not config:
+        raise UsageError(f"{index.path}: nothing tells its heads and its rotary embeddings. {GIVE_BASE}.")
+    return config
+
+
+def out_of_titan(
+    index: Index, config: StatedConfig | None, families: Sequence[Family], report: Report
+) -> tuple[Index, Config]:
+    """Under the names in transformers' files."""
+    model = hub.Model.of_config(index, _require(index, config), families)
+    if model.rotates_pairs and TitanKeys not in index.details:
+        report.note("It has the names of Meta's Llama, so its Q and K rows go from that rotary order to transformers'.")
+    index, written = hub.to_hub(forms.to_plain(index, lambda: model.heads), model, report)
+    return replace(
+        index, details={kind: each for kind, each in index.details.items() if kind is not TitanKeys}
+    ), written
+
+
+def into_titan(
+    index: Index, config: StatedConfig | None, families: Sequence[Family], job: TitanJob, report: Report
+) -> Index:
+    """From torchtitan's own names, in any form, or from transformers'."""
+    get_heads, wanted = make_heads_getter(index, config, families, job), job.list_forms
+    if forms.are_its_names(index.tensors):
+        index = forms.to_plain(index, get_heads, kept=() if job.release else wanted(index))
+    else:
+        model = _find_model(index, config, families, job, report)
+        if job.rotates_pairs is None and not job.library:
+            problem = f"{index.path}: the job has torchtitan's names, but nothing shows which rows its model rotates."
+            report.refuse_if_strict(ModelMismatchError, problem, "it rotates those that torchtitan's does")
+        rotates_pairs = model.rotates_pairs if job.rotates_pairs is None or model.is_latent else job.rotates_pairs
+        index = hub.from_hub(index, model, rotates_pairs, report)
+        index = hub.with_router_bias(index) if job.has_router_bias else index
+    own = wanted(index)
+    index = forms.from_plain(index, own, get_heads)
+    index = _with_train_state(index, report) if job.library == "torchtitan" else index
+    has_split_weights = job.release == "0.3" and any(".wqkv." in name for name in index.tensors)
+    return index.with_detail(TitanKeys(get_heads() if has_split_weights else None))
+
+
+def _find_model(
+    index: Index, config: StatedConfig | None, families: Sequence[Family], job: TitanJob, report: Report
+) -> hub.Model:
+    if not config and (job.heads or forms.is_latent(job.names)):
+        report.note("It has no config.json, so the model is taken to have the job's heads and rotary embeddings.")
+        return hub.Model.of_names(index, job.heads or Heads(0, 0), families)  # latent attention needs none
+    model = hub.Model.of_config(index, config := _require(index, config), families)
+    _check_job(index, model, config.values, job, report)
+    return model
+
+
+def _check_job(index: Index, model: hub.Model, config: Config, job: TitanJob, report: Report) -> None:
+    own = model.family.defaults | flatten_config(config)
+    scaling = fields(own.get("rope_scaling"))
+    own["rope_scaling"] = scaling and {key: scaling.get(key) for key in ("rope_type", "factor")}
+    own |= {"head_dim": model.heads.size} if not model.is_latent else {}
+    found = {
+        key: f"{key} is {value!r}, and the run's {own[key]!r}"
+        for key, value in job.settings.items()
+        if own.get(key, value) != value
+    }
+    if not found:
+        return
+    problem = f"{index.path}: is not this job's model: its {listed(list(found.values()), 8)}."
+    if not found.keys() <= {*_MAY_BE_MEANT}:
+        raise ModelMismatchError(f"{problem} Give it the run's values.")
+    report.refuse_if_strict(ModelMismatchError, problem, "you mean to change that")
+
+
+def _with_train_state(index: Index, report: Report) -> Index:
+    """A run that has continued in another trainer may still have an earlier step's."""
+    client, step = dict(index.training.client_state), index.progress.step
+    if not step or get_step(client) == step:
+        return index
+    stale = [key for key in (TRAIN_STATE, DATA_LOADER) if key in client]
+    report.omit("client state", "no place", "it is of an earlier step", stale)
+    client = {key: value for key, value in client.items() if key not in stale}
+    return with_client_state(index, client | {TRAIN_STATE: {"step": step, "ntokens_seen": 0}})
