@@ -8,6 +8,7 @@ NEW_DEEPSPEED := $(VENV)/deepspeed-0.20.4
 MEGATRON_CORE := $(VENV)/megatron-core
 OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
 TORCHTITAN := $(VENV)/torchtitan
+COMPOSER := $(VENV)/composer
 LIBAIO := $(VENV)/libaio
 S3_SERVER := $(VENV)/s3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
@@ -19,7 +20,8 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
-		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed $(TORCHTITAN)/.installed
+		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed $(TORCHTITAN)/.installed \
+		$(COMPOSER)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
 	PYTHONPATH=$(abspath $(NEW_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m new_deepspeed tests/resume
@@ -64,6 +66,11 @@ $(OLD_MEGATRON_CORE)/.installed: $(VENV)/.test
 # It asks for an older `datasets` than TRL does, and runs with the new one.
 $(TORCHTITAN)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --upgrade --target $(TORCHTITAN) torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
+	touch $@
+
+# It asks for torch 2.7 and torchvision, and runs without them.
+$(COMPOSER)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --upgrade --target $(COMPOSER) mosaicml==0.32.1 coolname tabulate
 	touch $@
 
 $(S3_SERVER)/.installed: | $(VENV)/.torch

@@ -43,3 +43,37 @@ def test_a_sharded_save_goes_on_with_its_step_schedule_and_hyperparameters(tmp_p
     _, client = unickpt.load(model, tmp_path / "sharded.ckpt", optimizer=optimizer, lr_scheduler=scheduler)
     assert (client["global_step"], client["hyper_parameters"], scheduler.last_epoch) == (3, {"width": 6}, 3)
     assert optimizer.param_groups[0]["lr"] == 0.025
+
+
+def test_fabrics_client_state_and_schedule_come_back(tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(torch.nn.Linear(4, 4))
+
+    def with_optimizer(model):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+    def train(model, optimizer, scheduler):
+        for _ in range(3):
+            (loss := model(torch.eye(4)).square().mean()).backward()
+            for action in (optimizer.step, scheduler.step, optimizer.zero_grad):
+                action()
+        return loss.item()
+
+    def work():
+        strategy = lightning.fabric.strategies.ModelParallelStrategy(
+            lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), 2, 1
+        )
+        plugins = [TorchElasticEnvironment()]
+        (fabric := lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy, plugins=plugins)).launch()
+        optimizer, scheduler = with_optimizer(model := fabric.setup_module(build(1)))
+        train(model._forward_module, optimizer, scheduler)
+        state = {"model": model, "optimizer": fabric.setup_optimizers(optimizer), "scheduler": scheduler, "step": 3}
+        fabric.save(tmp_path / "save", state)
+        return train(model._forward_module, optimizer, scheduler)
+
+    expected = launch(2, work, join=False)[0]
+    optimizer, scheduler = with_optimizer(model := build(2))
+    assert unickpt.load(model, tmp_path / "save", optimizer=optimizer, lr_scheduler=scheduler)[1]["step"] == 3
+    assert train(model, optimizer, scheduler) == pytest.approx(expected, abs=1e-6)

@@ -19,6 +19,7 @@ from unickpt.errors import (
 from unickpt.formats.options import ReadOptions
 from unickpt.formats.registry import DEEPSPEED, SINGLE_FILE, Format, recognise, refuse_unfinished
 from unickpt.formats.unread import describe_unread_files
+from unickpt.frameworks.composer import saves as composer
 from unickpt.frameworks.deepspeed.names import LATEST, LATEST_UNIVERSAL, UNIVERSAL_SUFFIX
 from unickpt.frameworks.huggingface import trainer_folder
 from unickpt.frameworks.megatron.dist_checkpoint import ITERATION_FOLDER, TRACKER, get_folder_name
@@ -164,7 +165,9 @@ def find_all_checkpoints(path: str, depth: int = _DEPTH) -> list[Located]:
         source.list_folder(path).files if not source.exists(os.path.join(path, trainer_folder.TRAINER_STATE)) else []
     )
     names = [name for name in files if name.endswith(_SAVED_BY_HAND) and not _BESIDE_A_MODEL.match(name)]
-    return [*inner, *(Located(os.path.join(path, name), SINGLE_FILE) for name in names)]
+    saves = [*inner, *(Located(os.path.join(path, name), SINGLE_FILE) for name in names)]
+    link = os.path.join(path, composer.LINK)
+    return saves if composer.follow_link(path) in (None, link) else [each for each in saves if each.path != link]
 
 
 def sort_key(name: str) -> list[str]:
@@ -259,7 +262,13 @@ def _in_save_folder(folder: str, tag: str | None, last_resort: bool) -> list[Loc
         return [Located(os.path.join(folder, tag), found)] if found else []
     if latest := follow_pointer(folder, LATEST) or _follow_tracker(folder):
         return [latest]
+    if (last := composer.follow_link(folder)) and (found := recognise(last)):
+        return [Located(last, found)]
+    files = [
+        os.path.join(folder, name) for name in source.list_folder(folder).files if composer.SAVE_FILE.fullmatch(name)
+    ]
     tags = [Located(child, found) for child in _subfolders(folder) if (found := _recognise_quietly(child))]
+    tags += [Located(file, SINGLE_FILE) for file in files]
     tags = [located for located in tags if last_resort or not located.format.is_last_resort]
     if linked := [located for located in tags if os.path.basename(located.path) == "latest"]:  # OLMo's pointer
         return linked

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from unickpt.containers import safetensors
 from unickpt.containers.torch_load import TORCH_SUFFIXES
+from unickpt.frameworks.composer import saves as composer
 from unickpt.storage.store import Listing
 
 METADATA, DCP_SUFFIX = ".metadata", ".distcp"
@@ -52,7 +53,13 @@ def has_dcp_inside(listing: Listing) -> bool:
 
 
 def has_rank_files(listing: Listing) -> bool:
-    return any(map(holds_weights, find_series(listing.files)))
+    """Each of Composer's files for rank 0 alone is a whole save."""
+    series = find_series(listing.files).items()
+    return any(holds_weights(prefix) and not _is_composers([*files.values()]) for prefix, files in series)
+
+
+def _is_composers(names: list[str]) -> bool:
+    return all(name == composer.LINK or composer.SAVE_FILE.fullmatch(name) for name in names)
 
 
 def has_flat_parameters(listing: Listing) -> bool:

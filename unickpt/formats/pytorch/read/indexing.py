@@ -35,6 +35,7 @@ from unickpt.formats.pytorch.tree import (
     without_views,
 )
 from unickpt.formats.unread import list_unread_optimizers
+from unickpt.frameworks.composer.saves import read_counters
 from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler
 from unickpt.frameworks.torchtitan.state import TitanKeys, get_step
@@ -250,6 +251,7 @@ def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: St
     client = {key: value for key, value in client.items() if key not in engine}
     if type(count := number(client.get("global_step"))) is int or (count := get_step(client)) is not None:
         engine.setdefault("global_steps", count)
+    engine = read_counters(client) | engine
     if len(schedulers := find_schedulers(client)) == 1:
         engine.setdefault("lr_scheduler", schedulers[0])
     if "lr_scheduler" in engine:
