@@ -4,7 +4,7 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := DS_ACCELERATOR=cpu $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLD_DEEPSPEED := $(VENV)/deepspeed-0.16
-NEW_DEEPSPEED := $(VENV)/deepspeed-0.20.4
+EARLIER_LOADER := $(VENV)/deepspeed-0.20.3
 MEGATRON_CORE := $(VENV)/megatron-core
 OLD_MEGATRON_CORE := $(VENV)/megatron-core-0.16
 TORCHTITAN := $(VENV)/torchtitan
@@ -12,19 +12,24 @@ COMPOSER := $(VENV)/composer
 LIBAIO := $(VENV)/libaio
 S3_SERVER := $(VENV)/s3
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+OWN_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m tools.demo
 
 test: $(VENV)/.test $(OLD_DEEPSPEED)/.installed $(MEGATRON_CORE)/.installed $(OLD_MEGATRON_CORE)/.installed \
-		$(NEW_DEEPSPEED)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed $(TORCHTITAN)/.installed \
+		$(EARLIER_LOADER)/.installed $(S3_SERVER)/.installed $(LIBAIO)/.installed $(TORCHTITAN)/.installed \
 		$(COMPOSER)/.installed
 	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
 	PYTHONPATH=$(abspath $(OLD_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m old_deepspeed
-	PYTHONPATH=$(abspath $(NEW_DEEPSPEED)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m new_deepspeed tests/resume
+	PYTHONPATH=$(abspath $(EARLIER_LOADER)) $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 -m earlier_loader tests/resume
+
+# It installs nothing, so that it tests the torch that the machine's jobs use.
+test-gpu:
+	PATH="$(OWN_PATH)" $(PYTHON) -m tests.gpu
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -50,8 +55,8 @@ $(OLD_DEEPSPEED)/.installed: $(VENV)/.test
 	$(PIP) --no-deps --no-build-isolation --upgrade --target $(OLD_DEEPSPEED) deepspeed==0.16.9
 	touch $@
 
-$(NEW_DEEPSPEED)/.installed: $(VENV)/.test
-	$(PIP) --no-deps --no-build-isolation --upgrade --target $(NEW_DEEPSPEED) deepspeed==0.20.4
+$(EARLIER_LOADER)/.installed: $(VENV)/.test
+	$(PIP) --no-deps --no-build-isolation --upgrade --target $(EARLIER_LOADER) deepspeed==0.20.3
 	touch $@
 
 # It lies apart, since Megatron-DeepSpeed's package has the same name. It asks for Python 3.12, but runs on 3.11.

@@ -4,14 +4,10 @@ import pytest
 
 import unickpt
 from tests.support import jobs
-from tests.support.jobs import DEEPSPEED, Job, assert_goes_on, resumed_by_stock
+from tests.support.jobs import Job, assert_goes_on, resumed_by_stock
 from tools.ranks import RankError
 
-pytestmark = pytest.mark.new_deepspeed
-needs_it = pytest.mark.skipif(DEEPSPEED < (0, 20, 4), reason="`make test` runs it against DeepSpeed 0.20.4")
 
-
-@needs_it
 @pytest.mark.parametrize(
     "target", [Job(dp=3, stage=3, zero={"sub_group_size": 200}), Job(features=("reversed groups",))], ids=str
 )
@@ -21,7 +17,6 @@ def test_groups_keep_their_settings_and_steps(target, original, tmp_path):
     assert_goes_on(resumed_by_stock(target, tmp_path), run)
 
 
-@needs_it
 def test_a_folder_for_earlier_releases_is_refused_until_converted_again(original, tmp_path):
     run = original(Job(dp=3))
     unickpt.convert(run.folder, tmp_path / "earlier/universal", for_deepspeed="0.20.3")
@@ -31,7 +26,6 @@ def test_a_folder_for_earlier_releases_is_refused_until_converted_again(original
     assert_goes_on(resumed_by_stock(Job(), tmp_path / "later"), run)
 
 
-@needs_it
 @pytest.mark.parametrize(("optimizer", "is_refused"), [("rmsprop", True), ("adamax", True), ("sgd", False)])
 def test_the_summary_names_the_optimizers_that_it_refuses(optimizer, is_refused, original, tmp_path):
     run = original(Job(dp=1, optimizer=optimizer))
@@ -44,6 +38,7 @@ def test_the_summary_names_the_optimizers_that_it_refuses(optimizer, is_refused,
         assert_goes_on(resumed_by_stock(run.job, tmp_path), run)
 
 
+@pytest.mark.earlier_loader
 def test_stages_1_and_2_of_any_release_load_what_is_written_for_it(original, tmp_path):
     run = original(Job(dp=3))
     result = unickpt.convert(run.folder, tmp_path / "universal", for_deepspeed="0.20.4")
@@ -51,7 +46,6 @@ def test_stages_1_and_2_of_any_release_load_what_is_written_for_it(original, tmp
     assert_goes_on(resumed_by_stock(Job(stage=2), tmp_path), run)
 
 
-@needs_it
 def test_each_stage_gets_its_own_groups_and_schedule_from_ds_to_universal(original, tmp_path):
     run = original(Job("gpt", pp=2, dp=1))
     jobs.ds_to_universal(run.folder / "global_step3", tmp_path / "theirs", "--inject_missing_state")

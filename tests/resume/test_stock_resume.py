@@ -7,7 +7,7 @@ from tests.support import jobs
 from tests.support.jobs import DEEPSPEED, Job, assert_goes_on, assert_reads_as, resumed_by_stock
 from tests.support.paths import sample
 
-pytestmark = pytest.mark.new_deepspeed
+pytestmark = pytest.mark.earlier_loader
 # Before 0.20.4 the stock ZeRO-3 loader is right for one group only.
 ONE = Job(features=("one group",))
 GPT = Job("gpt", tp=2, pp=2, dp=1)

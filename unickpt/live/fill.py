@@ -1,5 +1,6 @@
 """Moves this rank's bytes into live tensors."""
 
+import threading
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from unickpt.core.dtypes import NUMPY, Array
 from unickpt.core.geometry import split_flat_range
 from unickpt.core.payload import Fragment, Payload
 from unickpt.core.records import Record
+from unickpt.live import device
 from unickpt.transfer.pool import Pool
-from unickpt.transfer.reader import CHUNK_BYTES, ViewReader, list_spans_in_order
+from unickpt.transfer.reader import ViewReader, list_spans_in_order
 
 _JOB_ELEMENTS = 1 << 22
-_STAGED_ELEMENTS = CHUNK_BYTES
 
 
 def get_dtype_name(tensor: Any) -> str:
@@ -94,34 +95,41 @@ def _fill_in_place(targets: list[Destination], pool: Pool) -> None:
             for view, elements, position in target.payload.fragments()
             for start in range(0, len(elements), _JOB_ELEMENTS)
         ]
-    filled = []
+    filled, uploaders = [], dict[tuple[int, Any], device.Uploader]()
 
     def work(job: tuple[Any, Fragment, bool], reader: ViewReader) -> None:
-        filled.append(_copy(*job, reader))
+        tensor, (view, elements, position), is_overlay = job
+        if is_addressable(tensor) and tensor.is_contiguous() and not is_overlay:
+            reader.read_into(view, elements.start, out := to_host_array(tensor)[position : position + len(elements)])
+            filled.append(int(out.size))
+            return
+        if (key := (threading.get_ident(), tensor.device)) not in uploaders:
+            uploaders[key] = device.Uploader(device.open_device(tensor.device))
+        filled.append(_upload(*job, reader, uploaders[key]))
 
-    pool.run(jobs, work, spans_of=lambda job: list_spans_in_order(job[1].view, job[1].elements))
+    for each in {target.tensor.device for target in targets}:
+        device.synchronize(each)
+    try:
+        pool.run(jobs, work, spans_of=lambda job: list_spans_in_order(job[1].view, job[1].elements))
+    finally:
+        for uploader in uploaders.values():
+            uploader.finish()
     assert sum(filled) == sum(len(fragment.elements) for _, fragment, _ in jobs)
 
 
-def _copy(tensor: Any, fragment: Fragment, is_overlay: bool, reader: ViewReader) -> int:
-    view, elements, position = fragment
-    if is_addressable(tensor) and tensor.is_contiguous() and not is_overlay:
-        out = to_host_array(tensor)[position : position + len(elements)]
-        reader.read_into(view, elements.start, out)
-        return int(out.size)
-    staged = torch.empty(min(len(elements), _STAGED_ELEMENTS), dtype=tensor.dtype, device="cpu")
-    count = 0
-    for box in split_flat_range(view.shape, elements.start, elements.stop, len(staged)):
-        part = staged[: box.numel]
-        reader.read_into(view, elements.start + count, to_host_array(part))
+def _upload(tensor: Any, fragment: Fragment, is_overlay: bool, reader: ViewReader, uploader: device.Uploader) -> int:
+    (view, elements, position), count = fragment, 0
+    for box in split_flat_range(
+        view.shape, elements.start, elements.stop, device.BUFFER_BYTES // tensor.element_size()
+    ):
+        staged = uploader.take(box.numel, tensor.dtype)
+        reader.read_into(view, elements.start + count, to_host_array(staged))
         if tensor.is_contiguous():
             target = tensor.data.view(-1)[position + count : position + count + box.numel].view(box.shape)
         else:
             target = tensor.data[box.slices]
-        if is_overlay:
-            for saved in (piece.box.moved(box.origin).slices for piece in view.within(box)):
-                target[saved].copy_(part.view(box.shape)[saved])
-        else:
-            target.copy_(part.view(box.shape))
+        source = staged.view(box.shape)
+        parts = [piece.box.moved(box.origin).slices for piece in view.within(box)] if is_overlay else [()]
+        uploader.send([(target[part], source[part]) for part in parts])
         count += box.numel
     return count
