@@ -79,3 +79,9 @@ def test_an_export_has_the_live_logits(neox, tmp_path, layout, settings):
     expected = neox(layout, 3, save=tmp_path / "run", **settings)["logits"]
     unickpt.convert(tmp_path / "run", tmp_path / "hf", to="hf")
     np.testing.assert_allclose(hub.logits(hub.load(tmp_path / "hf"), TOKENS), expected, atol=5e-6, rtol=0)
+
+
+def test_a_norm_over_a_ranks_heads_keeps_its_tp(neox, tmp_path):
+    neox((2, 1, 1), 3, save=tmp_path / "old", use_qk_layernorm=True)
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="Keep model_parallel_size at 2"):
+        unickpt.reshape(tmp_path / "old", tmp_path / "new/global_step3", tp=1)

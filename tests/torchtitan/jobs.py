@@ -176,11 +176,11 @@ class Job:
             own.load_state_dict(client["train_state"])
         return self
 
-    def read(self, path, **options):
+    def read(self, path, model_only=False, **options):
         """As its CheckpointManager loads, but for the reader."""
         manager = self.trainer.checkpointer
         manager.exclude_from_loading = ["dataloader"]
-        dcp.load(state := manager._states_to_load(False), storage_reader=unickpt.storage_reader(path, **options))
+        dcp.load(state := manager._states_to_load(model_only), storage_reader=unickpt.storage_reader(path, **options))
         manager.states["model"].load_state_dict(state)
         return self
 

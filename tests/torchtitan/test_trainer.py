@@ -1,6 +1,7 @@
 """Runs of torchtitan's Trainer: on another layout, out to transformers, and in from there."""
 
 import json
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
@@ -103,6 +104,8 @@ def test_a_router_bias_that_the_class_lacks_is_not_dropped_in_silence(saved, tmp
         unickpt.convert(original.path, tmp_path / "hf", to="hf", base=original.base)
     unickpt.convert(original.path, tmp_path / "hf", to="hf", base=original.base, strict=False)
     assert hub.load(tmp_path / "hf").config.num_experts == 4
+    with pytest.raises(unickpt.UnsupportedCheckpointError, match="balances its experts with a bias"):
+        unickpt.convert(original.path, tmp_path / "0.4", to="dcp", names="torchtitan-0.4")
 
 
 def continue_in_transformers(kind, stage, load):
@@ -149,17 +152,44 @@ def test_a_step_under_deepspeed_and_back_is_a_step_of_the_run(saved, tmp_path, k
 @pytest.mark.parametrize(("kind", "rope"), [*((kind, None) for kind in CONFIGS), ("llama", "CosSinRoPE")])
 def test_a_job_starts_from_a_transformers_folder(tmp_path, kind, rope):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[kind]))
-    hub.randomised(model).save_pretrained(tmp_path / "hf")
+    model = save_model(tmp_path / "hf", kind)
     found = run(1, lambda: Job(kind, tmp_path, rope=rope).load(tmp_path / "hf", load_module_only=True).logits())
     np.testing.assert_allclose(found, hub.logits(model, TOKENS), atol=1e-5 if BOUNDS[kind] == 1e-6 else 0.1, rtol=0)
 
 
-def test_a_job_with_other_rotary_settings_is_refused(tmp_path):
-    config = transformers.AutoConfig.for_model(**CONFIGS["llama"] | {"rope_theta": 7.0})
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "hf")
-    with pytest.raises(RankError, match="rope_theta is 500.0, and the run's 7.0.*--no-strict"):
-        run(1, lambda: Job("llama", tmp_path).load(tmp_path / "hf", load_module_only=True))
+def save_model(folder, kind, **changes):
+    config = transformers.AutoConfig.for_model(**CONFIGS[kind] | changes)
+    (model := hub.randomised(transformers.AutoModelForCausalLM.from_config(config))).save_pretrained(folder)
+    return model
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("llama", {"rope_theta": 7.0}, "rope_theta is 500.0, and the run's 7.0.*--no-strict"),
+        ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8}}, "rope_scaling is {}"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("deepseek_v3", {"n_group": 2}, r"expert_groups is None, and the run's \(2, 1\)"),
+    ],
+)
+def test_a_job_that_computes_something_else_is_refused(tmp_path, kind, changes, cause):
+    save_model(tmp_path / "hf", kind, **changes)
+    with pytest.raises(RankError, match=cause):
+        run(1, lambda: Job(kind, tmp_path).load(tmp_path / "hf", load_module_only=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({}, None), ({"tie_word_embeddings": False}, "the job ties them"), ({"num_hidden_layers": 3}, "has no layers.2")],
+)
+def test_the_reader_serves_a_tied_folder_and_refuses_another_model(tmp_path, changes, cause):
+    model = save_model(tmp_path / "hf", "qwen3", **changes)
+    with pytest.raises(RankError, match=cause) if cause else nullcontext():
+        found = run(1, lambda: Job("qwen3", tmp_path).read(tmp_path / "hf", model_only=True).logits())
+        np.testing.assert_allclose(found, hub.logits(model, TOKENS), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("flags", [{}, {"dtype": "bf16"}, {"weights_only": True}])

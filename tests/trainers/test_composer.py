@@ -1,8 +1,11 @@
 """The save folder of Composer's own Trainer is a run like any other."""
 
+import importlib
 import json
 import sys
+import zlib
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -11,6 +14,7 @@ import transformers  # noqa: F401  It must not see the stand-in for torchvision.
 
 import unickpt
 from tools.ranks import launch, torch
+from unickpt.containers import torch_load
 
 INSTALLED = Path(sys.prefix) / "composer"
 pytestmark = pytest.mark.skipif(not INSTALLED.exists(), reason="`make test` installs Composer")
@@ -27,10 +31,8 @@ def build(seed):
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """It has saved after 4, 8 and 12 batches."""
-    folder = tmp_path_factory.mktemp("composer")
+def fit(folder, with_average=False):
+    """It saves after 4, 8 and 12 batches."""
 
     def work():
         import torchmetrics  # noqa: F401
@@ -39,10 +41,17 @@ def run(tmp_path_factory):
         sys.modules.update({name: MagicMock(__spec__=MagicMock()) for name in UNUSED.split()})
         import composer
 
+        algorithms = None
+        if with_average:  # the other algorithms need more of torchvision
+            sys.modules["composer.algorithms"] = package = ModuleType("composer.algorithms")
+            package.__getattr__ = lambda name: type(name, (), {}) if name[0].isupper() else getattr(object, name)
+            package.__path__ = [str(INSTALLED / "composer/algorithms")]
+            algorithms = importlib.import_module("composer.algorithms.ema").EMA("2ba", update_interval="1ba")
         model, optimizer, scheduler = build(1)
         composer.Trainer(
             model=composer.models.ComposerClassifier(model, num_classes=3),
             optimizers=optimizer,
+            algorithms=algorithms,
             schedulers=scheduler,
             step_schedulers_every_batch=True,
             train_dataloader=torch.utils.data.DataLoader(list(zip(INPUTS, LABELS, strict=True)), batch_size=4),
@@ -54,6 +63,19 @@ def run(tmp_path_factory):
 
     launch(1, work, join=False)
     return folder
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("composer"))
+
+
+def test_a_run_with_an_average_has_its_trained_weights_as_the_model(run, tmp_path):
+    saved = fit(tmp_path / "run", with_average=True) / "ep0-ba8-rank0.pt"
+    np.testing.assert_equal(*(unickpt.open(each).read("module.weight") for each in (saved, run / saved.name)))
+    average = unickpt.open(unickpt.convert(saved, tmp_path / "ema", to="safetensors", ema=True))
+    in_the_models_place = torch_load.load(str(saved)).root["state"]["model"]["module.weight"].record.crc
+    assert zlib.crc32(average.read("module.weight").tobytes()) == in_the_models_place
 
 
 def test_its_saves_are_listed_and_its_link_is_followed(run, cli):

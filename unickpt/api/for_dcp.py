@@ -17,7 +17,8 @@ from unickpt.models.family_loading import load_families
 from unickpt.models.quantised import decode
 from unickpt.models.schemes import Naming
 from unickpt.models.torchtitan import forms, hub
-from unickpt.models.torchtitan.translate import TitanJob, make_heads_getter
+from unickpt.models.torchtitan.job import TitanJob
+from unickpt.models.torchtitan.translate import make_heads_getter
 from unickpt.models.translate import find_saved_config, translate_for_titan
 from unickpt.storage.source import PathLike
 
@@ -44,7 +45,11 @@ def make_reader(
             decoded := decode(index), TitanJob(), Target(Naming(HF), config=config, strict=strict), load_families(None)
         )
         check_transform(decoded, plain)
-        return hub.with_router_bias(told(plain)) if not forms.are_its_names(index.tensors) else plain
+        if not forms.are_its_names(index.tensors):
+            keys.notes.append(
+                "A reader does not see the job, which is taken to be the stock model with the run's settings."
+            )
+        return hub.with_router_bias(told(plain))
 
     def to_titan(form: forms.Form | None) -> Index:
         plain = to_plain()

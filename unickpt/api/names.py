@@ -100,7 +100,7 @@ class Names:
         from unickpt.export.base_model import with_files
         from unickpt.models import translate
         from unickpt.models.quantised import decode
-        from unickpt.models.torchtitan.translate import TitanJob
+        from unickpt.models.torchtitan.job import TitanJob
 
         if self.to == "peft":
             return peft.as_peft(index, base, families, strict)

@@ -1,7 +1,7 @@
 """Finds what a job's `dcp.load` asks for, whatever it was saved as. DCP shows a reader the keys only one by one."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 from typing import Any
 
@@ -57,8 +57,8 @@ class Keys:
         self.notes: list[str] = []
         self.items = list_items(index, self.notes)
         self._saved = _Source(without_wrappers(index))
+        self._make_titan, self._titans = to_titan, dict[Form | None, _Source]()
         self._to_hub = cache(lambda: _Source(to_hub()))
-        self._to_titan = cache(lambda form: _Source(to_titan(form)))
         self._is_foreign = forms.are_its_names(self._saved.weights) or is_from_megatron(index)
         self._named_groups = self._saved  # a list of groups has to have the names that the job has asked for
 
@@ -77,11 +77,30 @@ class Keys:
                 return tensor.unpadded(tensor.weight_state)
         return self._find_entry(key)
 
+    def _to_titan(self, form: Form | None) -> _Source:
+        if form not in self._titans:
+            self._titans[form] = _Source(self._make_titan(form))
+        return self._titans[form]
+
+    def list_unasked(self, keys: Iterable[str]) -> list[str]:
+        """Of a model that was translated for torchtitan's keys, the weights for which the whole job has none."""
+        if not self._titans:
+            return []
+        names = {inner[1] if (inner := _MODEL.fullmatch(key)) else key for key in keys}
+        asked = names | {part for found in map(forms.find_form, names) if found for part in found[1]}
+        return [
+            name
+            for name, tensor in self._to_titan(None).index.tensors.items()
+            if name not in asked and not (tensor.role == "buffer" and hub.is_zero(tensor))
+        ]
+
     def _list_sources(self, names: list[str]) -> Iterator[tuple[str, _Source]]:
         yield from ((name, self._saved) for name in names)
         for name in filter(hub.is_titans_alone, names):
             found = forms.find_form(name)
             yield name, self._to_titan(found[0] if found else None)
+        if "lm_head.weight" in names and self._titans:  # a tied one, which transformers' files leave out
+            yield forms.HEAD, self._to_titan(None)
         if self._is_foreign:
             for name in filter(_OF_THE_HUB.match, names):
                 is_titans = name == "lm_head.weight" and forms.are_its_names(self._saved.weights)

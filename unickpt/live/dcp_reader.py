@@ -17,19 +17,22 @@ from unickpt.core.index import Index
 from unickpt.core.objects import StoredTensor
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record
+from unickpt.core.report import Report
 from unickpt.core.view import View
-from unickpt.errors import DamagedCheckpointError, UsageError, raise_all
+from unickpt.errors import DamagedCheckpointError, ModelMismatchError, UsageError, listed, raise_all
 from unickpt.formats.notices import Notices
 from unickpt.live.dcp_keys import ABSENT, JOBS_OWN, Keys
-from unickpt.live.fill import Destination, fill, list_records
+from unickpt.live.fill import Destination, fill, has_plain_memory, list_records
 from unickpt.live.objects import ObjectBuilder, untrusted_error
 from unickpt.storage import source
 from unickpt.storage.stores import get_access
 from unickpt.transfer.checking import run_checks
+from unickpt.transfer.compare import are_equal
 from unickpt.transfer.pool import Pool
 from unickpt.transfer.reader import ViewReader
 from unickpt.transfer.rendering import render
 
+_ENDS = ("embeddings.weight", "embed_tokens.weight", "lm_head.weight", "output.weight")
 _BATCH_BYTES = 256 << 20  # a planner may stage each tensor that it resolves
 
 
@@ -82,6 +85,11 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         index = self._index.with_issues(report.issues)
         raise_all(index.refusals)
         notices.check(index.messages("suspect"))
+        with self._access.in_force():
+            unasked = self._keys.list_unasked(item.storage_index.fqn for plan in plans for item in plan.items)
+        if unasked:
+            problem = f"{index.path}: is not this job's model, which has no {listed(unasked, 3)}. Nothing was loaded."
+            Report(self._strict, self._keys.notes).refuse_if_strict(ModelMismatchError, problem, "you mean that")
         notices.warn([*index.messages("warning"), *self._keys.notes])
         return [replace(plan, storage_data=own) for plan, own in zip(plans, self._share_records(plans), strict=True)]
 
@@ -112,11 +120,12 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
         return done
 
     def _read(self, plan: LoadPlan, planner: LoadPlanner) -> None:
-        pool = Pool(checksums=self._verify)
+        pool, ends = Pool(checksums=self._verify), dict[int, tuple[str, Destination]]()
         for item in (item for item in plan.items if item.type == LoadItemType.BYTE_IO):
             planner.load_bytes(item, io.BytesIO(render(TorchSave(self._find(item.storage_index.fqn)))))
         for batch in self._batches([item for item in plan.items if item.type == LoadItemType.TENSOR]):
             targets = [Destination(planner.resolve_tensor(item).detach(), payload) for item, payload in batch]
+            self._check_ties(batch, targets, ends)
             fill(targets, pool)
             for (item, _), target in zip(batch, targets, strict=True):
                 planner.commit_tensor(item, target.tensor)
@@ -126,6 +135,22 @@ class CheckpointReader(StorageReader):  # type: ignore[misc]
             {path: stamp for path, stamp in self._index.origin.stamps.items() if path in pool.files_read}
         )
         Notices(self._strict).check(pool.suspects.values())
+
+    def _check_ties(
+        self,
+        batch: list[tuple[ReadItem, Payload]],
+        targets: list[Destination],
+        ends: dict[int, tuple[str, Destination]],
+    ) -> None:
+        """A job that ties its head to its embedding asks for both, and would keep whichever comes last."""
+        for (item, _), target in zip(batch, targets, strict=True):
+            if (key := item.storage_index.fqn).endswith(_ENDS) and has_plain_memory(target.tensor):
+                first, other = ends.setdefault(target.tensor.data_ptr(), (key, target))
+                views = [each.payload.whole for each in (target, other)]
+                if first != key and views[0] and views[1] and not are_equal(views[0], views[1]):
+                    raise ModelMismatchError(
+                        f"{self._index.path}: has other weights for {key} than for {first}, and the job ties them."
+                    )
 
     def _batches(self, items: list[ReadItem]) -> Iterator[list[tuple[ReadItem, Payload]]]:
         batch, size = [], 0

@@ -36,7 +36,8 @@ from unickpt.models.family_loading import load_families
 from unickpt.models.schemes import Naming, detect_naming
 from unickpt.models.torchtitan.forms import list_forms_in
 from unickpt.models.torchtitan.fused_optimizer import FusedOptimizer
-from unickpt.models.torchtitan.translate import TitanJob, with_optimizer
+from unickpt.models.torchtitan.job import TitanJob
+from unickpt.models.torchtitan.translate import with_optimizer
 from unickpt.models.translate import detect_other_trainer, detect_saved_naming, translate_for_titan, translate_index
 from unickpt.sharding.rules import Rules
 from unickpt.training import moving_average

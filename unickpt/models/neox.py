@@ -9,7 +9,7 @@ from unickpt.core.geometry import round_up
 from unickpt.core.index import Index
 from unickpt.core.placement import Placement
 from unickpt.core.report import Report
-from unickpt.errors import Malformed, ModelMismatchError, listed
+from unickpt.errors import Malformed, ModelMismatchError, UnsupportedCheckpointError, listed
 from unickpt.frameworks.huggingface.config import Config, flatten_config
 from unickpt.frameworks.neox.settings import CONFIGS, FIRST_LAYER, FOLDER, SEQUENTIAL, NeoxInfo, parse_neox
 from unickpt.models import tables
@@ -96,6 +96,23 @@ def with_vocabulary(index: Index, size: int | None) -> Index:
     return index.with_model(tensors={**index.tensors, **tensors})
 
 
+def check_tp(index: Index, tp: int) -> list[str]:
+    """Raises if the model would be another on this TP. Returns notes."""
+    if not (info := get_neox(index)) or tp == (saved := info.args["model_parallel_size"]):
+        return []
+    if any(".qk_layernorm." in name for name in index.tensors):
+        raise UnsupportedCheckpointError(
+            f"{index.path}: has use_qk_layernorm, with which GPT-NeoX normalises all of a TP rank's heads together. So "
+            f"it is another model on any other TP. Keep model_parallel_size at {saved}."
+        )
+    if not info.args.get("gpt_j_residual") or not index.state_names:
+        return []
+    return [
+        f"With gpt_j_residual each TP rank steps a bias of its own, and they add up. The model is the same now, but "
+        f"those biases move {tp / saved:g} times as far in each further step, as in any run at TP{tp}."
+    ]
+
+
 def describe_open_padding(index: Index, tp: int, rows: int) -> list[str]:
     """A note if a smaller tokenizer would have the new job pad to fewer rows."""
     if not (info := get_neox(index)):
@@ -145,7 +162,7 @@ def to_hub(index: Index, given: StatedConfig | None, report: Report) -> tuple[In
     index = tables.split(index, rows)
     config = _make_config(index, info.args)
     if given:
-        config = _merge_config(index, config, given)
+        config = _merge_config(index, config, given, report)
     else:
         report.note("GPT-NeoX records no token ids, so config.json has none. --base supplies them, and the tokenizer.")
         config |= dict.fromkeys(("bos_token_id", "eos_token_id"))
@@ -200,11 +217,15 @@ def _make_config(index: Index, args: dict[str, Any]) -> Config:
     }
 
 
-def _merge_config(index: Index, own: Config, given: StatedConfig) -> Config:
+def _merge_config(index: Index, own: Config, given: StatedConfig, report: Report) -> Config:
     """The run's settings, with the rest from a configuration that agrees with them."""
     flat = flatten_config(given.values)
     stated = _CLASS_DEFAULTS | {new: flat[old] for old, new in _OLD_KEYS.items() if old in flat} | flat
     compared = {key: value for key, value in own.items() if key not in (*_FREE, *_OLD_KEYS)} | {"rope_scaling": None}
+    if (own["hidden_act"], stated["hidden_act"]) == ("gelu_fast", "gelu"):
+        problem = f"{given.origin} has the exact GELU, and the run's bias_gelu_fusion computed the tanh approximation."
+        report.refuse_if_strict(ModelMismatchError, problem, "you accept that")
+        del compared["hidden_act"]
     if causes := [
         f"{key} is {stated[key]!r}, and the run's {value!r}"
         for key, value in compared.items()

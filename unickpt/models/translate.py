@@ -38,6 +38,7 @@ from unickpt.models.schemes import (
 from unickpt.models.settings import compare_settings, derive_settings
 from unickpt.models.torchtitan import forms
 from unickpt.models.torchtitan import translate as titan
+from unickpt.models.torchtitan.job import TitanJob
 from unickpt.models.translation_checks import for_another_implementation
 
 
@@ -93,7 +94,7 @@ def translate_index(index: Index, target: Target, families: Sequence[Family]) ->
         return apply_transforms(without_wrappers(index), [partial(_translate, target=target, families=families)])
 
 
-def translate_for_titan(index: Index, job: titan.TitanJob, target: Target, families: Sequence[Family]) -> Index:
+def translate_for_titan(index: Index, job: TitanJob, target: Target, families: Sequence[Family]) -> Index:
     """As `translate_index`. Of the `target` only its base and its strictness count."""
 
     def translate(source: Index) -> Index:

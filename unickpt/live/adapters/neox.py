@@ -3,6 +3,7 @@
 from typing import Any
 
 from unickpt.core.index import Index
+from unickpt.core.report import Issue
 from unickpt.frameworks.neox.settings import NeoxInfo, with_layout
 from unickpt.models import neox
 
@@ -16,6 +17,7 @@ def adapt_index(index: Index, job: NeoxInfo) -> Index:
     """The job's tokenizer tells which rows are padding."""
     if not neox.get_neox(index):
         return index
+    index = index.with_issues(Issue.each("warning", neox.check_tp(index, job.args["model_parallel_size"])))
     index = neox.with_vocabulary(index, getattr(job.args.get("tokenizer"), "vocab_size", None))
     return neox.for_job(index, is_sequential=not job.args.get("is_pipe_parallel", True))
 

@@ -143,8 +143,9 @@ def to_plain(index: Index, get_heads: Callable[[], Heads], kept: Collection[Form
     parts = {}
     for name, (form, names) in forms.items():
         if len(names) > 1 and name in index.tensors:
+            heads = get_heads() if form.needs_heads else None
             try:
-                parts[name] = split_tensor(index.tensors[name], form, names, get_heads() if form.needs_heads else None)
+                parts[name] = split_tensor(index.tensors[name], form, names, heads)
             except ValueError as error:
                 raise make_misfit_error(index, error) from None
     return _change(index, {name: names[0] for name, (_, names) in forms.items() if len(names) == 1}, parts)

@@ -27,6 +27,11 @@ from unickpt.transfer.compare import are_equal
 
 # Whether the stock model rotates neighbouring rows of a head. transformers rotates its halves.
 ROTATES_PAIRS = {"llama": True, "qwen3": False, "qwen3_moe": False, "deepseek_v3": False, "kimi_k2": False}
+_SOFTMAX_FLAVOURS: dict[tuple[object, ...], str] = {
+    (256, 6, 8): "debugmodel",
+    (2048, 27, 64): "16B",
+    (5120, 60, 160): "236B",
+}
 _MLP = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MODULES = {
     "attention_norm": "input_layernorm",
@@ -67,6 +72,10 @@ class Model(NamedTuple):
         settings = huggingface.read_settings(family, config)
         if (is_latent := bool(settings.get("kv_lora_rank"))) and not config.values.get("rope_interleave", True):
             raise make_translation_error(index, f"{config.origin} has rope_interleave=false, which torchtitan has not")
+        if (activation := config.values.get("hidden_act", "silu")) not in ("silu", "swish"):
+            raise make_translation_error(index, f"{config.origin} has hidden_act={activation!r}, and torchtitan SiLU")
+        if "sliding_attention" in (config.values.get("layer_types") or ()) or config.values.get("use_sliding_window"):
+            raise make_translation_error(index, f"{config.origin} has a sliding window, which torchtitan has not")
         heads = Heads(settings["kv_channels"], settings["num_attention_heads"] // settings["num_key_value_heads"])
         return cls(family, heads, is_latent, settings["tied"], config)
 
@@ -114,8 +123,15 @@ def to_hub(index: Index, model: Model, report: Report) -> tuple[Index, Config]:
     """With the configuration to build it with."""
     family = model.family
     assert model.config
+    sizes = tuple(model.config.values.get(key) for key in ("hidden_size", "num_hidden_layers", "n_routed_experts"))
+    if flavour := _SOFTMAX_FLAVOURS.get(sizes):
+        problem = (
+            f"{index.path}: has the sizes of torchtitan's DeepSeek {flavour}, which routes by softmax. The class "
+            "routes by sigmoid, so its logits would be others."
+        )
+        report.refuse_if_strict(UnsupportedCheckpointError, problem, "your run's router had score_func sigmoid")
     index = without_constants(index, ("rope.freqs", "freqs_cis"), report)
-    index = index if model.is_latent else _without_router_bias(index, model, report)
+    index = index if model.is_latent else without_router_bias(index, f"a {family.architecture}", report)
     index = _reorder_rotated(index, model.heads.size, to_pairs=False) if model.rotates_pairs else index
     index = tables.split(index, _list_rows(model.is_latent))
     index = huggingface.without_tied_head(index, family.embedding, family.head, model.is_tied, report)
@@ -158,15 +174,19 @@ def _zeros(name: str, size: int) -> View:
     return View.of(name, StoredTensor.of(np.zeros(size, np.float32)).shard)
 
 
-def _without_router_bias(index: Index, model: Model, report: Report) -> Index:
+def is_zero(bias: Tensor) -> bool:
+    return are_equal(bias.weight, _zeros("", bias.weight.numel))
+
+
+def without_router_bias(index: Index, target: str, report: Report) -> Index:
     biases = [index.tensors[name] for name in tables.select_matching([_BIAS], index.tensors)]
-    if used := [each.name for each in biases if not are_equal(each.weight, _zeros("", each.weight.numel))]:
+    if used := [each.name for each in biases if not is_zero(each)]:
         problem = (
-            f"{index.path}: balances its experts with a bias ({listed(used, 2)}), which a {model.family.architecture} "
+            f"{index.path}: balances its experts with a bias ({listed(used, 2)}), which {target} "
             "has no place for. Without it tokens go to other experts, and the logits change."
         )
         report.refuse_if_strict(UnsupportedCheckpointError, problem, "you accept that")
-    report.omit_tensors(biases, "no place", "the class has no router bias")
+    report.omit_tensors(biases, "no place", f"{target} has no router bias")
     return without(index, [each.name for each in biases])
 
 

@@ -1,42 +1,21 @@
 """Into and out of torchtitan, with the training state. Other implementations come and go by transformers' names."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from unickpt.core.index import Index
-from unickpt.core.objects import fields
 from unickpt.core.report import Report
-from unickpt.errors import ModelMismatchError, UsageError, listed
-from unickpt.frameworks.huggingface.config import Config, flatten_config
+from unickpt.errors import ModelMismatchError, UsageError
+from unickpt.frameworks.huggingface.config import Config
 from unickpt.frameworks.torchtitan.state import DATA_LOADER, TRAIN_STATE, TitanKeys, get_step
-from unickpt.models.canonical import StatedConfig
+from unickpt.models.canonical import StatedConfig, make_translation_error
 from unickpt.models.convert_progress import with_client_state
 from unickpt.models.family import Family
 from unickpt.models.huggingface import GIVE_BASE
 from unickpt.models.torchtitan import forms, fused_optimizer, hub
 from unickpt.models.torchtitan.forms import Heads
 from unickpt.models.torchtitan.fused_optimizer import FusedOptimizer
-
-_MAY_BE_MEANT = ("rms_norm_eps", "rope_theta", "rope_scaling")  # as when a context is extended
-
-
-@dataclass(frozen=True)
-class TitanJob:
-    """The job that a checkpoint is for: a release's stock model, or a running one."""
-
-    release: str | None = None
-    names: Collection[str] = ()  # of a running one's tensors, in any layer
-    library: str | None = "torchtitan"  # None for a model of the user's own that has such names
-    heads: Heads | None = None
-    rotates_pairs: bool | None = None
-    settings: Config = field(default_factory=dict)  # those that it shows, by the keys of a configuration
-
-    def list_forms(self, index: Index) -> list[forms.Form]:
-        return forms.list_stock_forms(self.release, index.tensors) if self.release else forms.list_forms_in(self.names)
-
-    @property
-    def has_router_bias(self) -> bool:
-        return bool(self.release) or any("expert_bias" in name for name in self.names)
+from unickpt.models.torchtitan.job import TitanJob
 
 
 def with_optimizer(
@@ -70,8 +49,10 @@ def out_of_titan(
 ) -> tuple[Index, Config]:
     """Under the names in transformers' files."""
     model = hub.Model.of_config(index, _require(index, config), families)
-    if model.rotates_pairs and TitanKeys not in index.details:
-        report.note("It has the names of Meta's Llama, so its Q and K rows go from that rotary order to transformers'.")
+    if any(".lora_" in name for name in index.tensors):
+        raise make_translation_error(index, "it has torchtitan's LoRA layers, which no table has")
+    order = "neighbouring rows" if model.rotates_pairs or model.is_latent else "the halves of each head"
+    report.note(f"Its files do not describe the model, which is taken to be the stock one that rotates {order}.")
     index, written = hub.to_hub(forms.to_plain(index, lambda: model.heads), model, report)
     return replace(
         index, details={kind: each for kind, each in index.details.items() if kind is not TitanKeys}
@@ -84,7 +65,8 @@ def into_titan(
     """From torchtitan's own names, in any form, or from transformers'."""
     get_heads, wanted = make_heads_getter(index, config, families, job), job.list_forms
     if forms.are_its_names(index.tensors):
-        index = forms.to_plain(index, get_heads, kept=() if job.release else wanted(index))
+        kept = [] if job.release else [form for form in wanted(index) if form.needs_heads or form.dim is not None]
+        index = forms.to_plain(index, get_heads, kept)
     else:
         model = _find_model(index, config, families, job, report)
         if job.rotates_pairs is None and not job.library:
@@ -92,7 +74,8 @@ def into_titan(
             report.refuse_if_strict(ModelMismatchError, problem, "it rotates those that torchtitan's does")
         rotates_pairs = model.rotates_pairs if job.rotates_pairs is None or model.is_latent else job.rotates_pairs
         index = hub.from_hub(index, model, rotates_pairs, report)
-        index = hub.with_router_bias(index) if job.has_router_bias else index
+    if (has_bias := job.has_router_bias(index)) is not None:
+        index = hub.with_router_bias(index) if has_bias else hub.without_router_bias(index, "the job's model", report)
     own = wanted(index)
     index = forms.from_plain(index, own, get_heads)
     index = _with_train_state(index, report) if job.library == "torchtitan" else index
@@ -107,26 +90,8 @@ def _find_model(
         report.note("It has no config.json, so the model is taken to have the job's heads and rotary embeddings.")
         return hub.Model.of_names(index, job.heads or Heads(0, 0), families)  # latent attention needs none
     model = hub.Model.of_config(index, config := _require(index, config), families)
-    _check_job(index, model, config.values, job, report)
+    job.check(index, model, config.values, report)
     return model
-
-
-def _check_job(index: Index, model: hub.Model, config: Config, job: TitanJob, report: Report) -> None:
-    own = model.family.defaults | flatten_config(config)
-    scaling = fields(own.get("rope_scaling"))
-    own["rope_scaling"] = scaling and {key: scaling.get(key) for key in ("rope_type", "factor")}
-    own |= {"head_dim": model.heads.size} if not model.is_latent else {}
-    found = {
-        key: f"{key} is {value!r}, and the run's {own[key]!r}"
-        for key, value in job.settings.items()
-        if own.get(key, value) != value
-    }
-    if not found:
-        return
-    problem = f"{index.path}: is not this job's model: its {listed(list(found.values()), 8)}."
-    if not found.keys() <= {*_MAY_BE_MEANT}:
-        raise ModelMismatchError(f"{problem} Give it the run's values.")
-    report.refuse_if_strict(ModelMismatchError, problem, "you mean to change that")
 
 
 def _with_train_state(index: Index, report: Report) -> Index:

@@ -1,6 +1,5 @@
 """An index under the keys of torchtitan's checkpoints."""
 
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +34,8 @@ def list_training_entries(index: Index) -> Iterator[tuple[Path, Any]]:
     for group in state_dicts.collect_param_groups(index):
         names = group.pop("params")
         options = (_ADAM_OPTIONS | {"initial_lr": group.get("lr")} if "betas" in group else {}) | group
+        if "betas" in group and options["fused"] is None and options["foreach"] is None:
+            options["fused"] = True  # the saved choice replaces the job's, and this is torchtitan's default
         for name in names:
             yield from (((OPTIMIZER, f"param_groups.{name}.{key}"), value) for key, value in options.items())
     yield (SCHEDULER, "last_epoch"), index.progress.step
@@ -43,10 +44,11 @@ def list_training_entries(index: Index) -> Iterator[tuple[Path, Any]]:
 
 
 def advise(index: Index, path: str) -> str:
-    flags = f"--checkpoint.initial_load_path {shlex.quote(path)}"
+    """Each release has its own section for these settings."""
+    settings = f"initial_load_path={path!r}"
     if not index.state_names:
-        return f"To start torchtitan from it: {flags}"
-    flags += " --checkpoint.no_initial_load_model_only"
+        return f"To start torchtitan from it, give its checkpointer {settings}"
+    settings += ", initial_load_model_only=False"
     if DATA_LOADER not in index.training.client_state:
-        flags += f" --checkpoint.exclude_from_loading {DATA_LOADER}. It has no place in the data"
-    return f"To resume torchtitan: {flags}"
+        settings += f", exclude_from_loading=[{DATA_LOADER!r}]. Its data loader then begins anew"
+    return f"To resume torchtitan, give its checkpointer {settings}"
