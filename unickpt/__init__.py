@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from unickpt.core.account import AccountEntry
     from unickpt.core.layout import Layout
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AccountEntry",
     "AmbiguousCheckpointError",

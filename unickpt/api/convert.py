@@ -74,7 +74,8 @@ def convert(
         exclude_frozen: Leave out frozen parameters.
         with_optimizer: For "torch", write the optimizer's file too.
         ema: Export the average of the weights that the run saved beside its model, in place of the model's.
-        names: Translate to this scheme of names: "hf", "megatron-pipeline", "megatron" or "megatron-core".
+        names: Translate to this scheme of names: "hf", "megatron-pipeline", "megatron", "megatron-core",
+            "torchtitan", or one of its releases such as "torchtitan-0.3".
         qkv: The order of the QKV rows in the target's Megatron-DeepSpeed: "interleaved" or "blocks".
         base: A Hugging Face folder with what the source lacks: config.json, the tokenizer or frozen weights.
         family: A TOML file that describes a model of none of the built-in families.

@@ -184,7 +184,10 @@ def _pair_states(
             else:
                 yield Difference(one.name, state, f"only in {'A' if state in one.states else 'B'}")
     for state, other_state in states.items():
-        pairs.append((state, replace(one.unpadded(state), name=one.name), other.unpadded(other_state)))
+        view = one.unpadded(state)
+        pairs.append(
+            (state, view if view.name == one.name else replace(view, name=one.name), other.unpadded(other_state))
+        )
     if one.placement.vocab_size and (rows := min(one.weight.shape[0], other.weight.shape[0]) - one.shape[0]):
         box = Box(with_dim(Box.whole(one.shape).origin, 0, one.shape[0]), with_dim(one.shape, 0, rows))
         padding.append((one.weight_state, one.weight.crop(box), other.weight.crop(box)))

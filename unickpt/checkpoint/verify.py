@@ -14,7 +14,7 @@ from unickpt.containers import torch_load, trust
 from unickpt.containers.rebuild import LowBitStateError
 from unickpt.containers.torch_load import TORCH_SUFFIXES
 from unickpt.core.dtypes import FLOATS, to_numeric
-from unickpt.core.geometry import Box
+from unickpt.core.geometry import Box, by_shape
 from unickpt.core.index import Framework, Index
 from unickpt.core.objects import StoredTensor, walk
 from unickpt.core.records import Record
@@ -175,6 +175,7 @@ class _Survey:
         try:
             self.index = index = located.read(options)
             issues, self.problems = run_checks(index.origin.checks.values(), pool.workers)
+            self.index = index = index.with_origin(checks={})
             return index, issues
         except LowBitStateError as error:
             index, issues = self._read(located, replace(options, weights_only=True), pool)
@@ -196,11 +197,16 @@ def _records_beside_tensors(index: Index) -> list[Record]:
     return [record for record in records if record.data is None]
 
 
+@by_shape
+def _list_elements(start: int, numel: int) -> range:
+    return range(start, min(start + TASK_BYTES // 4, numel))
+
+
 def _scan_tensors(index: Index | None, pool: Pool, reports_nan: bool) -> list[str]:
     """Reading each tensor compares its replicas, and leaves little for the checksums to read."""
     assert index is not None
     jobs = [
-        (tensor, state, range(start, min(start + TASK_BYTES // 4, view.numel)))
+        (tensor, state, _list_elements(start, view.numel))
         for tensor in index.tensors.values()
         for state, view in tensor.states.items()
         for start in range(0, view.numel, TASK_BYTES // 4)

@@ -17,6 +17,7 @@ from unickpt.core import limits
 from unickpt.core.objects import Global, Inert, LargeBytes, Size, fingerprint, is_long_and_flat
 from unickpt.core.records import Span
 
+_STREAM_MEMO = 1024  # by then it has all the strings that recur
 _NUMBERS = frozenset({int, float, bool})
 _INT, _INTEGERS = frozenset({int}), frozenset({int, bool})
 _SMALL_INTEGERS = [pickle.dumps(number, 2)[2:-1] for number in range(256)]
@@ -41,6 +42,13 @@ class Later:
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Entries:
+    """Stands for a large dict. Each entry exists only while it is written, and little of it is memoised."""
+
+    pairs: Iterable[tuple[Any, Any]]
 
 
 def dump_pieces(root: Any, substitute: Callable[[Any], Any]) -> list[bytes | Span]:
@@ -79,10 +87,13 @@ class _Pickler:
         self._kept: list[Any] = []  # so that an id in the memo stays its value's own
         self._count = 0
         self._is_made = False  # what is being written was made just now, and so never comes again
+        self._most_memoised: int | None = None  # only within `Entries`
 
     def save(self, value: Any) -> None:
         kind = type(value)
-        if kind is int:
+        if kind is Entries:
+            self._stream(value.pairs)
+        elif kind is int:
             self.out += _SMALL_INTEGERS[value] if 0 <= value < 256 else pickle.dumps(value, 2)[2:-1]
         elif kind is str or kind is Global:
             if (number := self._memo.get(value)) is None:
@@ -106,13 +117,24 @@ class _Pickler:
         else:
             self._save_once(value, None if self._is_made or kind is Later else id(value))
 
+    def _stream(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        was_made, self._is_made, self._most_memoised = self._is_made, True, len(self._memo) + _STREAM_MEMO
+        self.out += pickle.EMPTY_DICT
+        for key, value in pairs:
+            self.save(key)
+            self.save(value)
+            self.out += pickle.SETITEM
+        self._is_made, self._most_memoised = was_made, None
+
     def _save_once(self, value: Any, key: object) -> None:
         if (number := self._memo.get(key)) is not None:
             self.out += _NUMBERED(pickle.LONG_BINGET, number)
             return
         was_made = self._is_made
         contents = self._create(value)
-        if key in self._memo:  # a tuple that contains itself through a list
+        if self._most_memoised and (key is None or len(self._memo) > self._most_memoised) and type(value) is not Global:
+            pass
+        elif key in self._memo:  # a tuple that contains itself through a list
             self.out += pickle.POP + _NUMBERED(pickle.LONG_BINGET, self._memo[key])
         elif not isinstance(value, tuple) or not all(isinstance(item, int) for item in value):
             self.out += _NUMBERED(pickle.LONG_BINPUT, self._count)

@@ -5,6 +5,7 @@ from typing import Any
 
 from unickpt.containers.output_file import Source
 from unickpt.containers.torch_save import TorchSave
+from unickpt.core.payload import Payload
 
 
 class _Form:
@@ -27,11 +28,19 @@ class _Form:
 class TensorFile:
     """A planned file, with the bytes that `TorchSave` would give it."""
 
-    __slots__ = ("_form", "size", "sources")
+    __slots__ = ("_data", "_dtype", "_form")
 
-    def __init__(self, form: _Form, data: Source) -> None:
-        self._form, self.size = form, form.first.size
-        self.sources: Sequence[tuple[int, Source]] = ((form.offset, data),)
+    def __init__(self, form: _Form, data: Payload) -> None:
+        self._form, self._dtype, self._data = form, data.dtype, data.whole or data
+
+    @property
+    def size(self) -> int:
+        return self._form.first.size
+
+    @property
+    def sources(self) -> Sequence[tuple[int, Source]]:
+        data = self._data
+        return ((self._form.offset, data if isinstance(data, Payload) else Payload.of(data, self._dtype)),)
 
     def record_crcs(self, crcs: Sequence[int]) -> dict[str, int]:
         return self._form.first.record_crcs(crcs)
@@ -49,7 +58,7 @@ class TensorFiles:
     def __init__(self) -> None:
         self._forms: dict[Hashable, _Form] = {}
 
-    def of(self, data: Source, kind: Hashable, root: Callable[[], Any]) -> TensorFile:
+    def of(self, data: Payload, kind: Hashable, root: Callable[[], Any]) -> TensorFile:
         """`root` gives the contents, whose only storage is `data`. Files of one `kind` differ in nothing else."""
         if (form := self._forms.get(kind)) is None:
             form = self._forms[kind] = _Form(TorchSave(root()))

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import gcd
 
@@ -75,10 +75,16 @@ class Flat:
         return StripedBytes(buffers, width, skip=before * itemsize, first=rank * width)
 
     def stream(self, parameter: int, partitions: RankSpans, itemsize: int) -> StripedBytes:
-        offset = self.offsets[parameter] * itemsize
+        offset = _in_bytes(self.offsets[parameter], itemsize)
         if self.per_parameter:
             return StripedBytes(partitions, ceil_div(self.numels[parameter], self.ranks) * itemsize, skip=offset)
-        return StripedBytes(partitions, self.width * itemsize, first=offset)
+        return StripedBytes(partitions, _in_bytes(self.width, itemsize), first=offset)
+
+
+@lru_cache(maxsize=8)
+def _in_bytes(elements: int, itemsize: int) -> int:
+    """The states of all parameters then share these numbers."""
+    return elements * itemsize
 
 
 def compute_alignment_paddings(numels: Sequence[int], itemsize: int) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from unickpt.core import limits
+from unickpt.core.compact import Compact
 from unickpt.core.dtypes import NUMPY, itemsize, name_of, to_numeric
 from unickpt.core.geometry import Shape, extent, row_major
 from unickpt.core.records import Record, Span, StripedBytes
@@ -68,7 +69,7 @@ class Storage:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class StoredTensor:
+class StoredTensor(Compact):
     """A tensor in a file. `offset` and `strides` count elements of its record."""
 
     record: Record

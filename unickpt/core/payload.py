@@ -34,10 +34,16 @@ class Payload:
     numel: int
     fragments: Callable[[], Iterable[Fragment]]
     repeats: bool = False  # it is one whole view, which other payloads hold too, and check
+    is_state: bool = False  # of an optimizer, which no other payload repeats
 
     @classmethod
     def of(cls, view: View, dtype: str | None = None, repeats: bool = False) -> "Payload":
         return cls(dtype or view.dtype, view.numel, _Whole(view), repeats)
+
+    @property
+    def whole(self) -> View | None:
+        """The view from which `of` would make it again."""
+        return self.fragments.view if isinstance(self.fragments, _Whole) and not self.repeats else None
 
     @property
     def size(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from unickpt.core.formulas import add_up
-from unickpt.core.geometry import Box, Shape, round_up, with_dim
+from unickpt.core.geometry import Box, Shape, by_shape, round_up, with_dim
 from unickpt.core.view import Piece, Shard, Tile, Tiling, View
 
 Kind = Literal["unknown", "replicated", "first", "average", "sum", "split", "mapped", "experts"]
@@ -40,6 +40,9 @@ class Placement:
 
     def tiling(self, shard_shapes: Sequence[Shape]) -> Tiling:
         """The boxes of shards with these shapes. Raises ValueError if they contradict the placement."""
+        return _make_tiling(self, tuple(shard_shapes))
+
+    def _tile(self, shard_shapes: list[Shape]) -> Tiling:
         first = shard_shapes[0]
         if self.kind != "split":
             if any(shape != first for shape in shard_shapes):
@@ -79,6 +82,11 @@ class Placement:
         if self.kind == "sum" and state in (MASTER, VALUE):
             return add_up([local], len(tiling.tiles))
         return local
+
+
+@by_shape
+def _make_tiling(placement: Placement, shard_shapes: tuple[Shape, ...]) -> Tiling:
+    return placement._tile(list(shard_shapes))
 
 
 def _add_copies(view: View, piece: Piece, adds_up: bool, ranks: int) -> Piece:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from unickpt.core.compact import Compact
+
 
 @dataclass(slots=True, eq=False)
-class Record:
+class Record(Compact):
     """A range of a file that has one checksum. Small ones can be held in `data` instead."""
 
     path: str
@@ -36,7 +38,7 @@ class RankSpans(Protocol):
 
 
 @dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make, and there are millions
-class StripedBytes:
+class StripedBytes(Compact):
     """Bytes dealt out to ranks: `width` bytes from each span in turn, `skip` bytes into it, beginning at `first`.
 
     ZeRO-1 and 2 cut a whole group, so a parameter begins at some `first`. ZeRO-3 cuts each parameter, so it

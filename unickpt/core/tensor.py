@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from unickpt.core.compact import Compact
 from unickpt.core.geometry import Box, Shape
 from unickpt.core.placement import MASTER, VALUE, Placement
 from unickpt.core.view import View
@@ -12,7 +13,7 @@ Role = Literal["trained", "frozen", "buffer"]
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(Compact):
     """A whole parameter or buffer. `stages` are the pipeline stages that held it."""
 
     name: str
@@ -39,4 +40,5 @@ class Tensor:
         return padded if rows is None else (rows, *padded[1:])
 
     def unpadded(self, state: str) -> View:
-        return self.states[state].crop(Box.whole(self.shape))
+        view = self.states[state]
+        return view if self.placement.vocab_size is None and view.numel else view.crop(Box.whole(self.shape))

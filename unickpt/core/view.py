@@ -3,19 +3,20 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby, pairwise, product
 from math import prod
-from operator import add
-from typing import NamedTuple, Protocol
+from operator import add, mul
+from typing import Any, NamedTuple, Protocol
 
+from unickpt.core.compact import Compact
 from unickpt.core.dtypes import Array, itemsize
 from unickpt.core.geometry import Box, Shape, by_shape, extent, is_contiguous, row_major, split_flat_range
 from unickpt.core.records import Span, StripedBytes
 
 
 @dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one is slow to make, and there are millions
-class Shard:
+class Shard(Compact):
     """A strided array in a stream. `offset` and `strides` count elements."""
 
     stream: StripedBytes
@@ -29,7 +30,7 @@ class Shard:
         return cls(stream, dtype, shape, row_major(shape))
 
     def narrow(self, box: Box) -> "Shard":
-        offset = self.offset + sum(start * stride for start, stride in zip(box.origin, self.strides, strict=True))
+        offset = self.offset + sum(map(mul, box.origin, self.strides))
         return Shard(self.stream, self.dtype, box.shape, self.strides, offset)
 
     def resolve(self) -> "Shard":
@@ -49,7 +50,7 @@ class Chunk(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Deferred:
+class Deferred(Compact):
     """Part of a shard whose strides only its own header tells. That is not opened until the bytes are needed."""
 
     chunk: Chunk
@@ -166,19 +167,69 @@ class Tiling:
             [(whole, whole.origin)],
         ]
 
+    @cached_property
+    def cells(self) -> list[tuple[Box, list[tuple[int, Box]]]]:
+        """The tiles, cut at each other's edges. Each has the ranks that hold it, and its place in their shards."""
+        placed = [(rank, tile) for rank, tiles in enumerate(self.tiles) for tile in tiles if tile.box.numel]
+        edges = [
+            sorted({tile.box.origin[dim] + end for _, tile in placed for end in (0, tile.box.shape[dim])})
+            for dim in range(len(self.shape))
+        ]
+        holders: dict[Box, list[tuple[int, Box]]] = {}
+        for rank, tile in placed:
+            for cell in _cells(tile.box, edges):
+                holders.setdefault(cell, []).append((rank, cell.moved(tile.box.origin, tile.local_origin)))
+        return list(holders.items())
 
-@dataclass(unsafe_hash=True, slots=True)  # as `Shard`
-class View:
+
+@lru_cache(maxsize=256)  # every layer has the same, but one can be long
+def _plan_cut(boxes: tuple[Box, ...], tiles: tuple[Tile, ...]) -> list[tuple[int, Box | None, Box]]:
+    """For each piece of the result: the piece that it is from, its part of that unless it is all, and its box."""
+    met = ((tile, at, box, box.overlap(tile.box)) for tile in tiles for at, box in enumerate(boxes))
+    return [
+        (at, None if part == box else part.moved(box.origin), part.moved(tile.box.origin, tile.local_origin))
+        for tile, at, box, part in met
+        if part is not None
+    ]
+
+
+class _Pieces:
+    """Most views are one copy of the whole, and hold just that."""
+
+    def __get__(self, view: "View | None", _: object = None) -> tuple[Piece, ...]:
+        if view is None:
+            raise AttributeError("pieces")  # so the field has no default
+        held = view._held
+        return held if isinstance(held, tuple) else (Piece(Box.whole(view.shape), (held,)),)
+
+    def __set__(self, view: "View", pieces: tuple[Piece, ...]) -> None:
+        is_whole = len(pieces) == 1 and len(pieces[0].copies) == 1 and pieces[0].box == Box.whole(view.shape)
+        view._held = pieces[0].copies[0] if is_whole else tuple(pieces)
+
+
+class _Holder(Compact):
+    __slots__ = ("_held",)
+    _held: tuple[Piece, ...] | Copy
+
+
+@dataclass(unsafe_hash=True)  # as `Shard`
+class View(_Holder):
     """A tensor made of disjoint pieces. Elements outside them are zero. The copies of a piece must be equal."""
 
+    __slots__ = ("dtype", "name", "shape")
     name: str
     shape: Shape
     dtype: str
-    pieces: tuple[Piece, ...]
+    pieces: _Pieces = _Pieces()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(held := self._held, tuple) or type(self) is not View:
+            return super().__reduce__()
+        return _of_one_copy, (self.name, self.shape, self.dtype, held)
 
     @classmethod
     def of(cls, name: str, shard: Shard) -> "View":
-        return cls(name, shard.shape, shard.dtype, (Piece(Box.whole(shard.shape), (shard,)),))
+        return _of_one_copy(name, shard.shape, shard.dtype, shard)
 
     @classmethod
     def computed(cls, name: str, shape: Shape, dtype: str, formula: Formula) -> "View":
@@ -191,17 +242,20 @@ class View:
         """Place the shards. Tiles that overlap are cut at each other's edges and become copies of one piece."""
         if tiling.is_trivial and len(shards) == 1 and shards[0].shape == tiling.shape:
             return cls.of(name, shards[0])
-        placed = [(tile, shard) for tiles, shard in zip(tiling.tiles, shards, strict=True) for tile in tiles]
-        placed = [(tile, shard) for tile, shard in placed if tile.box.numel]
-        edges = [
-            sorted({tile.box.origin[dim] + end for tile, _ in placed for end in (0, tile.box.shape[dim])})
-            for dim in range(len(tiling.shape))
-        ]
-        copies: dict[Box, list[Shard]] = {}
-        for tile, shard in placed:
-            for cell in _cells(tile.box, edges):
-                copies.setdefault(cell, []).append(shard.narrow(cell.moved(tile.box.origin, tile.local_origin)))
-        pieces = tuple(Piece(box, tuple(found)) for box, found in copies.items())
+        if len(shards) != len(tiling.tiles):
+            raise ValueError("it has another number of shards than of ranks")
+        pieces = tuple(
+            Piece(
+                box,
+                tuple(
+                    [
+                        shards[rank] if own.shape == shards[rank].shape else shards[rank].narrow(own)
+                        for rank, own in holders
+                    ]
+                ),
+            )
+            for box, holders in tiling.cells
+        )
         return cls(name, tiling.shape, shards[0].dtype, pieces)
 
     @property
@@ -228,10 +282,9 @@ class View:
 
     def as_line(self) -> Shard | None:
         """The flattened tensor as one shard, if it is stored just so. It can be read without any geometry."""
-        if len(self.pieces) != 1 or len(self.pieces[0].copies) != 1 or type(self.pieces[0].copies[0]) is Computed:
+        if isinstance(held := self._held, (tuple, Computed)):
             return None
-        box, shard = self.pieces[0].box, self.pieces[0].copies[0].resolve()
-        if box.shape != self.shape or any(box.origin) or not is_contiguous(shard.shape, shard.strides):
+        if not is_contiguous((shard := held.resolve()).shape, shard.strides):
             return None
         return shard if shard.strides == (1,) else Shard(shard.stream, shard.dtype, (self.numel,), (1,), shard.offset)
 
@@ -263,18 +316,24 @@ class View:
         """What `rank` holds under `tiling`."""
         if tiling.is_trivial and tiling.shape == self.shape:
             return self
-        pieces = tuple(
-            Piece(piece.box.moved(tile.box.origin, tile.local_origin), piece.copies)
-            for tile in tiling.tiles[rank]
-            for piece in self.within(tile.box)
-        )
-        return replace(self, shape=tiling.shard_shapes[rank], pieces=pieces)
+        own = self.pieces
+        pieces = [
+            Piece(box, own[at].copies if part is None else tuple([copy.narrow(part) for copy in own[at].copies]))
+            for at, part, box in _plan_cut(tuple([piece.box for piece in own]), tuple(tiling.tiles[rank]))
+        ]
+        return type(self)(self.name, tiling.shard_shapes[rank], self.dtype, tuple(pieces))
 
     def crop(self, box: Box) -> "View":
         if box == Box.whole(self.shape) and 0 not in self.shape:  # writers tell views apart by their identity
             return View(self.name, box.shape, self.dtype, self.pieces)
         pieces = tuple(Piece(piece.box.moved(box.origin), piece.copies) for piece in self.within(box))
         return replace(self, shape=box.shape, pieces=pieces)
+
+
+def _of_one_copy(name: str, shape: Shape, dtype: str, copy: Copy) -> View:
+    view = View.__new__(View)
+    view.name, view.shape, view.dtype, view._held = name, shape, dtype, copy
+    return view
 
 
 class Repeat(View):

@@ -1,7 +1,7 @@
 """What one rank of a target wants of each tensor. Writers and live jobs ask in the same way."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from unickpt.core.flat import Flat
@@ -20,14 +20,16 @@ class LocalShard:
     tiling: Tiling
     rank: int
     is_repeat: bool = False  # another rank loads the same
-    _views: dict[str, View] = field(default_factory=dict)  # the copier knows repeated reads by a view's identity
+    _views: dict[str, View] | None = None  # the copier knows repeated reads by a view's identity
 
     def view(self, state: str | None = None) -> View:
         """The shard of one state, or of the weight."""
-        if (state := state or self.tensor.weight_state) not in self._views:
+        state = state or self.tensor.weight_state
+        if not self._views or state not in self._views:
             whole = self.tensor.states[state]
             if (view := self.placement.cut(whole, state, self.tiling, self.rank)) is whole:
                 return whole
+            self._views = self._views or {}
             self._views[state] = Repeat.like(view) if self.is_repeat else view
         return self._views[state]
 
@@ -50,7 +52,7 @@ def list_slots(flat: Flat, rank: int, cut_of: Callable[[int], LocalShard | None]
 
 def make_payload(slots: Callable[[], Iterable[Slot]], state: str | None, dtype: str, numel: int) -> Payload:
     """One state of a buffer, or its weights. It is zero where a tensor lacks that state."""
-    return Payload(dtype, numel, _Fragments(slots, state))
+    return Payload(dtype, numel, _Fragments(slots, state), is_state=state is not None)
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Checks source records from the checksums of whatever ranges were read, in any order, by any worker."""
 
 from collections.abc import Iterable, Iterator, Set
+from itertools import chain
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
@@ -63,15 +64,19 @@ class ChecksumTracker:
     def __init__(self) -> None:
         self._ranges: dict[tuple[str, int], _Ranges] = {}
         self._sound: dict[tuple[str, int], Record] = {}  # read at once and found right, as most small ones are
+        self._unread: dict[tuple[str, int], Record] = {}
 
     def require(self, record: Record) -> None:
         """Have the record checked, even if nothing of it is read."""
         if (key := (record.path, record.offset)) not in self._ranges and key not in self._sound:
-            self._ranges[key] = _Ranges(record)
+            self._unread[key] = record
+
+    def _list_ranges(self) -> Iterator[_Ranges]:
+        return chain(self._ranges.values(), map(_Ranges, self._unread.values()))
 
     def add(self, entries: Iterable[Entry]) -> None:
         for record, start, stop, crc in entries:
-            key = record.path, record.offset
+            self._unread.pop(key := (record.path, record.offset), None)
             if (start, stop, crc) == (0, record.size, record.crc) and key not in self._ranges:
                 self._sound[key] = record
             else:
@@ -79,12 +84,13 @@ class ChecksumTracker:
 
     def merge(self, other: "ChecksumTracker") -> None:
         self.add(other.entries())
-        for ranges in other._ranges.values():
+        for ranges in other._list_ranges():
             self.require(ranges.record)
 
     def keep_only(self, records: Set[tuple[str, int]]) -> None:
         """Leaves the others to someone else. They go by file and offset."""
         self._ranges = {key: ranges for key, ranges in self._ranges.items() if key in records}
+        self._unread = {key: record for key, record in self._unread.items() if key in records}
 
     def entries(self) -> Iterator[Entry]:
         yield from (Entry(record, 0, record.size, record.crc or 0) for record in self._sound.values())
@@ -95,7 +101,7 @@ class ChecksumTracker:
     def gaps(self) -> list[Span]:
         """What has yet to be read before every record can be checked: padding, mostly."""
         gaps = []
-        for ranges in self._ranges.values():
+        for ranges in self._list_ranges():
             if ranges.record.crc is None:
                 continue
             ranges.drop_overlaps()
@@ -110,7 +116,7 @@ class ChecksumTracker:
         """The records whose checksum is wrong. Call it when no gaps are left."""
         return [
             ranges.record
-            for ranges in self._ranges.values()
+            for ranges in self._list_ranges()
             if ranges.record.crc is not None
             and ranges.by_start.get(0, (0, 0)) != (ranges.record.size, ranges.record.crc)
         ]
@@ -118,5 +124,5 @@ class ChecksumTracker:
     def unchecked_files(self) -> list[str]:
         """The files whose tensors have no checksum. A file that is copied whole is a record without a name."""
         return sorted(
-            {ranges.record.path for ranges in self._ranges.values() if ranges.record.crc is None and ranges.record.name}
+            {ranges.record.path for ranges in self._list_ranges() if ranges.record.crc is None and ranges.record.name}
         )

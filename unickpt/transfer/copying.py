@@ -170,7 +170,7 @@ def _join_crcs(stretches: list[tuple[int, int, int, int]]) -> list[int]:
     return list(crcs.values())
 
 
-def combine_source_crcs(file: OutputFile, done: dict[Task, list[int]]) -> list[int]:
+def combine_source_crcs(file: OutputFile, done: Mapping[Task, Sequence[int]]) -> list[int]:
     """Each source's checksum, which is right if its tasks are all `done`."""
     crcs = [0] * len(file.sources)
     for task, part_crcs in sorted(done.items()):

@@ -1,5 +1,6 @@
 """Lists what unickpt wrote into an output folder, so that --force can tell it from what others added or changed."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,16 +40,19 @@ def compute_file_crc(file: OutputFile, crcs: Sequence[int]) -> int:
 
 
 def render_inventory(
-    files: Mapping[str, OutputFile], crcs: Mapping[str, Sequence[int]], last_files: Mapping[str, bytes]
+    files: Mapping[str, OutputFile], crcs: Callable[[str], Sequence[int]], last_files: Mapping[str, bytes]
 ) -> bytes:
     """A JSON object that gives each file's size and CRC-32, by its path in the folder."""
 
     def entries() -> Iterator[tuple[str, int, int]]:
-        yield from ((name, file.size, compute_file_crc(file, crcs[name])) for name, file in files.items())
+        yield from ((name, file.size, compute_file_crc(file, crcs(name))) for name, file in files.items())
         yield from ((name, len(data), zlib_ng.crc32(data)) for name, data in last_files.items())
 
-    lines = (f"{json.dumps(os.path.normpath(name))}: [{size}, {crc}]" for name, size, crc in entries())
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    text = io.BytesIO()
+    for at, (name, size, crc) in enumerate(entries()):
+        text.write(f"{',' if at else '{'}\n{json.dumps(os.path.normpath(name))}: [{size}, {crc}]".encode())
+    text.write(b"\n}\n" if text.tell() else b"{}\n")
+    return text.getvalue()
 
 
 def find_foreign_files(folder: str, found: Mapping[str, FileStatus]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ _OWNERSHIP_SECONDS = 1.0  # between two looks at the token
 _LIGHT_BYTES = 1 << 20  # a smaller batch is mostly Python
 _HELD_BYTES = 192 << 20  # of final parts, which wait in memory until they are whole
 
-_Crcs = dict[Task, list[int]]
+_Crcs = dict[Task, Sequence[int]]
 
 
 class Output:
@@ -72,7 +72,10 @@ class Output:
         blank = {path: Frame(files[path], [0] * len(files[path].sources)) for path in divided if self._part_bytes}
         late = {task for path in blank for task in list_waiting_tasks(files[path], blank[path], divided[path])}
         unsent = {task for task in late if self._staging.receipt(task) is None}
-        self._crcs |= self._write(_only(batches, lambda task: task not in earlier), self._pool, blank, late)
+        left = _only(batches, lambda task: task not in earlier) if earlier else batches
+        written = self._write(left, self._pool, blank, late)
+        written |= self._crcs
+        self._crcs = written
         self._pool.check()
         if self._part_bytes:
             self._send_late(_only(batches, unsent.__contains__), divided)
@@ -152,13 +155,15 @@ class Output:
                 self._next_look = time.monotonic() + _OWNERSHIP_SECONDS
                 self._own.require_ownership()
             crcs = copier.write(batch, reader)
-            written.update(crcs)
-            if any(self._crcs.get(task, own) != own for task, own in crcs.items()):
+            written.update({task: tuple(own) for task, own in crcs.items()})
+            if any(list(self._crcs.get(task, own)) != own for task, own in crcs.items()):
                 raise changed_error(self._request.origin.path)
             journal.add(Done(crcs, reader.tracker.entries(), dict(reader.suspects)))
 
         comm.on_all_ranks(write_share)
-        return {task: crcs for each in comm.gather(written) for task, crcs in each.items()}
+        for rank, each in enumerate(comm.gather(written)):
+            written.update(each if rank != comm.rank else {})
+        return written
 
     def _spans(self, batch: Batch) -> Iterator[Span]:
         """None for several tasks, which are read in step."""
@@ -199,9 +204,12 @@ class Output:
     def _commit(self) -> None:
         self._staging.require_ownership()
         by_file: dict[str, list[Task]] = defaultdict(list)
-        for task in self._crcs:
+        for task in (task for task in self._crcs if not task.is_whole_file):
             by_file[task.path].append(task)
-        crcs = {path: self._source_crcs(path, by_file[path]) for path in self._plan.files}
+
+        def crcs(path: str) -> list[int]:
+            return self._source_crcs(path, by_file.get(path) or [Task(path, 0, self._plan.files[path].size, True)])
+
         last_files = self._plan.last_files(crcs)
         if not self._plan.single_file:
             last_files |= {INVENTORY: render_inventory(self._plan.files, crcs, last_files)}

@@ -18,7 +18,7 @@ from unickpt.core.report import Item, Omission
 # Tasks meet at page boundaries of the file, where network file systems let several nodes write.
 TASK_BYTES = 64 << 20
 _PAGE_BYTES = 64 << 10  # the largest in use
-Crcs = dict[str, list[int]]  # for each file, of each of its sources
+Crcs = Callable[[str], Sequence[int]]  # for each file, of each of its sources
 
 
 class Part(NamedTuple):
@@ -70,15 +70,19 @@ def plan_batches(
     batches: dict[Hashable, list[Task]] = defaultdict(list)
     leaders: _Leaders = defaultdict(list)
     followers = {path for path, file in files.items() if any(_repeats(source) for _, source in file.sources)}
+    alone: list[Batch] = []  # an output can have half a million small files
     for path in sorted(files, key=lambda path: path in followers):
         file, family = files[path], families.get(path, path)
+        if not followers and not families and file.size <= (part_bytes or TASK_BYTES):
+            alone.append((Task(path, 0, file.size, True),))
+            continue
         marks = _find_leaders(file, leaders, part_bytes or _PAGE_BYTES) if path in followers else {}
         for task, key in _cut(path, file.size, family, marks, part_bytes):
             batches[key].append(task)
             if followers and path not in followers:
                 _note_views(task, file, key, leaders)
     # Threads that write into one file wait for its lock.
-    return sorted(map(tuple, batches.values()), key=lambda batch: batch[0].start)
+    return sorted([*map(tuple, batches.values()), *alone], key=lambda batch: batch[0].start)
 
 
 def measure_batch(batch: Batch) -> int:
@@ -91,7 +95,9 @@ def _repeats(source: Source) -> TypeGuard[Payload]:
 
 def _note_views(task: Task, file: OutputFile, key: Hashable, leaders: _Leaders) -> None:
     for part in task.parts(file):
-        for view, elements, _ in part.source.within(part.start, part.stop) if isinstance(part.source, Payload) else ():
+        if not isinstance(part.source, Payload) or part.source.is_state:
+            continue
+        for view, elements, _ in part.source.within(part.start, part.stop):
             if view is not None:
                 leaders[id(view)].append((elements.start, key))
 

@@ -16,9 +16,11 @@ def share_of(
 
     An item whose `samples` all are on one node's own disk goes to a rank there.
     """
+    if ranks == 1:
+        return list(range(len(sizes)))
     loads, mine = [0] * ranks, []
     by_size = sorted(range(len(sizes)), key=lambda item: -sizes[item])
-    homes = {item: home for item in by_size if ranks > 1 and (home := _home(samples, item))}
+    homes = {item: home for item in by_size if (home := _home(samples, item))}
     for item, home in homes.items():
         loads[member := min(sorted(home), key=loads.__getitem__)] += sizes[item] + _COST_OF_A_FILE
         mine += [item] if member == rank else []

@@ -10,6 +10,7 @@ from unickpt.core.checks import FileCheck
 from unickpt.core.objects import StoredTensor, fingerprint
 from unickpt.core.optimizer_state import list_differing_keys, report_differing_ranks
 from unickpt.core.report import Issue
+from unickpt.core.view import Shard
 from unickpt.errors import RESTORE, interpreting
 from unickpt.formats.deepspeed.read import zero_shard
 from unickpt.formats.deepspeed.read.flats import FlatBuffer
@@ -93,7 +94,7 @@ def _own_values(own: ShardHeader, first: ShardHeader) -> Iterator[str]:
 
 
 def _compare_with_weights(buffer: FlatBuffer, rank: int, weights: Weights) -> str | None:
-    by_file = defaultdict(list)
+    by_file: dict[str, list[tuple[range, str, Shard, StoredTensor]]] = defaultdict(list)
     for at in buffer.flat.parameters_of(rank):
         name, tp, master = buffer.parameters[at]
         if isinstance(weight := weights.get(name, {}).get(tp), StoredTensor):

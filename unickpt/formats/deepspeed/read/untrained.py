@@ -34,6 +34,8 @@ def find_aliases(
     Shared storage shows the rest. Without `peek` no tensor data is read, and checksums alone tell a clone.
     """
     aliases = _recorded_aliases(save, stored, trained)
+    if all(name in trained or name in buffers for name in stored.values) and not aliases:
+        return {}
     values = {name: stored.values[name].get(0) for name in sorted(stored.values, key=lambda name: name not in trained)}
     places = {
         name: (value.span, value.dtype, value.shape, value.strides)

@@ -1,7 +1,9 @@
-"""`unickpt.json`, which describes a universal folder. docs/universal-format.md has the format."""
+"""`unickpt.json`, which describes a universal folder. docs/formats.md has the format."""
 
+import io
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from zlib_ng import zlib_ng
@@ -16,6 +18,7 @@ FORMAT = "unickpt-universal"
 VERSION = 1
 STATE_FILE = "unickpt_state.pt"
 OPTIMIZER_FILE = "zero/optimizer_state.pt"
+_pack = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def is_in(listing: Listing) -> bool:
@@ -37,21 +40,31 @@ def client_file(mp: int, dp: int) -> str:
 def _checksum(manifest: dict[str, Any]) -> int:
     """Of the contents, so that line endings and indentation may change."""
     contents = {key: value for key, value in manifest.items() if key != "crc32"}
-    return zlib_ng.crc32(json.dumps(contents, separators=(",", ":")).encode())
+    return zlib_ng.crc32(_pack(contents).encode())
 
 
 def dumps(contents: dict[str, Any]) -> bytes:
-    """The manifest's text, with one line for each tensor and file."""
-    manifest = {"format": FORMAT, "format_version": VERSION} | contents
+    """The manifest's text, with one line for each tensor and file. Those come as iterators of names and entries."""
+    text, crc = io.BytesIO(), 0
 
-    def entry(key: str, value: Any) -> str:
-        if key not in ("tensors", "files") or not value:
-            return f" {json.dumps(key)}: {json.dumps(value)}"
-        lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(item)}" for name, item in value.items())
-        return f" {json.dumps(key)}: {{\n{lines}\n }}"
+    def add(shown: str, summed: str) -> None:
+        nonlocal crc
+        text.write(shown.encode())
+        crc = zlib_ng.crc32(summed.encode(), crc)
 
-    entries = [entry(*item) for item in (manifest | {"crc32": _checksum(manifest)}).items()]
-    return ("{\n" + ",\n".join(entries) + "\n}\n").encode()
+    for at, (key, value) in enumerate(({"format": FORMAT, "format_version": VERSION} | contents).items()):
+        add(f"{',' if at else '{'}\n {json.dumps(key)}: ", f"{',' if at else '{'}{json.dumps(key)}:")
+        if not isinstance(value, Iterator):
+            add(json.dumps(value), _pack(value))
+            continue
+        mark = "{"
+        for name, entry in value:
+            add(f"{mark}\n  {json.dumps(name)}: {json.dumps(entry)}", f"{mark}{json.dumps(name)}:{_pack(entry)}")
+            mark = ","
+        add(*(("\n }", "}") if mark == "," else ("{}", "{}")))
+    add("", "}")
+    text.write(f',\n "crc32": {crc}\n}}\n'.encode())
+    return text.getvalue()
 
 
 def load(folder: str) -> dict[str, Any]:

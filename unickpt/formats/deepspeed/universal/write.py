@@ -4,7 +4,7 @@ import os
 from collections import OrderedDict
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from unickpt.containers.output_file import OutputFile
 from unickpt.containers.tensor_files import TensorFile, TensorFiles
@@ -55,7 +55,10 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         _check_name(index, tensor)
         shape = _stored_shape(index, tensor)
         for state in tensor.states:
-            payload = Payload.of(tensor.states[state].crop(Box.whole(shape)), _stored_dtype(tensor, state))
+            view = tensor.states[state]
+            payload = Payload.of(
+                view if view.shape == shape else view.crop(Box.whole(shape)), _stored_dtype(tensor, state)
+            )
             kind, entry = (
                 (payload.dtype, shape, tensor.weight.shape, tensor.placement),
                 partial(_tensor_entry, index, tensor, payload, bare),
@@ -78,14 +81,15 @@ def plan(index: Index, options: Options, path: str) -> Plan:
     files[manifest.STATE_FILE] = TorchSave(_state_file(index))
 
     def last_files(crcs: Crcs) -> dict[str, bytes]:
-        listed = {path: {"bytes": file.size, "crc32": file.record_crcs(crcs[path])} for path, file in files.items()}
+        listed = ((path, {"bytes": file.size, "crc32": file.record_crcs(crcs(path))}) for path, file in files.items())
         return {manifest.NAME: manifest.dumps(_description(index) | {"dp_clients": own_clients, "files": listed})}
 
-    outputs: dict[str, OutputFile] = dict(files)
     notes = [limit.text for limit in stock_loader.list_limits(index)]
     advice = stock_loader.format_advice(index, os.path.dirname(path), bool(notes))
     pointers = {LATEST_UNIVERSAL: os.path.basename(path)}
-    return Plan(outputs, last_files, pointers=pointers, advice=advice, notes=notes, holds=SMALL_ITEMS)
+    return Plan(
+        cast(dict[str, OutputFile], files), last_files, pointers=pointers, advice=advice, notes=notes, holds=SMALL_ITEMS
+    )
 
 
 def _check_name(index: Index, tensor: Tensor) -> None:
@@ -211,21 +215,24 @@ def _description(index: Index) -> dict[str, Any]:
             "optimizer": index.training.optimizer,
         },
         "rules_used": index.origin.rules_used,
-        "tensors": {
-            name: {
-                "role": tensor.role,
-                "shape": _stored_shape(index, tensor),
-                "dtype": tensor.dtype,
-                "states": {state: _stored_dtype(tensor, state) for state in tensor.states},
-                "placement": {
-                    key: value
-                    for key, value in asdict(tensor.placement).items()
-                    if key == "kind" or value != plain[key]
+        "tensors": (
+            (
+                name,
+                {
+                    "role": tensor.role,
+                    "shape": _stored_shape(index, tensor),
+                    "dtype": tensor.dtype,
+                    "states": {state: _stored_dtype(tensor, state) for state in tensor.states},
+                    "placement": {
+                        key: value
+                        for key, value in asdict(tensor.placement).items()
+                        if key == "kind" or value != plain[key]
+                    },
+                    "stages": tensor.stages,
                 },
-                "stages": tensor.stages,
-            }
+            )
             for name, tensor in index.tensors.items()
-        },
+        ),
         "aliases": index.model.aliases,
         "absent": index.model.absent,
         "frozen_excluded": index.model.frozen_excluded,

@@ -40,6 +40,7 @@ def _inner_name(name: str) -> str:
 def plan(index: Index, target: ZeroTarget, tag: str, is_alone: bool = True) -> Plan:
     """Unless it `is_alone`, the files beside the source's tag folder are copied too."""
     model_files.require_extra_state(index, target)
+    target.notes += neox.check_tp(index, target.layout.tp)
     planner = _Planner(neox.with_vocabulary(index, target.wanted.padded_vocab_size), target)
     planned = list(planner.files())
     files: dict[str, OutputFile] = {name: file for name, file, _ in planned}

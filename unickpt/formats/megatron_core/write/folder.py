@@ -72,7 +72,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         }
         beside |= {file: PlainFile(text.encode()) for file, text in state.list_settings_files().items()}
         return Plan(
-            files.files({})
+            files.files(None)
             | beside
             | _list_companions(index)
             | {core.BACKEND: PlainFile(json.dumps(_BACKEND).encode())},

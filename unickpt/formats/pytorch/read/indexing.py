@@ -35,7 +35,7 @@ from unickpt.formats.pytorch.tree import (
     without_views,
 )
 from unickpt.formats.unread import list_unread_optimizers
-from unickpt.frameworks.composer.saves import read_counters
+from unickpt.frameworks.composer import saves as composer
 from unickpt.frameworks.deepspeed.engine_state import split_rank_state
 from unickpt.frameworks.deepspeed.loss_scaler import from_grad_scaler
 from unickpt.frameworks.torchtitan.state import TitanKeys, get_step
@@ -51,7 +51,7 @@ def build_index(path: str, saved: StateDict, options: ReadOptions) -> Index:
     index = IndexBuilder(path, saved.format, Framework.PYTORCH, saved.producer, Layout(dp=saved.ranks, zero_stage=None))
     index.files, index.checks, index.suspects, index.errors = saved.files, saved.checks, saved.suspects, saved.errors
     with interpreting(path, "a state dict"):
-        tree = with_trained_model_first(dict(saved.tree))
+        tree = composer.with_trained_model_first(with_trained_model_first(dict(saved.tree)), path)
         own = tree.pop(TRAINING_STATE, {})
         entries = dict(list_leaves(tree, path))
         model, optimizer, optimizer_info, fused = _sort_entries(index, entries, saved, own, options)
@@ -251,7 +251,7 @@ def _add_training_state(index: IndexBuilder, entries: dict[Path, Any], saved: St
     client = {key: value for key, value in client.items() if key not in engine}
     if type(count := number(client.get("global_step"))) is int or (count := get_step(client)) is not None:
         engine.setdefault("global_steps", count)
-    engine = read_counters(client) | engine
+    engine = composer.read_counters(client) | engine
     if len(schedulers := find_schedulers(client)) == 1:
         engine.setdefault("lr_scheduler", schedulers[0])
     if "lr_scheduler" in engine:

@@ -1,22 +1,26 @@
 """PyTorch's distributed checkpoint, with plain tensors that load under `weights_only`."""
 
 import os
-from collections.abc import Iterator
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
+from itertools import pairwise
+from math import prod
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from unickpt.containers import plain_pickle
 from unickpt.containers.output_file import Concatenated, OutputFile, PlainFile, copy_of
-from unickpt.containers.pickler import Later
+from unickpt.containers.pickler import Entries
 from unickpt.containers.tensor_files import TensorFiles
 from unickpt.containers.torch_save import NewTensor, TorchSave
 from unickpt.core.dtypes import itemsize
 from unickpt.core.edits import without_wrappers
 from unickpt.core.geometry import Box, Shape, ceil_div, split_flat_range
 from unickpt.core.index import Index
+from unickpt.core.names import find_first_holders
 from unickpt.core.objects import Global, Inert, Size, StoredTensor, walk
 from unickpt.core.payload import Payload
 from unickpt.core.report import SMALL_ITEMS, TRAINING_ITEMS, Report
@@ -34,7 +38,7 @@ from unickpt.training.scheduler import adapt_to_groups
 from unickpt.transfer.plan import Plan
 
 _CHUNK_BYTES = 64 << 20  # a rank that loads part of a chunk reads all of it
-_FILE_BYTES = 1 << 30
+_FILE_BYTES, _FILE_CHUNKS = 1 << 30, 1 << 14  # the headers of one file are in memory at once
 _MARK = "written-by-unickpt"
 _PACKAGE = "torch.distributed.checkpoint"
 
@@ -51,9 +55,13 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     else:
         items, dtypes = _make_items(index, dtype, exclude_frozen, report)
     layout = DcpFiles()
+    tied = dict(
+        find_first_holders({key: id(items[key].value) for key in dtypes if key in items and index.model.aliases})
+    )
     for key, item in items.items():
-        layout.add(key, item.value, dtypes.get(key), same_keys=own is not None)
-    files = layout.files({key: item.path for key, item in items.items() if item.path})
+        layout.add(key, item.value, dtypes.get(key), own is not None, tied.get(key))
+    has_paths = any(item.path for item in items.values())
+    files = layout.files(((key, item.path) for key, item in items.items() if item.path) if has_paths else None)
     files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
     way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
     holds = TRAINING_ITEMS if own else SMALL_ITEMS
@@ -140,7 +148,10 @@ def _object(name: str, state: Any) -> Inert:
     return Inert(Global(f"{_PACKAGE}.{module}", kind), new=True, state=state)
 
 
-def _tensor_entry(dtype: str, shape: Shape, boxes: list[Box]) -> Inert:
+def _describe_entry(key: "_Key") -> Inert:
+    dtype, shape, boxes = key
+    if dtype is None:
+        return _object("metadata.BytesStorageMetadata", None)
     strided = Inert(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Inert(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
     properties = _object("metadata.TensorProperties", (Global("torch", dtype), strided, False, contiguous, False))
@@ -161,22 +172,39 @@ def _place(name: str, offset: int, length: int) -> Inert:
     return _object("filesystem._StorageInfo", {"relative_path": name, "offset": offset, "length": length})
 
 
-@dataclass
+class _Key(NamedTuple):
+    """An item as the metadata has it."""
+
+    dtype: str | None  # None for what is no tensor
+    shape: Shape
+    boxes: tuple[Box, ...]
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: str, shape: Shape, most: int) -> _Key:
+    """Tensors of one shape share it."""
+    numel = prod(shape)
+    return _Key(dtype, shape, (Box.whole(shape),) if numel <= most else tuple(split_flat_range(shape, 0, numel, most)))
+
+
 class DcpFiles:
     """Lays items out in data files, and lists them in the metadata."""
 
-    _batches: list[list[OutputFile]] = field(default_factory=lambda: [[]])
-    _used: int = 0
-    _entries: dict[str, Later] = field(default_factory=dict)
-    _places: list[tuple[Later, int, int]] = field(default_factory=list)  # position, batch, number in it
-    _written: dict[tuple[int, str, int], tuple[Any, int, int]] = field(default_factory=dict)  # tied names share these
-    _chunks: TensorFiles = field(default_factory=TensorFiles)
+    def __init__(self) -> None:
+        self._keys: dict[str, _Key] = {}
+        self._firsts = array("Q")  # the number of each key's first chunk
+        self._chunks: list[OutputFile] = []
+        self._forms = TensorFiles()
 
-    def add(self, key: str, value: Any, dtype: str | None, same_keys: bool) -> None:
+    def add(self, key: str, value: Any, dtype: str | None, same_keys: bool, tied_to: str | None = None) -> None:
+        """A key that is `tied_to` an earlier one shares its chunks."""
         view = View.of(key, value.shard) if isinstance(value, StoredTensor) else value
         if not isinstance(view, View):
-            self._entries[key] = Later(_object, ("metadata.BytesStorageMetadata", None))
-            self._places.append((Later(_position, (key, None, None)), *self._append(TorchSave(value))))
+            self._append(key, _Key(None, (), ()), [TorchSave(value)])
+            return
+        if tied_to:
+            self._firsts.append(self._firsts[list(self._keys).index(tied_to)])
+            self._keys[key] = self._keys[tied_to]
             return
         dtype = dtype or view.dtype
         most = _CHUNK_BYTES // itemsize(dtype)
@@ -185,43 +213,45 @@ class DcpFiles:
             most = min(most, ceil_div(view.numel, 2))
         elif same_keys or view is not value:
             most = max(view.numel, 1)
-        is_whole = view.numel <= most
-        boxes = [Box.whole(view.shape)] if is_whole else list(split_flat_range(view.shape, 0, view.numel, most))
-        for number, box in enumerate(boxes):
-            if (id(view), dtype, number) not in self._written:
-                payload = Payload.of(view if is_whole else view.crop(box), dtype)
-                chunk = self._chunks.of(payload, (dtype, box.shape), partial(NewTensor, payload, box.shape))
-                self._written[id(view), dtype, number] = view, *self._append(chunk)
-            self._places.append(
-                (Later(_position, (key, number, box.origin)), *self._written[id(view), dtype, number][1:])
-            )
-        self._entries[key] = Later(_tensor_entry, (dtype, view.shape, boxes))
+        found = _describe(dtype, view.shape, most)
+        parts = [view.crop(box) for box in found.boxes] if found.boxes[1:] else [view]
+        self._append(key, found, [self._make_chunk(Payload.of(part, dtype), part.shape) for part in parts])
 
     def add_chunks(self, key: str, shape: Shape, chunks: list[tuple[Box, Payload]]) -> None:
         """A tensor in just these chunks."""
-        for number, (box, payload) in enumerate(chunks):
-            chunk = self._chunks.of(payload, (payload.dtype, box.shape), partial(NewTensor, payload, box.shape))
-            self._places.append((Later(_position, (key, number, box.origin)), *self._append(chunk)))
-        self._entries[key] = Later(_tensor_entry, (chunks[0][1].dtype, shape, [box for box, _ in chunks]))
+        found = _Key(chunks[0][1].dtype, shape, tuple(box for box, _ in chunks))
+        self._append(key, found, [self._make_chunk(payload, box.shape) for box, payload in chunks])
 
-    def _append(self, file: OutputFile) -> tuple[int, int]:
-        if self._used and self._used + file.size > _FILE_BYTES:
-            self._batches.append([])
-            self._used = 0
-        self._batches[-1].append(file)
-        self._used += file.size
-        return len(self._batches) - 1, len(self._batches[-1]) - 1
+    def _make_chunk(self, payload: Payload, shape: Shape) -> OutputFile:
+        return self._forms.of(payload, (payload.dtype, shape), partial(NewTensor, payload, shape))
 
-    def files(self, paths: dict[str, Any]) -> dict[str, OutputFile]:
-        joined = [Concatenated(batch) for batch in self._batches]
+    def _append(self, key: str, found: _Key, chunks: list[OutputFile]) -> None:
+        assert key not in self._keys
+        self._keys[key] = found
+        self._firsts.append(len(self._chunks))
+        self._chunks += chunks
+
+    def files(self, paths: Iterable[tuple[str, Any]] | None) -> dict[str, OutputFile]:
+        starts, used = [0], 0
+        for at, chunk in enumerate(self._chunks):
+            if used and (used + chunk.size > _FILE_BYTES or at - starts[-1] >= _FILE_CHUNKS):
+                starts, used = [*starts, at], 0
+            used += chunk.size
+        joined = [Concatenated(self._chunks[start:stop]) for start, stop in pairwise([*starts, len(self._chunks)])]
         names = [f"__0_{number}{DCP_SUFFIX}" for number in range(len(joined))]
-        storage = {
-            position: Later(_place, (names[batch], joined[batch].offsets[at], self._batches[batch][at].size))
-            for position, batch, at in self._places
-        }
+
+        def list_places() -> Iterator[tuple[Inert, Inert]]:
+            for (key, found), first in zip(self._keys.items(), self._firsts, strict=True):
+                for number, box in enumerate(found.boxes) if found.dtype else [(None, None)]:
+                    file = bisect_right(starts, at := first + (number or 0)) - 1
+                    place = _place(names[file], joined[file].offsets[at - starts[file]], self._chunks[at].size)
+                    yield _position(key, number, box and box.origin), place
+
+        entries = ((key, _describe_entry(found)) for key, found in self._keys.items())
+        contents: dict[str, Any] = {"state_dict_metadata": Entries(entries), "planner_data": paths and Entries(paths)}
         # The mark is a field of its own, which torch ignores.
-        contents = {"state_dict_metadata": self._entries, "planner_data": paths or None, "storage_data": storage}
-        metadata = _object("metadata.Metadata", {_MARK: True} | contents | {"storage_meta": None, "version": "1.0.0"})
+        contents = {_MARK: True} | contents | {"storage_data": Entries(list_places())}
+        metadata = _object("metadata.Metadata", contents | {"storage_meta": None, "version": "1.0.0"})
         return dict(zip(names, joined, strict=True)) | {METADATA: PlainFile(plain_pickle.dumps(metadata))}
 
 
