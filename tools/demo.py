@@ -1,7 +1,10 @@
-"""`make demo`: one run of a tiny Llama crosses layouts and trainers on CPU ranks, and ends as a Hugging Face folder."""
+"""`make demo`: one run of a tiny Llama on CPU ranks crosses layouts and trainers, survives a kill, and is exported."""
 
 import argparse
+import contextlib
+import os
 import shutil
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import unickpt
-from tools.ranks import deepspeed, launch, torch
+from tools.ranks import RankError, deepspeed, launch, torch
 from unickpt.cli.main import main as unickpt_command
 
 import torch.distributed as dist  # isort: skip
@@ -18,6 +21,7 @@ import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers import LlamaForCausalLM
 
 CONFIG = transformers.LlamaConfig(
     vocab_size=64, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, use_cache=False
@@ -25,6 +29,15 @@ CONFIG = transformers.LlamaConfig(
 BATCH, CONTEXT, STEPS_PER_LEG = 12, 16, 10
 TOLERANCE = 1e-3  # other layouts add in another order
 Losses = dict[int, float]
+
+
+class DyingWriter(dcp.FileSystemWriter):  # type: ignore[misc]
+    """Rank 1 is killed as it begins to write, as when its node fails."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().write_data(plan, planner)
 
 
 @dataclass
@@ -53,13 +66,13 @@ class Job:
         dist.all_reduce(total := loss.detach().clone())
         return float(total) / dist.get_world_size()
 
-    def save(self, folder: Path, number: int) -> None:
+    def save(self, folder: Path, number: int, writer: Any = dcp.FileSystemWriter) -> None:
         if self.engine:
             self.engine.save_checkpoint(str(folder))
         else:
             model, optimizer = get_state_dict(self.model, self.optimizer)
             state = {"model": model, "optim": optimizer, "lr_scheduler": self.scheduler.state_dict()}
-            dcp.save(state, checkpoint_id=folder / f"step{number}")
+            dcp.save(state, storage_writer=writer(folder / f"step{number}"))
 
 
 def plain(model: Any) -> Job:
@@ -91,7 +104,7 @@ def zero(model: Any, stage: int, tp: int = 1) -> Job:
 
 def build(seed: int) -> Any:
     torch.manual_seed(seed)
-    return transformers.LlamaForCausalLM(CONFIG)
+    return LlamaForCausalLM(CONFIG)
 
 
 def probe(model: Any) -> Any:
@@ -127,6 +140,28 @@ class Run:
 
         self.legs[title] = launch(ranks, work)[0]
 
+    def die_in_a_save(self) -> None:
+        done = len(self.legs) * STEPS_PER_LEG
+        last = done + STEPS_PER_LEG // 2
+        print(f"\n== Steps {done + 1} to {last}: FSDP2 on 3 ranks, of which one is killed during the save", flush=True)
+
+        def work() -> None:
+            load_torch(job := fsdp(build(seed=last)), self.last_saved)
+            for number in range(done + 1, last + 1):
+                job.step(number)
+            job.save(self.last_saved, last, DyingWriter)
+
+        with contextlib.suppress(RankError):
+            launch(3, work)
+            sys.exit("No rank was killed.")
+        print("It leaves", *sorted(path.name for path in self.last_saved.iterdir()), flush=True)
+        if not (self.last_saved / f"step{last}").exists():
+            sys.exit("The job failed before its save.")
+
+
+def load_torch(job: Job, folder: Path) -> None:
+    unickpt.load(job.model, folder, optimizer=job.optimizer, lr_scheduler=job.scheduler)
+
 
 def run_command(*words: str | Path) -> None:
     print("\n== unickpt", *words, flush=True)
@@ -144,14 +179,10 @@ def travel(folder: Path) -> dict[str, Losses]:
         lambda model: zero(model, 3),
         lambda job: job.engine.load_checkpoint(str(reshaped)),
     )
+    run.leg("FSDP2 on 2 ranks, by unickpt.load", 2, fsdp, lambda job: load_torch(job, run.last_saved))
+    run.die_in_a_save()
     run.leg(
-        "FSDP2 on 2 ranks, by unickpt.load",
-        2,
-        fsdp,
-        lambda job: unickpt.load(job.model, run.last_saved, optimizer=job.optimizer, lr_scheduler=job.scheduler),
-    )
-    run.leg(
-        "DeepSpeed ZeRO-2, DP4, by unickpt.load",
+        "DeepSpeed ZeRO-2, DP4, after the kill",
         4,
         lambda model: zero(model, 2),
         lambda job: unickpt.load(job.engine, run.last_saved),

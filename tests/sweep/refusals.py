@@ -1,4 +1,4 @@
-"""The refusals that docs/sweep.md defends. Each needs its words, and grounds that the sweep itself can see."""
+"""The refusals that docs/testing.md defends. Each needs its words, and grounds that the sweep itself can see."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Every sample through every target, and through drawn chains. docs/sweep.md has the method."""
+"""Every sample through every target, and through drawn chains. docs/testing.md has the method."""
 
 import os
 import random
