@@ -37,7 +37,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.demo $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed) \
+benchmark: $(VENV)/.demo $(LIBAIO)/.installed $(if $(findstring core,$(CASES)),$(MEGATRON_CORE)/.installed) \
 		$(if $(filter bucket mirror,$(CASES)),$(VENV)/.test $(S3_SERVER)/.installed)
 	$(BIN)/python -m tools.benchmark $(CASES)
 
@@ -88,7 +88,7 @@ endif
 
 $(LIBAIO)/.installed: | $(VENV)/.torch
 ifeq ($(CONDA),)
-	@echo "libaio comes from conda-forge too. The tests of a job with NVMe offload are skipped."
+	@echo "libaio comes from conda-forge too. Without it DeepSpeed has no DeepNVMe, and the tests of that are skipped."
 else
 	$(CONDA) create --yes --quiet --prefix $(abspath $(LIBAIO)) --override-channels -c conda-forge libaio
 	touch $@

@@ -1,19 +1,38 @@
 import os
 import shutil
 import sys
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support.paths import sample
+from tests.support.paths import ROOT, sample
 from tools import s3_server
 
 # A test that forgets its server must not reach a real bucket, with the keys of whoever runs it.
 os.environ.update(s3_server.environment("http://127.0.0.1:9"))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+# Their cases are real jobs of several ranks, or whole trips through a bucket.
+SLOW = "buckets chaos differential export formats/reshape hub live megatron_core restarts sweep torchtitan trainers"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Unless $UNICKPT_WIDE is set, a slow test runs every third of its cases. What is asked for by name runs whole."""
+    if os.environ.get("UNICKPT_WIDE") or config.args_source != config.ArgsSource.TESTPATHS:
+        return
+    folders, seen, left_out = [ROOT / "tests" / name for name in SLOW.split()], Counter(), set()
+    for item in items:
+        is_slow = any(map(item.path.is_relative_to, folders))
+        if item.get_closest_marker("wide") or (is_slow and seen[item.path, item.originalname] % 3):
+            left_out.add(item)
+        seen[item.path, item.originalname] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

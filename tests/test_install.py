@@ -38,7 +38,7 @@ def git_url(project):
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
     for command in (["init"], ["add", "."], ["commit", "--no-verify", "--message", "Add the project"]):
         run(*git, *command, cwd=project)
-    return f"git+{project.as_uri()}"
+    return f"git+file://localhost{project}"
 
 
 # Each extra, and a package that it has to bring.

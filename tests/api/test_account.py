@@ -14,7 +14,7 @@ from unickpt.core.edits import rename_tensors, without
 from unickpt.core.report import Report
 from unickpt.core.training import RankState
 from unickpt.core.view_ops import narrow
-from unickpt.formats import registry
+from unickpt.formats import writers
 from unickpt.formats.options import ReadOptions
 
 FP16, FROZEN = sample("ds0.10-zero2-fp16-dp3"), sample("ds0.20-zero2-bf16-dp3-frozen-tied")
@@ -63,9 +63,9 @@ def without_a_moment(index):
 @pytest.mark.parametrize("to", ["universal", "dcp", "lightning"])
 @pytest.mark.parametrize(("lose", "item"), [(without_a_tensor, "weights"), (without_a_moment, "optimizer state")])
 def test_a_writer_that_skips_a_tensor_is_refused(to, lose, item, tmp_path, monkeypatch):
-    writer = registry.WRITERS[to]
+    writer = writers.WRITERS[to]
     careless = writer._replace(plan=lambda index, *rest: writer.plan(lose(index), *rest))
-    monkeypatch.setitem(registry.WRITERS, to, careless)
+    monkeypatch.setitem(writers.WRITERS, to, careless)
     with pytest.raises(unickpt.UnsupportedCheckpointError, match=rf"lack its {item} \({unickpt.open(FP16).names[2]}"):
         unickpt.convert(FP16, tmp_path / "out", to=to)
     assert not list(tmp_path.iterdir())

@@ -224,8 +224,9 @@ def test_for_deepspeed_writes_bare_tensors_before_0_19_3(version, is_bare, cli, 
     ],
 )
 def test_the_summary_has_a_note_only_where_it_applies(case, note, cli, tmp_path):
-    assert note in cli("convert", sample(case), tmp_path / "out", "--to", "universal", "--dry-run")[1]
-    status, out, _ = cli("convert", sample(PLAIN), tmp_path / "out", "--dry-run")
+    flags = "--dry-run", "--for-deepspeed", "0.20.3"
+    assert note in cli("convert", sample(case), tmp_path / "out", "--to", "universal", *flags)[1]
+    status, out, _ = cli("convert", sample(PLAIN), tmp_path / "out", *flags)
     assert status == 0 and note not in out
 
 
@@ -234,10 +235,11 @@ def test_the_summary_warns_of_differing_groups_under_stage_3(saved, cli):
         first, second = root["optimizer_state_dict"]["base_optimizer_state"]["param_groups"]
         second.update(first, params=second["params"])
 
-    assert "these groups differ" in cli("convert", saved, "--dry-run")[1]
+    flags = "--dry-run", "--for-deepspeed", "0.20.3"
+    assert "these groups differ" in cli("convert", saved, *flags)[1]
     for path in tag_of(saved).glob("*optim_states.pt"):
         edit(path, level)
-    status, out, _ = cli("convert", saved, "--dry-run")
+    status, out, _ = cli("convert", saved, *flags)
     assert status == 0 and "these groups differ" not in out
 
 

@@ -39,7 +39,7 @@ def test_of_a_step_in_the_group_and_one_in_the_state_the_larger_holds(in_group, 
 def test_a_run_without_counters_gets_its_optimizers_latest_step(tmp_path):
     path = saved_by_torch(tmp_path / "run.pt", (2, 5))
     assert unickpt.open(unickpt.reshape(path, tmp_path / "new/step", zero_stage=2)).global_steps == 5
-    unickpt.convert(path, tmp_path / "universal")
+    unickpt.convert(path, tmp_path / "universal", for_deepspeed="0.20.3")
     for_zero3 = torch.load(tmp_path / "universal/zero/optimizer_state.pt")["optimizer_state_dict"]
     assert for_zero3["state"][0]["step"] == 5
 

@@ -122,7 +122,7 @@ def test_a_device_is_filled_through_a_small_host_buffer(original, monkeypatch):
 
     monkeypatch.setattr(filling, "is_addressable", lambda tensor: False)
     monkeypatch.setattr(jobs.torch.distributed, "get_backend", lambda *_: "nccl")
-    monkeypatch.setattr(filling, "_STAGED_ELEMENTS", 50)
+    monkeypatch.setattr(filling.device, "BUFFER_BYTES", 200)
     monkeypatch.setattr(filling, "_JOB_ELEMENTS", 170)
     run = original(BF16.but(dp=3, stage=3))
     assert_goes_on(resumed_by_plugin(BF16.but(stage=2), run.folder), run)

@@ -1,26 +1,25 @@
 """ZeRO-3 with its optimizer on NVMe, through DeepSpeed's real async_io. The oracle is the run that went on."""
 
 import os
-import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import unickpt
 from tests.support import hub
+from tools import libaio
 from tools.ranks import launch, torch
 
-LIBAIO = Path(sys.prefix) / "libaio"
-pytestmark = pytest.mark.skipif(not LIBAIO.exists(), reason="`make test` installs libaio")
+pytestmark = [
+    pytest.mark.wide,  # DeepSpeed compiles async_io for minutes
+    pytest.mark.skipif(not libaio.FOLDER.exists(), reason="`make test` installs libaio"),
+]
 
 
 def job(folder, seed, saves=None, loads=None, on_nvme=True):
     """Its matrices are large enough to be swapped, and its biases are not. Returns three losses."""
-    include, lib = LIBAIO / "include", LIBAIO / "lib"
-    os.environ.update(CFLAGS=f"-I{include}", CPATH=str(include), LDFLAGS=f"-L{lib}", LIBRARY_PATH=str(lib))
-    os.environ.update(LD_RUN_PATH=str(lib), TORCH_EXTENSIONS_DIR=str(LIBAIO / "extensions"))
+    os.environ.update(libaio.ENVIRONMENT)
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(900, 900), torch.nn.Tanh(), torch.nn.Linear(900, 900))
     offload = {"offload_optimizer": {"device": "nvme", "nvme_path": str(folder)}} if on_nvme else {}

@@ -112,7 +112,7 @@ def test_sharded_tensors_outside_the_model_are_kept_but_not_exported_as_weights(
     run = fsdp.uninterrupted(2, None, save)
     checkpoint = unickpt.open(tmp_path / "saved")
     assert (checkpoint.read("embed.weight", "exp_avg") == run.before.tensors["embed.weight", "exp_avg"]).all()
-    assert "ema.embed.weight" in checkpoint and "outside its model" in checkpoint.warnings[-1]
+    assert "ema.embed.weight" in checkpoint and "exports of the weights leave out ema" in checkpoint.warnings[-1]
     assert unickpt.diff(tmp_path / "saved", unickpt.convert(tmp_path / "saved", to="dcp")).differences == []
     exported = unickpt.open(unickpt.convert(tmp_path / "saved", to="safetensors"))
     assert exported.names == [name for name in checkpoint if not name.startswith("ema.")]

@@ -29,9 +29,11 @@ def test_a_folder_for_earlier_releases_is_refused_until_converted_again(original
 @pytest.mark.parametrize(("optimizer", "is_refused"), [("rmsprop", True), ("adamax", True), ("sgd", False)])
 def test_the_summary_names_the_optimizers_that_it_refuses(optimizer, is_refused, original, tmp_path):
     run = original(Job(dp=1, optimizer=optimizer))
-    notes = unickpt.convert(run.folder, tmp_path / "universal").notes
+    notes = unickpt.convert(run.folder, tmp_path / "universal", to="universal").notes
     assert any("It refuses an optimizer" in note for note in notes) == is_refused
     if is_refused:
+        with pytest.raises(unickpt.UnsupportedCheckpointError, match="It refuses an optimizer"):
+            unickpt.convert(run.folder, tmp_path / "unasked/universal")
         with pytest.raises(RankError, match="Adam moments"):
             resumed_by_stock(run.job, tmp_path)
     else:

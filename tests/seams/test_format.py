@@ -12,7 +12,7 @@ from unickpt.core.geometry import row_major
 from unickpt.core.objects import StoredTensor
 from unickpt.core.payload import Payload
 from unickpt.core.records import Record
-from unickpt.formats import registry
+from unickpt.formats import registry, writers
 from unickpt.formats.options import WriteOptions
 from unickpt.formats.pytorch.read.indexing import build_index
 from unickpt.formats.pytorch.read.state_dict import StateDict
@@ -36,9 +36,9 @@ def read(path, options):
 
 
 def test_every_command_takes_it(cli, tmp_path, monkeypatch):
-    writer = registry.Writer(WriteOptions, plan, lambda path: False)
+    writer = writers.Writer(WriteOptions, plan, lambda path: False)
     row = registry.Format("raw", lambda listing: "shapes" in listing.files, read)
-    monkeypatch.setitem(registry.WRITERS, "raw", writer)
+    monkeypatch.setitem(writers.WRITERS, "raw", writer)
     monkeypatch.setattr(registry, "FORMATS", [row, *registry.FORMATS])
     saved = unickpt.open(sample("ds0.20-zero1-bf16-dp11"))
     status, _, error = cli("convert", saved.path, tmp_path / "raw", "--to", "raw")

@@ -15,7 +15,7 @@ from unickpt.checkpoint.open import make_read_options, open_index
 from unickpt.core.edits import replace_tensors
 from unickpt.core.placement import Placement
 from unickpt.core.view_ops import concat, narrow
-from unickpt.formats.registry import WRITERS
+from unickpt.formats.writers import WRITERS
 
 SAVED = Job("gpt", tp=2, dp=2)
 

@@ -35,7 +35,8 @@ def _stock_loader_is_wrong(chain):
     has_untrained = sample.scheme == "lora" or sample.truth.calls or any(s == "value" for _, s in sample.truth.tensors)
     has_no_zero = job.stage == 0 or not chain.last.has_optimizer
     is_misread = job.stage == 3 or job.model == "moe" or job.zero.get("round_robin_gradients")
-    return "to" not in chain.last.options and (has_untrained or has_no_zero or is_misread)
+    lacks_moments = job.optimizer in ("adagrad", "rmsprop", "adamax")
+    return "to" not in chain.last.options and (has_untrained or has_no_zero or is_misread or lacks_moments)
 
 
 def _was_exported(chain):

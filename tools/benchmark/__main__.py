@@ -80,12 +80,18 @@ def load(bench: Bench) -> None:
         "unickpt.load, DP4 into DP2": ("engine", "124m-dp4"),
         "unickpt.load, DP4 into TP2": ("engine-tp2", "124m-dp4"),
         "unickpt.load, TP4 x DP2 into TP2": ("engine-tp2", "124m-tp4-dp2"),
+        "the floor, from DP4": ("floor", "124m-dp4"),
+        "the floor, from TP4 x DP2": ("floor", "124m-tp4-dp2"),
     }
     _load(bench, "The first load into DeepSpeed", runs)
 
 
 def fsdp(bench: Bench) -> None:
-    runs = {"dcp.load of its own": ("dcp.load", "124m-fsdp2"), "unickpt.load of ZeRO-1, DP4": ("fsdp", "124m-dp4")}
+    runs = {
+        "dcp.load of its own": ("dcp.load", "124m-fsdp2"),
+        "unickpt.load of ZeRO-1, DP4": ("fsdp", "124m-dp4"),
+        "the floor": ("floor", "124m-dp4"),
+    }
     _load(bench, "The first load into FSDP2", runs)
 
 

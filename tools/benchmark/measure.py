@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -12,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from tools import libaio
 
 Command = Sequence[str | Path]
 
@@ -45,7 +48,8 @@ def run(command: Command, syncs: bool = True) -> Cost:
     """A child's peak memory starts from its parent's, so this process must not have imported torch."""
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"DS_ACCELERATOR": "cpu"})
+        environment = os.environ | {"DS_ACCELERATOR": "cpu"} | libaio.ENVIRONMENT
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its counters go when it is reaped
         counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
         _, status, usage = os.wait4(process.pid, 0)
@@ -53,9 +57,12 @@ def run(command: Command, syncs: bool = True) -> Cost:
         if syncs:
             os.sync()
         seconds = time.perf_counter() - start
+        output.seek(0)
+        text = output.read().decode(errors="replace")
         if process.returncode:
-            output.seek(0)
-            sys.exit(f"{command} failed:\n{output.read().decode(errors='replace')[-2000:]}")
+            sys.exit(f"{command} failed:\n{text[-2000:]}")
+        for line in re.findall("DeepNVMe not used.*", text):  # the peer is then not at its best
+            print(f"  {line}")
     return Cost(seconds, usage.ru_maxrss / 1024, int(counters["rchar"]), int(counters["wchar"]))
 
 

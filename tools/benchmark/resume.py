@@ -104,6 +104,20 @@ def save_fsdp(folder: str) -> tuple[float, float, int]:
     return 0, 0, 0
 
 
+def floor(folder: str) -> tuple[float, float, int]:
+    """Only reads this rank's half of the masters and moments, into memory that it already has."""
+    files = sorted(Path(folder).glob("*/*optim_states.pt"))[torch.distributed.get_rank() :: 2]
+    targets = {path: torch.ones(path.stat().st_size, dtype=torch.uint8).numpy() for path in files}
+    read = bytes_read()
+    torch.distributed.barrier()
+    start = time.perf_counter()
+    for path, target in targets.items():
+        with path.open("rb") as file:
+            file.readinto(target)
+    torch.distributed.barrier()
+    return time.perf_counter() - start, 0, bytes_read() - read
+
+
 LOADERS: dict[str, Callable[[str], tuple[float, float, int]]] = {
     "load_checkpoint": lambda folder: into_deepspeed(folder, is_stock=True),
     "engine": into_deepspeed,
@@ -112,6 +126,7 @@ LOADERS: dict[str, Callable[[str], tuple[float, float, int]]] = {
     "dcp.load": lambda folder: into_fsdp(folder, is_stock=True),
     "fsdp": into_fsdp,
     "dcp.save": save_fsdp,
+    "floor": floor,
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from unickpt.core.index import Index
 from unickpt.errors import CheckpointNotFoundError, UsageError, counted, listed
 from unickpt.export.base_model import with_files
 from unickpt.formats.pytorch.write.hub_folder import HubFolder
-from unickpt.formats.registry import WRITERS
+from unickpt.formats.writers import WRITERS
 from unickpt.frameworks.megatron.args import get_megatron
 from unickpt.models.averaging import average_indexes, read_config_values
 from unickpt.models.compare import bring_to_one_scheme

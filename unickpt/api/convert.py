@@ -14,7 +14,7 @@ from unickpt.core.index import Index
 from unickpt.errors import UsageError
 from unickpt.formats.deepspeed.universal import stock_loader
 from unickpt.formats.options import WriteOptions
-from unickpt.formats.registry import WRITERS
+from unickpt.formats.writers import WRITERS
 from unickpt.frameworks.megatron.dist_checkpoint import CoreInfo
 from unickpt.frameworks.transformer_engine import growth
 from unickpt.models.core_layers import Layers

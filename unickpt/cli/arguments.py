@@ -6,7 +6,7 @@ from typing import get_args
 
 from unickpt import __version__
 from unickpt.formats.pytorch.write.state_dicts import DTYPES
-from unickpt.formats.registry import WRITERS
+from unickpt.formats.writers import WRITERS
 from unickpt.frameworks.transformer_engine.growth import Treatment
 from unickpt.models.canonical import SCHEMES
 from unickpt.models.core_layers import Layers

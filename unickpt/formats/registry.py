@@ -1,4 +1,4 @@
-"""The tables of readers and of writers. The first reader that recognises a folder reads it."""
+"""The table of readers. The first that recognises a folder reads it."""
 
 import os
 from collections.abc import Callable
@@ -9,9 +9,7 @@ from unickpt.errors import DamagedCheckpointError
 from unickpt.formats.deepspeed.read import native
 from unickpt.formats.deepspeed.universal import converted, manifest
 from unickpt.formats.deepspeed.universal import read as universal
-from unickpt.formats.deepspeed.universal import write as universal_writer
-from unickpt.formats.megatron_core.write import folder as core_writer
-from unickpt.formats.options import ReadOptions, WriteOptions
+from unickpt.formats.options import ReadOptions
 from unickpt.formats.pytorch.names import (
     FILE_SUFFIXES,
     has_dcp_inside,
@@ -20,22 +18,10 @@ from unickpt.formats.pytorch.names import (
     has_rank_files,
     is_dcp,
 )
-from unickpt.formats.pytorch.write import dcp, hub_folder, lightning, safetensors, torch_file
-from unickpt.formats.pytorch.write.state_dicts import ExportOptions
 from unickpt.frameworks.deepspeed.names import is_checkpoint_file, is_shard_file
 from unickpt.frameworks.megatron import dist_checkpoint
 from unickpt.storage import source
 from unickpt.storage.store import UNFINISHED, Listing
-from unickpt.transfer.plan import Plan
-
-
-class Writer(NamedTuple):
-    """What `convert --to` needs of a format."""
-
-    options: type[WriteOptions]
-    plan: Callable[[Index, Any, str], Plan]  # with its options, for the output's path
-    is_output: Callable[[str], bool]  # whether --force may replace what is at a path
-    suffix: str = ""  # of the default path
 
 
 class Format(NamedTuple):
@@ -120,16 +106,6 @@ FORMATS = [
     Format("rank files", has_rank_files, lambda *args: _import_pytorch_readers().read_rank_files(*args)),
     MODEL_FOLDER,
 ]
-WRITERS = {
-    "universal": Writer(universal_writer.Options, universal_writer.plan, universal_writer.is_output),
-    "megatron-core": Writer(core_writer.Options, core_writer.plan, core_writer.is_output),
-    "dcp": Writer(ExportOptions, dcp.plan, dcp.is_output),
-    "safetensors": Writer(safetensors.Options, safetensors.plan, safetensors.is_output),
-    "torch": Writer(torch_file.Options, torch_file.plan, torch_file.is_output, ".pt"),
-    "lightning": Writer(lightning.Options, lightning.plan, torch_file.is_output, lightning.SUFFIX),
-    "hf": Writer(safetensors.Options, hub_folder.plan_model, safetensors.is_output),
-    "peft": Writer(hub_folder.AdapterOptions, hub_folder.plan_adapter, hub_folder.is_adapter_output),
-}
 
 
 def recognise(path: str) -> Format | None:

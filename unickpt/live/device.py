@@ -1,10 +1,17 @@
 """Copies to a live tensor go through two buffers, so that one is read and checked while the other is on its way."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from unickpt.core.dtypes import Array
+
+_MADV_POPULATE_WRITE = 23
+_WORTH_PREFAULTING = 1 << 20
 BUFFER_BYTES = 4 << 20  # large enough for a copy to reach the link's bandwidth
 Copies = Sequence[tuple[Any, Any]]  # each a target and its source
 Wait = Callable[[], object]
@@ -48,6 +55,14 @@ def _has_streams(device: Any) -> bool:
 
 def open_device(device: Any) -> Device:
     return Accelerator(device) if _has_streams(device) else Device()
+
+
+def prefault(out: Array) -> None:
+    """For host memory that is about to be written in full. One call is cheaper than a fault for each new page."""
+    if out.nbytes >= _WORTH_PREFAULTING and sys.platform == "linux":
+        before = out.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(out.ctypes.data - before), ctypes.c_size_t(out.nbytes + before)
+        ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)  # only advice, so a failure does no harm
 
 
 def synchronize(device: Any) -> None:

@@ -100,7 +100,8 @@ def _fill_in_place(targets: list[Destination], pool: Pool) -> None:
     def work(job: tuple[Any, Fragment, bool], reader: ViewReader) -> None:
         tensor, (view, elements, position), is_overlay = job
         if is_addressable(tensor) and tensor.is_contiguous() and not is_overlay:
-            reader.read_into(view, elements.start, out := to_host_array(tensor)[position : position + len(elements)])
+            device.prefault(out := to_host_array(tensor)[position : position + len(elements)])
+            reader.read_into(view, elements.start, out)
             filled.append(int(out.size))
             return
         if (key := (threading.get_ident(), tensor.device)) not in uploaders:

@@ -42,7 +42,7 @@ class Limit(NamedTuple):
     """Something that the loader gets wrong or refuses."""
 
     text: str
-    is_silent: bool = False  # a job with the source's own settings would resume from other state, with no error
+    is_fatal: bool = False  # a job with the source's own settings would fail, or resume from other state
 
 
 def find_loader(given: str | None) -> Loader:
@@ -61,7 +61,7 @@ def get_loader(index: Index) -> Loader:
 
 
 def refuse_wrong_resume(index: Index) -> None:
-    if faults := [limit.text for limit in list_limits(index) if limit.is_silent]:
+    if faults := [limit.text for limit in list_limits(index) if limit.is_fatal]:
         raise UnsupportedCheckpointError(
             f"{index.path}: DeepSpeed's own universal loader would not resume this run rightly. {' '.join(faults)} "
             "`unickpt reshape` writes a checkpoint that does resume, and the plugin (`python -m unickpt.run SCRIPT`) "
@@ -110,7 +110,7 @@ def _release_limits(index: Index, loader: Loader) -> Iterator[Limit]:
         yield Limit(
             "Resume with a ZeRO stage of 1 or more. At this run's stage 0, DeepSpeed 0.20 reads no weights from this "
             "folder, and with load_module_only or load_optimizer_states=False it still reports success.",
-            is_silent=True,
+            is_fatal=True,
         )
     if loader.wants_bare_tensors(index):
         yield Limit("This folder holds bare tensors, for ZeRO-3 only. For stages 1 and 2, give --for-deepspeed 0.19.3.")
@@ -119,10 +119,10 @@ def _release_limits(index: Index, loader: Loader) -> Iterator[Limit]:
     if loader.version < _STAGE3_READS_ALL_GROUPS:
         yield Limit(
             "Before 0.18, the ZeRO-3 loader is right only on one node, with one parameter group and one sub-group.",
-            is_silent=index.layout.zero_stage == 3,
+            is_fatal=index.layout.zero_stage == 3,
         )
     if index.model.with_role("buffer") and loader.version < _RESTORES_BUFFERS:
-        yield Limit("Before 0.20, it does not restore buffers.", is_silent=True)
+        yield Limit("Before 0.20, it does not restore buffers.", is_fatal=True)
 
 
 def _lacks_groups(index: Index) -> bool:
@@ -135,7 +135,7 @@ def _later_limits(index: Index) -> Iterator[Limit]:
     has_steps = any(STEP in tensor.scalars for tensor in index.tensors.values())
     if len(moments) == 1 or (has_steps and index.state_names and not moments):
         states = listed(index.state_names)
-        yield Limit(f"It refuses an optimizer that lacks exp_avg or exp_avg_sq; this one has {states}.")
+        yield Limit(f"It refuses an optimizer that lacks exp_avg or exp_avg_sq; this one has {states}.", is_fatal=True)
     if _lacks_groups(index):
         yield Limit("It can refuse the scheduler's state, since a pipeline stage lacks one of the groups.")
 
@@ -144,18 +144,18 @@ def _earlier_limits(index: Index) -> Iterator[Limit]:
     groups, is_stage3 = index.training.groups, index.layout.zero_stage == 3
     if _lacks_groups(index) or (index.layout.pp > 1 and len(groups) > 1):
         text = "It matches groups by position, so it is wrong on a pipeline stage that lacks one of them."
-        yield Limit(text, is_silent=_lacks_groups(index))
+        yield Limit(text, is_fatal=_lacks_groups(index))
     if len({fingerprint(group.options) for group in groups}) > 1:
         text = (
             "Under ZeRO-3 it restores only the settings on which all parameter groups agree, and these groups differ."
         )
-        yield Limit(text, is_silent=is_stage3 and len({fingerprint(group.options.get("lr")) for group in groups}) > 1)
+        yield Limit(text, is_fatal=is_stage3 and len({fingerprint(group.options.get("lr")) for group in groups}) > 1)
     has_tensor_step = any(isinstance(tensor.scalars.get(STEP), StoredTensor) for tensor in index.tensors.values())
     if has_tensor_step and (len(groups) > 1 or is_stage3):
         yield Limit(
             "Under ZeRO-3 with several groups or sub-groups, it gives them one step counter, which torch's optimizers "
             "then advance several times a step.",
-            is_silent=is_stage3 and (len(groups) > 1 or _has_sub_groups(index)),
+            is_fatal=is_stage3 and (len(groups) > 1 or _has_sub_groups(index)),
         )
     for tensor in index.model.with_role("trained"):
         if tensor.placement.vocab_size:
@@ -178,42 +178,42 @@ def _stage3_limits(index: Index) -> Iterator[Limit]:
     if index.state_names and set(index.state_names) != {"exp_avg", "exp_avg_sq"}:
         yield Limit(
             f"Under ZeRO-3 it loads exactly exp_avg and exp_avg_sq; this optimizer has {listed(index.state_names)}.",
-            is_silent=index.layout.zero_stage == 3,
+            is_fatal=index.layout.zero_stage == 3,
         )
 
 
 def _lost_state(index: Index) -> Iterator[Limit]:
     if frozen := [tensor.name for tensor in index.model.with_role("frozen")]:
-        yield Limit(f"It does not restore frozen parameters ({listed(frozen, 3)}).", is_silent=True)
+        yield Limit(f"It does not restore frozen parameters ({listed(frozen, 3)}).", is_fatal=True)
     if saved := index.model.extra_state:
         is_lost = any(value is not None for values in saved.values() for value in values)
-        yield Limit(f"It does not restore extra state ({listed(list(saved), 3)}).", is_silent=is_lost)
+        yield Limit(f"It does not restore extra state ({listed(list(saved), 3)}).", is_fatal=is_lost)
     if scalars := sorted(
         {str(key) for t in index.tensors.values() for key, v in t.scalars.items() if key != STEP and v is not None}
     ):
-        yield Limit(f"It does not restore the optimizer's {listed(scalars)}.", is_silent=True)
+        yield Limit(f"It does not restore the optimizer's {listed(scalars)}.", is_fatal=True)
     if index.model.with_role("trained") and not index.state_names and index.optimizer_step is None:
         yield Limit("There is no optimizer state: load with load_optimizer_states=False.")
         if index.origin.framework is Framework.PYTORCH:
-            yield Limit("Nothing then tells frozen parameters and buffers, which it would not restore.", is_silent=True)
+            yield Limit("Nothing then tells frozen parameters and buffers, which it would not restore.", is_fatal=True)
 
 
 def _layout_limits(index: Index) -> Iterator[Limit]:
     trained = index.model.with_role("trained")
     if any(parse_expert_name(tensor.name) for tensor in trained):
-        yield Limit("It asks for MoE experts by their local numbers, so it is wrong at any EP above 1.", is_silent=True)
+        yield Limit("It asks for MoE experts by their local numbers, so it is wrong at any EP above 1.", is_fatal=True)
     if any(is_whole_matrix_group(group.options) for group in index.training.groups):
         text = "Under ZeRO-1 and 2 it shards Muon's momentum like the weights, where Muon wants whole matrices."
-        yield Limit(text, is_silent=True)
+        yield Limit(text, is_fatal=True)
     if get_zero_options(index).get("round_robin_gradients"):
-        yield Limit("It is wrong for a job with round_robin_gradients. Turn that off when you resume.", is_silent=True)
+        yield Limit("It is wrong for a job with round_robin_gradients. Turn that off when you resume.", is_fatal=True)
 
 
 def _tp_limits(index: Index) -> Iterator[Limit]:
     trained = index.model.with_role("trained")
     if summed := [tensor.name for tensor in trained if tensor.placement.kind == "sum"]:
         text = f"At TP above 1 it gives every rank the whole of a summed tensor ({listed(summed, 3)})."
-        yield Limit(text, is_silent=index.layout.tp > 1)
+        yield Limit(text, is_fatal=index.layout.tp > 1)
     if any(tensor.placement.kind == "split" for tensor in trained):
         yield Limit("Under ZeRO-3 it shards for no TP but AutoTP.")
     if any(tensor.placement.kind == "unknown" and len(tensor.shape) > 1 for tensor in trained):
