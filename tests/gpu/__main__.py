@@ -1,10 +1,12 @@
 """Runs the checks on this machine's GPUs, and prints a report. It needs neither pytest nor a network."""
 
 import importlib.metadata
+import os
 import platform
 import sys
 import tempfile
 import time
+from collections import Counter
 
 SECONDS = 450
 _PACKAGES = ("deepspeed", "transformers", "accelerate")
@@ -28,7 +30,7 @@ def report(machine, checks):
     from tests.gpu.checks import Skipped
 
     print(*describe(machine), "", sep="\n", flush=True)
-    failures = []
+    failures, counts = [], Counter()
     for name, check in checks.items():
         start = time.time()
         try:
@@ -41,8 +43,9 @@ def report(machine, checks):
         except Exception as error:
             outcome, text = "FAILED", "see below"
             failures += ["", f"{name}: {type(error).__name__}", *str(error).strip().splitlines()[-12:]]
+        counts[outcome] += 1
         print(f"{name:24}{outcome:9}{time.time() - start:4.0f} s  {text[:160]}", flush=True)
-    print(*failures, sep="\n")
+    print(*failures, "", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()), sep="\n")
     return not failures
 
 
@@ -59,7 +62,9 @@ def main():
         sys.exit(f"{sys.executable} lacks {error.name}. Install torch, and run `pip install .` here.")
     if not machine.gpus:
         sys.exit(f"The torch of {sys.executable} finds no GPU, so nothing was tested.")
-    sys.exit(not report(machine, CHECKS))
+    # A build that is cut short leaves a lock, on which the user's own jobs would wait for ever.
+    with tempfile.TemporaryDirectory() as os.environ["TORCH_EXTENSIONS_DIR"]:
+        sys.exit(not report(machine, CHECKS))
 
 
 if __name__ == "__main__":

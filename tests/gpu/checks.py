@@ -34,16 +34,18 @@ def fused_adam(machine, _):
     if not machine.gpus:
         raise Skipped("it needs a GPU")
     try:
-        machine.launch(1, _build_fused_adam)
+        machine.launch(1, _build_fused_adam, most_seconds=150)
     except RankError as error:
         machine.has_fused_adam = False
+        if not str(error).startswith("rank 0: "):  # it has hung or crashed
+            raise
         raise Skipped(f"it cannot be built, so ZeRO runs with AdamW: {str(error).splitlines()[-1]}") from None
     return "built"
 
 
-def resume(machine, folder, make_job, run=jobs.run, tolerance=1e-4):
+def resume(machine, folder, make_job, run=jobs.run, tolerance=1e-4, shrinks=False):
     """Against the run that was not interrupted."""
-    before, after = max(machine.ranks // 2, 1), machine.ranks
+    before, after = sorted((max(machine.ranks // 2, 1), machine.ranks), reverse=shrinks)
     expected = machine.launch(before, run, make_job, folder, False)[0]
     path = f"{before} -> {after} ranks"
     if before == after and getattr(make_job, "func", None) is ZeroJob:  # one GPU, so another world size comes offline
@@ -56,10 +58,10 @@ def resume(machine, folder, make_job, run=jobs.run, tolerance=1e-4):
     return f"{path}, losses within {np.abs(np.subtract(found, expected)).max():.0e}"
 
 
-def zero(machine, folder, tolerance=1e-4, **options):
+def zero(machine, folder, tolerance=1e-4, shrinks=False, **options):
     _require("deepspeed")
     job = partial(ZeroJob, has_fused_adam=machine.has_fused_adam, **options)
-    return resume(machine, folder, job, tolerance=tolerance)
+    return resume(machine, folder, job, tolerance=tolerance, shrinks=shrinks)
 
 
 def in_torch(machine, folder, **options):
@@ -110,7 +112,7 @@ CHECKS = {
     "FusedAdam": fused_adam,
     "ZeRO-1": partial(zero, stage=1),
     "ZeRO-2, bf16": partial(zero, stage=2, dtype=torch.bfloat16, tolerance=5e-3),
-    "ZeRO-3": partial(zero, stage=3),
+    "ZeRO-3": partial(zero, stage=3, shrinks=True),
     "first load, FSDP2": partial(first_load, kind=TorchJob),
     "first load, ZeRO-1": partial(first_load, kind=ZeroJob),
 }

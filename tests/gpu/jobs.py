@@ -34,7 +34,8 @@ class ZeroJob:
         import deepspeed
 
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # the CPU's would be compiled
+        if not machine.gpus:
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
         model = build_model(seed, width, depth).to(machine.device)
         if machine.gpus and has_fused_adam:
             self.optimizer = deepspeed.ops.adam.FusedAdam(model.parameters(), lr=1e-3, eps=1e-5)

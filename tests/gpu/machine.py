@@ -30,10 +30,11 @@ class Machine:
     def back_end(self):
         return "nccl" if self.gpus else "gloo"
 
-    def launch(self, world, work, *arguments):
+    def launch(self, world, work, *arguments, most_seconds=300):
         """The result of `work(machine, *arguments)` on each rank."""
         start = self.start or ("spawn" if self.gpus else "fork")
-        return run_on_ranks(world, partial(_join, self, work, arguments), min(self.deadline - time.time(), 300), start)
+        seconds = min(self.deadline - time.time(), most_seconds)
+        return run_on_ranks(world, partial(_join, self, work, arguments), seconds, start)
 
 
 def _join(machine, work, arguments):

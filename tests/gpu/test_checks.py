@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from tests.gpu.__main__ import report
 from tests.gpu.checks import CHECKS, Skipped
 from tests.gpu.machine import Machine
 from tests.support.paths import ROOT
-from tools.ranks import torch
+from tools.ranks import RankError, torch
 from unickpt.live import device
 
 
@@ -37,6 +38,20 @@ def test_the_report_on_one_device_with_ranks_that_are_new_processes(capsys):
     assert not report(OneRank(start="spawn"), {"ZeRO-3": CHECKS["ZeRO-3"], "broken": broken})
     words = " ".join(capsys.readouterr().out.split())
     assert "ZeRO-3 ok" in words and "3 (reshape)" in words and "broken FAILED" in words and "illegal memory" in words
+    assert words.endswith("1 ok, 1 FAILED")
+
+
+@pytest.mark.parametrize(
+    ("failure", "outcome"), [("rank 0: no nvcc", Skipped), ("rank 0 died", RankError), ("ranks [0] hang", RankError)]
+)
+def test_only_an_error_of_the_build_skips_fused_adam(failure, outcome, monkeypatch):
+    def launch(*_, **__):
+        raise RankError(failure)
+
+    monkeypatch.setattr(machine := Machine(gpus=1), "launch", launch)
+    with pytest.raises(outcome):
+        CHECKS["FusedAdam"](machine, "")
+    assert not machine.has_fused_adam
 
 
 def test_without_a_gpu_it_says_so_and_fails():
@@ -51,7 +66,8 @@ def test_a_buffer_is_left_alone_until_its_copy_is_done(tmp_path, monkeypatch):
     class Stream:
         most = 0
 
-        def __init__(self, _):
+        def __init__(self, device):
+            assert current.device == device
             self.started, self.waiting = [], []
 
         def record_event(self):
@@ -75,7 +91,9 @@ def test_a_buffer_is_left_alone_until_its_copy_is_done(tmp_path, monkeypatch):
     current, pinned, copy, empty = threading.local(), [], torch.Tensor.copy_, torch.empty
     model = torch.nn.Linear(300, 500)
     model.weight.data = model.weight.data.t().contiguous().t()
-    module = SimpleNamespace(Stream=Stream, stream=use, synchronize=lambda _: None)
+    module = SimpleNamespace(
+        Stream=Stream, stream=use, synchronize=lambda _: None, set_device=partial(setattr, current, "device")
+    )
     monkeypatch.setattr(device, "BUFFER_BYTES", 1 << 16)
     monkeypatch.setattr(device, "_has_streams", lambda _: True)
     monkeypatch.setattr("unickpt.live.fill.is_addressable", lambda tensor: False)

@@ -35,6 +35,8 @@ def test_a_built_in_file_works_as_a_users_with_its_parts_as_files_beside_it(kind
         ('[modules."layers.{layer}.x"]\nnorm = "hidden_size"', "needs `after`"),
         ('[modules."layers.{layer}.x"]\nnorm = 4', "wrong type"),
         ('[modules."layers.{layer}.mlp.router"]\ntp = "diagonal"', "tp of"),
+        ('[defaults]\npartial_rotary_factor = "0.5"', "partial_rotary_factor is in quotes"),
+        ('[settings]\ntied = "False"', "tied is in quotes"),
         ("[arguments]\nx = 4", "must be a table"),
         ('[tensors]\n"a.{layer}" = { join = ["b"] }', "on both sides"),
         ('[from_config]\nwindow = "().__class__"', "cannot be evaluated"),

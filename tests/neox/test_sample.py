@@ -88,3 +88,9 @@ def test_without_its_files_nothing_says_whether_biases_add_up(copy, text):
     (source / CONFIG).write_text(text) if text else (source / CONFIG).unlink()
     with pytest.raises(unickpt.PlacementError, match="attention.dense.bias"):
         unickpt.open(source)
+
+
+def test_a_configuration_that_cannot_be_read_is_named_as_the_cause(copy, tmp_path):
+    (path := copy(SAVED) / CONFIG).write_text("```")
+    with pytest.raises(unickpt.PlacementError, match=r"tiny\.yml: is not a configuration"):
+        unickpt.convert(path.parents[2], tmp_path / "model", to="hf")

@@ -75,7 +75,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="only warn where files do not seem to belong together; missing files and wrong checksums stay errors",
     )
-    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one for each core, from 4 to 8)")
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: 4 to 8, or 24 for a bucket)")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
 
 

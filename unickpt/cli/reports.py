@@ -92,7 +92,7 @@ def format_comparison(result: "unickpt.Comparison") -> Iterator[str]:
         yield f"... and {count - len(shown)} more, which --json lists."
     if result.notes:
         names = [note.partition(":")[0] for note in result.notes]
-        yield printable(f"Not counted, since they come with the layout or the launch: {listed(names)}.")
+        yield printable(f"Not counted, since they come with the layout, the launch or the format: {listed(names)}.")
     yield f"Different: {counted(count, 'difference')}." if count else f"Same: {counted(result.tensors, 'tensor')}."
 
 

@@ -31,15 +31,15 @@ class Device:
 
 
 class Accelerator(Device):
-    """Pinned memory, and a stream of its own."""
+    """Pinned memory, and a stream of its own. It is made in the thread that uses it."""
 
     def __init__(self, device: Any) -> None:
         self._module = torch.get_device_module(device)
+        self._module.set_device(device)  # a new thread is on the first device, and would open a context there
         self._stream = self._module.Stream(device)
 
     def allocate(self, size: int) -> Any:
-        with self._module.stream(self._stream):  # a new thread's current device is the first, and not this rank's
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def start(self, copies: Copies) -> Wait:
         with self._module.stream(self._stream):

@@ -1,5 +1,6 @@
 """Make families of their files, and say what is wrong with a user's."""
 
+import re
 from functools import cache
 from typing import Any, get_args
 
@@ -25,6 +26,7 @@ _INNER_TYPES = {
 }
 _NEEDED_SETTINGS = """hidden_size num_layers num_attention_heads vocab_size tied layernorm_epsilon normalization
     positions activation add_bias_linear""".split()
+_QUOTED_VALUE = re.compile(r"true|false|[-+]?\.?\d[\d._]*(e[-+]?\d+)?", re.IGNORECASE)
 _ROW_KEYS = {
     "name": {"add"},
     "transpose": set(),
@@ -74,6 +76,9 @@ def _check_types(document: Document) -> None:
     tables = [*(document[key] for key in _OF_TEXTS), *(document["mtp"].get(key, {}) for key in ("names", "copies"))]
     if wrong := [key for table in tables for key, value in table.items() if not isinstance(value, str)]:
         raise ValueError(f"the value of {listed(wrong)} must be a string")
+    values = [pair for key in ("settings", "defaults", "fixed") for pair in document[key].items()]
+    if wrong := [key for key, value in values if isinstance(value, str) and _QUOTED_VALUE.fullmatch(value)]:
+        raise ValueError(f"the value of {listed(wrong)} is in quotes, and so would be text. Take them away")
     if document["qkv"] not in get_args(QkvOrder):
         raise ValueError('qkv must be "blocks" or "interleaved"')
 

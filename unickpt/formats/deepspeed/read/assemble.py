@@ -139,7 +139,8 @@ class Assembler:
         )
         if len(self._unplaced) > len(problems):
             problems.append(f"In all, {len(self._unplaced)} tensors lack a placement: {listed([*self._unplaced], 30)}.")
-        index.errors.append(PlacementError(*problems, *unmatched))
+        # A warning may be the cause, as when the settings that would have placed them could not be read.
+        index.errors.append(PlacementError(*index.warnings, *problems, *unmatched))
 
     def _join(self, name: str, held: StageShards, by_rank: list[dict[str, Shard]]) -> tuple[Placement, dict[str, View]]:
         weights = [_weight(states) for states in by_rank]
