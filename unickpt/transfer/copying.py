@@ -183,11 +183,14 @@ def write_frame(out: Sink, pieces: Iterable[tuple[int, bytes]]) -> None:
     """Pieces that touch are written in one call."""
     start, pending = 0, bytearray()
     for offset, data in pieces:
-        if offset != start + len(pending):
+        if offset != start + len(pending) or len(data) > CHUNK_BYTES:
             if pending:
                 out.write(start, bytes(pending))
             start, pending = offset, bytearray()
-        pending += data
+        if len(data) > CHUNK_BYTES:  # a DCP's metadata can be too large to copy
+            out.write(offset, data)
+        else:
+            pending += data
     if pending:
         out.write(start, bytes(pending))
 

@@ -104,14 +104,16 @@ class Pool:
         what a job is going to read.
         """
         is_remote = get_access().is_remote
-        groups = group_neighbours(jobs, spans_of) if is_remote and spans_of else [Neighbours([job]) for job in jobs]
-        pending, first_hands = iter(groups), self.workers if is_remote else 1 if light else count_cores()
+        groups = group_neighbours(jobs, spans_of) if is_remote and spans_of else None
+        pending = iter(range(count := len(groups or jobs)))
+        first_hands = self.workers if is_remote else 1 if light else count_cores()
 
         def worker(number: int) -> None:
             if number >= first_hands:
                 self._all_hands.wait()
             with ViewReader(self._checksums, self.open_files, self.workers) as reader:
-                for group in pending:  # a list's iterator hands each item to one thread
+                for at in pending:  # a range's iterator hands each item to one thread
+                    group = groups[at] if groups else Neighbours([jobs[at]])
                     reader.expect(group.spans)
                     for job in group.jobs:
                         self.advance(0)
@@ -120,7 +122,7 @@ class Pool:
 
         self._stop.clear()
         self._all_hands.clear()
-        self._advanced, threads = 0, min(self.workers, len(groups), most or self.workers)
+        self._advanced, threads = 0, min(self.workers, count, most or self.workers)
         with ThreadPoolExecutor(self.workers) as executor:
             try:
                 futures = [executor.submit(copy_context().run, worker, number) for number in range(threads)]

@@ -61,7 +61,8 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     for key, item in items.items():
         layout.add(key, item.value, dtypes.get(key), own is not None, tied.get(key))
     has_paths = any(item.path for item in items.values())
-    files = layout.files(((key, item.path) for key, item in items.items() if item.path) if has_paths else None)
+    paths = ((key, own_path) for key in list(items) if (own_path := items.pop(key).path))  # each is freed once used
+    files = layout.files(paths if has_paths else None)
     files |= {os.path.basename(file): copy_of(file) for file in (own.side_files if own else ())}
     way = f'torch.distributed.checkpoint.load({{"model": ..., "optim": ...}}, checkpoint_id={path!r})'
     holds = TRAINING_ITEMS if own else SMALL_ITEMS
