@@ -41,6 +41,14 @@ def pytest_collection_finish():
         import_module(f"unickpt.live.{name}")
 
 
+@pytest.fixture(autouse=True)
+def _without_accelerates_state():
+    """Ranks that later tests fork would inherit it, and each believe that it is alone."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """A job's uninterrupted run. It is made once, so tests must leave its folder as it is."""
