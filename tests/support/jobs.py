@@ -4,7 +4,7 @@ import fcntl
 import subprocess
 import sys
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,17 @@ FURTHER_STEPS = 2
 CLIENT_STATE = {"epoch": 7, "sampler": {"seen": [3, 1, 2]}}
 OPTIMIZERS = optimizers.ELEMENT_WISE | optimizers.BOUND_TO_LAYOUT
 DEEPSPEED = tuple(int(part) for part in deepspeed.__version__.split("+")[0].split(".")[:3])
+
+
+def _finished(gather, *arguments, **options):
+    if handle := gather(*arguments, **options):
+        handle.wait()
+    return handle
+
+
+# Older ZeRO-3 waits only for the last of several gathers. NCCL finishes them in order, and gloo does not.
+for _name in ("all_gather", "all_gather_into_tensor") if DEEPSPEED < (0, 20) else ():
+    setattr(deepspeed.comm, _name, partial(_finished, getattr(deepspeed.comm, _name)))
 
 
 @dataclass(frozen=True)
