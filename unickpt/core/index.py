@@ -115,6 +115,9 @@ class Index:
     def with_detail(self, detail: object) -> "Index":
         return replace(self, details={**self.details, type(detail): detail})
 
+    def without_detail(self, kind: type) -> "Index":
+        return replace(self, details={own: detail for own, detail in self.details.items() if own is not kind})
+
     def with_issues(self, issues: Iterable[Issue]) -> "Index":
         return replace(self, issues=(*self.issues, *issues))
 

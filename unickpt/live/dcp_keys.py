@@ -12,7 +12,7 @@ from unickpt.core.optimizer_state import NOT_SETTINGS
 from unickpt.formats.pytorch.read.state_dict import MODEL_KEYS
 from unickpt.formats.pytorch.write import state_dicts
 from unickpt.formats.pytorch.write.dcp import list_items
-from unickpt.frameworks.torchtitan.state import SCHEDULER, TRAIN_STATE
+from unickpt.frameworks.torchtitan.state import SCHEDULER, TRAIN_STATE, make_train_state
 from unickpt.models.schemes import is_from_megatron
 from unickpt.models.torchtitan import forms, hub
 from unickpt.models.torchtitan.forms import Form
@@ -125,7 +125,7 @@ class Keys:
         client, step, scheduler = index.training.client_state, index.progress.step, index.training.scheduler
         entries = {SCHEDULER: state_dicts.add_position(index, scheduler)} if scheduler is not None else {}
         if step and fields(client.get(TRAIN_STATE)).get("step") != step:
-            entries[TRAIN_STATE] = {"step": step, "ntokens_seen": 0}
+            entries[TRAIN_STATE] = make_train_state(step)
         value: Any = client | entries
         for part in key.split("."):
             value = fields(value).get(part, ABSENT)

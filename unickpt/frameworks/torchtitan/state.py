@@ -18,3 +18,8 @@ class TitanKeys:
 def get_step(client: dict[Any, Any]) -> int | None:
     state = fields(client.get(TRAIN_STATE))
     return as_count(state.get("step")) if state.keys() <= {"step", "ntokens_seen"} else None
+
+
+def make_train_state(step: int) -> dict[str, int]:
+    """For a run from another trainer, which has counted no tokens."""
+    return {"step": step, "ntokens_seen": 0}

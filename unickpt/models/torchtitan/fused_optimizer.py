@@ -104,6 +104,5 @@ def settle(index: Index, heads: Heads | None) -> Index:
                 parts[own.name] = [replace(own, states={**part.states, MASTER: own.weight})]
         except ValueError as error:
             raise forms.make_misfit_error(index, error) from None
-    details = {kind: detail for kind, detail in index.details.items() if kind is not FusedOptimizer}
     issues = tuple(issue for issue in index.issues if issue != waiting.issue)
-    return replace(replace_tensors(index, parts), details=details, issues=issues)
+    return replace(replace_tensors(index, parts).without_detail(FusedOptimizer), issues=issues)

@@ -112,8 +112,7 @@ def _list_rows(is_latent: bool) -> list[Row]:
 
 def is_titans_alone(name: str) -> bool:
     """Whether a tensor is called so in some release, and not in transformers."""
-    known = _PLAIN_NAMES if name != "lm_head.weight" else ()
-    return bool(known and (find_form(name) or tables.find_first_match(known, name)))
+    return name != "lm_head.weight" and bool(find_form(name) or tables.find_first_match(_PLAIN_NAMES, name))
 
 
 _PLAIN_NAMES = tuple(row.whole for row in _list_rows(is_latent=False))

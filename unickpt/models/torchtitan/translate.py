@@ -1,13 +1,12 @@
 """Into and out of torchtitan, with the training state. Other implementations come and go by transformers' names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from unickpt.core.index import Index
 from unickpt.core.report import Report
 from unickpt.errors import ModelMismatchError, UsageError
 from unickpt.frameworks.huggingface.config import Config
-from unickpt.frameworks.torchtitan.state import DATA_LOADER, TRAIN_STATE, TitanKeys, get_step
+from unickpt.frameworks.torchtitan.state import DATA_LOADER, TRAIN_STATE, TitanKeys, get_step, make_train_state
 from unickpt.models.canonical import StatedConfig, make_translation_error
 from unickpt.models.convert_progress import with_client_state
 from unickpt.models.family import Family
@@ -54,9 +53,7 @@ def out_of_titan(
     order = "neighbouring rows" if model.rotates_pairs or model.is_latent else "the halves of each head"
     report.note(f"Its files do not describe the model, which is taken to be the stock one that rotates {order}.")
     index, written = hub.to_hub(forms.to_plain(index, lambda: model.heads), model, report)
-    return replace(
-        index, details={kind: each for kind, each in index.details.items() if kind is not TitanKeys}
-    ), written
+    return index.without_detail(TitanKeys), written
 
 
 def into_titan(
@@ -102,4 +99,4 @@ def _with_train_state(index: Index, report: Report) -> Index:
     stale = [key for key in (TRAIN_STATE, DATA_LOADER) if key in client]
     report.omit("client state", "no place", "it is of an earlier step", stale)
     client = {key: value for key, value in client.items() if key not in stale}
-    return with_client_state(index, client | {TRAIN_STATE: {"step": step, "ntokens_seen": 0}})
+    return with_client_state(index, client | {TRAIN_STATE: make_train_state(step)})

@@ -55,10 +55,7 @@ def plan(index: Index, options: Options, path: str) -> Plan:
         _check_name(index, tensor)
         shape = _stored_shape(index, tensor)
         for state in tensor.states:
-            view = tensor.states[state]
-            payload = Payload.of(
-                view if view.shape == shape else view.crop(Box.whole(shape)), _stored_dtype(tensor, state)
-            )
+            payload = Payload.of(tensor.states[state].crop(Box.whole(shape)), _stored_dtype(tensor, state))
             kind, entry = (
                 (payload.dtype, shape, tensor.weight.shape, tensor.placement),
                 partial(_tensor_entry, index, tensor, payload, bare),

@@ -50,8 +50,10 @@ def plan(index: Index, options: ExportOptions, path: str) -> Plan:
     report, titan = Report(), index.detail(TitanKeys)
     own = None if (dtype and not titan) or exclude_frozen else index.detail(DcpInfo)
     if own:
-        items, cast = _own_items(index, own), state_dicts.choose_weight_dtypes(index, dtype) if dtype else {}
-        dtypes = {name: cast[tensor.name] for name, tensor in state_dicts.list_weights(index).items() if dtype}
+        items, dtypes = _own_items(index, own), {}
+        if dtype:
+            cast = state_dicts.choose_weight_dtypes(index, dtype)
+            dtypes = {name: cast[tensor.name] for name, tensor in state_dicts.list_weights(index).items()}
     else:
         items, dtypes = _make_items(index, dtype, exclude_frozen, report)
     layout = DcpFiles()
